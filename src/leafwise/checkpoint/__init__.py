@@ -1,0 +1,1 @@
+"""Pytrees to disk and back. Private; import from `leafwise`."""

@@ -1,0 +1,1 @@
+"""Vectors into answers. Private; import from `leafwise`."""

@@ -1,0 +1,1 @@
+"""Classes as pytrees. Private; import from `leafwise`."""

@@ -1,0 +1,113 @@
+"""Loop-free flatten and unflatten for one arrangement of attributes."""
+
+import keyword
+import linecache
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from types import MemberDescriptorType
+from typing import Any
+
+from jax.tree_util import GetAttrKey
+
+from leafwise.tree._statics import PLAIN_TYPES, check_static, fingerprint
+
+Flattened = tuple[tuple[Any, ...], tuple[Any, ...]]
+
+
+class Layout:
+    """The traced and the static attribute names of an object. Equal layouts are one object.
+
+    JAX's auxiliary data is `(layout, *static values, *their fingerprints)`: a flat tuple, which it
+    compares and hashes without calling back into Python.
+    """
+
+    __slots__ = ("keys", "static", "traced")
+
+    def __init__(self, traced: tuple[str, ...], static: tuple[str, ...]) -> None:
+        self.traced, self.static = traced, static
+        self.keys = tuple(map(GetAttrKey, traced))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout_of, (self.traced, self.static)
+
+    def __repr__(self) -> str:
+        return f"traced={self.traced}, static={self.static}"
+
+
+_LAYOUTS: dict[Hashable, Layout] = {}
+
+
+def layout_of(traced: tuple[str, ...], static: tuple[str, ...]) -> Layout:
+    """The one layout with these names."""
+    return _LAYOUTS.get((traced, static)) or _LAYOUTS.setdefault(
+        (traced, static), Layout(traced, static)
+    )
+
+
+def make_flatten(cls: type, layout: Layout, validate: bool) -> Callable[[Any], Flattened]:
+    """A function from an instance to its children and auxiliary data."""
+
+    def identify(value: Any, name: str) -> Any:
+        if validate:
+            check_static(value, f"The static attribute '{name}' of {cls.__name__}")
+        return fingerprint(value)
+
+    lines = []
+    for i, name in enumerate(layout.static):
+        lines += [
+            f"s{i} = {_read(name)}",
+            f"f{i} = type(s{i})",
+            f"if f{i} not in PLAIN: f{i} = identify(s{i}, {name!r})",
+        ]
+    children = "".join(f"{_read(name)}, " for name in layout.traced)
+    aux = "".join(f"{kind}{i}, " for kind in "sf" for i in range(len(layout.static)))
+    lines.append(f"return ({children}), (layout, {aux})")
+    scope = {"PLAIN": PLAIN_TYPES, "identify": identify, "layout": layout}
+    return _define("flatten(obj)", lines, scope, cls)
+
+
+def make_unflatten(cls: type, layout: Layout) -> Callable[[tuple[Any, ...], Any], Any]:
+    """A function from auxiliary data and children to an instance, made without `__init__`."""
+    slots = slots_of(cls)
+    values = {name: f"c{i}" for i, name in enumerate(layout.traced)}
+    lines = [f"[{', '.join(values.values())}] = children", "obj = new(cls)"]
+    values |= {name: f"aux[{i + 1}]" for i, name in enumerate(layout.static)}
+    if values.keys() - slots:
+        lines.append("state = obj.__dict__")
+    for name, value in values.items():
+        lines.append(
+            f"assign(obj, {name!r}, {value})" if name in slots else f"state[{name!r}] = {value}"
+        )
+    scope = {"cls": cls, "new": object.__new__, "assign": object.__setattr__}
+    return _define("unflatten(aux, children)", [*lines, "return obj"], scope, cls)
+
+
+@lru_cache(maxsize=1024)
+def slots_of(cls: type) -> tuple[str, ...]:
+    """The names of the slots of a class and its bases."""
+    bases = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(
+        {
+            name: None
+            for own in bases
+            for name, v in own.items()
+            if isinstance(v, MemberDescriptorType)
+        }
+    )
+
+
+def _read(name: str) -> str:
+    plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return f"obj.{name}" if plain else f"getattr(obj, {name!r})"
+
+
+def _define(
+    signature: str, lines: list[str], scope: dict[str, Any], cls: type
+) -> Callable[..., Any]:
+    source = f"def {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+    name = signature.partition("(")[0]
+    filename = f"<leafwise {name} {cls.__qualname__} {hash(source):x}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    exec(compile(source, filename, "exec"), scope)
+    function: Callable[..., Any] = scope[name]
+    return function

@@ -1,0 +1,123 @@
+"""`@model`: frozen dataclasses that are pytrees."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform, overload
+
+from leafwise.errors import LeafwiseError, LeafwiseTypeError
+from leafwise.nodes._codegen import layout_of, make_flatten, make_unflatten
+from leafwise.nodes._notes import DERIVED
+from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
+from leafwise.tree._classes import class_info
+
+T = TypeVar("T")
+
+_IS_MODEL = "_leafwise_model"
+
+
+class LeafwiseFrozenError(LeafwiseError, dataclasses.FrozenInstanceError):
+    """An assignment to a model."""
+
+
+def static(default: Any = dataclasses.MISSING, **options: Any) -> Any:
+    """Mark a field of a `@model` class as static: hashable configuration, never a leaf.
+
+    Takes the keywords of `dataclasses.field`. Each distinct value compiles its own program.
+    """
+    metadata = {**(options.pop("metadata", None) or {}), "static": True}
+    return dataclasses.field(default=default, metadata=metadata, **options)
+
+
+@overload
+def model(cls: type[T], /, *, name: str | None = None, version: int = 1) -> type[T]: ...
+@overload
+def model(*, name: str | None = None, version: int = 1) -> Callable[[type[T]], type[T]]: ...
+@dataclass_transform(
+    eq_default=False, frozen_default=True, field_specifiers=(static, dataclasses.field)
+)
+def model(cls: Any = None, /, *, name: str | None = None, version: int = 1) -> Any:
+    """Make a class, and its subclasses, frozen dataclasses that are pytrees.
+
+    Fields are traced unless marked with `static`. `__post_init__` runs once, at construction, and
+    never when JAX rebuilds the object. Instances compare and hash by identity; `diff` compares
+    their contents.
+
+    Args:
+        cls: The class, when used as a bare decorator.
+        name: What checkpoints call the class. By default, its module and qualified name.
+        version: The version of its fields; see `migration`.
+    """
+    check_identity(name, version)
+    if cls is None:
+        return functools.partial(model, name=name, version=version)
+    check_class(cls)
+    if not vars(cls).get(_IS_MODEL):
+        _convert(cls)
+    set_identity(cls, name, version)
+    return cls
+
+
+def _convert(cls: Any) -> None:
+    if class_info(cls) is not None:
+        raise LeafwiseTypeError(
+            f"{cls.__name__} is already registered under a policy.\nUse @model or the policy."
+        )
+    if "__dataclass_fields__" not in vars(cls):
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = dataclasses.fields(cls)
+    statics = tuple(f.name for f in fields if f.metadata.get("static"))
+    layout = layout_of(tuple(f.name for f in fields if f.name not in statics), statics)
+    flatten = make_flatten(cls, layout, validate=True)
+    names = tuple(f.name for f in fields)
+    register_class(
+        cls,
+        flatten,
+        make_unflatten(cls, layout),
+        arrange=lambda traced, static: layout,
+        ignored=lambda obj: {
+            k: v for k, v in getattr(obj, "__dict__", {}).items() if k not in (*names, DERIVED)
+        },
+        fields=names,
+        static_names=frozenset(statics),
+    )
+    if statics:
+        _check_after_init(cls, flatten)
+    if getattr(cls, _IS_MODEL, False):
+        # Inherited from the first model instead, which also lets @dataclass decorate a subclass.
+        del cls.__setattr__, cls.__delattr__
+    else:
+        cls.__setattr__ = cls.__delattr__ = _refuse_change
+        _convert_subclasses(cls)
+    setattr(cls, _IS_MODEL, True)
+
+
+def _check_after_init(cls: Any, flatten: Callable[[Any], Any]) -> None:
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def checked_init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self) is cls:
+            flatten(self)
+
+    cls.__init__ = checked_init
+
+
+def _convert_subclasses(cls: Any) -> None:
+    own = vars(cls).get("__init_subclass__")
+
+    def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
+        (own.__get__(None, subclass) if own else super(cls, subclass).__init_subclass__)(**kwargs)
+        if not vars(subclass).get(_IS_MODEL):
+            _convert(subclass)
+
+    cls.__init_subclass__ = classmethod(init_subclass)
+
+
+def _refuse_change(self: Any, name: str, value: Any = None) -> None:
+    raise LeafwiseFrozenError(
+        f"Cannot change '{name}': a {type(self).__name__} is frozen.\n"
+        f"Make a changed copy with leafwise.replace(obj, {{'{name}': value}}). "
+        f"Inside __post_init__, use object.__setattr__(self, '{name}', value)."
+    )

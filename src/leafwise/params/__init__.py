@@ -1,0 +1,1 @@
+"""Pytrees to vectors and back. Private; import from `leafwise`."""

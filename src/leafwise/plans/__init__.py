@@ -1,0 +1,1 @@
+"""Pytrees into compiled calls. Private; import from `leafwise`."""

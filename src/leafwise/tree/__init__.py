@@ -1,0 +1,1 @@
+"""Any pytree: paths, selectors, comparison and buffers. Private; import from `leafwise`."""

@@ -1,0 +1,123 @@
+"""Read and change a tree by path."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree._classes import class_info
+from leafwise.tree._select import Match, has_wildcard, match_path, select
+from leafwise.tree._statics import check_static
+from leafwise.tree._walk import Node, quoted, walk
+from leafwise.tree._wrappers import in_unit, is_wrapper
+
+T = TypeVar("T")
+
+
+def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
+    """The path of every leaf, in leaf order. A bare leaf has the path `""`."""
+    return [leaf.path for leaf in walk(tree, is_leaf).leaves()]
+
+
+def get(tree: Any, path: str) -> Any:
+    """What `path` names: a leaf, some of its entries, a container or a static field.
+
+    As in Python, a quantity or an NNX variable comes back whole.
+    """
+    matches = select(walk(tree), path)
+    if has_wildcard(path) or len(matches) > 1:
+        raise LeafwiseValueError(
+            f"{path!r} can name several values, and get returns one.\n"
+            f"Pass a single path, such as {quoted(match_path(matches[0]))}."
+        )
+    node, indices, static = matches[0]
+    if static is not None:
+        return getattr(node.value, static)
+    value = node.value
+    for index in indices:
+        value = value[tuple(np.asarray(i) if isinstance(i, list) else i for i in index)]
+    return value
+
+
+def replace(tree: T, changes: Mapping[str, Any]) -> T:
+    """A copy of `tree` in which whatever each selector names holds the new value.
+
+    A selector may name leaves, entries of leaves, containers, or static fields of leafwise classes.
+    Changes to one leaf apply in order. A bare number given for a quantity is in that quantity's
+    unit. Like every rebuild in JAX, this does not run `__init__`.
+    """
+    if not isinstance(changes, Mapping):
+        raise LeafwiseTypeError(
+            f"replace takes a mapping such as {{'width': 2.0}}, but got {type(changes).__name__}."
+        )
+    root = walk(tree)
+    edits: dict[Node, list[tuple[Match, Any]]] = defaultdict(list)
+    for selector, value in changes.items():
+        for match in select(root, selector):
+            target = match.node
+            if match.indices or match.static or not is_wrapper(value):
+                target = target.unwrapped
+            edits[target].append((match, value))
+    return cast(T, _edited(root, edits))
+
+
+def _edited(node: Node, edits: dict[Node, list[tuple[Match, Any]]]) -> Any:
+    own = edits.get(node, [])
+    if node.is_leaf:
+        value = node.value
+        for match, new in own:
+            value = _set_entries(value, match, new) if match.indices else new
+        return value
+    whole = [new for match, new in own if match.static is None]
+    if whole:
+        inner = [m for below in node.nodes() for m, _ in edits.get(below, [])]
+        inner = [m for m in inner if m.node is not node or m.static]
+        if inner:
+            raise LeafwiseValueError(
+                f"{quoted(node.path)} is replaced whole, so the change to "
+                f"{quoted(match_path(inner[0]))} would be lost.\nMake the changes in two calls."
+            )
+        return whole[-1]
+    value = node.layout.unflatten([_edited(child, edits) for child in node.children.values()])
+    info = class_info(type(value))
+    if not own or info is None:
+        return value
+    traced, static, _ = info.split(value)
+    for match, new in own:
+        check_static(new, f"The static field {quoted(match_path(match))}")
+        static[str(match.static)] = new
+    return info.build(traced, static)
+
+
+def _set_entries(old: Any, match: Match, new: Any) -> Any:
+    leaf = match.node.unwrapped
+    new = in_unit(new, leaf.unit, f"The new value of {quoted(leaf.path)}")
+    on_device = isinstance(old, jax.Array) or isinstance(new, jax.core.Tracer)
+    new = new if isinstance(new, jax.Array) else np.asarray(new)
+    entries, dtype = match.entries(), np.result_type(old.dtype if hasattr(old, "dtype") else old)
+    if _kind_rank(new.dtype) > _kind_rank(dtype):
+        raise LeafwiseTypeError(
+            f"{quoted(leaf.path)} holds {dtype}, which cannot keep a {new.dtype} value.\n"
+            "Cast the value, or replace the whole leaf."
+        )
+    try:
+        new = (jnp if on_device else np).broadcast_to(new, entries.shape)
+    except ValueError:
+        raise LeafwiseValueError(
+            f"The entries chosen in {quoted(leaf.path)} have shape {entries.shape}, but the new "
+            f"value has shape {new.shape}.\nPass one number, or that shape."
+        ) from None
+    if on_device:
+        return jnp.ravel(old).at[entries].set(new.astype(dtype)).reshape(np.shape(old))
+    changed = np.array(old, order="C", subok=True)
+    changed.reshape(-1)[entries] = new
+    return changed
+
+
+def _kind_rank(dtype: Any) -> int:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))

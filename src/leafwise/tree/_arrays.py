@@ -1,0 +1,115 @@
+"""Leaves as arrays, never narrowed in silence."""
+
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree._walk import flatten, quoted
+
+T = TypeVar("T")
+
+NUMPY_TYPES = (np.ndarray, np.generic)
+PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a JAX array, a tracer, or a NumPy array or scalar of numbers."""
+    if isinstance(value, NUMPY_TYPES):
+        return value.dtype.kind in "biufc" or bool(jnp.issubdtype(value.dtype, jnp.number))
+    return isinstance(value, jax.Array)
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether this is an array or a Python number."""
+    return is_array(value) or isinstance(value, PYTHON_NUMBERS)
+
+
+def check_not_narrowed(value: Any, path: str) -> None:
+    """Refuse a number or array that JAX would change on the way in. Python floats may narrow."""
+    if isinstance(value, int):
+        held = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+        if not np.iinfo(held).min <= value <= np.iinfo(held).max:
+            raise _narrowed(path, f"an integer that does not fit in {held}", "float")
+        return
+    dtype = getattr(value, "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.itemsize < 8:
+        return
+    dtype = dtype.newbyteorder("=")
+    if dtype.type in (np.longdouble, np.clongdouble) and dtype not in (np.float64, np.complex128):
+        raise LeafwiseTypeError(
+            f"{quoted(path)} is {dtype}, which JAX cannot hold.\nCast it to 64 bits with .astype."
+        )
+    held = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    if held == dtype:
+        return
+    if dtype.kind in "fc":
+        raise _narrowed(path, f"{dtype}, which JAX would narrow to {held}", str(held))
+    limits, values = np.iinfo(held), np.asanyarray(value)
+    if values.size and (values.min() < limits.min or values.max() > limits.max):
+        raise _narrowed(path, f"{dtype}, with values that do not fit in {held}", str(held))
+
+
+def _narrowed(path: str, found: str, target: str) -> LeafwiseValueError:
+    enable = 'Enable x64 with jax.config.update("jax_enable_x64", True), or cast'
+    fix = "Cast" if jax.config.jax_enable_x64 else enable  # type: ignore[attr-defined]
+    return LeafwiseValueError(f"{quoted(path)} is {found}.\n{fix} it to {target} yourself.")
+
+
+def plain_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """A NumPy array as JAX takes it: native byte order, and NaN for what is masked."""
+    if np.ma.is_masked(value):
+        floating = value.dtype if value.dtype.kind in "fc" else jnp.result_type(float)
+        value = value.astype(floating).filled(np.nan)
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_arrays(tree: T) -> T:
+    """A copy of `tree` whose Python and NumPy numbers are strongly typed JAX arrays.
+
+    Masked entries become NaN, and leaves that are not numbers stay as they are. With x64 off,
+    64-bit floating arrays and integers that do not fit are refused; Python floats narrow.
+    """
+    leaves, structure = flatten(tree)
+    return cast(T, structure.unflatten([_as_array(leaf.value, leaf.path) for leaf in leaves]))
+
+
+def _as_array(value: Any, path: str) -> Any:
+    if isinstance(value, jax.Array):
+        return jax.lax.convert_element_type(value, value.dtype) if value.weak_type else value
+    if not is_numeric(value):
+        return value
+    check_not_narrowed(value, path)
+    array = plain_numpy(value)
+    return jnp.array(array, dtype=jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def sum_leaves(tree: Any) -> jax.Array:
+    """The sum of all elements of all leaves, as a scalar; zero if there are none. Traceable."""
+    sums = []
+    for leaf in flatten(tree)[0]:
+        if not is_numeric(leaf.value) or is_random_key(leaf.value):
+            raise LeafwiseTypeError(
+                f"{quoted(leaf.path)} is a {kind_name(leaf.value)}, which cannot be summed.\n"
+                "Leave it out of the tree, or make it static."
+            )
+        on_device = isinstance(leaf.value, jax.Array)
+        sums.append(jnp.sum(leaf.value if on_device else _as_array(leaf.value, leaf.path)))
+    return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
+
+
+def is_random_key(value: Any) -> bool:
+    """Whether this is an array of typed random keys."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def kind_name(value: Any) -> str:
+    """What a leaf is, for messages: 'int32 array', 'random key', 'str'."""
+    if is_random_key(value):
+        return "random key"
+    if isinstance(value, jax.Array | np.ndarray):
+        return f"{value.dtype} array"
+    return type(value).__name__

@@ -1,0 +1,126 @@
+"""Find what a selector names in a tree."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.tree._classes import class_info
+from leafwise.tree._syntax import Token, parse
+from leafwise.tree._walk import Node, join, key_step, quoted
+
+
+class Match(NamedTuple):
+    """A node, some entries of a leaf, or a static field of a node.
+
+    Attributes:
+        indices: NumPy indices into the leaf, applied one after another.
+        static: The name of the static field.
+    """
+
+    node: Node
+    indices: tuple[tuple[Any, ...], ...] = ()
+    static: str | None = None
+
+    def entries(self) -> NDArray[np.intp]:
+        """The C-order positions that the indices pick, in the shape they pick them."""
+        shape = np.shape(self.node.unwrapped.value)
+        picked = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        for index in self.indices:
+            picked = picked[index]
+        return np.asarray(picked)
+
+
+def select(root: Node, selector: str) -> list[Match]:
+    """Everything that `selector` names, in leaf order. Naming nothing is an error."""
+    tokens = parse(selector)
+    matches = [Match(root)]
+    for position, token in enumerate(tokens):
+        strict = not any(earlier.is_wild for earlier in tokens[: position + 1])
+        found = (new for match in matches for new in _advance(match, token, selector, strict))
+        matches = list({(id(m.node), repr(m.indices), m.static): m for m in found}.values())
+    if tokens and tokens[-1].step == "**":
+        matches = [match for match in matches if match.node.unwrapped.is_leaf]
+    if not matches:
+        candidates = [leaf.path for leaf in root.leaves()]
+        raise LeafwiseValueError(f"{selector!r} matches nothing.\n{nearest(selector, candidates)}")
+    return sorted(matches, key=lambda match: match.node.start)
+
+
+def has_wildcard(selector: str) -> bool:
+    """Whether the selector holds `*` or `**`."""
+    return any(token.is_wild for token in parse(selector))
+
+
+def nearest(name: str, candidates: Sequence[str]) -> str:
+    """A sentence that suggests the candidates most like `name`."""
+    if not candidates:
+        return "There are no paths to choose from."
+    close = difflib.get_close_matches(name[:200], candidates, n=5, cutoff=0.3) or candidates[:5]
+    return f"The nearest paths are {', '.join(map(quoted, close))}."
+
+
+def entry_name(path: str, shape: tuple[int, ...], position: int) -> str:
+    """The name of one entry of a leaf, such as `matrix[0, 1]`."""
+    if not shape:
+        return path
+    return f"{path}[{', '.join(str(i) for i in np.unravel_index(position, shape))}]"
+
+
+def _advance(match: Match, token: Token, selector: str, strict: bool) -> Iterator[Match]:
+    node = match.node.unwrapped
+    if match.static is not None:
+        return
+    if token.step == "**":
+        yield from [match] if node.is_leaf else map(Match, _outermost(match.node))
+    elif node.is_leaf:
+        if token.as_index is not None:
+            yield from _index_leaf(match, token.as_index, selector, strict)
+    elif token.step == "*":
+        yield from map(Match, node.children.values())
+    elif token.step in node.children:
+        yield Match(node.children[token.step])
+    elif isinstance(node.value, list | tuple) and token.as_index is not None:
+        yield from _index_sequence(list(node.children.values()), token.as_index)
+    elif class_info(type(node.value)):
+        yield from (
+            Match(node, (), name) for name in node.statics() if key_step(name) == token.step
+        )
+
+
+def _outermost(top: Node) -> Iterator[Node]:
+    """Each path at or below `top` once: a wrapper stands for what it wraps."""
+    inside_wrapper = False
+    for node in top.nodes():
+        if not inside_wrapper:
+            yield node
+        inside_wrapper = "" in node.children
+
+
+def _index_sequence(children: list[Node], index: tuple[Any, ...]) -> list[Match]:
+    try:
+        return [Match(children[i]) for i in np.arange(len(children))[index].ravel()]
+    except (IndexError, TypeError, ValueError):
+        return []
+
+
+def _index_leaf(match: Match, index: tuple[Any, ...], selector: str, strict: bool) -> list[Match]:
+    narrowed = Match(match.node, (*match.indices, index))
+    try:
+        return [narrowed] if narrowed.entries().size else []
+    except (IndexError, TypeError, ValueError) as error:
+        if not strict:
+            return []
+        shape = np.shape(match.node.unwrapped.value)
+        raise LeafwiseValueError(
+            f"{selector!r} does not fit {quoted(match.node.path)}, which has shape {shape}: "
+            f"{error}.\nUse an index inside that shape."
+        ) from None
+
+
+def match_path(match: Match) -> str:
+    """The path of the node or static field."""
+    return join(match.node.path, key_step(match.static)) if match.static else match.node.path

@@ -1,0 +1,57 @@
+"""Nodes that wrap one value and add no step to its path: quantities and NNX variables.
+
+Neither library is imported here: a tree holds their objects only if the user has imported them.
+"""
+
+import sys
+from typing import Any
+
+from leafwise.errors import LeafwiseValueError
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    cls = getattr(sys.modules.get(module), name, None)
+    return cls is not None and cls in type(value).__mro__
+
+
+def is_quantity(value: object) -> bool:
+    """Whether this is an unxt quantity."""
+    return _is_instance(value, "unxt", "AbstractQuantity")
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether this node's only child shares its path."""
+    return is_quantity(value) or _is_instance(value, "flax.nnx", "Variable")
+
+
+def with_unit(value: Any, unit: Any) -> Any:
+    """`value` as a quantity, or unchanged if `unit` is None."""
+    return value if unit is None else sys.modules["unxt"].Quantity(value, unit)
+
+
+def conversion_factor(source: Any, target: Any, what: str) -> float:
+    """What to multiply by to go between two units. None stands for no unit."""
+    if source is None and target is None:
+        return 1.0
+    try:
+        return float(
+            1.0 / target.to("") if source is None else source.to("" if target is None else target)
+        )
+    except ValueError as error:
+        raise LeafwiseValueError(
+            f"{what} is {unit_phrase(source)}, which cannot be converted to a value "
+            f"{unit_phrase(target)}.\nGive it the same dimension."
+        ) from error
+
+
+def in_unit(value: Any, unit: Any, what: str) -> Any:
+    """The number that `value` is in `unit`. A bare number is taken to be in that unit already."""
+    if not is_quantity(value):
+        return value
+    factor = conversion_factor(value.unit, unit, what)
+    return value.value if factor == 1 else value.value * factor
+
+
+def unit_phrase(unit: Any) -> str:
+    """'in km' or 'without a unit', for messages."""
+    return f"in {unit}" if unit is not None and str(unit) else "without a unit"
