@@ -8,6 +8,19 @@ from leafwise.nodes._policy import (
     make_pytree_flatteners,
     unflatten_func_class,
 )
+from leafwise.params._bijectors import (
+    AbstractBijector,
+    Exp,
+    Identity,
+    Ordered,
+    PositiveDefinite,
+    Sigmoid,
+    Simplex,
+    Softplus,
+)
+from leafwise.params._bounds import Bounds
+from leafwise.params._parameterization import Parameterization
+from leafwise.params._ties import Tie
 from leafwise.tree._access import get, paths, replace
 from leafwise.tree._arrays import as_arrays, sum_leaves
 from leafwise.tree._diff import Difference, diff
@@ -15,10 +28,21 @@ from leafwise.tree._diff import Difference, diff
 __version__ = "0.1.0"
 
 __all__ = [
+    "AbstractBijector",
+    "Bounds",
     "Difference",
+    "Exp",
+    "Identity",
     "LeafwiseError",
     "LeafwiseWarning",
+    "Ordered",
+    "Parameterization",
+    "PositiveDefinite",
     "PytreePolicy",
+    "Sigmoid",
+    "Simplex",
+    "Softplus",
+    "Tie",
     "as_arrays",
     "diff",
     "flatten_func",

@@ -1,0 +1,221 @@
+"""Maps from unconstrained coordinates onto open domains."""
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.params._bounds import checked_limits, float_info
+from leafwise.params._values import ByValue
+from leafwise.tree._wrappers import is_quantity
+
+
+class AbstractBijector(ByValue, abc.ABC):
+    """A smooth, invertible map from unconstrained coordinates onto an open domain.
+
+    Subclass it with `jax.numpy` code. Instances are equal when their classes and attributes are,
+    so do not change one after using it.
+
+    Attributes:
+        per_element: Whether it maps each entry on its own. Set it to False in a subclass that
+            takes a whole leaf; its coordinates then have whatever shape `inverse` returns.
+    """
+
+    per_element: ClassVar[bool] = True
+    _domain: ClassVar[str] = ""
+
+    @abc.abstractmethod
+    def forward(self, x: ArrayLike) -> jax.Array:
+        """The physical value at coordinates `x`."""
+
+    @abc.abstractmethod
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        """The coordinates of the physical value `y`."""
+
+    @abc.abstractmethod
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        """`log |det d forward / dx|`, as terms that the caller sums."""
+
+    def _contains(self, y: jax.Array, eps: float) -> Any:
+        """Whether `y` is in the domain, as shown by a round trip that loses nothing."""
+        x = self.inverse(y)
+        gap = jnp.max(jnp.abs(self.forward(x) - y), initial=0)
+        size = jnp.max(jnp.abs(y), initial=0)
+        return jnp.all(jnp.isfinite(x)) & (gap <= jnp.sqrt(eps) * size + 100 * eps)
+
+
+def _floating(x: ArrayLike) -> jax.Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.result_type(x, float))
+
+
+class Identity(AbstractBijector):
+    """No constraint."""
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        return _floating(x)
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        return _floating(y)
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return jnp.zeros_like(_floating(x))
+
+
+class Exp(AbstractBijector):
+    """Positive values, as `exp(x)`. Suits scales that are uncertain by factors."""
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        return jnp.exp(x)
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        return jnp.log(y)
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return _floating(x)
+
+
+class Softplus(AbstractBijector):
+    """Positive values, as `log(1 + exp(x))`, which is nearly linear above 1."""
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.softplus(x)
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        y = _floating(y)
+        return y + jnp.log(-jnp.expm1(-y))
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.log_sigmoid(x)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sigmoid(AbstractBijector):
+    """Values strictly between two finite limits, which may be arrays or quantities."""
+
+    lo: Any = 0.0
+    hi: Any = 1.0
+
+    def __post_init__(self) -> None:
+        limits = checked_limits("Sigmoid", self.lo, self.hi)
+        for name, limit in zip(("lo", "hi"), limits, strict=True):
+            if np.isinf(np.asarray(limit.value if is_quantity(limit) else limit)).any():
+                raise LeafwiseValueError(
+                    f"Sigmoid needs finite limits, but {name} is {limit}.\n"
+                    "Use Bounds, Exp or Softplus for a one-sided limit."
+                )
+            object.__setattr__(self, name, limit)
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        lo, hi = np.asarray(self.lo, x.dtype), np.asarray(self.hi, x.dtype)
+        # Measured from the nearer limit, where the precision is needed.
+        y = jnp.where(
+            x < 0, lo + (hi - lo) * jax.nn.sigmoid(x), hi - (hi - lo) * jax.nn.sigmoid(-x)
+        )
+        return jnp.clip(y, *innermost(lo, hi))
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        y = _floating(y)
+        return jnp.log(y - np.asarray(self.lo, y.dtype)) - jnp.log(np.asarray(self.hi, y.dtype) - y)
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        width = np.log(np.subtract(self.hi, self.lo)).astype(x.dtype)
+        return jax.nn.log_sigmoid(x) + jax.nn.log_sigmoid(-x) + jnp.asarray(width)
+
+
+def innermost(lo: Any, hi: Any) -> tuple[Any, Any]:
+    """The first and last numbers of the limits' dtype that lie strictly between them."""
+    tiny = float_info(lo.dtype).tiny  # XLA flushes anything smaller to zero
+    return np.maximum(np.nextafter(lo, hi), lo + tiny), np.minimum(np.nextafter(hi, lo), hi - tiny)
+
+
+class Ordered(AbstractBijector):
+    """Values that increase strictly along the last axis."""
+
+    per_element = False
+    _domain = "strictly increasing along its last axis"
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        return jnp.cumsum(jnp.concatenate([x[..., :1], jnp.exp(x[..., 1:])], axis=-1), axis=-1)
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        y = _floating(y)
+        return jnp.concatenate([y[..., :1], jnp.log(jnp.diff(y))], axis=-1)
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return jnp.sum(_floating(x)[..., 1:], axis=-1)
+
+
+class Simplex(AbstractBijector):
+    """Positive weights that sum to 1 along the last axis.
+
+    The n - 1 coordinates are log ratios to the last weight. The Jacobian is that of the first
+    n - 1 weights, as Dirichlet densities assume.
+    """
+
+    per_element = False
+    _domain = "positive, and summing to 1 along its last axis"
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        return jax.nn.softmax(self._logits(x))
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        logs = jnp.log(y)
+        return logs[..., :-1] - logs[..., -1:]
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return jnp.sum(jax.nn.log_softmax(self._logits(x)), axis=-1)
+
+    def _contains(self, y: jax.Array, eps: float) -> Any:
+        # Wide enough for weights that have been through float32.
+        slack = max(1e-6, 16 * eps)
+        return jnp.all(y > 0) & jnp.all(jnp.abs(jnp.sum(y, axis=-1) - 1) <= slack)
+
+    def _logits(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        return jnp.concatenate([x, jnp.zeros((*x.shape[:-1], 1), x.dtype)], axis=-1)
+
+
+class PositiveDefinite(AbstractBijector):
+    """Symmetric positive definite matrices in the last two axes.
+
+    The n(n + 1)/2 coordinates are the Cholesky factor, row by row, with the log of its diagonal.
+    The Jacobian is that of the lower triangle, as Wishart densities assume.
+    """
+
+    per_element = False
+    _domain = "symmetric and positive definite in its last two axes"
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        size, rows, columns = self._triangle(x)
+        diagonal = np.flatnonzero(rows == columns)
+        entries = x.at[..., diagonal].set(jnp.exp(x[..., diagonal]))
+        factor = jnp.zeros((*x.shape[:-1], size, size), x.dtype).at[..., rows, columns].set(entries)
+        product = jnp.matmul(factor, factor.mT, precision="highest")
+        return (product + product.mT) / 2
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        factor = jnp.linalg.cholesky(_floating(y))
+        rows, columns = np.tril_indices(factor.shape[-1])
+        entries, diagonal = factor[..., rows, columns], np.flatnonzero(rows == columns)
+        return jnp.asarray(entries.at[..., diagonal].set(jnp.log(entries[..., diagonal])))
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        size, rows, columns = self._triangle(x)
+        powers = np.where(rows == columns, size + 1 - rows, 0).astype(x.dtype)
+        return jnp.sum(x * powers, axis=-1) + size * math.log(2)
+
+    def _triangle(self, x: jax.Array) -> tuple[int, Any, Any]:
+        size = math.isqrt(2 * x.shape[-1])
+        return size, *np.tril_indices(size)

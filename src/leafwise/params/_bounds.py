@@ -1,0 +1,90 @@
+"""Closed boxes, and the limits that they share with `Sigmoid`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
+from leafwise.params._values import ByValue
+from leafwise.tree._wrappers import in_unit, is_quantity
+
+float_info: Any = jnp.finfo
+"""The limits of a floating dtype, bfloat16 included."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bounds(ByValue):
+    """A closed box. A fit may start or land on an edge, which `FitResult.at_bound` reports.
+
+    Attributes:
+        lower: A number, an array that broadcasts to the selected entries, or a quantity.
+        upper: The same.
+    """
+
+    lower: Any = -math.inf
+    upper: Any = math.inf
+
+    def __post_init__(self) -> None:
+        lower = -math.inf if self.lower is None else self.lower
+        upper = math.inf if self.upper is None else self.upper
+        limits = checked_limits("Bounds", lower, upper)
+        for name, limit in zip(("lower", "upper"), limits, strict=True):
+            object.__setattr__(self, name, limit)
+
+
+def real_constant(value: Any, what: str) -> Any:
+    """A float, a read-only array of floats or a quantity: nothing that can change later."""
+    try:
+        array = np.array(value.value if is_quantity(value) else value)
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if array.dtype.kind not in "iuf":
+        raise LeafwiseTypeError(
+            f"{what} must be real numbers known before tracing, but got {value!r}.\n"
+            "Pass a number, an array or a quantity."
+        )
+    if np.isnan(array).any() or np.ma.is_masked(value):
+        raise LeafwiseValueError(f"{what} must not be NaN, but got {value}.\nPass a number.")
+    if is_quantity(value):
+        return value
+    array = array.astype(float)
+    array.flags.writeable = False
+    return array if array.ndim else float(array)
+
+
+def checked_limits(kind: str, lower: Any, upper: Any) -> tuple[Any, Any]:
+    """Two limits as constants, refused unless `lower < upper` throughout."""
+    lower, upper = (real_constant(limit, f"The limits of {kind}") for limit in (lower, upper))
+    units = [limit.unit for limit in (lower, upper) if is_quantity(limit)]
+    if len(units) == 1:
+        return lower, upper  # the bare one takes the unit of its leaf, and is checked there
+    unit = units[0] if units else None
+    try:
+        low, high = (np.asarray(in_unit(x, unit, f"A limit of {kind}")) for x in (lower, upper))
+        ordered = np.all(low < high)
+    except LeafwiseError:
+        raise
+    except ValueError:
+        raise LeafwiseValueError(
+            f"The limits of {kind} have shapes {low.shape} and {high.shape}.\nGive them one shape."
+        ) from None
+    if not ordered:
+        raise LeafwiseValueError(
+            f"{kind} needs its lower limit below its upper, but got {lower} and {upper}.\n"
+            "Swap them, or use fixed= to hold a value."
+        )
+    return lower, upper
+
+
+def just_inside(value: jax.Array, lower: Any, upper: Any, eps: Any) -> jax.Array:
+    """`value`, moved off any edge it lies on. `eps` is the precision in which it is kept."""
+    width = upper - lower
+    size = jnp.abs(value)
+    scale = jnp.minimum(width, jnp.where(size > 0, jnp.minimum(size, 1), 1))
+    step = jnp.minimum(jnp.maximum(eps ** (2 / 3) * scale, 4 * eps * size), width / 2)
+    step = jax.lax.stop_gradient(step)
+    return value + jnp.where(value == lower, step, jnp.where(value == upper, -step, 0))

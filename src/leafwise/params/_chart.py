@@ -1,0 +1,222 @@
+"""The map between coordinates and the flat vector of free physical entries."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.params._bijectors import (
+    AbstractBijector,
+    Exp,
+    Identity,
+    Sigmoid,
+    Simplex,
+    Softplus,
+    innermost,
+)
+from leafwise.params._bounds import just_inside
+from leafwise.params._rules import BOX, INTERVAL, Family
+
+
+class Block(NamedTuple):
+    """Entries that transform together: where they are among the coordinates and the entries.
+
+    Attributes:
+        limits: Lower and upper for each entry, then the first and last numbers between them.
+        eps: The precision of each entry's leaf.
+        shape: The shape of each leaf, for a family that takes whole leaves.
+    """
+
+    family: Family
+    coordinates: NDArray[np.intp]
+    entries: NDArray[np.intp]
+    limits: NDArray[np.float64]
+    eps: NDArray[np.float64]
+    shape: tuple[int, ...] = ()
+
+
+def limits_of(limits: NDArray[np.float64], dtype: Any) -> NDArray[np.float64]:
+    """The `limits` of a block."""
+    return np.concatenate([limits, np.array(innermost(*limits.astype(dtype)), float)])
+
+
+def merged(blocks: Sequence[Block]) -> list[Block]:
+    """One block for each family, in the order of their first entries."""
+    groups: dict[Hashable, list[Block]] = {}
+    for block in blocks:
+        groups.setdefault((block.family.key, block.shape), []).append(block)
+    fields = ("coordinates", "entries", "limits", "eps")
+    return [
+        group[0]._replace(
+            **{name: np.concatenate([getattr(b, name) for b in group], axis=-1) for name in fields}  # type: ignore[arg-type]
+        )
+        for group in groups.values()
+    ]
+
+
+class Chart:
+    """Coordinates for the free entries.
+
+    In a solver's chart an entry under `Bounds` is its own coordinate, and the solver keeps it in
+    its box. Otherwise every coordinate is unconstrained.
+    """
+
+    def __init__(self, blocks: Sequence[Block], *, for_solver: bool) -> None:
+        self.blocks = blocks
+        self.for_solver = for_solver
+        self.size = sum(block.coordinates.size for block in blocks)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """What a program compiled on a solver's chart depends on. A box is an argument."""
+        return tuple(
+            (b.family.key, b.shape, b.entries.tobytes(), b.eps.tobytes(), b.limits.tobytes())
+            if self._is_curved(b)
+            else (b.family is BOX, b.entries.tobytes(), b.eps.tobytes())
+            for b in self.blocks
+        )
+
+    def _is_curved(self, block: Block) -> bool:
+        if block.family is BOX:
+            return not self.for_solver
+        return type(block.family.constraint) is not Identity
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether the coordinates are the entries themselves."""
+        return not any(map(self._is_curved, self.blocks))
+
+    def forward(self, x: jax.Array) -> Any:
+        """The entries at coordinates `x`."""
+        if self.is_flat:
+            return x
+        parts = [self._apply("forward", b, _pick(x, b.coordinates)) for b in self.blocks]
+        return _weave(parts, [block.entries for block in self.blocks])
+
+    def inverse(self, entries: jax.Array) -> Any:
+        """The coordinates of the entries."""
+        if self.is_flat:
+            return entries
+        parts = [self._apply("inverse", b, _pick(entries, b.entries)) for b in self.blocks]
+        return _weave(parts, [block.coordinates for block in self.blocks])
+
+    def log_det_jacobian(self, x: jax.Array) -> jax.Array:
+        """The log of the determinant of the Jacobian of `forward`."""
+        terms = (
+            jnp.sum(self._apply("forward_log_det_jacobian", block, _pick(x, block.coordinates)))
+            for block in filter(self._is_curved, self.blocks)
+        )
+        return sum(terms, jnp.zeros((), x.dtype))
+
+    def contains(self, entries: Any) -> Any:
+        """Which entries lie in their domains. A solver checks its own box."""
+        xp: Any = np if isinstance(entries, np.ndarray) else jnp
+        parts = []
+        for block in self.blocks:
+            y, (lower, upper) = _pick(entries, block.entries), block.limits[:2]
+            constraint = block.family.constraint
+            inside = xp.isfinite(y)
+            if block.family is BOX:
+                inside &= True if self.for_solver else (lower <= y) & (y <= upper)
+            elif type(constraint) in (Identity, Exp, Softplus, Sigmoid):
+                inside &= (lower < y) & (y < upper)
+            elif isinstance(constraint, AbstractBijector):
+                eps = float(block.eps.max())
+                each: Any = jax.vmap(lambda y, c=constraint, eps=eps: c._contains(y, eps))
+                inside &= xp.repeat(each(y.reshape(-1, *block.shape)), math.prod(block.shape))
+            parts.append(inside)
+        return _weave(parts, [block.entries for block in self.blocks], xp)
+
+    def _apply(self, method: str, block: Block, values: jax.Array) -> jax.Array:
+        if not self._is_curved(block):
+            return values
+        if block.family in (BOX, INTERVAL):
+            return _through_limits(method, block, values)
+        shape = block.shape if method == "inverse" else block.family.coordinates or ()
+        count = block.entries.size // math.prod(block.shape)
+        apply: Any = jax.vmap(lambda x: getattr(block.family.constraint, method)(x))
+        return jnp.ravel(apply(values.reshape(count, *shape))).astype(values.dtype)
+
+    def per_coordinate(self, read: Callable[[Block], Any], dtype: Any = float) -> Any:
+        """An array over the coordinates, filled block by block."""
+        values = np.empty(self.size, dtype)
+        for block in self.blocks:
+            values[block.coordinates] = read(block)
+        return values
+
+    @cached_property
+    def curved(self) -> NDArray[np.bool_]:
+        """Which coordinates belong to a bijector."""
+        return np.asarray(self.per_coordinate(self._is_curved, bool))
+
+    @cached_property
+    def logarithmic_below(self) -> NDArray[np.float64]:
+        """Below what value each coordinate acts as the log of a distance from an edge."""
+        known = {Exp: np.inf, Sigmoid: np.inf, Simplex: np.inf, Softplus: 0.0}
+        return np.asarray(
+            self.per_coordinate(lambda b: known.get(type(b.family.constraint), -np.inf))  # type: ignore[arg-type]
+        )
+
+    @cached_property
+    def box(self) -> NDArray[np.float64]:
+        """The lower and upper limits of a solver's coordinates."""
+        lower = self.per_coordinate(lambda b: b.limits[0] if b.family is BOX else -np.inf)
+        upper = self.per_coordinate(lambda b: b.limits[1] if b.family is BOX else np.inf)
+        return np.stack([lower, upper])
+
+    @cached_property
+    def domain(self) -> NDArray[np.float64]:
+        """The lower and upper limits of the entries, where they have limits of their own."""
+        order = np.argsort(np.concatenate([block.entries for block in self.blocks]))
+        return np.concatenate([block.limits[:2] for block in self.blocks], axis=1)[:, order]
+
+    @cached_property
+    def entry_of(self) -> NDArray[np.intp]:
+        """The one entry that each coordinate sets, or -1 where it is part of a whole leaf."""
+        own = self.per_coordinate(lambda b: b.entries if b.family.coordinates is None else -1, int)
+        return np.asarray(own)
+
+
+def _through_limits(method: str, block: Block, values: jax.Array) -> jax.Array:
+    """A sigmoid between two limits, an exponential from one, or nothing where there are none."""
+    lower, upper, first, last = block.limits.astype(values.dtype)
+    has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
+    if method == "inverse" and block.family is BOX:
+        values = just_inside(values, lower, upper, block.eps.astype(values.dtype))
+    parts, places = [], []
+    if (at := np.flatnonzero(has_lower & has_upper)).size:
+        part = getattr(Sigmoid(lower[at], upper[at]), method)(_pick(values, at))
+        # A leaf may be narrower than the vector, and would round onto the limit.
+        parts.append(jnp.clip(part, first[at], last[at]) if method == "forward" else part)
+        places.append(at)
+    if (at := np.flatnonzero(has_lower ^ has_upper)).size:
+        part, edge = _pick(values, at), np.where(has_lower, lower, upper)[at]
+        side = np.where(has_lower, 1, -1).astype(values.dtype)[at]
+        if method == "forward":
+            part = edge + side * jnp.exp(part)
+        parts.append(jnp.log(side * (part - edge)) if method == "inverse" else part)
+        places.append(at)
+    if (at := np.flatnonzero(~has_lower & ~has_upper)).size:
+        parts.append(getattr(Identity(), method)(_pick(values, at)))
+        places.append(at)
+    return jnp.asarray(_weave(parts, places))
+
+
+def _pick(vector: Any, at: NDArray[np.intp]) -> Any:
+    """`vector[at]` for increasing positions, as a slice where one will do."""
+    if at.size and at[-1] - at[0] + 1 == at.size:
+        return vector[int(at[0]) : int(at[-1]) + 1]
+    return vector[at]
+
+
+def _weave(parts: Sequence[Any], places: Sequence[NDArray[np.intp]], xp: Any = jnp) -> Any:
+    """The vector that holds each part at its places."""
+    if not parts:
+        return xp.zeros(0, bool)
+    joined, order = xp.concatenate(parts), np.concatenate(places)
+    return joined if np.all(order[1:] > order[:-1]) else joined[np.argsort(order)]

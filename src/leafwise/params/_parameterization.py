@@ -1,0 +1,227 @@
+"""Choose what is free, bounded or tied, outside the model."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.nodes._model import LeafwiseFrozenError
+from leafwise.params import _choosing, _records
+from leafwise.params._calling import prepared_args, real_scalar
+from leafwise.params._reference import Reference
+from leafwise.params._rules import Constraint, Rules
+from leafwise.params._selection import Selection
+from leafwise.params._ties import Tie, in_order, links_from
+from leafwise.tree._arrays import plain_numpy
+from leafwise.tree._walk import walk
+
+T = TypeVar("T")
+
+Free = str | Iterable[str] | Mapping[str, Constraint | None]
+Transforms = Sequence[Constraint | None] | None
+
+
+@jax.tree_util.register_static
+class Parameterization:
+    """Which entries of a model are free, how they are constrained, and which follow others.
+
+    It is immutable, equal and hashed by value, and valid as a static or ordinary `jit` argument.
+    It keeps the model's structure and none of its values.
+
+    Args:
+        model: Any pytree.
+        free: A selector, a list of them, or a mapping from selector to a constraint or None.
+            Wildcards and containers take floating leaves and skip the rest.
+        fixed: Selectors to take out of `free`.
+        tied: Maps a selector to a path, a `Tie` or a function of the model.
+    """
+
+    _selection: Selection
+
+    def __init__(
+        self,
+        model: Any,
+        free: Free = "**",
+        *,
+        fixed: str | Iterable[str] = (),
+        tied: Mapping[str, str | Tie | Callable[[Any], Any]] | None = None,
+    ) -> None:
+        root = walk(model)
+        reference = Reference.of(root)
+        rules = _choosing.by_selectors(reference, root, free)
+        rules = _choosing.switched(rules, reference, root, fixed, free=False)
+        links = links_from(reference, root, {} if tied is None else tied)
+        ordered = in_order(links, reference, jax.tree.leaves(model))
+        vars(self)["_selection"] = Selection(reference, rules, ordered)
+
+    @classmethod
+    def _of(cls, selection: Selection) -> Self:
+        self = cls.__new__(cls)
+        vars(self)["_selection"] = selection
+        return self
+
+    @classmethod
+    def from_where(cls, model: T, where: Callable[[T], Any], transforms: Transforms = None) -> Self:
+        """Free the leaf, or tuple of leaves, that `where(model)` returns.
+
+        `transforms` gives a constraint or None for each, in that order.
+        """
+        reference = Reference.of(walk(model))
+        return cls._of(Selection(reference, _choosing.by_where(reference, where, transforms), ()))
+
+    @classmethod
+    def from_filter(cls, model: Any, free_spec: Any, transforms: Transforms = None) -> Self:
+        """Free what a tree of bools or boolean arrays marks. One bool may stand for a subtree.
+
+        `transforms` gives a constraint or None for each leaf with a free entry, in leaf order.
+        """
+        root = walk(model)
+        reference = Reference.of(root)
+        rules = _choosing.by_filter(reference, root, free_spec, transforms)
+        return cls._of(Selection(reference, rules, ()))
+
+    @classmethod
+    def from_dict(cls, model: Any, data: Mapping[str, Any]) -> Self:
+        """The parameterization that `to_dict` stored, on `model`."""
+        return cls._of(_records.from_record(model, data))
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON-ready data. Refuses ties by function and user-written bijectors, which are code."""
+        return _records.to_record(self._selection)
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return self._selection.chart.size
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A label for each coordinate of the vector, such as `"season.sin[0]"`."""
+        return self._selection.coordinate_names
+
+    @property
+    def free_spec(self) -> Any:
+        """A tree like the model: a bool for each leaf, or a mask where it is partly free."""
+        reference = self._selection.reference
+        marks: list[Any] = [False] * len(reference.slots)
+        for leaf, _ in self._selection.free:
+            mask = self._selection.rules[leaf].free
+            marks[leaf] = True if mask.all() else mask.reshape(reference.slots[leaf].shape).copy()
+        return reference.structure.unflatten(marks)
+
+    def fix(self, *selectors: str) -> Self:
+        """A copy with these entries fixed. They keep their constraints for a later `free`."""
+        return self._switched(selectors, free=False)
+
+    def free(self, *selectors: str) -> Self:
+        """A copy with these entries free, under any constraints they had. Ties stay ties."""
+        return self._switched(selectors, free=True)
+
+    def _switched(self, selectors: Iterable[str], *, free: bool) -> Self:
+        old = self._selection
+        rules: dict[int, Rules] = _choosing.switched(
+            old.rules, old.reference, old.reference.skeleton(), selectors, free=free
+        )
+        return self._of(Selection(old.reference, rules, old.links))
+
+    def to_vector(self, model: Any) -> jax.Array:
+        """The unconstrained coordinates of the free entries, in leaf order and then C order.
+
+        A concrete value outside its domain is refused. One on an edge of its `Bounds` moves just
+        inside, so that a fit can start a sampler.
+        """
+        entries = self._selection.gather(self._selection.leaves(model))
+        if isinstance(entries, np.ndarray):
+            self._selection.check_domain(entries)
+        return jnp.asarray(self._selection.chart.inverse(jnp.asarray(entries)))
+
+    def from_vector(self, model: T, vec: ArrayLike | Sequence[float]) -> T:
+        """A copy of `model` with its free entries set from `vec`, and its ties applied."""
+        selection = self._selection
+        entries = selection.chart.forward(self._vector(vec))
+        leaves, _ = selection.scatter(entries, selection.leaves(model))
+        return cast(T, selection.reference.structure.unflatten(leaves))
+
+    def log_det_jacobian(self, vec: ArrayLike | Sequence[float]) -> jax.Array:
+        """`log |det|` of the Jacobian from `vec` to the free entries."""
+        return self._selection.chart.log_det_jacobian(self._vector(vec))
+
+    def log_density(
+        self, log_prob: Callable[..., Any], model: Any, args: Sequence[Any] = ()
+    ) -> Callable[[jax.Array], jax.Array]:
+        """The function of the vector that a sampler needs.
+
+        It is `log_prob(model, *args)`, a density over the physical entries, plus the log-Jacobian.
+        """
+        self._selection.leaves(model)
+        data = prepared_args(args)
+
+        def log_density(vec: jax.Array) -> jax.Array:
+            value = real_scalar(log_prob(self.from_vector(model, vec), *data), "log_prob")
+            return value + self.log_det_jacobian(vec)
+
+        return log_density
+
+    def named(self, model: Any, vectors: ArrayLike) -> dict[str, Any]:
+        """Draws of shape `(..., size)` as `{path: array of shape (..., *leaf shape)}`.
+
+        Every leaf with a free or tied entry is there, in its own physical unit.
+        """
+        selection = self._selection
+        leaves, draws = selection.leaves(model), self._vector(vectors, stacked=True)
+
+        def varying(vec: jax.Array) -> list[Any]:
+            filled, _ = selection.scatter(selection.chart.forward(vec), leaves)
+            return [filled[leaf] for leaf in selection.varying]
+
+        stack = draws.shape[:-1]
+        values = jax.device_get(jax.vmap(varying)(draws.reshape(math.prod(stack), self.size)))
+        slots = (selection.reference.slots[leaf] for leaf in selection.varying)
+        return {s.path: v.reshape(stack + s.shape) for s, v in zip(slots, values, strict=True)}
+
+    def _vector(self, vec: Any, *, stacked: bool = False) -> jax.Array:
+        vec = jnp.asarray(plain_numpy(vec) if isinstance(vec, np.ndarray) else vec)
+        if (vec.shape[-1:] if stacked else vec.shape) != (self.size,):
+            raise LeafwiseValueError(
+                f"The vector has shape {vec.shape}, but this Parameterization has {self.size} "
+                f"coordinates.\nPass shape ({'..., ' * stacked}{self.size},), as to_vector gives."
+            )
+        if jnp.iscomplexobj(vec):
+            raise LeafwiseTypeError(f"The vector is {vec.dtype}.\nPass real coordinates.")
+        return jnp.asarray(vec.astype(jnp.result_type(vec, float)))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._selection.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parameterization) and self._selection.key == other._selection.key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_selection": self._selection}  # hashes differ between processes
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise LeafwiseFrozenError(
+            f"Cannot set '{name}': a Parameterization is immutable.\n"
+            "Use fix or free, or build another."
+        )
+
+    def __repr__(self) -> str:
+        slots, links = self._selection.reference.slots, self._selection.links
+
+        def listed(leaves: Iterable[int]) -> str:
+            paths = [repr(slots[leaf].path) for leaf in sorted(set(leaves))]
+            return f"[{', '.join(paths[:12])}{', ...' * (len(paths) > 12)}]"
+
+        free = listed(entries.leaf for entries in self._selection.free)
+        tied = f", tied={listed(link.target.leaf for link in links)}" if links else ""
+        return f"Parameterization(size={self.size}, free={free}{tied})"

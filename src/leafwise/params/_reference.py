@@ -1,0 +1,141 @@
+"""What a parameterization remembers of its model: structure, shapes and units, but no values."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree._arrays import is_array, is_numeric, kind_name
+from leafwise.tree._diff import compare
+from leafwise.tree._select import has_wildcard, match_path, select
+from leafwise.tree._walk import Node, quoted, walk
+
+
+class Slot(NamedTuple):
+    """One leaf. `dtype` is None unless it is floating, and `kind` then says what it is."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    unit: Any
+    kind: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Entries(NamedTuple):
+    """Some entries of one leaf: their C-order positions, in the shape they were picked."""
+
+    leaf: int
+    positions: NDArray[np.intp]
+
+
+def floating_dtype(value: Any) -> Any:
+    """The dtype in which JAX holds a real floating leaf; None for any other leaf."""
+    if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return None
+        return np.dtype(jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("=")))
+    return np.dtype(jax.dtypes.canonicalize_dtype(float)) if isinstance(value, float) else None
+
+
+def _slot(leaf: Node) -> Slot:
+    dtype = floating_dtype(leaf.value)
+    shape = np.shape(leaf.value) if dtype is not None or is_numeric(leaf.value) else ()
+    kind = kind_name(leaf.value) if dtype is None else ""
+    return Slot(leaf.path, shape, dtype, leaf.unit, kind)
+
+
+def whole(slots: tuple[Slot, ...], leaf: int) -> Entries:
+    """Every entry of a leaf."""
+    return Entries(leaf, np.arange(slots[leaf].size).reshape(slots[leaf].shape))
+
+
+class Reference(NamedTuple):
+    """The structure of a model and a slot for each of its leaves."""
+
+    structure: Any
+    slots: tuple[Slot, ...]
+
+    @classmethod
+    def of(cls, root: Node) -> "Reference":
+        return cls(jax.tree.structure(root.value), tuple(map(_slot, root.leaves())))
+
+    def skeleton(self) -> Node:
+        """A tree of shapes, on which selectors find what they found on the model."""
+        shapes = [jax.ShapeDtypeStruct(slot.shape, np.float32) for slot in self.slots]
+        return walk(self.structure.unflatten(shapes))
+
+    def floating(self, root: Node, selector: str, use: str) -> list[Entries]:
+        """The floating entries that a selector names. `use` says what they are to be."""
+        found = []
+        for match in select(root, selector):
+            node = match.node.unwrapped
+            outright = not has_wildcard(selector) and use != "fixed"
+            if match.static is not None:
+                if outright:
+                    raise LeafwiseTypeError(
+                        f"{quoted(match_path(match))} is static, so it cannot be {use}.\n"
+                        "Make it a traced floating field."
+                    )
+                continue
+            if node.is_leaf and outright:
+                self.check_floating(node.start, use)
+            found += [
+                Entries(leaf.start, match.entries())
+                if node.is_leaf
+                else whole(self.slots, leaf.start)
+                for leaf in node.leaves()
+                if self.slots[leaf.start].dtype is not None
+            ]
+        return found
+
+    def refuse_unfloating(self, root: Node, selector: str) -> None:
+        """Refuse a selector that frees nothing because all it names are integers or the like."""
+        for match in select(root, selector):
+            for leaf in () if match.static else match.node.leaves():
+                self.check_floating(leaf.start, "free")
+
+    def check_floating(self, leaf: int, use: str) -> None:
+        """Refuse a leaf that cannot vary smoothly."""
+        slot = self.slots[leaf]
+        if slot.dtype is not None:
+            return
+        fix = "Leave it out of the selection."
+        if "int" in slot.kind:
+            fix = "Write it as a float: 1.0 rather than 1, or .astype(float)."
+        elif "complex" in slot.kind:
+            fix = "Hold its real and imaginary parts as two leaves."
+        raise LeafwiseTypeError(
+            f"{quoted(slot.path)} is of type {slot.kind}, and only real floating values can be "
+            f"{use}.\n{fix}"
+        )
+
+    def leaves(self, model: Any, used: Iterable[int]) -> list[Any]:
+        """The leaves of a model like the reference. Those in `used` must also keep their shapes."""
+        root = walk(model)
+        leaves, structure = jax.tree.flatten(model)
+        if structure != self.structure:
+            found = [str(d) for d in compare(self.skeleton(), root, lambda *_: ())]
+            raise LeafwiseValueError(
+                "This model differs from the one the Parameterization was built on: "
+                f"{'; '.join(found[:10])}.\nBuild a Parameterization for this model."
+            )
+        for leaf in used:
+            slot, value = self.slots[leaf], leaves[leaf]
+            if slot.dtype is not None and floating_dtype(value) is None:
+                Reference.of(root).check_floating(leaf, "free or tied")
+            if np.shape(value) != slot.shape:
+                raise LeafwiseValueError(
+                    f"{quoted(slot.path)} has shape {np.shape(value)}, but the Parameterization "
+                    f"was built for shape {slot.shape}.\nBuild one for this model. For many "
+                    "models at once, use jax.vmap, or in_axes in a fit."
+                )
+        return leaves

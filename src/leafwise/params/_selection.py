@@ -1,0 +1,168 @@
+"""A resolved selection: the way between a model's leaves and its free and tied entries."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.params._bounds import float_info
+from leafwise.params._chart import Block, Chart, limits_of, merged
+from leafwise.params._reference import Entries, Reference, floating_dtype
+from leafwise.params._rules import BOX, Rules, partly_free
+from leafwise.params._ties import Link, follow, on_device, put, take
+from leafwise.params._values import value_key
+from leafwise.tree._arrays import check_not_narrowed, plain_numpy
+from leafwise.tree._select import entry_name
+from leafwise.tree._walk import quoted
+
+
+class Selection:
+    """Rules by leaf, and links in the order they apply.
+
+    Attributes:
+        free: The free entries of each leaf that has any, in leaf order.
+        varying: The leaves that have a free or tied entry.
+    """
+
+    def __init__(
+        self, reference: Reference, rules: Mapping[int, Rules], links: Sequence[Link]
+    ) -> None:
+        self.reference, self.links = reference, tuple(links)
+        self.rules = {leaf: r.with_free(r.free.copy()) for leaf, r in sorted(rules.items())}
+        for leaf, positions in (link.target for link in links):
+            if leaf in self.rules:
+                self.rules[leaf].free[positions] = False
+        self.free = [
+            Entries(leaf, np.flatnonzero(r.free)) for leaf, r in self.rules.items() if r.free.any()
+        ]
+        self.varying = sorted({e.leaf for e in self.free} | {k.target.leaf for k in links})
+        blocks = merged(self._blocks())
+        self.chart = Chart(blocks, for_solver=False)
+        self.solver_chart = Chart(blocks, for_solver=True)
+
+    def _blocks(self) -> list[Block]:
+        blocks, coordinate, entry = [], 0, 0
+        for leaf, positions in self.free:
+            slot, rules = self.reference.slots[leaf], self.rules[leaf]
+            which, count = rules.which[positions], positions.size
+            for place in np.unique(which):
+                family, at = rules.families[place], np.flatnonzero(which == place)
+                limits = limits_of(rules.limits[:, positions[at]], slot.dtype)
+                eps = np.full(at.size, float(float_info(slot.dtype).eps))
+                block = Block(family, coordinate + at, entry + at, limits, eps)
+                if family.coordinates is not None:
+                    if at.size < slot.size:
+                        raise partly_free(slot, family)
+                    count = math.prod(family.coordinates)
+                    coordinates = coordinate + np.arange(count)
+                    block = block._replace(coordinates=coordinates, shape=slot.shape)
+                blocks.append(block)
+            coordinate, entry = coordinate + count, entry + positions.size
+        return blocks
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for selections that do the same."""
+        rules = ((leaf, rules.key()) for leaf, rules in self.rules.items())
+        return self.reference, tuple(pair for pair in rules if pair[1]), value_key(self.links)
+
+    @cached_property
+    def entry_names(self) -> tuple[str, ...]:
+        """The name of each free entry."""
+        return tuple(name for entries in self.free for name in self.names_of(entries))
+
+    @cached_property
+    def coordinate_names(self) -> tuple[str, ...]:
+        """The name of each coordinate."""
+        names: list[str] = []
+        for entries in self.free:
+            rules, path = self.rules[entries.leaf], self.reference.slots[entries.leaf].path
+            shape = rules.families[rules.which[entries.positions[0]]].coordinates
+            if shape is None:
+                names += self.names_of(entries)
+            else:
+                names += [entry_name(path, shape, i) for i in range(math.prod(shape))]
+        return tuple(names)
+
+    def names_of(self, entries: Entries) -> list[str]:
+        """The name of each of these entries."""
+        slot = self.reference.slots[entries.leaf]
+        return [entry_name(slot.path, slot.shape, i) for i in entries.positions.ravel().tolist()]
+
+    def leaves(self, model: Any) -> list[Any]:
+        """The leaves of a model that this selection fits."""
+        sources = (link.source.leaf for link in self.links if link.source is not None)
+        return self.reference.leaves(model, (*self.varying, *sources))
+
+    def dtype(self, leaves: Sequence[Any]) -> Any:
+        """The widest dtype among the free leaves."""
+        return jnp.result_type(*{floating_dtype(leaves[e.leaf]) for e in self.free} or [float])
+
+    def gather(self, leaves: Sequence[Any]) -> Any:
+        """The free entries as one vector: a NumPy one unless some are being traced."""
+        dtype = self.dtype(leaves)
+        traced = any(isinstance(leaves[e.leaf], jax.core.Tracer) for e in self.free)
+        parts = [np.zeros(0, dtype)]
+        for leaf, positions in self.free:
+            value, path = leaves[leaf], self.reference.slots[leaf].path
+            check_not_narrowed(value, path)
+            array = on_device(value, path) if traced else plain_numpy(value)
+            parts.append(take(array, positions).astype(dtype))
+        return (jnp if traced else np).concatenate(parts)
+
+    def scatter(self, entries: jax.Array, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The leaves with these free entries and ties applied, and the values of each link."""
+        leaves, slots, tied = list(leaves), self.reference.slots, []
+        parts = jax.lax.split(entries, [e.positions.size for e in self.free]) if self.free else []
+        for (leaf, positions), part in zip(self.free, parts, strict=True):
+            leaves[leaf] = put(leaves[leaf], slots[leaf], positions, part)
+        for link in self.links:
+            tied.append(follow(link, self.reference, leaves))
+            leaf, positions = link.target
+            leaves[leaf] = put(leaves[leaf], slots[leaf], positions, tied[-1])
+        return leaves, tied
+
+    def check_domain(self, entries: np.ndarray[Any, Any]) -> None:
+        """Refuse the first free entry that lies outside its domain."""
+        with jax.ensure_compile_time_eval(), jax.debug_nans(False):
+            outside = np.flatnonzero(~np.asarray(self.chart.contains(entries)))
+        if not outside.size:
+            return
+        start = 0
+        for leaf, positions in self.free:
+            if outside[0] < start + positions.size:
+                values = entries[start : start + positions.size]
+                raise self._outside(leaf, positions, values, outside[0] - start)
+            start += positions.size
+
+    def _outside(self, leaf: int, positions: Any, values: Any, at: int) -> LeafwiseValueError:
+        slot, rules, position = self.reference.slots[leaf], self.rules[leaf], positions[at]
+        family, constraint = rules.families[rules.which[position]], rules.describe(position)
+        name, value = quoted(entry_name(slot.path, slot.shape, position)), values[at]
+        lower, upper = (f"{limit:.15g}" for limit in rules.limits[:, position])
+        if family.coordinates is not None:
+            shown = " ".join(np.array2string(values.reshape(slot.shape), threshold=20).split())
+            domain = getattr(family.constraint, "_domain", "") or "a value that forward can return"
+            return LeafwiseValueError(
+                f"{quoted(slot.path)} starts at {shown}, outside the domain of {constraint}.\n"
+                f"Make it {domain}."
+            )
+        if not np.isfinite(value):
+            return LeafwiseValueError(f"{name} starts at {value}.\nStart it at a finite number.")
+        found = f"{name} starts at {value}, outside the domain of {constraint}"
+        if family is BOX:
+            return LeafwiseValueError(
+                f"{found} [{lower}, {upper}].\nStart it inside, or widen them."
+            )
+        if lower == "-inf":
+            return LeafwiseValueError(f"{found}.\nStart it at a value that forward can return.")
+        if upper == "inf":
+            fix = f"Start it above {lower}, or use Bounds({lower}) if it may reach {lower}."
+        else:
+            fix = f"Start it strictly inside, or use Bounds({lower}, {upper}) to allow the edges."
+        return LeafwiseValueError(f"{found} ({lower}, {upper}).\n{fix}")

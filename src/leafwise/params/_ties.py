@@ -1,0 +1,257 @@
+"""Entries that follow other entries."""
+
+import graphlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.params._bounds import real_constant
+from leafwise.params._reference import Entries, Reference, Slot, floating_dtype, whole
+from leafwise.params._rules import broadcasts, spread
+from leafwise.params._values import ByValue
+from leafwise.tree._arrays import check_not_narrowed, is_array, is_numeric, plain_numpy
+from leafwise.tree._select import entry_name, has_wildcard, select
+from leafwise.tree._walk import Node, quoted
+from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tie(ByValue):
+    """`scale * (the value at path) + offset`, converted to the unit of the tied leaf.
+
+    `scale` and `offset` may be arrays or quantities. A bare offset is in the tied leaf's unit.
+    """
+
+    path: str
+    scale: Any = 1
+    offset: Any = 0
+
+    def __post_init__(self) -> None:
+        for name in ("scale", "offset"):
+            value = real_constant(getattr(self, name), f"The {name} of the tie to {self.path!r}")
+            object.__setattr__(self, name, value)
+
+
+class Link(NamedTuple):
+    """Entries of one leaf, and either the function or the flat linear map that sets them."""
+
+    target: Entries
+    function: Callable[[Any], Any] | None = None
+    source: Entries | None = None
+    scale: Any = None
+    offset: Any = None
+
+
+def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
+    """The links that a `tied` argument asks for."""
+    if not isinstance(tied, Mapping):
+        raise LeafwiseTypeError(
+            f"tied must map selectors to ties, such as {{'b.width': 'a.width'}}, but got {tied!r}."
+        )
+    links: list[Link] = []
+    for selector, tie in tied.items():
+        targets = reference.floating(root, selector, "tied")
+        if not targets:
+            raise LeafwiseValueError(
+                f"{selector!r} holds no floating value to tie.\nWrite 1.0 rather than 1."
+            )
+        if isinstance(tie, str | Tie):
+            tie = Tie(tie) if isinstance(tie, str) else tie
+            sources = _sources(reference, root, tie.path, targets)
+            pairs = zip(targets, sources, strict=True)
+            linear = [_linear(reference.slots, target, source, tie) for target, source in pairs]
+            # In {"lines[*].width": "lines[0].width"} the first width is the one that is shared.
+            others = [link for link in map(_without_self, linear) if link.target.positions.size]
+            links += others or linear
+        elif callable(tie):
+            links += [Link(target, tie) for target in targets]
+        else:
+            raise LeafwiseTypeError(
+                f"{selector!r} is tied to {tie!r}.\nUse a path, a Tie or a function of the model. "
+                "To hold it at a number, set it in the model and list it in fixed=."
+            )
+    return links
+
+
+def _sources(reference: Reference, root: Node, path: str, targets: list[Entries]) -> list[Entries]:
+    slots, matches = reference.slots, select(root, path)
+    if has_wildcard(path) or len(matches) > 1 or matches[0].static:
+        raise LeafwiseValueError(
+            f"A tie follows one traced value, but {path!r} is static or can name several.\n"
+            "Give a single path, or a function of the model."
+        )
+    node = matches[0].node.unwrapped
+    if node.is_leaf:
+        if "int" not in slots[node.start].kind:
+            reference.check_floating(node.start, "followed by a tie")
+        return [Entries(node.start, matches[0].entries())] * len(targets)
+    inner = [leaf.start for leaf in node.leaves() if slots[leaf.start].dtype is not None]
+    sources = inner * (len(targets) // max(len(inner), 1))
+    endings = [slots[leaf].path.removeprefix(node.path) for leaf in sources]
+    paths = [slots[target.leaf].path for target in targets]
+    if len(sources) != len(targets) or not all(map(str.endswith, paths, endings)):
+        raise LeafwiseValueError(
+            f"{quoted(paths[0])} is tied to {path!r}, which is a container of other leaves.\n"
+            "Tie a leaf to a leaf, or a container to one with the same fields."
+        )
+    return [whole(slots, leaf) for leaf in sources]
+
+
+def _linear(slots: tuple[Slot, ...], target: Entries, source: Entries, tie: Tie) -> Link:
+    slot, unit, scale = slots[target.leaf], slots[source.leaf].unit, tie.scale
+    what = f"The tie of {quoted(slot.path)} to {tie.path!r}"
+    _check_shape(source.positions.shape, target, what)
+    if is_quantity(scale):
+        scale, unit = scale.value, scale.unit if unit is None else unit * scale.unit
+    scale = spread(scale, slot, target.positions, f"{what}: its scale")
+    scale = scale * conversion_factor(unit, slot.unit, what)
+    what = f"The offset in the tie of {quoted(slot.path)}"
+    offset = spread(in_unit(tie.offset, slot.unit, what), slot, target.positions, what)
+    followed = np.broadcast_to(source.positions, target.positions.shape).ravel()
+    flat = Entries(target.leaf, target.positions.ravel())
+    return Link(flat, None, Entries(source.leaf, followed), scale, offset)
+
+
+def _without_self(link: Link) -> Link:
+    target, _, source, scale, offset = link
+    if source is None or source.leaf != target.leaf:
+        return link
+    keep = (target.positions != source.positions) | (scale != 1) | (offset != 0)
+    target, source = (Entries(end.leaf, end.positions[keep]) for end in (target, source))
+    return Link(target, None, source, scale[keep], offset[keep])
+
+
+def _check_shape(shape: tuple[int, ...], target: Entries, what: str) -> None:
+    if not broadcasts(shape, target.positions.shape):
+        raise LeafwiseValueError(
+            f"{what} gives shape {shape}, but the tied entries have shape "
+            f"{target.positions.shape}.\nTie them to one number, or to that shape."
+        )
+
+
+def follow(link: Link, reference: Reference, leaves: list[Any]) -> jax.Array:
+    """The flat values that a link gives its entries."""
+    if link.source is not None:
+        path = reference.slots[link.source.leaf].path
+        value: jax.Array = take(on_device(leaves[link.source.leaf], path), link.source.positions)
+        dtype = jnp.result_type(value, floating_dtype(leaves[link.target.leaf]))
+        value = value if np.all(link.scale == 1) else value * link.scale.astype(dtype)
+        value = value + link.offset.astype(dtype) if link.offset.any() else value
+        return value
+    assert link.function is not None
+    slot = reference.slots[link.target.leaf]
+    what = f"The function that sets {quoted(slot.path)}"
+    value = in_unit(link.function(reference.structure.unflatten(leaves)), slot.unit, what)
+    value = jnp.asarray(value) if isinstance(value, list | tuple) else value
+    if not is_numeric(value) or jnp.iscomplexobj(value):
+        raise LeafwiseTypeError(f"{what} returned {value!r}.\nReturn a real number or array.")
+    _check_shape(np.shape(value), link.target, what)
+    return jnp.broadcast_to(value, link.target.positions.shape).ravel()
+
+
+def on_device(leaf: Any, path: str) -> jax.Array:
+    """A numeric leaf as a JAX array."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    check_not_narrowed(leaf, path)
+    return jnp.asarray(plain_numpy(leaf) if is_array(leaf) else leaf)
+
+
+def _is_everything(positions: Any, size: int) -> bool:
+    return bool(positions.size == size and np.array_equal(positions.ravel(), np.arange(size)))
+
+
+def take(array: Any, positions: Any) -> Any:
+    """Entries of an array by C-order position, flat."""
+    flat = array.reshape(-1)
+    return flat if _is_everything(positions, flat.size) else flat[positions.ravel()]
+
+
+def put(leaf: Any, slot: Slot, positions: Any, values: jax.Array) -> jax.Array:
+    """A leaf with new values at some positions, in its own dtype."""
+    values = jax.lax.convert_element_type(values, floating_dtype(leaf))
+    if not _is_everything(positions, slot.size):
+        values = on_device(leaf, slot.path).ravel().at[positions.ravel()].set(values)
+    return jax.lax.reshape(values, slot.shape)
+
+
+def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> tuple[Link, ...]:
+    """The links, each after those it reads. Refuses circles and entries that are tied twice."""
+    links = sorted(links, key=lambda link: (link.target.leaf, link.target.positions.flat[0]))
+    owners: dict[int, Any] = {}
+    for number, link in enumerate(links):
+        leaf, positions = link.target
+        if leaf not in owners:
+            owners[leaf] = np.full(reference.slots[leaf].size, -1)
+        if (taken := owners[leaf][positions] >= 0).any():
+            name = _name(reference, Entries(leaf, positions[taken]))
+            raise LeafwiseValueError(f"{name} is tied twice.\nNarrow the selectors to one tie.")
+        owners[leaf][positions] = number
+    needs: dict[int, list[int]] = {}
+    for number, link in enumerate(links):
+        if link.source is None:
+            needs[number] = list(_probe(link, links, reference, leaves))
+        else:
+            found = (
+                owners[link.source.leaf][link.source.positions]
+                if link.source.leaf in owners
+                else ()
+            )
+            needs[number] = [int(other) for other in np.unique(found) if other >= 0]
+    try:
+        return tuple(links[i] for i in graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        circle = " -> ".join(_name(reference, links[i].target) for i in reversed(error.args[1]))
+        raise LeafwiseValueError(
+            f"Ties go in a circle: {circle}.\nLeave one of them free or fixed."
+        ) from None
+
+
+def _name(reference: Reference, entries: Entries) -> str:
+    slot = reference.slots[entries.leaf]
+    if entries.positions.size == slot.size:
+        return quoted(slot.path)
+    return quoted(entry_name(slot.path, slot.shape, entries.positions.item(0)))
+
+
+def _probe(
+    link: Link, links: Sequence[Link], reference: Reference, leaves: list[Any]
+) -> Iterator[int]:
+    """Which links a function reads, found by spoiling half of them at a time.
+
+    A trace would not do: it shows which leaves are read, and a function may well read other
+    entries of the very leaf that it sets.
+    """
+
+    def filled(leaves: list[Any], numbers: range, value: float) -> list[Any]:
+        leaves = list(leaves)
+        for leaf, positions in (links[number].target for number in numbers):
+            values = jnp.full(positions.size, value)
+            leaves[leaf] = put(leaves[leaf], reference.slots[leaf], positions, values)
+        return leaves
+
+    def search(numbers: range) -> Iterator[int]:
+        spoiled = (filled(sound, numbers, value) for value in (np.nan, np.inf, -np.inf))
+        if all(np.array_equal(follow(link, reference, s), usual, equal_nan=True) for s in spoiled):
+            return
+        if len(numbers) == 1:
+            yield numbers[0]
+        else:
+            yield from search(numbers[: len(numbers) // 2])
+            yield from search(numbers[len(numbers) // 2 :])
+
+    def concrete(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return jnp.ones(leaf.shape, leaf.dtype)
+        return jnp.asarray(leaf) if type(leaf) is float else leaf
+
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        sound = filled([concrete(leaf) for leaf in leaves], range(len(links)), 1.0)
+        usual = follow(link, reference, sound)
+        found = list(search(range(len(links))))
+    yield from found

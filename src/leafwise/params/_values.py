@@ -1,0 +1,48 @@
+"""Compare constraints and ties by the values they hold, arrays and quantities included."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.tree._wrappers import is_quantity
+
+
+def value_key(value: Any) -> Any:
+    """A key that is equal for equal values. What cannot be hashed counts by identity."""
+    if is_quantity(value):
+        return value_key(value.value), value.unit
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        array = np.asarray(value)
+        return array.item() if array.ndim == 0 else (array.shape, array.dtype, array.tobytes())
+    if isinstance(value, list | tuple):
+        return tuple(map(value_key, value))
+    if isinstance(value, dict):
+        return frozenset((name, value_key(item)) for name, item in value.items())
+    if isinstance(value, ByValue):
+        return type(value), value_key(_attributes(value))
+    try:
+        hash(value)
+    except TypeError:
+        return type(value), id(value)
+    return value
+
+
+def _attributes(obj: object) -> dict[str, Any]:
+    state: Any = object.__getstate__(obj)
+    plain, slots = state if isinstance(state, tuple) else (state, None)
+    return (plain or {}) | (slots or {})
+
+
+class ByValue:
+    """Equal, hashed and shown by its class and attributes."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and value_key(self) == value_key(other)
+
+    def __hash__(self) -> int:
+        return hash(value_key(self))
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v!r}" for k, v in _attributes(self).items() if not k.startswith("_"))
+        return f"{type(self).__name__}({', '.join(shown)})"
