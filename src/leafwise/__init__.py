@@ -1,6 +1,9 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
 from leafwise.errors import LeafwiseError, LeafwiseWarning
+from leafwise.fitting._api import fit, minimize
+from leafwise.fitting._result import FitResult
+from leafwise.fitting._status import Status
 from leafwise.nodes._model import model, static
 from leafwise.nodes._policy import (
     PytreePolicy,
@@ -32,6 +35,7 @@ __all__ = [
     "Bounds",
     "Difference",
     "Exp",
+    "FitResult",
     "Identity",
     "LeafwiseError",
     "LeafwiseWarning",
@@ -42,12 +46,15 @@ __all__ = [
     "Sigmoid",
     "Simplex",
     "Softplus",
+    "Status",
     "Tie",
     "as_arrays",
     "diff",
+    "fit",
     "flatten_func",
     "get",
     "make_pytree_flatteners",
+    "minimize",
     "model",
     "paths",
     "replace",

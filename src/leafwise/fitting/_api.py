@@ -1,0 +1,247 @@
+"""`fit` and `minimize`."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _warn
+from leafwise.fitting import _report
+from leafwise.fitting._batch import solve_batch, starts
+from leafwise.fitting._descent import solve_with_lbfgs, solve_with_optax
+from leafwise.fitting._inputs import Input, take_apart
+from leafwise.fitting._losses import LOSSES
+from leafwise.fitting._mesh import Share, check_mesh
+from leafwise.fitting._objective import MAX_DENSE, Method
+from leafwise.fitting._outcome import Outcome
+from leafwise.fitting._placement import to_host
+from leafwise.fitting._problem import Problem, trace
+from leafwise.fitting._profile import Rerun
+from leafwise.fitting._progress import progress_bar
+from leafwise.fitting._result import FitResult
+from leafwise.fitting._single import bad_start, solve
+from leafwise.fitting._solver import Settings
+from leafwise.fitting._status import Status
+from leafwise.params._parameterization import Free, Parameterization
+from leafwise.tree._walk import quoted
+
+T = TypeVar("T")
+
+MAX_NEWTON = 200
+"""The most coordinates for which a single `minimize` takes Newton steps from the start."""
+
+
+def fit(
+    residuals: Callable[..., Any],
+    model: T,
+    params: Parameterization | Free | None = None,
+    *,
+    args: Sequence[Any] = (),
+    loss: Literal["linear", "soft_l1", "huber", "cauchy", "arctan"] = "linear",
+    loss_scale: float = 1.0,
+    scale_errors: bool = True,
+    nan_policy: Literal["raise", "omit"] = "raise",
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+    errors: bool = True,
+    in_axes: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> FitResult[T]:
+    """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
+
+    A fit that fails, or has undetermined parameters, returns its best point and warns once.
+
+    Args:
+        residuals: Returns any tree of real or complex arrays. It is traced afresh on every call,
+            and compiled only when that trace is new.
+        model: Any pytree, holding the starting values.
+        params: A `Parameterization`, or anything its `free` takes. None frees every floating leaf.
+        args: Lists of numbers and pandas Series become arrays, and masked values NaN. Floats are
+            traced; ints, bools, strings and callables are static.
+        loss: A robust loss, as in SciPy. Any but `"linear"` uses the sandwich covariance.
+        loss_scale: The size of residual at which a robust loss sets in.
+        scale_errors: Multiply the covariance by `cost / dof`. Turn it off when the residuals are
+            already divided by known errors.
+        nan_policy: `"omit"` drops the residuals that are NaN at the start.
+        max_steps: 2,000 by default.
+        tolerance: Stop this many standard errors from the optimum, or where rounding ends progress.
+            By default 1e-8; 1e-5 in a batch; 3e-4 in float32.
+        errors: Whether to compute errors and the covariance.
+        in_axes: As for `jax.vmap(residuals)`, model first. Makes a batch of independent fits.
+        mesh: Spreads a batch over devices and processes.
+        progress: None shows a bar for long work in a terminal or notebook.
+    """
+    _check_choice("loss", loss, list(LOSSES))
+    _check_choice("nan_policy", nan_policy, ["raise", "omit"])
+    _check_positive("loss_scale", loss_scale)
+    scaled = bool(scale_errors) and loss == "linear"
+    method = Method(loss, nan_policy == "omit", bool(errors), scaled)
+    _check_limits(max_steps, tolerance, mesh)
+    problem = trace(residuals, take_apart(model, args, in_axes), params, residuals=True)
+    _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
+    settings = _settings(problem, max_steps, tolerance, loss_scale)
+    return _run(problem, method, settings, mesh, progress)
+
+
+def minimize(
+    negative_log_likelihood: Callable[..., Any],
+    model: T,
+    params: Parameterization | Free | None = None,
+    *,
+    args: Sequence[Any] = (),
+    optimizer: Any = None,
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+    errors: bool = True,
+    in_axes: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+) -> FitResult[T]:
+    """Minimise the real scalar `negative_log_likelihood(model, *args)`, within bounds.
+
+    The covariance is the inverse Hessian, so halve a chi-square or a deviance. The arguments that
+    are not listed here are those of `fit`.
+
+    Args:
+        negative_log_likelihood: The objective.
+        optimizer: Any Optax optimiser, which sees the coordinates as one vector. The default is a
+            trust-region Newton method, and SciPy's L-BFGS-B above 200 coordinates.
+        max_steps: 2,000 Newton steps by default, or 20,000 of a first-order method.
+        tolerance: As for `fit`, but 1e-3 by default for a first-order method.
+        errors: With False, memory is linear in the number of free values.
+    """
+    _check_limits(max_steps, tolerance, mesh)
+    if optimizer is not None:
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+            raise LeafwiseTypeError(
+                f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
+                "Pass one such as optax.adam(0.01), or None for the default."
+            )
+    inputs = take_apart(model, args, in_axes)
+    problem = trace(negative_log_likelihood, inputs, params, residuals=False)
+    if errors:
+        _check_size(problem, "errors need their covariance", "Pass errors=False.")
+    elif inputs.rows is not None and optimizer is None:
+        _check_size(problem, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+    if optimizer is not None or _is_large(problem):
+        max_steps = 20_000 if max_steps is None else max_steps
+        tolerance = tolerance or 1e-3
+    settings = _settings(problem, max_steps, tolerance, 1.0)
+    return _run(problem, Method(errors=bool(errors), optimizer=optimizer), settings, mesh, progress)
+
+
+def _is_large(problem: Problem) -> bool:
+    single = problem.outputs is None and problem.inputs.rows is None
+    return single and problem.selection.solver_chart.size > MAX_NEWTON
+
+
+def _run(problem: Problem, method: Method, settings: Settings, mesh: Any, progress: Any) -> Any:
+    selection, inputs = problem.selection, problem.inputs
+    start = selection.gather(problem.leaves).astype(problem.dtype)
+    if all(inputs.model[entries.leaf].axis is None for entries in selection.free):
+        selection.check_domain(start)
+    mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
+    if inputs.rows is None:
+        # The result may be profiled long after the caller has reused these arrays.
+        problem = problem._replace(data=[_copied(leaf) for leaf in problem.data])
+        with progress_bar(progress, None) as advance:
+            if method.optimizer is not None:
+                solution = solve_with_optax(problem, method, start, settings)
+            elif _is_large(problem):
+                solution = solve_with_lbfgs(problem, method, start, settings, advance)
+            else:
+                solution = solve(problem, method, start, settings)
+        if solution.status == Status.NON_FINITE:
+            raise bad_start(problem, method, start, settings)
+    else:
+        share = Share(inputs, mesh)
+        with progress_bar(progress, share.rows) as advance:
+            solution = solve_batch(problem, method, settings, share, advance)
+    leaves = [mapped.get(i, leaf) for i, leaf in enumerate(problem.leaves)]
+    size = None if problem.outputs is None else problem.size
+    method = method._replace(optimizer=None)
+    outcome = Outcome(selection, leaves, frozenset(mapped), solution, method, size)
+    if faults := list(_report.faults(outcome)):
+        _warn("\n".join(faults), depth=2)
+    rerun = functools.partial(_rerun, problem, start, settings, mapped)
+    return FitResult(outcome, rerun, None if inputs.rows is None else np.arange(inputs.rows))
+
+
+def _copied(leaf: Input) -> Input:
+    return leaf._replace(value=leaf.value.copy()) if isinstance(leaf.value, np.ndarray) else leaf
+
+
+def _rows_first(leaf: Input) -> Any:
+    value = leaf.value
+    if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
+        value = to_host(value)
+    return np.moveaxis(value, leaf.axis, 0) if leaf.axis else value
+
+
+def _rerun(problem: Problem, start: Any, settings: Settings, mapped: Any, row: Any) -> Rerun:
+    if row is None:
+        return Rerun(problem, start, settings)
+    data = []
+    for leaf in problem.data:
+        value = leaf.value
+        if not getattr(value, "is_fully_addressable", True):
+            raise LeafwiseValueError(
+                f"{quoted(leaf.path)} is spread over processes, so row {row} cannot be profiled here.\n"
+                "Fit that row alone, starting from result[i].model."
+            )
+        if leaf.axis is not None:
+            value = np.moveaxis(np.asanyarray(value), leaf.axis, 0)[row, ...]
+        data.append(leaf._replace(value=value, axis=None))
+    (start,) = starts(problem, {leaf: rows[row : row + 1] for leaf, rows in mapped.items()}, 1)
+    return Rerun(problem._replace(data=data), start, settings)
+
+
+def _settings(problem: Problem, max_steps: Any, tolerance: Any, loss_scale: Any) -> Settings:
+    chart, real = problem.selection.solver_chart, problem.dtype.type
+    if tolerance is None:
+        narrow = max(problem.eps, *(block.eps.max() for block in chart.blocks)) > 1e-10
+        tolerance = 3e-4 if narrow else 1e-8 if problem.inputs.rows is None else 1e-5
+    steps = np.int32(2000 if max_steps is None else min(max_steps, 2**31 - 2))
+    lower, upper = chart.box.astype(problem.dtype)
+    return Settings(lower, upper, real(tolerance), steps, real(loss_scale))
+
+
+def _check_size(problem: Problem, because: str, fix: str) -> None:
+    if (size := problem.selection.solver_chart.size) > MAX_DENSE:
+        slots = problem.selection.reference.slots
+        largest = max(problem.selection.free, key=lambda entries: entries.positions.size)
+        raise LeafwiseValueError(
+            f"There are {size:,} free coordinates, {largest.positions.size:,} of them in "
+            f"{quoted(slots[largest.leaf].path)}, but {because}, which limits them to "
+            f"{MAX_DENSE:,}.\n{fix} If that leaf is data, list it in fixed=."
+        )
+
+
+def _check_choice(name: str, value: Any, choices: list[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise LeafwiseValueError(
+            f"{name} is {value!r}.\nChoose one of {', '.join(map(repr, choices))}."
+        )
+
+
+def _check_positive(name: str, value: Any) -> None:
+    number = (
+        value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
+    )
+    if not isinstance(number, numbers.Real) or not 0 < float(number) < math.inf:
+        raise LeafwiseValueError(f"{name} is {value!r}.\nPass a positive, finite number.")
+
+
+def _check_limits(max_steps: Any, tolerance: Any, mesh: Any) -> None:
+    whole = isinstance(max_steps, numbers.Integral) and not isinstance(max_steps, bool)
+    if max_steps is not None and not (whole and max_steps >= 0):
+        raise LeafwiseValueError(f"max_steps is {max_steps!r}.\nPass a whole number from 0 up.")
+    if tolerance is not None:
+        _check_positive("tolerance", tolerance)
+    check_mesh(mesh)

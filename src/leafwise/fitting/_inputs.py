@@ -1,0 +1,159 @@
+"""The model and arguments of a call: what is traced, and what varies from fit to fit."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.params._calling import as_data
+from leafwise.tree._arrays import check_not_narrowed, is_array, is_random_key, kind_name
+from leafwise.tree._walk import Node, flatten, join, quoted, walk
+
+
+class Input(NamedTuple):
+    """One leaf of the model or the arguments, and the axis along which it varies by fit."""
+
+    path: str
+    value: Any
+    axis: int | None = None
+    is_masked: bool = False
+
+    @property
+    def is_traced(self) -> bool:
+        return is_array(self.value) or type(self.value) in (float, complex)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(n for axis, n in enumerate(np.shape(self.value)) if axis != self.axis)
+
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype in which JAX holds it, once anything masked has become NaN."""
+        dtype = self.value.dtype if is_array(self.value) else np.dtype(type(self.value))
+        if isinstance(self.value, jax.Array):
+            return dtype
+        if dtype.kind in "biu" and self.is_masked:
+            dtype = np.dtype(float)
+        return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+
+
+class Inputs(NamedTuple):
+    """A call, taken apart. `rows` is None unless it is a batch."""
+
+    model: list[Input]
+    model_structure: Any
+    args: list[Input]
+    args_structure: Any
+    rows: int | None
+
+    def one_model(self) -> Any:
+        """The model, with a stand-in of one fit's shape for each mapped leaf."""
+        return self.model_structure.unflatten(
+            leaf.value
+            if leaf.axis is None
+            else np.broadcast_to(np.ones((), leaf.dtype), leaf.row_shape)
+            for leaf in self.model
+        )
+
+
+def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
+    """Check a call's model and arguments, and match `in_axes` to their leaves."""
+    args = as_data(args)
+    roots = [walk(model), *(walk(arg, path=f"args[{i}]") for i, arg in enumerate(args))]
+    specs = _per_argument(in_axes, len(roots))
+    groups = [_mapped(root, walk(spec)) for root, spec in zip(roots, specs, strict=True)]
+    leaves = [x._replace(is_masked=np.ma.is_masked(x.value)) for group in groups for x in group]
+    for leaf in leaves:
+        _check_leaf(leaf)
+    rows = None if in_axes is None else _count_rows(leaves)
+    own = len(groups[0])
+    return Inputs(leaves[:own], flatten(model)[1], leaves[own:], jax.tree.structure(args), rows)
+
+
+def _check_leaf(leaf: Input) -> None:
+    if isinstance(leaf.value, jax.core.Tracer):
+        raise LeafwiseTypeError(
+            f"{quoted(leaf.path)} is being traced, but a fit cannot run under jit, vmap or grad.\n"
+            "Call it directly: it compiles itself, and in_axes makes a batch."
+        )
+    if is_array(leaf.value):
+        check_not_narrowed(leaf.value, leaf.path)
+    if isinstance(leaf.value, jax.Array) and leaf.value.is_deleted():
+        raise LeafwiseValueError(
+            f"{quoted(leaf.path)} has been released or donated.\nPass an array that is still alive."
+        )
+
+
+def _per_argument(in_axes: Any, count: int) -> Sequence[Any]:
+    if not isinstance(in_axes, tuple | list):
+        if in_axes is None or _is_axis(in_axes):
+            return [in_axes] * count
+    elif len(in_axes) == count:
+        return in_axes
+    raise LeafwiseValueError(
+        f"in_axes is {in_axes!r}, but needs {count} entries: one for the model, then one for each "
+        f"of args.\nFor example, {(None,) * (count - 1) + (0,)} maps over the last of them."
+    )
+
+
+def _is_axis(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _mapped(node: Node, spec: Node) -> list[Input]:
+    node, spec = node.unwrapped, spec.unwrapped
+    name = quoted(node.path) if node.path else "the model"
+    if spec.value is None:
+        return [Input(leaf.path, leaf.value) for leaf in node.leaves()]
+    if spec.is_leaf:
+        if not _is_axis(spec.value):
+            raise LeafwiseTypeError(
+                f"in_axes gives {spec.value!r} for {name}.\nGive an integer axis, or None."
+            )
+        return [_along(leaf, int(spec.value), alone=node.is_leaf) for leaf in node.leaves()]
+    for step in sorted(node.children.keys() ^ spec.children.keys()):
+        raise LeafwiseValueError(
+            f"in_axes and {name} differ at {quoted(join(node.path, step))}.\n"
+            "Give one axis for the whole of it, or a tree of the same structure."
+        )
+    return [x for step, child in node.children.items() for x in _mapped(child, spec.children[step])]
+
+
+def _along(leaf: Node, axis: int, *, alone: bool) -> Input:
+    found = Input(leaf.path, leaf.value)
+    if not found.is_traced and not alone and not hasattr(leaf.value, "__array__"):
+        return found
+    if not is_array(leaf.value) or is_random_key(leaf.value):
+        raise LeafwiseTypeError(
+            f"in_axes maps over {quoted(leaf.path)}, which is a {kind_name(leaf.value)}.\n"
+            "Pass an array of numbers with a row for each fit, or give it the axis None."
+        )
+    if not -leaf.value.ndim <= axis < leaf.value.ndim:
+        raise LeafwiseValueError(
+            f"in_axes maps over axis {axis} of {quoted(leaf.path)}, which has shape "
+            f"{leaf.value.shape}.\nGive an axis that it has, or None."
+        )
+    return found._replace(axis=axis % leaf.value.ndim)
+
+
+def _count_rows(leaves: Sequence[Input]) -> int:
+    sizes = [(leaf.path, leaf.value.shape[leaf.axis]) for leaf in leaves if leaf.axis is not None]
+    if not sizes:
+        raise LeafwiseValueError(
+            "in_axes maps over no array.\nGive some argument an axis, or leave in_axes out."
+        )
+    first, rows = sizes[0]
+    for path, size in sizes:
+        if size != rows:
+            raise LeafwiseValueError(
+                f"{quoted(path)} has {size} rows along its mapped axis, but {quoted(first)} has "
+                f"{rows}.\nGive every mapped array one row for each fit, or correct in_axes."
+            )
+    return int(rows)

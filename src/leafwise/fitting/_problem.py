@@ -1,0 +1,222 @@
+"""Trace a user's function into a problem on vectors.
+
+Every call traces afresh, because a function may close over data that has since been reassigned.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting._jaxprs import content, identify
+from leafwise.params._bounds import float_info
+from leafwise.params._calling import real_scalar, widened
+from leafwise.params._parameterization import Parameterization
+from leafwise.params._reference import floating_dtype
+from leafwise.params._selection import Selection
+from leafwise.tree._arrays import check_not_narrowed, is_numeric, kind_name
+from leafwise.tree._select import entry_name
+from leafwise.tree._walk import quoted, walk
+
+
+class Problem(NamedTuple):
+    """A traced function from the free entries and `data` to the outputs and the tied entries.
+
+    Attributes:
+        leaves: The leaves of one model.
+        data: The captured arrays, then the traced leaves of the model and the arguments.
+        key: Equal for problems that one compiled program can solve.
+        outputs: The path and shape of each array of residuals; None for a likelihood.
+        eps: The precision of the outputs.
+    """
+
+    selection: Selection
+    inputs: Inputs
+    leaves: list[Any]
+    data: list[Input]
+    jaxpr: Any
+    key: Hashable
+    dtype: Any
+    outputs: list[tuple[str, tuple[int, ...]]] | None
+    eps: float
+
+    @property
+    def size(self) -> int:
+        """How many residuals there are."""
+        return sum(math.prod(shape) for _, shape in self.outputs or ())
+
+    def residual_name(self, position: int) -> str:
+        """Where a residual sits in what the function returns."""
+        for path, shape in self.outputs or ():
+            if position < math.prod(shape):
+                return entry_name(path, shape, position)
+            position -= math.prod(shape)
+        return "the objective"
+
+
+def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Problem:
+    """The problem of minimising `function`: its sum of squares, or its value."""
+    if not callable(function):
+        raise LeafwiseTypeError(
+            f"The first argument must be a function of (model, *args), but is a "
+            f"{kind_name(function)}.\nPass the function first, then the model."
+        )
+    model = inputs.one_model()
+    if not isinstance(params, Parameterization):
+        params = Parameterization(model, "**" if params is None else params)
+    selection = params._selection
+    leaves = selection.leaves(model)
+    if not selection.solver_chart.size:
+        others = [f"{quoted(s.path)} is {s.kind}" for s in selection.reference.slots if s.kind]
+        hint = f" ({', '.join(others[:3])})" if others else ""
+        raise LeafwiseValueError(
+            f"There is no free parameter{hint}.\n"
+            "Free at least one floating value, and write 1.0 rather than 1."
+        )
+    dtype = jnp.promote_types(selection.dtype(leaves), np.float32)
+    slots = selection.reference.slots
+    replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
+    every = [*inputs.model, *inputs.args]
+    traced = [i for i, leaf in enumerate(every) if leaf.is_traced and i not in replaced]
+    outputs: list[tuple[str, tuple[int, ...]]] = []
+    precisions: list[float] = []
+
+    def flat(entries: jax.Array, *data: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values = [*leaves, *(leaf.value for leaf in inputs.args)]
+        for i, value in zip(traced, data, strict=True):
+            values[i] = value if i < len(leaves) else widened(value)
+        filled, tied = selection.scatter(entries, values[: len(leaves)])
+        args = inputs.args_structure.unflatten(values[len(leaves) :])
+        result = _call(function, inputs.model_structure.unflatten(filled), args)
+        named = (
+            _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
+        )
+        outputs[:] = [(path, array.shape) for path, array in named.items()]
+        precisions[:] = [_precision(array.dtype) for array in named.values()]
+        return _joined(list(named.values()), dtype), _joined(tied, dtype)
+
+    shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
+    shapes += [_abstract(every[i]) for i in traced]
+    closed = jax.make_jaxpr(flat)(*shapes)
+    _check_captured(function, flat, shapes, closed.consts)
+    data = [Input("a captured array", _unwrapped(const)) for const in closed.consts]
+    data += [every[i] for i in traced]
+    key, has_rules = identify(closed.jaxpr)
+    if has_rules:
+        key = key, _derivative_key(closed, shapes)
+    eps = max([*precisions, _precision(dtype)])
+    key = key, selection.solver_chart.key, residuals, eps
+    named = outputs if residuals else None
+    return Problem(selection, inputs, leaves, data, closed.jaxpr, key, dtype, named, eps)
+
+
+def _unwrapped(const: Any) -> Any:
+    return const if isinstance(const, jax.Array) else np.asarray(const)
+
+
+def _abstract(leaf: Input) -> jax.ShapeDtypeStruct:
+    weak = type(leaf.value) in (float, complex) or getattr(leaf.value, "weak_type", False)
+    return jax.ShapeDtypeStruct(leaf.row_shape, leaf.dtype, weak_type=weak)
+
+
+def _precision(dtype: Any) -> float:
+    return float(float_info(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0.0
+
+
+def _joined(arrays: list[jax.Array], dtype: Any) -> jax.Array:
+    flat = [jax.lax.convert_element_type(jax.lax.reshape(a, (a.size,)), dtype) for a in arrays]
+    return jax.lax.concatenate(flat, 0) if flat else jax.lax.full((0,), 0, dtype)
+
+
+def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:
+    try:
+        return function(model, *args)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise LeafwiseTypeError(
+            f"The function cannot be traced: {str(error).splitlines()[0]}\n"
+            "Use jax.numpy rather than numpy or math, and jnp.where rather than if. Floats and "
+            "arrays in the model and in args are traced; ints, bools and strings are not."
+        ) from error
+    except TypeError as error:
+        for node in walk(args, path="args").nodes():
+            if type(node.value) is list and not isinstance(error, LeafwiseError):
+                error.add_note(
+                    f"{quoted(node.path)} was passed as a list. Only a rectangular list of numbers "
+                    "becomes an array: use np.stack for a list of arrays, and NaN for what is "
+                    "missing."
+                )
+                break
+        raise
+
+
+def _residual_arrays(result: Any) -> dict[str, jax.Array]:
+    named = {}
+    for leaf in walk(result, path="residuals").leaves():
+        if not is_numeric(leaf.value) or jnp.result_type(leaf.value) == bool:
+            raise LeafwiseTypeError(
+                f"The function returned a {kind_name(leaf.value)} as {quoted(leaf.path)}.\n"
+                "Return only residuals: real or complex arrays, alone or in any container."
+            )
+        array = jnp.asarray(leaf.value)
+        if jnp.iscomplexobj(array):
+            named |= {f"{leaf.path}.real": array.real, f"{leaf.path}.imag": array.imag}
+        else:
+            named[leaf.path] = array
+    if not any(array.size for array in named.values()):
+        raise LeafwiseValueError(
+            "The function returned no residuals.\n"
+            "Check that the data are not empty, and that it ends with a return."
+        )
+    return named
+
+
+def _derivative_key(closed: Any, shapes: list[Any]) -> Hashable:
+    """Custom derivative rules are code too, and may also close over something that changed."""
+
+    def pulled_back(consts: Any, entries: jax.Array, *data: jax.Array) -> Any:
+        def outputs(entries: jax.Array) -> Any:
+            return jax.core.eval_jaxpr(closed.jaxpr, consts, entries, *data)
+
+        for derive in (jax.jacfwd, jax.jacrev):
+            with contextlib.suppress(Exception):
+                return derive(outputs)(entries)
+        return None  # compiling will say why
+
+    derivative = jax.make_jaxpr(pulled_back)(closed.consts, *shapes)
+    return identify(derivative.jaxpr).key, tuple(map(content, derivative.consts))
+
+
+def _check_captured(function: Any, flat: Any, shapes: list[Any], consts: list[Any]) -> None:
+    """With x64 off, refuse 64-bit data that the function closes over and does not cast itself."""
+    if not consts or floating_dtype(0.0) == np.float64:
+        return
+    named: dict[str, Any] = {}
+    while isinstance(function, functools.partial):
+        named |= {f"partial's args[{i}]": arg for i, arg in enumerate(function.args)}
+        named |= function.keywords
+        function = function.func
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        found = inspect.getclosurevars(function)
+        named |= {**found.globals, **found.nonlocals}
+    wide = {
+        name: value
+        for name, value in named.items()
+        if str(getattr(value, "dtype", "")) in ("float64", ">f8", "complex128") and np.ndim(value)
+    }
+    if not wide:
+        return
+    with jax.enable_x64(True):
+        captured = jax.make_jaxpr(lambda *values: flat(*values))(*shapes).consts
+    for name, value in wide.items():
+        for const in captured:
+            same_type = const.dtype == value.dtype.newbyteorder("=")
+            if same_type and np.array_equal(const, value, equal_nan=True):
+                check_not_narrowed(np.asarray(value), name)
