@@ -69,7 +69,7 @@ def fit(
         scale_errors: Multiply the covariance by `cost / dof`. Turn it off when the residuals are
             already divided by known errors.
         nan_policy: `"omit"` drops the residuals that are NaN at the start.
-        max_steps: 2,000 by default.
+        max_steps: 5,000 by default.
         tolerance: Stop this many standard errors from the optimum, or where rounding ends progress.
             By default 1e-8; 1e-5 in a batch; 3e-4 in float32.
         errors: Whether to compute errors and the covariance.
@@ -112,17 +112,16 @@ def minimize(
         negative_log_likelihood: The objective.
         optimizer: Any Optax optimiser, which sees the coordinates as one vector. The default is a
             trust-region Newton method, and SciPy's L-BFGS-B above 200 coordinates.
-        max_steps: 2,000 Newton steps by default, or 20,000 of a first-order method.
+        max_steps: 5,000 Newton steps by default, or 20,000 of a first-order method.
         tolerance: As for `fit`, but 1e-3 by default for a first-order method.
         errors: With False, memory is linear in the number of free values.
     """
     _check_limits(max_steps, tolerance, mesh)
-    if optimizer is not None:
-        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-            raise LeafwiseTypeError(
-                f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
-                "Pass one such as optax.adam(0.01), or None for the default."
-            )
+    if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
+        raise LeafwiseTypeError(
+            f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
+            "Pass one such as optax.adam(0.01), or None for the default."
+        )
     inputs = take_apart(model, args, in_axes)
     problem = trace(negative_log_likelihood, inputs, params, residuals=False)
     if errors:
@@ -192,7 +191,7 @@ def _rerun(problem: Problem, start: Any, settings: Settings, mapped: Any, row: A
         value = leaf.value
         if not getattr(value, "is_fully_addressable", True):
             raise LeafwiseValueError(
-                f"{quoted(leaf.path)} is spread over processes, so row {row} cannot be profiled here.\n"
+                f"{quoted(leaf.path)} is spread over processes, so row {row} has no profile here.\n"
                 "Fit that row alone, starting from result[i].model."
             )
         if leaf.axis is not None:
@@ -207,7 +206,7 @@ def _settings(problem: Problem, max_steps: Any, tolerance: Any, loss_scale: Any)
     if tolerance is None:
         narrow = max(problem.eps, *(block.eps.max() for block in chart.blocks)) > 1e-10
         tolerance = 3e-4 if narrow else 1e-8 if problem.inputs.rows is None else 1e-5
-    steps = np.int32(2000 if max_steps is None else min(max_steps, 2**31 - 2))
+    steps = np.int32(5000 if max_steps is None else min(max_steps, 2**31 - 2))
     lower, upper = chart.box.astype(problem.dtype)
     return Settings(lower, upper, real(tolerance), steps, real(loss_scale))
 

@@ -160,7 +160,7 @@ def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:
 def _residual_arrays(result: Any) -> dict[str, jax.Array]:
     named = {}
     for leaf in walk(result, path="residuals").leaves():
-        if not is_numeric(leaf.value) or jnp.result_type(leaf.value) == bool:
+        if not is_numeric(leaf.value) or jnp.result_type(leaf.value) == np.bool_:
             raise LeafwiseTypeError(
                 f"The function returned a {kind_name(leaf.value)} as {quoted(leaf.path)}.\n"
                 "Return only residuals: real or complex arrays, alone or in any container."

@@ -20,7 +20,7 @@ _lock = threading.Lock()
 def program(
     build: Callable[..., Any], problem: Problem, method: Method, args: Any, *sizes: Hashable
 ) -> Any:
-    """`build(objective, *sizes, *args)` compiled for arguments like these, or found in the cache."""
+    """`build(objective, *sizes, *args)` compiled for arguments like these, at most once."""
     leaves, structure = jax.tree.flatten(args)
     signature = tuple((x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves)
     settings = tuple(jax.config.values[name] for name in _SETTINGS)

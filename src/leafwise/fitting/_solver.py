@@ -173,14 +173,15 @@ class Solver(NamedTuple):
         radius = jnp.where(ratio < 0.25, 0.25 * jnp.minimum(length, state.radius), grown)
         radius = jnp.where(state.predicted == 0, state.radius, radius)
         x, at = choose(accepted, (state.trial, found), (state.x, old))
-        turned = finite & (old.gradient * found.gradient < 0)
+        nearby = jnp.abs(found.cost - old.cost) <= small
+        turned = nearby & (jnp.sign(old.gradient) * jnp.sign(found.gradient) < 0)
         state = state._replace(
             x=x,
             at=at,
             scale=jnp.maximum(state.scale, at.scale),
             first_cost=jnp.where(first, at.cost, state.first_cost),
             lowest=jnp.minimum(state.lowest, at.cost),
-            bracketed=turned | (state.bracketed & ~(accepted & (fall > small))),
+            bracketed=turned | (state.bracketed & (nearby | ~accepted)),
             seen=state.seen | (at.scale > 0),
             steps=state.steps + 1,
         )
