@@ -78,8 +78,10 @@ def as_arrays(tree: T) -> T:
 
 
 def _as_array(value: Any, path: str) -> Any:
+    """One leaf of `as_arrays`."""
     if isinstance(value, jax.Array):
-        return jax.lax.convert_element_type(value, value.dtype) if value.weak_type else value
+        is_weak = jax.typeof(value).weak_type
+        return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
     if not is_numeric(value):
         return value
     check_not_narrowed(value, path)

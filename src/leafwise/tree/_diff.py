@@ -14,6 +14,9 @@ from leafwise.tree._walk import Node, join, key_step, walk
 
 _SHORT = reprlib.Repr()
 _SHORT.maxother = _SHORT.maxstring = 80
+short_repr = _SHORT.repr
+
+_ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Difference:
     right: Any
 
     def __str__(self) -> str:
-        show = _SHORT.repr if self.kind in ("static", "value") else str
+        show = short_repr if self.kind in ("static", "value") else str
         return f"{self.path or '(root)'}: {self.kind} {show(self.left)} -> {show(self.right)}"
 
 
@@ -54,7 +57,7 @@ def compare(
     if left.is_leaf and right.is_leaf:
         yield from leaves(left, right)
         return
-    if left.is_leaf or right.is_leaf or type(left.value) is not type(right.value):
+    if left.is_leaf or right.is_leaf or left.kind is not right.kind:
         yield Difference(left.path, "structure", *_type_names(left, right))
         return
     own = list(_compare_level(left, right))
@@ -84,7 +87,7 @@ def _compare_level(left: Node, right: Node) -> Iterator[Difference]:
 
 
 def _type_name(node: Node) -> str:
-    return "array" if isinstance(node.value, jax.Array | np.ndarray) else type(node.value).__name__
+    return "array" if issubclass(node.kind, _ARRAY_TYPES) else node.kind.__name__
 
 
 def _type_names(left: Node, right: Node) -> tuple[str, str]:

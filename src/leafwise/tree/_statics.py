@@ -5,9 +5,12 @@ for one is wrong for the other, so a static value is compared together with its 
 """
 
 import dataclasses
+import enum
+import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,6 +19,8 @@ from leafwise.errors import LeafwiseValueError
 
 PLAIN_TYPES = frozenset({str, int, bool, bytes, type(None)})
 """Types that are always valid as static values, and whose fingerprint is just the type."""
+
+_CONSTANT_TYPES = (float, complex, np.number, np.bool_, enum.Enum, type)
 
 
 def fingerprint(value: Any) -> Any:
@@ -56,6 +61,26 @@ def same_static(left: Any, right: Any) -> bool:
         return bool(np.all(left == right))
     except ValueError:  # other libraries' metadata may hold arrays, which have no truth value
         return False
+
+
+def can_change(value: Any, *, is_leaf: bool = False) -> bool:
+    """Whether a static value, or a leaf that is no JAX array, could change in place unnoticed.
+
+    Functions count as constant. A class that hashes by value promises not to change, but a leaf has
+    made no such promise.
+    """
+    kind: Any = type(value)
+    if kind in PLAIN_TYPES or isinstance(value, _CONSTANT_TYPES):
+        return False
+    if isinstance(value, MethodType):
+        return can_change(value.__self__)
+    if inspect.isroutine(value) or (callable(value) and hasattr(value, "__wrapped__")):
+        return False
+    if is_leaf or kind.__hash__ is None or kind.__eq__ is object.__eq__:
+        return True
+    if dataclasses.is_dataclass(kind) and not cast(Any, kind).__dataclass_params__.frozen:
+        return True
+    return any(map(can_change, _members(value)))
 
 
 def check_static(value: Any, what: str) -> None:

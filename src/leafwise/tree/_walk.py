@@ -60,6 +60,10 @@ class Node:
         return self.layout is None
 
     @property
+    def kind(self) -> type:
+        return type(self.value)
+
+    @property
     def unwrapped(self) -> "Node":
         """What this node wraps, or itself."""
         return self.children[""].unwrapped if "" in self.children else self
@@ -86,12 +90,11 @@ class Node:
         if is_quantity(value):
             return {"unit": value.unit}
         if dataclasses.is_dataclass(value):
-            names = (f.name for f in dataclasses.fields(value))
-            return {
-                name: getattr(value, name)
-                for name in names
-                if key_step(name) not in self.children and hasattr(value, name)
-            }
+            names = {key_step(f.name): f.name for f in dataclasses.fields(value)}
+            # If the children go by position, nothing says which fields they are.
+            if self.children.keys() <= names.keys():
+                others = (name for step, name in names.items() if step not in self.children)
+                return {name: getattr(value, name) for name in others if hasattr(value, name)}
         return {}
 
     def rebuild(self, leaves: Any) -> Any:

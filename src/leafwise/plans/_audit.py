@@ -1,0 +1,287 @@
+"""`audit`: find where a function would go wrong, without a word, once it is compiled."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from leafwise.plans._agreement import Tolerance, disagreement, loose_tolerance, same_contents
+from leafwise.plans._arguments import Form, forms_of, leaves_of, walk_arguments
+from leafwise.plans._checks import check_inputs, check_outputs, not_an_array
+from leafwise.plans._closure import changed_paths, read_closure
+from leafwise.plans._compile import CompiledFunction, CompiledMethod
+from leafwise.plans._copies import MISSING, Copies, Hidden, hidden_attributes, private_copy
+from leafwise.plans._plan import flat_function, name_leaves
+from leafwise.plans._signature import read_inputs
+from leafwise.tree._arrays import is_array, plain_numpy
+from leafwise.tree._diff import _compare_leaves, compare
+from leafwise.tree._statics import can_change
+from leafwise.tree._table import printable
+from leafwise.tree._walk import walk
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One problem that `audit` found.
+
+    Attributes:
+        path: The leaf, attribute or closed-over variable; empty if none is to blame.
+        kind: `"stale_cache"`, `"ignored_state"`, `"mutation"`, `"unused_leaf"`, `"closure"`,
+            `"impure"` or `"compile"`.
+        message: What was seen, and the fix.
+    """
+
+    path: str
+    kind: str
+    message: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.path or '(function)'}: {self.kind}: {self.message}")
+
+
+def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
+    """Run `fn` eagerly, on rebuilt arguments and compiled, and report what compiling would break.
+
+    It finds stale caches, meaningful state in ignored attributes, mutated arguments, floating
+    leaves that the result does not depend on, results that vary from run to run or under
+    compilation, and, for a `compile_tree` function, a closure that has changed since capture.
+    The list is empty when all is well.
+
+    `fn` runs several times, always on copies: the arguments and the plans stay as they were, but
+    any other side effect is repeated. For a plain function, Python floats count as traced, and
+    ints, strings and functions as static.
+    """
+    if isinstance(fn, CompiledMethod):
+        args, fn = (*fn.args, *args), fn.func
+    return list(_Audit(fn, args, kwargs).findings())
+
+
+class _Run(NamedTuple):
+    """An eager call: the arguments as it left them, and its result or its error."""
+
+    copies: Copies
+    statics: dict[str, Any]
+    result: Any
+    error: Exception | None
+
+    def differs_from(self, other: "_Run") -> str:
+        """How the outcome differs, or nothing."""
+        if self.error is not None or other.error is not None:
+            same = type(self.error) is type(other.error)
+            return "" if same else _first_line(self.error or other.error)
+        return disagreement(self.result, other.result, Tolerance())
+
+
+class _Audit:
+    """The checks on one call."""
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._compiled = fn if isinstance(fn, CompiledFunction) else None
+        self._fn = fn._fn if self._compiled else fn
+        self._form: Form = (fn._form if self._compiled else forms_of(fn))(len(args), *kwargs)
+        self._traced, self._label = self._form.split(args, kwargs)
+        self._statics = dict(zip(self._label.static_paths, self._label.statics, strict=True))
+        self._roots = walk_arguments(self._traced, self._label)
+        self._leaves = leaves_of(self._roots)
+        check_inputs([x for x in self._leaves if self._compiled or is_array(x.value)])
+        for leaf in self._leaves:
+            if not is_array(leaf.value) and can_change(leaf.value, is_leaf=True):
+                raise not_an_array(leaf)
+        self._hidden = hidden_attributes(self._roots)
+
+    def findings(self) -> Iterator[Finding]:
+        closure = read_closure(self._fn, self._statics)
+        eager = self._run(keep=self._hidden)
+        if eager.error is not None:
+            raise eager.error
+        mutations = list(self._mutations(eager))
+        yield from mutations
+        rebuilt = self._run()
+        if varies := rebuilt.differs_from(self._run()):
+            yield Finding(
+                "",
+                "impure",
+                f"Two runs on equal arguments differ ({varies}), and a compiled function would "
+                "repeat the first. Pass random keys and changing state as arguments.",
+            )
+        elif not mutations or eager.differs_from(rebuilt):
+            yield from self._hidden_state(eager, rebuilt)
+        if rebuilt.error is None:
+            yield from self._compile(rebuilt, closure, is_pure=not varies)
+
+    def _run(self, keep: Collection[Hidden] = (), after: _Run | None = None) -> _Run:
+        copies = after.copies if after else Copies(self._roots, keep)
+        statics = after.statics if after else self._private_statics()
+        try:
+            result = self._form.call(self._fn, copies.values, statics.values())
+        except Exception as error:
+            return _Run(copies, statics, None, error)
+        return _Run(copies, statics, result, None)
+
+    def _private_statics(self) -> dict[str, Any]:
+        # Only objects with state are copied: a marker such as object() means its identity.
+        return {
+            path: private_copy(value) if can_change(value) and hasattr(value, "__dict__") else value
+            for path, value in self._statics.items()
+        }
+
+    def _mutations(self, eager: _Run) -> Iterator[Finding]:
+        changed = [
+            difference.path
+            for root, value in zip(self._roots, eager.copies.values, strict=True)
+            for difference in compare(root, walk(value, path=root.path), _compare_leaves)
+        ]
+        before, after = (read_closure(self._fn, s) for s in (self._statics, eager.statics))
+        for path in changed + changed_paths(before, after):
+            yield Finding(
+                path,
+                "mutation",
+                "The function changes it in place. Compiled, it changes a copy and the update is "
+                "lost. Return the new value instead.",
+            )
+
+    def _hidden_state(self, eager: _Run, rebuilt: _Run) -> Iterator[Finding]:
+        """Blame the ignored attributes that make the object behave unlike its rebuilt copy."""
+        if seen := eager.differs_from(rebuilt):
+            for hidden in self._to_blame(list(self._hidden), rebuilt):
+                recomputed = rebuilt.copies.read(hidden)
+                is_cache = (
+                    recomputed is not MISSING
+                    and not same_contents(recomputed, Copies(self._roots).read(hidden))
+                    and not self._keeps_changing(hidden, rebuilt)
+                )
+                yield _stale(hidden, seen) if is_cache else _state(hidden, seen)
+            return
+        # State that still has its default shows only once a call has changed it.
+        first = self._run()
+        expected = first._replace(result=Copies([walk(first.result)]).values[0])
+        roots = walk_arguments(first.copies.values, self._label)
+        before = {h.path: private_copy(value) for h, value in hidden_attributes(roots).items()}
+        if seen := expected.differs_from(self._run(after=first)):
+            for hidden, value in hidden_attributes(roots).items():
+                if not same_contents(value, before.get(hidden.path, MISSING)):
+                    yield _state(hidden, seen)
+
+    def _keeps_changing(self, hidden: Hidden, rebuilt: _Run) -> bool:
+        """Whether a second call changes the attribute again, as it would not a cache."""
+        twice = self._run(after=self._run())
+        return not same_contents(rebuilt.copies.read(hidden), twice.copies.read(hidden))
+
+    def _to_blame(self, suspects: list[Hidden], rebuilt: _Run) -> list[Hidden]:
+        """Those that change the outcome when they alone are kept, found by bisection."""
+        if not self._run(keep=suspects).differs_from(rebuilt):
+            return []
+        if len(suspects) <= 1:
+            return suspects
+        half = len(suspects) // 2
+        left, right = (self._to_blame(part, rebuilt) for part in (suspects[:half], suspects[half:]))
+        if left or right:
+            return left + right
+        # They matter only together, like a cached value and the flag that calls it valid.
+        for suspect in list(suspects):
+            rest = [other for other in suspects if other != suspect]
+            if self._run(keep=rest).differs_from(rebuilt):
+                suspects = rest
+        return suspects
+
+    def _compile(self, rebuilt: _Run, closure: dict[str, Any], is_pure: bool) -> Iterator[Finding]:
+        values, structure = jax.tree.flatten(tuple(Copies(self._roots).values))
+        traced = [i for i, v in enumerate(values) if is_array(v) or isinstance(v, float | complex)]
+        paths = [self._leaves[i].path for i in traced]
+        inputs = [_for_jax(values[i]) for i in traced]
+
+        def body(*leaves: Any) -> Any:
+            given = dict(enumerate(values)) | dict(zip(traced, leaves, strict=True))
+            arguments = jax.tree.unflatten(structure, given.values())
+            result = self._form.call(self._fn, arguments, self._private_statics().values())
+            check_outputs(walk(result, path="result").leaves())
+            return result
+
+        jitted = jax.jit(flat_function(body, self._fn))
+        try:
+            result = jitted(*inputs)
+        except Exception as error:
+            name_leaves(error, paths)
+            yield Finding("", "compile", f"It runs eagerly but does not compile: {_gist(error)}")
+            return
+        if is_pure and (seen := disagreement(rebuilt.result, result, loose_tolerance(inputs))):
+            yield Finding(
+                "",
+                "compile",
+                f"The eager and the compiled result differ ({seen}). Look for Python code that "
+                "treats a tracer unlike an array, or for arithmetic that magnifies rounding.",
+            )
+        jaxpr = jitted.trace(*inputs).jaxpr.jaxpr
+        _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        for path, value, is_used in zip(paths, inputs, used[-len(paths) :], strict=False):
+            if not is_used and jnp.size(value) and jnp.issubdtype(_dtype(value), jnp.inexact):
+                yield Finding(
+                    path,
+                    "unused_leaf",
+                    "The result does not depend on it, so its gradient is 0. If another attribute "
+                    "was computed from it in __init__, make that one @derived.",
+                )
+        if self._compiled and is_pure:
+            yield from self._closure(self._compiled, closure, result)
+
+    def _closure(
+        self, compiled: CompiledFunction[..., Any], closure: dict[str, Any], fresh: Any
+    ) -> Iterator[Finding]:
+        inputs = read_inputs(tuple(Copies(self._roots).values), self._label)
+        program = compiled._find(inputs.key)
+        seen = disagreement(program.run(inputs.leaves), fresh, Tolerance()) if program else ""
+        # What the function changes itself, such as a log of its calls, is not news.
+        own = changed_paths(closure, read_closure(self._fn, self._statics))
+        changed = {
+            path: None
+            for held in ([program] if program else compiled._programs)
+            for path in changed_paths(held.closure, closure)
+            if path not in own and (program or path.partition(".")[0] not in self._statics)
+        }
+        effect = f" The plan and a fresh capture differ ({seen})." if seen else ""
+        for path in changed or ([""] if seen else []):
+            yield Finding(
+                path,
+                "closure",
+                f"{'It' if path else 'Something that the function reads'} has changed since "
+                f"capture, and the plan still uses the old value.{effect} Pass it as a traced "
+                "argument, or call clear() after changing it.",
+            )
+
+
+def _stale(hidden: Hidden, seen: str) -> Finding:
+    return Finding(
+        hidden.path,
+        "stale_cache",
+        f"It holds an outdated value, so the eager and the compiled result differ ({seen}). "
+        "Reset it whenever its sources change, or replace it with @derived.",
+    )
+
+
+def _state(hidden: Hidden, seen: str) -> Finding:
+    return Finding(
+        hidden.path,
+        "ignored_state",
+        f"The result depends on it ({seen}), but a rebuild drops it, so a compiled function never "
+        "sees it. Make it traced or static.",
+    )
+
+
+def _for_jax(value: Any) -> Any:
+    return plain_numpy(value) if is_array(value) and not isinstance(value, jax.Array) else value
+
+
+def _dtype(value: Any) -> Any:
+    return jax.typeof(value).dtype
+
+
+def _first_line(error: Exception | None) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _gist(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line and not line.startswith("See http")]
+    return f"{type(error).__name__}: {' '.join(lines)}"

@@ -1,0 +1,324 @@
+"""`compile_tree`: a compiled function that keeps one plan per signature, and says why."""
+
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar, overload
+
+from jax.tree_util import default_registry
+
+from leafwise.errors import LeafwiseValueError, _warn
+from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
+from leafwise.plans._checks import check_inputs
+from leafwise.plans._plan import Plan, Program, SettingsChanged, name_of
+from leafwise.plans._signature import (
+    SHARDING_OF,
+    TYPE_OF,
+    Inputs,
+    Key,
+    Signature,
+    differences,
+    keys_match,
+    outline,
+    read_inputs,
+)
+from leafwise.tree._diff import Difference
+from leafwise.tree._settings import current_settings
+from leafwise.tree._walk import Node
+
+__all__ = ["CompiledFunction", "Plan", "compile_tree"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Names = str | Iterable[str]
+OnRecompile = Literal["allow", "warn", "raise"]
+
+_REASONS_SHOWN = 5
+_flatten = default_registry.flatten
+_clock = itertools.count(1)
+
+
+class CompiledFunction(Generic[P, R]):
+    """What `compile_tree` returns: call it as you would the function."""
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        static_argnames: tuple[str, ...],
+        donate_argnames: tuple[str, ...],
+        max_plans: int,
+        on_recompile: OnRecompile,
+        /,
+    ) -> None:
+        if type(max_plans) is not int or max_plans < 1:
+            raise LeafwiseValueError(
+                f"max_plans must be an integer from 1 up, but got {max_plans!r}."
+            )
+        if on_recompile not in ("allow", "warn", "raise"):
+            raise LeafwiseValueError(
+                f"on_recompile must be 'allow', 'warn' or 'raise', but got {on_recompile!r}."
+            )
+        self._form = forms_of(fn, static_argnames, donate_argnames)
+        self._fn, self._names = fn, (static_argnames, donate_argnames)
+        self._max_plans, self._on_recompile = max_plans, on_recompile
+        # The tuple is replaced, under the lock, and never changed: warm calls take no lock.
+        self._programs: tuple[Program, ...] = ()
+        self._lock = threading.RLock()
+        self._recent: Program | None = None
+        functools.update_wrapper(self, fn, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        form = self._form(len(args), *kwargs)
+        traced, label = (args, form.label) if form.is_plain else form.split(args, kwargs)
+        program = self._recent
+        # The short way, for JAX arrays that have a plan. Whatever else arrives lacks one of the two
+        # attributes or matches nothing, and the general way then finds out what it is.
+        if program is not None:
+            try:
+                leaves, structure = _flatten(traced)
+                key = [*map(TYPE_OF, leaves)], label, structure, [*map(SHARDING_OF, leaves)]
+                if key != program.key or program.is_evicted:
+                    program = self._choose(next(p for p in self._programs if p.key == key))
+            except Exception:
+                program = None
+        if program is not None:
+            try:
+                result: R = program.run(leaves) if program.donated else program.jitted(*leaves)
+            except SettingsChanged:
+                pass
+            except Exception:
+                _checked_roots(traced, label)
+                raise
+            else:
+                program.key = key
+                program.plan._calls += 1
+                return result
+        result = self._call_any(form, traced, label)
+        return result
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """The plans now held, oldest first."""
+        return tuple(program.plan for program in self._programs)
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> list[Difference]:
+        """How a call with these arguments differs from the nearest plan; empty if it has one.
+
+        Nothing is run or compiled. Arguments that a call would refuse are refused.
+        """
+        traced, label = self._form(len(args), *kwargs).split(args, kwargs)
+        roots = _checked_roots(traced, label)
+        key = read_inputs(traced, label).key
+        if self._find(key):
+            return []
+        return self._nearest(Signature(key, current_settings(), outline(roots, label))) or [
+            Difference("", "structure", "no plan", "first call")
+        ]
+
+    def evict(self, plan: Plan) -> None:
+        """Drop one of `plans` and free its executable."""
+        with self._lock:
+            if not any(plan is held for held in self.plans):
+                raise LeafwiseValueError(
+                    f"{name_of(self._fn)} does not hold {plan!r}.\nPass one of its current plans."
+                )
+            self._drop([program for program in self._programs if program.plan is plan])
+
+    def clear(self) -> None:
+        """Drop every plan, so that the next call captures the function afresh."""
+        with self._lock:
+            self._drop(self._programs)
+
+    @overload
+    def __get__(self, obj: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, obj: object, owner: type | None = None) -> "CompiledFunction[..., R]": ...
+    def __get__(self, obj: Any, owner: type | None = None) -> Any:
+        return self if obj is None else CompiledMethod(self, obj)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:  # used as a decorator, so the function's own name leads here
+            return name
+        return type(self), (self._fn, *self._names, self._max_plans, self._on_recompile)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # like a function, which keeps its identity as a static value
+
+    def __repr__(self) -> str:
+        return f"<compiled {name_of(self._fn)} at {id(self):#x}>"
+
+    def _call_any(self, form: Form, traced: tuple[Any, ...], label: Label) -> Any:
+        if not self._programs:
+            walk_arguments(traced, label)  # JAX's flatten does not survive a cycle
+        try:
+            inputs = read_inputs(traced, label)
+            program = self._find(inputs.key)
+            is_warm = program is not None and not _gains_devices(program, inputs.key)
+            if program is not None and is_warm:
+                result = program.run(inputs.leaves)
+        except Exception:
+            _checked_roots(traced, label)
+            raise
+        if program is None or not is_warm:
+            program, result = self._call_cold(form, _checked_roots(traced, label), inputs)
+        if inputs.key[3] is not None:
+            program.key = inputs.key
+        program.plan._calls += 1
+        self._choose(program, as_recent=inputs.on_device)
+        return result
+
+    def _call_cold(self, form: Form, roots: list[Node], inputs: Inputs) -> tuple[Program, Any]:
+        leaves, key, _ = inputs
+        with self._lock:
+            program = self._find(key)  # another thread may have made it meanwhile
+            if program is None:
+                signature = Signature(key, current_settings(), outline(roots, key[1]))
+                program = Program(self._fn, form, signature, self._allow(signature))
+                result = program.capture(leaves, key)
+                by_age = sorted(self._programs, key=lambda held: held.used, reverse=True)
+                self._drop(by_age[self._max_plans - 1 :])
+                self._programs += (self._choose(program, as_recent=False),)
+                return program, result
+            if _gains_devices(program, key):
+                return program, program.capture(leaves, key)
+        return program, program.run(leaves)
+
+    def _allow(self, signature: Signature) -> str:
+        """The reason for a new plan, once `on_recompile` has had its say."""
+        found = self._nearest(signature)
+        if not found:
+            return "first call"
+        reason = "; ".join(map(str, found[:_REASONS_SHOWN]))
+        if len(found) > _REASONS_SHOWN:
+            reason += f"; and {len(found) - _REASONS_SHOWN} more"
+        message = (
+            f"{name_of(self._fn)} needs a new plan: {reason}.\n"
+            "Keep that the same from call to call, or pass on_recompile='allow'."
+        )
+        if self._on_recompile == "raise":
+            raise LeafwiseValueError(message)
+        if self._on_recompile == "warn":
+            _warn(message, depth=4)
+        return reason
+
+    def _find(self, key: Key) -> Program | None:
+        settings = current_settings()
+        found = (p for p in self._programs if keys_match(p.key, key) and p.settings == settings)
+        return next(found, None)
+
+    def _nearest(self, signature: Signature) -> list[Difference]:
+        """The fewest differences from any plan; the one used last wins a tie."""
+        best: list[Difference] = []
+        for program in sorted(self._programs, key=lambda held: held.used, reverse=True):
+            found = differences(program.signature, signature)
+            if not best or len(found) < len(best):
+                best = found
+            if len(best) == 1:
+                break
+        return best
+
+    def _choose(self, program: Program, *, as_recent: bool = True) -> Program:
+        program.used = next(_clock)
+        self._recent = program if as_recent else None
+        return program
+
+    def _drop(self, programs: Iterable[Program]) -> None:
+        for program in programs:
+            program.is_evicted = True
+        self._programs = tuple(program for program in self._programs if not program.is_evicted)
+        self._recent = None
+
+
+class CompiledMethod(functools.partial[Any]):
+    """A compiled function bound to an object. All instances of the class share its plans."""
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("plans", "evict", "clear", "__name__", "__qualname__"):
+            return getattr(self.func, name)
+        raise AttributeError(f"A compiled method has no attribute {name!r}.")
+
+    # Equal like bound methods, so that passing one as a static value does not compile each time.
+    def __eq__(self, other: object) -> bool:
+        is_method = isinstance(other, CompiledMethod)
+        return is_method and self._identity() == other._identity()  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[int, int]:
+        return id(self.func), id(self.args[0])
+
+
+def _gains_devices(program: Program, key: Key) -> bool:
+    """Whether this is the first call outside tracing of a plan that was made under it."""
+    return program.key[3] is None and key[3] is not None
+
+
+def _checked_roots(traced: tuple[Any, ...], label: Label) -> list[Node]:
+    """The arguments' nodes. Refuses, with the path, whatever a call cannot take."""
+    try:
+        roots = walk_arguments(traced, label)
+        check_inputs(leaves_of(roots))
+    except Exception as refusal:
+        raise refusal from None
+    return roots
+
+
+@overload
+def compile_tree(
+    fn: Callable[P, R],
+    *,
+    static_argnames: Names = (),
+    donate_argnames: Names = (),
+    max_plans: int = 128,
+    on_recompile: OnRecompile = "allow",
+) -> CompiledFunction[P, R]: ...
+@overload
+def compile_tree(
+    *,
+    static_argnames: Names = (),
+    donate_argnames: Names = (),
+    max_plans: int = 128,
+    on_recompile: OnRecompile = "allow",
+) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
+def compile_tree(
+    fn: Any = None,
+    *,
+    static_argnames: Names = (),
+    donate_argnames: Names = (),
+    max_plans: int = 128,
+    on_recompile: OnRecompile = "allow",
+) -> Any:
+    """Compile a function from trees of arrays to trees of arrays, like `jax.jit`.
+
+    The function is captured once for each signature: the arguments' structure and static values,
+    and each leaf's shape, dtype, weak type and device or sharding. Each capture is a `Plan`, which
+    says why it was made. A leaf that is not a JAX or NumPy array is refused before the body runs.
+    It works as a decorator, with or without options, on methods, and under `grad`, `vmap` and
+    `jit`.
+
+    Args:
+        fn: The function. What it closes over is read once per plan, at capture.
+        static_argnames: Arguments that are hashable configuration. A lone string is one name.
+        donate_argnames: Arguments whose buffers the result may reuse. Do not use them afterwards.
+        max_plans: How many plans to hold. One more frees the least recently used.
+        on_recompile: What to do when a call needs a new plan although another is held.
+    """
+    static, donated = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+        for names in (static_argnames, donate_argnames)
+    )
+
+    def compile_(fn: Any) -> CompiledFunction[..., Any]:
+        return CompiledFunction(fn, static, donated, max_plans, on_recompile)
+
+    return compile_ if fn is None else compile_(fn)

@@ -1,0 +1,159 @@
+"""One captured program, and the record of it that users see."""
+
+import inspect
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, cast
+
+import jax
+
+from leafwise.plans._arguments import Form, leaves_of
+from leafwise.plans._checks import check_donation, check_outputs
+from leafwise.plans._closure import read_closure
+from leafwise.plans._signature import Key, Signature
+from leafwise.tree._settings import current_settings
+from leafwise.tree._walk import walk
+
+_FLAT_CALL = inspect.signature(lambda *_leafwise_leaves: None)
+_FLAT_NAME = re.compile(r"_leafwise_leaves\[(\d+)\]")
+
+
+class Plan:
+    """The record of one program that `compile_tree` captured. It keeps no program alive."""
+
+    __slots__ = ("_calls", "_inputs", "_outputs", "_reason", "_seconds")
+
+    def __init__(self, reason: str, /) -> None:
+        self._reason, self._calls, self._seconds = reason, 0, 0.0
+        self._inputs: dict[str, jax.ShapeDtypeStruct] = {}
+        self._outputs: dict[str, jax.ShapeDtypeStruct] = {}
+
+    @property
+    def inputs(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        """Each input leaf's shape, dtype and sharding, by a path that begins with its argument."""
+        return MappingProxyType(self._inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, jax.ShapeDtypeStruct]:
+        """Each output leaf's shape and dtype, by its path in the result."""
+        return MappingProxyType(self._outputs)
+
+    @property
+    def calls(self) -> int:
+        """How many calls have used it, the first included."""
+        return self._calls
+
+    @property
+    def compile_seconds(self) -> float:
+        """How long its first call took to trace, compile and launch."""
+        return self._seconds
+
+    @property
+    def reason(self) -> str:
+        """Why it was made: `"first call"`, or how the call differed from the nearest plan."""
+        return self._reason
+
+    def __repr__(self) -> str:
+        return f"Plan(reason={self.reason!r}, calls={self.calls})"
+
+
+class SettingsChanged(Exception):
+    """A program was called under other JAX settings than it was captured with."""
+
+
+class Program:
+    """A function of flat leaves with a `jit` of its own, so that dropping it frees the executable.
+
+    Attributes:
+        key: That of the latest call, whose objects the next call is likeliest to hold.
+        used: When it was last chosen.
+        closure: What the function closed over when it was captured.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], form: Form, signature: Signature, reason: str
+    ) -> None:
+        self.key, self.settings, self.outline = signature
+        self.plan, self.used, self.is_evicted = Plan(reason), 0, False
+        self.closure: dict[str, Any] = {}
+        roots = list(self.outline.children.values())
+        self.paths = [leaf.path for leaf in leaves_of(roots)]
+        self.donated = [leaf.value for leaf in leaves_of(roots[i] for i in form.donated)]
+        body = _flat_body(fn, form, signature, self.plan._outputs)
+        # Unused leaves are kept so that a released one is refused like any other.
+        self.jitted = jax.jit(body, donate_argnums=self.donated, keep_unused=True)
+        self._fn = fn
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.key, self.settings, self.outline)
+
+    def run(self, leaves: Sequence[Any]) -> Any:
+        """Call the program."""
+        if self.donated:
+            check_donation(leaves, self.donated, self.paths)
+        return self.jitted(*leaves)
+
+    def capture(self, leaves: Sequence[Any], key: Key) -> Any:
+        """Make the first call, or the first outside any tracing, and fill in the record."""
+        start = time.perf_counter()
+        try:
+            result = self.run(leaves)
+        except Exception as error:
+            name_leaves(error, self.paths)
+            raise
+        self.plan._seconds += time.perf_counter() - start
+        self.key = types, label, _, shardings = key
+        places = shardings or [None] * len(types)
+        self.plan._inputs.update(zip(self.paths, map(_spec, types, places), strict=True))
+        statics = dict(zip(label.static_paths, label.statics, strict=True))
+        self.closure = self.closure or read_closure(self._fn, statics)
+        return result
+
+
+def _flat_body(
+    fn: Callable[..., Any], form: Form, signature: Signature, outputs: dict[str, Any]
+) -> Callable[..., Any]:
+    (_, label, structure, _), settings, _ = signature
+
+    def body(*leaves: Any) -> Any:
+        # JAX traces again whenever a setting changes, so warm calls need not read the settings.
+        if current_settings() != settings:
+            raise SettingsChanged
+        result = form.call(fn, structure.unflatten(leaves), label.statics)
+        found = walk(result, path="result").leaves()
+        check_outputs(found)
+        for leaf in found:
+            path = leaf.path.removeprefix("result").removeprefix(".")
+            outputs[path] = _spec(jax.typeof(leaf.value), None)
+        return result
+
+    return flat_function(body, fn)
+
+
+def flat_function(body: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Make JAX's messages about `body`, a function of flat leaves, point at `fn`."""
+    body.__name__ = body.__qualname__ = name_of(fn)
+    body.__wrapped__, body.__signature__ = fn, _FLAT_CALL
+    return cast(Callable[..., Any], body)
+
+
+def name_leaves(error: Exception, paths: Sequence[str]) -> None:
+    """Put paths in place of positions in JAX's message about a `flat_function`."""
+
+    def path(found: re.Match[str]) -> str:
+        return paths[int(found[1])] if int(found[1]) < len(paths) else found[0]
+
+    if error.args and isinstance(error.args[0], str):
+        error.args = _FLAT_NAME.sub(path, error.args[0]), *error.args[1:]
+
+
+def name_of(fn: Any) -> str:
+    """What messages call a function."""
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _spec(kind: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)

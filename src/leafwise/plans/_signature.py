@@ -1,0 +1,136 @@
+"""What selects a plan, and how two calls differ in it."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from leafwise.plans._arguments import Label
+from leafwise.tree._arrays import check_not_narrowed, is_array, plain_numpy
+from leafwise.tree._describe import device_name
+from leafwise.tree._diff import Difference, compare
+from leafwise.tree._settings import SETTING_NAMES
+from leafwise.tree._statics import same_static
+from leafwise.tree._walk import Node
+
+Key = tuple[list[Any], Label, Any, list[Any] | None]
+"""Each leaf's type, the label, the tree structure, and each leaf's sharding (None under tracing).
+
+A plain tuple, compared but never hashed. JAX interns the types, so they compare by identity.
+"""
+
+TYPE_OF = operator.attrgetter("aval")
+SHARDING_OF = operator.attrgetter("sharding")
+
+
+class Inputs(NamedTuple):
+    """The leaves of a call as JAX takes them, and their key."""
+
+    leaves: list[Any]
+    key: Key
+    on_device: bool
+
+
+def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
+    """Flatten a call. Raises, without a path, if a leaf cannot be used."""
+    leaves, structure = jax.tree.flatten(traced)
+    types, shardings, is_traced, on_device = [], [], False, True
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.core.Tracer):
+            is_traced, on_device = True, False
+        elif isinstance(leaf, jax.Array):
+            shardings.append(leaf.sharding)
+        elif is_array(leaf):
+            check_not_narrowed(leaf, "")
+            leaves[i], on_device = plain_numpy(leaf), False
+            shardings.append(_default_sharding(jax.default_device.value))
+            types.append(jax.typeof(leaves[i]))
+            continue
+        else:
+            raise TypeError(f"{type(leaf).__name__} is not an array")
+        types.append(TYPE_OF(leaf))
+    return Inputs(leaves, (types, label, structure, None if is_traced else shardings), on_device)
+
+
+@functools.cache
+def _default_sharding(default: Any) -> jax.sharding.Sharding:
+    """Where a NumPy array goes. `default` is a device, the name of a backend, or None."""
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+def keys_match(left: Key, right: Key) -> bool:
+    """Whether two calls share a plan. A tracer has no device, so it suits any."""
+    return left[:3] == right[:3] if left[3] is None or right[3] is None else left == right
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Outline(Node):
+    """A node that keeps no data alive. A leaf's value is its position among the call's leaves."""
+
+    was: type = object
+    had: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kind(self) -> type:
+        return self.was
+
+    def statics(self) -> dict[str, Any]:
+        return self.had
+
+
+def outline(roots: Sequence[Node], label: Label) -> Node:
+    """One tree of all of a call's arguments, static ones included, without their arrays."""
+    positions = iter(range(1 << 62))
+
+    def copy(node: Node) -> Node:
+        position = next(positions) if node.is_leaf else None
+        children = {step: copy(child) for step, child in node.children.items()}
+        return _Outline(
+            position, node.path, children, node.layout, 0, None, node.kind, node.statics()
+        )
+
+    statics = dict(zip(label.static_paths, label.statics, strict=True))
+    return _Outline(None, "", {root.path: copy(root) for root in roots}, (), 0, had=statics)
+
+
+class Signature(NamedTuple):
+    """All that is needed to say how one call differs from another."""
+
+    key: Key
+    settings: tuple[Any, ...]
+    outline: Node
+
+
+def differences(old: Signature, new: Signature) -> list[Difference]:
+    """Why `new` cannot use the plan of `old`, for signatures that do not match."""
+
+    def leaves(left: Node, right: Node) -> Iterator[Difference]:
+        a, b = old.key[0][left.value], new.key[0][right.value]
+        kinds = [k for k in ("shape", "dtype", "weak_type") if getattr(a, k) != getattr(b, k)]
+        for kind in kinds:
+            yield Difference(left.path, kind, getattr(a, kind), getattr(b, kind))
+        here, there = old.key[3], new.key[3]
+        if here and there and here[left.value] != there[right.value]:
+            places = here[left.value], there[right.value]
+            names = tuple(map(device_name, places))
+            yield Difference(left.path, "device", *(names if len(set(names)) > 1 else places))
+        elif not kinds and a != b:
+            yield Difference(left.path, "device", a, b)
+
+    settings = zip(SETTING_NAMES, old.settings, new.settings, strict=True)
+    found = [Difference(name, "setting", a, b) for name, a, b in settings if a != b]
+    before, after = (s.outline.statics() | s.outline.children for s in (old, new))
+    for path in before | after:
+        if path not in before or path not in after:
+            sides = ("given" if path in side else "missing" for side in (before, after))
+            found.append(Difference(path, "structure", *sides))
+        elif path in old.outline.children:
+            found += compare(before[path], after[path], leaves)
+        elif not same_static(before[path], after[path]):
+            found.append(Difference(path, "static", before[path], after[path]))
+    # Another library's node may differ in data that it gives no name to.
+    return found or [Difference("", "structure", old.key[2], new.key[2])]
