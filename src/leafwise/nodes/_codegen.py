@@ -5,13 +5,23 @@ import linecache
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey
 
 from leafwise.tree._statics import PLAIN_TYPES, check_static, fingerprint
 
 Flattened = tuple[tuple[Any, ...], tuple[Any, ...]]
+
+
+class StaticRule(NamedTuple):
+    """Which attributes are static: those with one of these names, or a value of these types."""
+
+    names: frozenset[str]
+    types: tuple[type, ...] = ()
+
+    def holds(self, name: str, value: Any) -> bool:
+        return name in self.names or isinstance(value, self.types)
 
 
 class Layout:
@@ -21,14 +31,14 @@ class Layout:
     compares and hashes without calling back into Python.
     """
 
-    __slots__ = ("keys", "static", "traced")
+    __slots__ = ("keys", "rule", "static", "traced")
 
-    def __init__(self, traced: tuple[str, ...], static: tuple[str, ...]) -> None:
-        self.traced, self.static = traced, static
+    def __init__(self, traced: tuple[str, ...], static: tuple[str, ...], rule: StaticRule) -> None:
+        self.traced, self.static, self.rule = traced, static, rule
         self.keys = tuple(map(GetAttrKey, traced))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return layout_of, (self.traced, self.static)
+        return layout_of, (self.traced, self.static, self.rule)
 
     def __repr__(self) -> str:
         return f"traced={self.traced}, static={self.static}"
@@ -37,11 +47,10 @@ class Layout:
 _LAYOUTS: dict[Hashable, Layout] = {}
 
 
-def layout_of(traced: tuple[str, ...], static: tuple[str, ...]) -> Layout:
-    """The one layout with these names."""
-    return _LAYOUTS.get((traced, static)) or _LAYOUTS.setdefault(
-        (traced, static), Layout(traced, static)
-    )
+def layout_of(traced: tuple[str, ...], static: tuple[str, ...], rule: StaticRule) -> Layout:
+    """The one layout with these names, chosen by this rule."""
+    key = traced, static, rule
+    return _LAYOUTS.get(key) or _LAYOUTS.setdefault(key, Layout(*key))
 
 
 def make_flatten(cls: type, layout: Layout, validate: bool) -> Callable[[Any], Flattened]:

@@ -6,11 +6,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, cast, overload
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.nodes._notes import DERIVED
+from leafwise.tree._arrays import is_concrete, is_released
 from leafwise.tree._classes import class_info
-from leafwise.tree._release import is_concrete, is_released
 from leafwise.tree._settings import current_settings
 from leafwise.tree._statics import can_change
 from leafwise.tree._walk import walk
@@ -93,7 +94,8 @@ class derived(Generic[T]):
         # A new table each time, because a shallow copy of the object shares the old one.
         memories = _Memories(state.get(DERIVED, {}))
         memories.pop(self, None)
-        if source is not None and (result := _snapshot(value, is_result=True)) is not None:
+        result = None if source is None or _is_tracing() else _snapshot(value, is_result=True)
+        if source is not None and result is not None:
             memories[self] = _Memory(settings, source, result, value)
         if memories or known is not None:
             state[DERIVED] = memories
@@ -105,6 +107,13 @@ class derived(Generic[T]):
             f"Cannot assign '{name}': it is derived from the rest of the {type(obj).__name__}.\n"
             "Change the attributes it is computed from."
         )
+
+
+def _is_tracing() -> bool:
+    """Whether a value made now may hold a tracer, even out of sight inside a function."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(state != get_opaque_trace_state())
 
 
 def _snapshot(tree: Any, *, is_result: bool) -> _Snapshot | None:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform, overload
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
-from leafwise.nodes._codegen import layout_of, make_flatten, make_unflatten
+from leafwise.nodes._codegen import StaticRule, layout_of, make_flatten, make_unflatten
 from leafwise.nodes._notes import DERIVED
 from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
 from leafwise.tree._classes import class_info
 
 T = TypeVar("T")
 
-_IS_MODEL = "_leafwise_model"
+_FIELDS = "_leafwise_fields"
+"""The class attribute that marks a model, and holds its fields as they were declared."""
 
 
 class LeafwiseFrozenError(LeafwiseError, dataclasses.FrozenInstanceError):
@@ -52,22 +53,29 @@ def model(cls: Any = None, /, *, name: str | None = None, version: int = 1) -> A
     if cls is None:
         return functools.partial(model, name=name, version=version)
     check_class(cls)
-    if not vars(cls).get(_IS_MODEL):
-        _convert(cls)
+    _convert(cls)
     set_identity(cls, name, version)
     return cls
 
 
 def _convert(cls: Any) -> None:
     if class_info(cls) is not None:
+        if _FIELDS in vars(cls):
+            return
         raise LeafwiseTypeError(
             f"{cls.__name__} is already registered under a policy.\nUse @model or the policy."
         )
+    # A subclass is converted before its decorators run, so @dataclass on it sees only the defaults
+    # and forgets which fields were static.
+    for base in cls.__mro__:
+        if _FIELDS in vars(base):
+            base.__dataclass_fields__ = vars(base)[_FIELDS]
     if "__dataclass_fields__" not in vars(cls):
         dataclasses.dataclass(frozen=True, eq=False)(cls)
     fields = dataclasses.fields(cls)
     statics = tuple(f.name for f in fields if f.metadata.get("static"))
-    layout = layout_of(tuple(f.name for f in fields if f.name not in statics), statics)
+    traced = tuple(f.name for f in fields if f.name not in statics)
+    layout = layout_of(traced, statics, StaticRule(frozenset(statics)))
     flatten = make_flatten(cls, layout, validate=True)
     names = tuple(f.name for f in fields)
     register_class(
@@ -83,13 +91,13 @@ def _convert(cls: Any) -> None:
     )
     if statics:
         _check_after_init(cls, flatten)
-    if getattr(cls, _IS_MODEL, False):
+    if hasattr(cls, _FIELDS):
         # Inherited from the first model instead, which also lets @dataclass decorate a subclass.
         del cls.__setattr__, cls.__delattr__
     else:
         cls.__setattr__ = cls.__delattr__ = _refuse_change
         _convert_subclasses(cls)
-    setattr(cls, _IS_MODEL, True)
+    setattr(cls, _FIELDS, cls.__dataclass_fields__)
 
 
 def _check_after_init(cls: Any, flatten: Callable[[Any], Any]) -> None:
@@ -109,8 +117,7 @@ def _convert_subclasses(cls: Any) -> None:
 
     def init_subclass(subclass: Any, /, **kwargs: Any) -> None:
         (own.__get__(None, subclass) if own else super(cls, subclass).__init_subclass__)(**kwargs)
-        if not vars(subclass).get(_IS_MODEL):
-            _convert(subclass)
+        _convert(subclass)
 
     cls.__init_subclass__ = classmethod(init_subclass)
 

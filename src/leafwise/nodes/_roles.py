@@ -10,6 +10,7 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.nodes._codegen import (
     Flattened,
     Layout,
+    StaticRule,
     layout_of,
     make_flatten,
     make_unflatten,
@@ -37,9 +38,8 @@ class Roles:
         self._has_only_dict = not self._slots and cls.__dictoffset__ != 0
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
         self._field_order = {field.name: i for i, field in enumerate(fields)}
-        self._marked_static = rules.static_keys | {
-            field.name for field in fields if field.metadata.get("static")
-        }
+        marked = {field.name for field in fields if field.metadata.get("static")}
+        self._rule = StaticRule(rules.static_keys | marked, rules.static_types)
         self._flatteners: dict[tuple[Any, ...], Callable[[Any], Flattened]] = {}
         self._builders: dict[Layout, Callable[[Any, Any], Any]] = {}
         self._agreeing: set[tuple[Any, ...]] = set()
@@ -54,7 +54,7 @@ class Roles:
     @property
     def static_names(self) -> frozenset[str]:
         """The attributes that are static whatever they hold."""
-        return self._marked_static
+        return self._rule.names
 
     def flatten(self, obj: Any) -> Flattened:
         """The children and auxiliary data of an instance."""
@@ -97,7 +97,9 @@ class Roles:
         def order(name: str) -> tuple[int, str]:
             return self._field_order.get(name, last), name
 
-        return layout_of(tuple(sorted(traced, key=order)), tuple(sorted(static, key=order)))
+        return layout_of(
+            tuple(sorted(traced, key=order)), tuple(sorted(static, key=order)), self._rule
+        )
 
     def ignored(self, obj: Any) -> dict[str, Any]:
         """The attributes of an instance that a rebuild drops."""
@@ -113,9 +115,6 @@ class Roles:
             return True
         return isinstance(inspect.getattr_static(self._cls, name, None), functools.cached_property)
 
-    def _is_static(self, name: str, value: Any) -> bool:
-        return name in self._marked_static or isinstance(value, self._rules.static_types)
-
     def _make_flatten(
         self, state: Mapping[str, Any], noted: Mapping[str, bool]
     ) -> Callable[[Any], Flattened]:
@@ -124,14 +123,17 @@ class Roles:
                 f"{self._cls.__name__} must have string attribute names, but has {odd[0]!r}."
             )
         kept = [name for name in state if not self._is_ignored(name)]
-        static = {name for name in kept if noted.get(name, self._is_static(name, state[name]))}
+        static = {name for name in kept if noted.get(name, self._rule.holds(name, state[name]))}
         layout = self.arrange(set(kept) - static, static)
         return make_flatten(self._cls, layout, self._rules.validate_static)
 
     def _note_roles(self, obj: Any, layout: Layout, key: tuple[Any, ...]) -> None:
         roles = dict.fromkeys(layout.traced, False) | dict.fromkeys(layout.static, True)
         state = self._state(obj)
-        surprising = {n: role for n, role in roles.items() if role != self._is_static(n, state[n])}
+        # The rule comes with the layout, since `unflatten_func_class` is not told the policy.
+        surprising = {
+            n: role for n, role in roles.items() if role != layout.rule.holds(n, state[n])
+        }
         if surprising:
             write_roles(obj, surprising)
         else:

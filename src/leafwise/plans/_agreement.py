@@ -61,7 +61,7 @@ def same_contents(left: Any, right: Any) -> bool:
 
 def _is_opaque(left: Any, right: Any) -> bool:
     kind: Any = type(left)
-    return kind is type(right) and kind.__eq__ is object.__eq__
+    return kind.__eq__ is object.__eq__ and kind is type(right)
 
 
 def _numbers(value: Any) -> np.ndarray[Any, Any]:

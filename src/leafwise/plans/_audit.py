@@ -1,7 +1,7 @@
 """`audit`: find where a function would go wrong, without a word, once it is compiled."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from leafwise.plans._agreement import Tolerance, disagreement, loose_tolerance, same_contents
-from leafwise.plans._arguments import Form, forms_of, leaves_of, walk_arguments
+from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
 from leafwise.plans._checks import check_inputs, check_outputs, not_an_array
 from leafwise.plans._closure import changed_paths, read_closure
 from leafwise.plans._compile import CompiledFunction, CompiledMethod
 from leafwise.plans._copies import MISSING, Copies, Hidden, hidden_attributes, private_copy
 from leafwise.plans._plan import flat_function, name_leaves
 from leafwise.plans._signature import read_inputs
-from leafwise.tree._arrays import is_array, plain_numpy
-from leafwise.tree._diff import _compare_leaves, compare
+from leafwise.tree._arrays import is_array, is_released, plain_numpy
+from leafwise.tree._diff import Difference, _compare_leaves, compare
 from leafwise.tree._statics import can_change
 from leafwise.tree._table import printable
-from leafwise.tree._walk import walk
+from leafwise.tree._walk import Node, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +82,10 @@ class _Audit:
         self._compiled = fn if isinstance(fn, CompiledFunction) else None
         self._fn = fn._fn if self._compiled else fn
         self._form: Form = (fn._form if self._compiled else forms_of(fn))(len(args), *kwargs)
-        self._traced, self._label = self._form.split(args, kwargs)
+        traced, label = self._form.split(args, kwargs)
+        self._label: Label = label
         self._statics = dict(zip(self._label.static_paths, self._label.statics, strict=True))
-        self._roots = walk_arguments(self._traced, self._label)
+        self._roots = walk_arguments(traced, label)
         self._leaves = leaves_of(self._roots)
         check_inputs([x for x in self._leaves if self._compiled or is_array(x.value)])
         for leaf in self._leaves:
@@ -129,10 +130,13 @@ class _Audit:
         }
 
     def _mutations(self, eager: _Run) -> Iterator[Finding]:
+        def leaves(before: Node, after: Node) -> Iterable[Difference]:
+            return () if is_released(after.value) else _compare_leaves(before, after)  # donated
+
         changed = [
             difference.path
             for root, value in zip(self._roots, eager.copies.values, strict=True)
-            for difference in compare(root, walk(value, path=root.path), _compare_leaves)
+            for difference in compare(root, walk(value, path=root.path), leaves)
         ]
         before, after = (read_closure(self._fn, s) for s in (self._statics, eager.statics))
         for path in changed + changed_paths(before, after):
@@ -160,7 +164,7 @@ class _Audit:
         expected = first._replace(result=Copies([walk(first.result)]).values[0])
         roots = walk_arguments(first.copies.values, self._label)
         before = {h.path: private_copy(value) for h, value in hidden_attributes(roots).items()}
-        if seen := expected.differs_from(self._run(after=first)):
+        if before and (seen := expected.differs_from(self._run(after=first))):
             for hidden, value in hidden_attributes(roots).items():
                 if not same_contents(value, before.get(hidden.path, MISSING)):
                     yield _state(hidden, seen)

@@ -7,10 +7,17 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._arrays import PYTHON_NUMBERS, check_not_narrowed, is_array, is_numeric
+from leafwise.tree._arrays import (
+    PYTHON_NUMBERS,
+    check_not_narrowed,
+    check_not_released,
+    is_array,
+    is_concrete,
+    is_numeric,
+)
 from leafwise.tree._describe import device_name
 from leafwise.tree._diff import short_repr
-from leafwise.tree._release import buffers_of, is_concrete, is_released
+from leafwise.tree._release import buffers_of
 from leafwise.tree._walk import Node, quoted
 
 _MAKE_STATIC = "mark the field with leafwise.static(), or list the argument in static_argnames"
@@ -21,11 +28,7 @@ def check_inputs(leaves: Sequence[Node]) -> None:
     for leaf in leaves:
         if not is_array(leaf.value):
             raise not_an_array(leaf)
-        if is_released(leaf.value):
-            raise LeafwiseValueError(
-                f"{quoted(leaf.path)} has been released or donated, so its data is gone.\n"
-                "Use the result of the call it was donated to, or pass it to release as keep."
-            )
+        check_not_released(leaf.value, leaf.path)
         check_not_narrowed(leaf.value, leaf.path)
     pinned = [leaf for leaf in leaves if is_concrete(leaf.value) and leaf.value.committed]
     for leaf in pinned[1:]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar, overload
 
+import jax
 from jax.tree_util import default_registry
 
 from leafwise.errors import LeafwiseValueError, _warn
@@ -36,6 +37,7 @@ Names = str | Iterable[str]
 OnRecompile = Literal["allow", "warn", "raise"]
 
 _REASONS_SHOWN = 5
+_PRNG_IMPL = jax.default_prng_impl
 _flatten = default_registry.flatten
 _clock = itertools.count(1)
 
@@ -83,7 +85,7 @@ class CompiledFunction(Generic[P, R]):
                     program = self._choose(next(p for p in self._programs if p.key == key))
             except Exception:
                 program = None
-        if program is not None:
+        if program is not None and program.prng_impl == _PRNG_IMPL.value:
             try:
                 result: R = program.run(leaves) if program.donated else program.jitted(*leaves)
             except SettingsChanged:

@@ -69,6 +69,7 @@ class Program:
     Attributes:
         key: That of the latest call, whose objects the next call is likeliest to hold.
         used: When it was last chosen.
+        prng_impl: The one setting that a warm call reads, since JAX does not trace again for it.
         closure: What the function closed over when it was captured.
     """
 
@@ -77,6 +78,7 @@ class Program:
     ) -> None:
         self.key, self.settings, self.outline = signature
         self.plan, self.used, self.is_evicted = Plan(reason), 0, False
+        self.prng_impl = jax.default_prng_impl.value
         self.closure: dict[str, Any] = {}
         roots = list(self.outline.children.values())
         self.paths = [leaf.path for leaf in leaves_of(roots)]
@@ -119,7 +121,7 @@ def _flat_body(
     (_, label, structure, _), settings, _ = signature
 
     def body(*leaves: Any) -> Any:
-        # JAX traces again whenever a setting changes, so warm calls need not read the settings.
+        # JAX traces again when a setting changes, which saves warm calls from reading them all.
         if current_settings() != settings:
             raise SettingsChanged
         result = form.call(fn, structure.unflatten(leaves), label.statics)

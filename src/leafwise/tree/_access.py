@@ -12,6 +12,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._classes import class_info
 from leafwise.tree._select import Match, has_wildcard, match_path, select
 from leafwise.tree._statics import check_static
+from leafwise.tree._syntax import parse
 from leafwise.tree._walk import Node, quoted, walk
 from leafwise.tree._wrappers import in_unit, is_wrapper
 
@@ -29,7 +30,7 @@ def get(tree: Any, path: str) -> Any:
     As in Python, a quantity or an NNX variable comes back whole.
     """
     matches = select(walk(tree), path)
-    if has_wildcard(path) or len(matches) > 1:
+    if has_wildcard(path) or len(matches) > 1 or _slices_a_sequence(path, matches[0]):
         raise LeafwiseValueError(
             f"{path!r} can name several values, and get returns one.\n"
             f"Pass a single path, such as {quoted(match_path(matches[0]))}."
@@ -41,6 +42,11 @@ def get(tree: Any, path: str) -> Any:
     for index in indices:
         value = value[tuple(np.asarray(i) if isinstance(i, list) else i for i in index)]
     return value
+
+
+def _slices_a_sequence(path: str, match: Match) -> bool:
+    steps = parse(path)[: -len(match.indices) or None]
+    return any(type(part) is not int for step in steps for part in step.as_index or ())
 
 
 def replace(tree: T, changes: Mapping[str, Any]) -> T:
@@ -103,6 +109,11 @@ def _set_entries(old: Any, match: Match, new: Any) -> Any:
         raise LeafwiseTypeError(
             f"{quoted(leaf.path)} holds {dtype}, which cannot keep a {new.dtype} value.\n"
             "Cast the value, or replace the whole leaf."
+        )
+    if isinstance(new, np.ndarray) and dtype.kind in "iu" and np.any(new.astype(dtype) != new):
+        raise LeafwiseValueError(
+            f"{quoted(leaf.path)} holds {dtype}, in which the new value does not fit.\n"
+            "Replace the whole leaf with one of a wider dtype."
         )
     try:
         new = (jnp if on_device else np).broadcast_to(new, entries.shape)

@@ -27,6 +27,25 @@ def is_numeric(value: Any) -> bool:
     return is_array(value) or isinstance(value, PYTHON_NUMBERS)
 
 
+def is_concrete(value: Any) -> bool:
+    """Whether this is a JAX array with buffers of its own, not a tracer."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def is_released(value: Any) -> bool:
+    """Whether this is a JAX array that has been released or donated."""
+    return is_concrete(value) and value.is_deleted()
+
+
+def check_not_released(value: Any, path: str) -> None:
+    """Refuse an array whose data is gone."""
+    if is_released(value):
+        raise LeafwiseValueError(
+            f"{quoted(path)} has been released or donated, so its data is gone.\n"
+            "Use the result of the call it was donated to, or pass it to release as keep."
+        )
+
+
 def check_not_narrowed(value: Any, path: str) -> None:
     """Refuse a number or array that JAX would change on the way in. Python floats may narrow."""
     if isinstance(value, int):
@@ -79,12 +98,14 @@ def as_arrays(tree: T) -> T:
 
 def _as_array(value: Any, path: str) -> Any:
     """One leaf of `as_arrays`."""
+    if not is_numeric(value):
+        return value
+    check_not_released(value, path)
+    if not isinstance(value, jax.core.Tracer):
+        check_not_narrowed(value, path)
     if isinstance(value, jax.Array):
         is_weak = jax.typeof(value).weak_type
         return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
-    if not is_numeric(value):
-        return value
-    check_not_narrowed(value, path)
     array = plain_numpy(value)
     return jnp.array(array, dtype=jax.dtypes.canonicalize_dtype(array.dtype))
 
@@ -98,6 +119,7 @@ def sum_leaves(tree: Any) -> jax.Array:
                 f"{quoted(leaf.path)} is a {kind_name(leaf.value)}, which cannot be summed.\n"
                 "Leave it out of the tree, or make it static."
             )
+        check_not_released(leaf.value, leaf.path)
         on_device = isinstance(leaf.value, jax.Array)
         sums.append(jnp.sum(leaf.value if on_device else _as_array(leaf.value, leaf.path)))
     return sum(sums[1:], sums[0]) if sums else jnp.zeros(())

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._arrays import PYTHON_NUMBERS
+from leafwise.tree._arrays import PYTHON_NUMBERS, is_released
 from leafwise.tree._classes import class_info
 from leafwise.tree._diff import short_repr
-from leafwise.tree._release import is_released
 from leafwise.tree._table import Table
 from leafwise.tree._walk import Node, join, key_step, walk
 from leafwise.tree._wrappers import is_quantity

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._arrays import is_numeric, is_random_key, plain_numpy
+from leafwise.tree._arrays import check_not_released, is_numeric, is_random_key, plain_numpy
 from leafwise.tree._statics import same_static
+from leafwise.tree._table import printable
 from leafwise.tree._walk import Node, join, key_step, walk
 
 _SHORT = reprlib.Repr()
@@ -38,7 +39,8 @@ class Difference:
 
     def __str__(self) -> str:
         show = short_repr if self.kind in ("static", "value") else str
-        return f"{self.path or '(root)'}: {self.kind} {show(self.left)} -> {show(self.right)}"
+        change = f"{show(self.left)} -> {show(self.right)}"
+        return printable(f"{self.path or '(root)'}: {self.kind} {' '.join(change.splitlines())}")
 
 
 def diff(a: Any, b: Any) -> list[Difference]:
@@ -106,6 +108,8 @@ def _dtype(value: Any) -> Any:
 
 def _compare_leaves(left: Node, right: Node) -> Iterator[Difference]:
     a, b = left.value, right.value
+    for value in (a, b):
+        check_not_released(value, left.path)
     if not (_has_layout(a) and _has_layout(b)):
         if _has_layout(a) or _has_layout(b) or not same_static(a, b):
             yield Difference(left.path, "value", a, b)

@@ -1,8 +1,9 @@
 """Hold a tree of many small arrays in one buffer per dtype."""
 
+import itertools
 import math
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar, cast
 
@@ -42,7 +43,7 @@ _PACKINGS: weakref.WeakValueDictionary[Hashable, _Packing] = weakref.WeakValueDi
 def _packing_of(structure: Any, slots: Slots) -> _Packing:
     # Other libraries' structures call a static 2 and 2.0 equal; unpack must return the right one.
     kinds: list[Any] = []
-    structure.walk(lambda _, data: kinds.append(fingerprint(data)), None, range(len(slots)))
+    structure.walk(lambda _, data: kinds.append(fingerprint(data)), lambda _: None, slots)
     return _PACKINGS.setdefault((structure, slots, *kinds), _Packing(structure, slots))
 
 
@@ -76,7 +77,7 @@ class Packed(Generic[T]):
                     f"The {dtype} buffer has shape {jnp.shape(buffer)}, but its leaves have "
                     f"{sum(sizes)} entries.\nKeep them along its last axis, or unpack first."
                 )
-            pieces[dtype] = iter(jax.lax.split(buffer, sizes, axis=buffer.ndim - 1))
+            pieces[dtype] = iter(_split(buffer, sizes))
         flat = ((next(pieces[dtype]), shape) for dtype, shape in self._packing.slots)
         leaves = [piece.reshape(piece.shape[:-1] + shape) for piece, shape in flat]
         return cast(T, self._packing.structure.unflatten(leaves))
@@ -84,6 +85,15 @@ class Packed(Generic[T]):
     def __repr__(self) -> str:
         sizes = (f"{dtype}[{sum(sizes)}]" for dtype, sizes in self._packing.sizes.items())
         return f"<Packed: {len(self._packing.slots)} leaves in {', '.join(sizes) or 'no buffer'}>"
+
+
+def _split(buffer: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
+    axis = buffer.ndim - 1
+    if isinstance(buffer, jax.core.Tracer):
+        return jax.lax.split(buffer, sizes, axis)  # one equation, and so is its transpose
+    # Run eagerly, a split compiles a kernel for each piece; these compile one for each size.
+    pieces = zip(itertools.accumulate([0, *sizes]), sizes, strict=False)
+    return [jax.lax.dynamic_slice_in_dim(buffer, start, size, axis) for start, size in pieces]
 
 
 jax.tree_util.register_pytree_with_keys(
@@ -113,7 +123,7 @@ def pack(tree: T) -> Packed[T]:
         slots.append((str(array.dtype), array.shape))
     # A lone leaf is copied too, so that donating the buffer never takes the original.
     buffers = {
-        dtype: jax.lax.concatenate(group, 0) if len(group) > 1 else group[0].copy()
+        dtype: jnp.concatenate(group) if len(group) > 1 else group[0].copy()
         for dtype, group in groups.items()
     }
     return Packed(_packing_of(jax.tree.structure(tree), tuple(slots)), buffers)

@@ -7,19 +7,10 @@ from typing import Any, TypeVar
 import jax
 
 from leafwise.errors import LeafwiseTypeError
+from leafwise.tree._arrays import is_concrete, is_released
 from leafwise.tree._walk import quoted, walk
 
 T = TypeVar("T")
-
-
-def is_concrete(value: Any) -> bool:
-    """Whether this is a JAX array with buffers of its own, not a tracer."""
-    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-
-
-def is_released(value: Any) -> bool:
-    """Whether this is a JAX array that has been released or donated."""
-    return is_concrete(value) and value.is_deleted()
 
 
 def buffers_of(array: Any) -> list[Hashable]:
@@ -28,6 +19,7 @@ def buffers_of(array: Any) -> list[Hashable]:
     return [
         (shard.device, shard.data.unsafe_buffer_pointer() or (id(array),))
         for shard in array.addressable_shards
+        if not shard.data.is_deleted()  # freed through another array that shared it
     ]
 
 
