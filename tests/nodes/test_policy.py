@@ -57,6 +57,14 @@ def test_names_that_are_no_identifiers_are_kept():
     assert vars(rebuilt(Registered(**odd))).items() >= odd.items()
 
 
+def test_a_property_over_a_stored_value_is_not_applied_again():
+    @POLICY.register
+    class Doubling(Bag):
+        x = property(lambda self: 2 * vars(self)["x"])
+
+    assert rebuilt(Doubling(x=2.0)).x == 4
+
+
 def test_subclasses_are_not_registered():
     class Child(Registered):
         pass

@@ -106,6 +106,7 @@ class Delegating:
         ("text", "static_argnames"),
         (np.sin, "static_argnames"),
         (np.array(["a"]), "Convert it to numbers"),
+        (np.ones(2, "m8[s]"), "Convert it to numbers"),
         (pd.Series([1.0]), "numpy.asarray"),
         (Unregistered(), "Register its class with @leafwise.model"),
         (Child(1.0, 2.0), "base class Mutable is.\nRegister Child too"),
@@ -149,7 +150,7 @@ def test_data_as_users_hold_it_gives_the_result_of_clean_data():
     assert f(np.array([1, 2], ">f8")).tolist() == f(np.arange(1.0, 3, 0.5)[::2]).tolist() == [2, 4]
     np.testing.assert_array_equal(f(np.ma.array([1.0, 2.0], mask=[0, 1])), [2, np.nan])
     assert len(f.plans) == 1
-    assert f(np.float32(2)) == 4
+    assert f(np.float32(2)) == f(np.array(2, jnp.bfloat16)) == 4
 
 
 def test_nothing_is_narrowed_in_silence_even_with_a_plan():
@@ -264,13 +265,14 @@ def test_a_donated_buffer_passed_twice_is_refused_and_survives(alias, donated, w
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_released_array_is_refused_even_if_unused(warm):
-    f = lw.compile_tree(lambda used, unused: used + 1)
+@pytest.mark.parametrize("fn", [lambda a, b: a + b, lambda a, b: a + 1])
+def test_a_released_array_is_refused_even_if_unused(fn, warm):
+    f = lw.compile_tree(fn)
     gone = jnp.arange(2.0)
     for _ in range(2 * warm):
         f(gone, gone)
     lw.release(gone)
-    with pytest.raises(lw.LeafwiseError, match="'unused' has been released"):
+    with pytest.raises(lw.LeafwiseError, match="'b' has been released"):
         f(jnp.arange(2.0), gone)
 
 
@@ -342,6 +344,12 @@ def test_one_plan_serves_eager_calls_grad_vmap_and_jit(eager_first):
     assert jax.jit(jax.hessian(lambda x: f(Frozen(x, obj.right))))(obj.left) == 4
     (plan,) = f.plans
     assert plan.inputs["obj.left"].sharding == obj.left.sharding
+
+
+def test_the_body_runs_eagerly_while_jit_is_disabled():
+    f = lw.compile_tree(lambda x: x if x > 0 else -x)
+    with jax.disable_jit():
+        assert [f(jnp.array(x)) for x in (1.0, -2.0)] == [1, 2]
 
 
 def test_capture_keeps_no_tracer():

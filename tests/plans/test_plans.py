@@ -114,6 +114,13 @@ def test_the_reason_comes_from_the_nearest_plan():
     assert reasons(f)[2] == "b: shape (1,) -> (3,)"
 
 
+def test_a_plan_of_the_same_structure_is_nearer_than_one_of_another():
+    f = lw.compile_tree(lambda t: None)
+    f([np.ones(1), np.ones(1)])
+    f(np.ones(1))
+    assert [d.kind for d in f.explain([np.ones(2), np.ones(2)])] == ["shape", "shape"]
+
+
 def test_a_long_reason_is_cut_short():
     f = lw.compile_tree(lambda xs: None)
     f([np.ones(1)] * 8)
@@ -155,11 +162,12 @@ def test_evict_and_clear_make_the_next_call_capture_again():
     assert (captures, reasons(f)) == ([1, 2, 2, 2], ["first call"])
 
 
-def test_dropping_a_plan_frees_its_executable_even_while_its_record_is_held():
+@pytest.mark.parametrize("donated", [(), "x"])
+def test_dropping_a_plan_frees_its_executable_even_while_its_record_is_held(donated):
     def live():
         return len(get_backend().live_executables())
 
-    f, records = lw.compile_tree(lambda x: jax.lax.neg(x), max_plans=2), []
+    f, records = lw.compile_tree(lambda x: jax.lax.neg(x), max_plans=2, donate_argnames=donated), []
     gc.collect()
     before = live()
     for size in range(1, 6):

@@ -1,5 +1,6 @@
 """Loop-free flatten and unflatten for one arrangement of attributes."""
 
+import inspect
 import keyword
 import linecache
 from collections.abc import Callable, Hashable
@@ -64,11 +65,11 @@ def make_flatten(cls: type, layout: Layout, validate: bool) -> Callable[[Any], F
     lines = []
     for i, name in enumerate(layout.static):
         lines += [
-            f"s{i} = {_read(name)}",
+            f"s{i} = {_read(cls, name)}",
             f"f{i} = type(s{i})",
             f"if f{i} not in PLAIN: f{i} = identify(s{i}, {name!r})",
         ]
-    children = "".join(f"{_read(name)}, " for name in layout.traced)
+    children = "".join(f"{_read(cls, name)}, " for name in layout.traced)
     aux = "".join(f"{kind}{i}, " for kind in "sf" for i in range(len(layout.static)))
     lines.append(f"return ({children}), (layout, {aux})")
     scope = {"PLAIN": PLAIN_TYPES, "identify": identify, "layout": layout}
@@ -105,7 +106,11 @@ def slots_of(cls: type) -> tuple[str, ...]:
     )
 
 
-def _read(name: str) -> str:
+def _read(cls: type, name: str) -> str:
+    if name not in slots_of(cls) and inspect.isdatadescriptor(
+        inspect.getattr_static(cls, name, None)
+    ):
+        return f"obj.__dict__[{name!r}]"  # what a property stores, not what it makes of that
     plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return f"obj.{name}" if plain else f"getattr(obj, {name!r})"
 

@@ -16,17 +16,21 @@ from leafwise.tree._walk import Node, walk
 
 
 class Tolerance(NamedTuple):
-    """Entries may differ by `eps ** power` of their size, and by a few `eps` of the `scale`."""
+    """Entries may differ by `eps ** power` of their size, and by a few `eps` of the `scale`.
+
+    The size is that of the array's largest entry if `is_normwise`, and otherwise the entry's own.
+    """
 
     power: float = 0.8
     scale: float = 0.0
+    is_normwise: bool = False
 
 
 def loose_tolerance(inputs: Sequence[Any]) -> Tolerance:
     """For programs that round differently: a result near 0 is only as exact as the inputs."""
     arrays = (_numbers(value) for value in inputs)
     sizes = [_largest(array) for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
-    return Tolerance(0.4, max(sizes, default=0.0))
+    return Tolerance(0.4, max(sizes, default=0.0), is_normwise=True)
 
 
 def disagreement(left: Any, right: Any, tolerance: Tolerance) -> str:
@@ -79,4 +83,5 @@ def _close(a: Any, b: Any, tolerance: Tolerance) -> np.ndarray[Any, Any]:
     eps = max(float(jnp.finfo(dtype).eps) for dtype in inexact)  # type: ignore[no-untyped-call]
     a, b = (x.astype(np.complex128) for x in (a, b))
     floor = 16 * eps * max(tolerance.scale, _largest(a))
+    floor += eps**tolerance.power * _largest(a) if tolerance.is_normwise else 0
     return np.asarray(np.isclose(a, b, rtol=eps**tolerance.power, atol=floor, equal_nan=True))

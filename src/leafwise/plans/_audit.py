@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from leafwise.plans._agreement import Tolerance, disagreement, loose_tolerance, same_contents
 from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
@@ -14,7 +13,7 @@ from leafwise.plans._checks import check_inputs, check_outputs, not_an_array
 from leafwise.plans._closure import changed_paths, read_closure
 from leafwise.plans._compile import CompiledFunction, CompiledMethod
 from leafwise.plans._copies import MISSING, Copies, Hidden, hidden_attributes, private_copy
-from leafwise.plans._plan import flat_function, name_leaves
+from leafwise.plans._plan import flat_function, name_leaves, unused_leaves
 from leafwise.plans._signature import read_inputs
 from leafwise.tree._arrays import is_array, is_released, plain_numpy
 from leafwise.tree._diff import Difference, _compare_leaves, compare
@@ -218,12 +217,11 @@ class _Audit:
                 f"The eager and the compiled result differ ({seen}). Look for Python code that "
                 "treats a tracer unlike an array, or for arithmetic that magnifies rounding.",
             )
-        jaxpr = jitted.trace(*inputs).jaxpr.jaxpr
-        _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        for path, value, is_used in zip(paths, inputs, used[-len(paths) :], strict=False):
-            if not is_used and jnp.size(value) and jnp.issubdtype(_dtype(value), jnp.inexact):
+        for i in unused_leaves(jitted, inputs):
+            kind = jax.typeof(inputs[i])
+            if kind.size and jnp.issubdtype(kind.dtype, jnp.inexact):
                 yield Finding(
-                    path,
+                    paths[i],
                     "unused_leaf",
                     "The result does not depend on it, so its gradient is 0. If another attribute "
                     "was computed from it in __init__, make that one @derived.",
@@ -276,10 +274,6 @@ def _state(hidden: Hidden, seen: str) -> Finding:
 
 def _for_jax(value: Any) -> Any:
     return plain_numpy(value) if is_array(value) and not isinstance(value, jax.Array) else value
-
-
-def _dtype(value: Any) -> Any:
-    return jax.typeof(value).dtype
 
 
 def _first_line(error: Exception | None) -> str:

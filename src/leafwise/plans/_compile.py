@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -87,7 +88,8 @@ class CompiledFunction(Generic[P, R]):
                 program = None
         if program is not None and program.prng_impl == _PRNG_IMPL.value:
             try:
-                result: R = program.run(leaves) if program.donated else program.jitted(*leaves)
+                needs_checks = program.donated or program.unused
+                result: R = program.run(leaves) if needs_checks else program.jitted(*leaves)
             except SettingsChanged:
                 pass
             except Exception:
@@ -183,7 +185,7 @@ class CompiledFunction(Generic[P, R]):
                 signature = Signature(key, current_settings(), outline(roots, key[1]))
                 program = Program(self._fn, form, signature, self._allow(signature))
                 result = program.capture(leaves, key)
-                by_age = sorted(self._programs, key=lambda held: held.used, reverse=True)
+                by_age = sorted(self._programs, key=lambda held: held.last_use, reverse=True)
                 self._drop(by_age[self._max_plans - 1 :])
                 self._programs += (self._choose(program, as_recent=False),)
                 return program, result
@@ -215,18 +217,19 @@ class CompiledFunction(Generic[P, R]):
         return next(found, None)
 
     def _nearest(self, signature: Signature) -> list[Difference]:
-        """The fewest differences from any plan; the one used last wins a tie."""
+        """The differences from the most alike plan; the one used last wins a tie."""
         best: list[Difference] = []
-        for program in sorted(self._programs, key=lambda held: held.used, reverse=True):
-            found = differences(program.signature, signature)
-            if not best or len(found) < len(best):
-                best = found
-            if len(best) == 1:
+        least = math.inf
+        for program in sorted(self._programs, key=lambda held: held.last_use, reverse=True):
+            found, distance = differences(program.signature, signature)
+            if distance < least:
+                best, least = found, distance
+            if least == 1:
                 break
         return best
 
     def _choose(self, program: Program, *, as_recent: bool = True) -> Program:
-        program.used = next(_clock)
+        program.last_use = next(_clock)
         self._recent = program if as_recent else None
         return program
 

@@ -8,11 +8,13 @@ from types import MappingProxyType
 from typing import Any, cast
 
 import jax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from leafwise.plans._arguments import Form, leaves_of
 from leafwise.plans._checks import check_donation, check_outputs
 from leafwise.plans._closure import read_closure
 from leafwise.plans._signature import Key, Signature
+from leafwise.tree._arrays import check_not_released
 from leafwise.tree._settings import current_settings
 from leafwise.tree._walk import walk
 
@@ -68,7 +70,8 @@ class Program:
 
     Attributes:
         key: That of the latest call, whose objects the next call is likeliest to hold.
-        used: When it was last chosen.
+        unused: The leaves that JAX never looks at, and so would not notice are released.
+        last_use: When it was last chosen.
         prng_impl: The one setting that a warm call reads, since JAX does not trace again for it.
         closure: What the function closed over when it was captured.
     """
@@ -77,15 +80,16 @@ class Program:
         self, fn: Callable[..., Any], form: Form, signature: Signature, reason: str
     ) -> None:
         self.key, self.settings, self.outline = signature
-        self.plan, self.used, self.is_evicted = Plan(reason), 0, False
+        self.plan, self.last_use, self.is_evicted = Plan(reason), 0, False
         self.prng_impl = jax.default_prng_impl.value
         self.closure: dict[str, Any] = {}
         roots = list(self.outline.children.values())
         self.paths = [leaf.path for leaf in leaves_of(roots)]
         self.donated = [leaf.value for leaf in leaves_of(roots[i] for i in form.donated)]
         body = _flat_body(fn, form, signature, self.plan._outputs)
-        # Unused leaves are kept so that a released one is refused like any other.
-        self.jitted = jax.jit(body, donate_argnums=self.donated, keep_unused=True)
+        # Not keep_unused: with it, JAX 0.12 holds the executable after the function is dropped.
+        self.jitted = jax.jit(body, donate_argnums=self.donated)
+        self.unused: list[int] = []
         self._fn = fn
 
     @property
@@ -94,6 +98,8 @@ class Program:
 
     def run(self, leaves: Sequence[Any]) -> Any:
         """Call the program."""
+        for i in self.unused:
+            check_not_released(leaves[i], self.paths[i])
         if self.donated:
             check_donation(leaves, self.donated, self.paths)
         return self.jitted(*leaves)
@@ -102,6 +108,8 @@ class Program:
         """Make the first call, or the first outside any tracing, and fill in the record."""
         start = time.perf_counter()
         try:
+            if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                self.unused = unused_leaves(self.jitted, leaves)
             result = self.run(leaves)
         except Exception as error:
             name_leaves(error, self.paths)
@@ -140,6 +148,13 @@ def flat_function(body: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     body.__name__ = body.__qualname__ = name_of(fn)
     body.__wrapped__, body.__signature__ = fn, _FLAT_CALL
     return cast(Callable[..., Any], body)
+
+
+def unused_leaves(jitted: Any, leaves: Sequence[Any]) -> list[int]:
+    """The positions of the leaves that nothing depends on. A later call reuses the trace."""
+    jaxpr = jitted.trace(*leaves).jaxpr.jaxpr
+    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return [i for i, is_used in enumerate(used[len(used) - len(leaves) :]) if not is_used]
 
 
 def name_leaves(error: Exception, paths: Sequence[str]) -> None:

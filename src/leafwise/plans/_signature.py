@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -56,10 +57,10 @@ def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
 
 
 @functools.cache
-def _default_sharding(default: Any) -> jax.sharding.Sharding:
+def _default_sharding(default: Any) -> Any:
     """Where a NumPy array goes. `default` is a device, the name of a backend, or None."""
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    return jax.sharding.SingleDeviceSharding(device)
+    return jax.sharding.make_single_device_sharding(device)
 
 
 def keys_match(left: Key, right: Key) -> bool:
@@ -84,7 +85,7 @@ class _Outline(Node):
 
 def outline(roots: Sequence[Node], label: Label) -> Node:
     """One tree of all of a call's arguments, static ones included, without their arrays."""
-    positions = iter(range(1 << 62))
+    positions = itertools.count()
 
     def copy(node: Node) -> Node:
         position = next(positions) if node.is_leaf else None
@@ -105,10 +106,16 @@ class Signature(NamedTuple):
     outline: Node
 
 
-def differences(old: Signature, new: Signature) -> list[Difference]:
-    """Why `new` cannot use the plan of `old`, for signatures that do not match."""
+def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
+    """Why `new` cannot use the plan of `old`, and how far apart two such signatures are.
+
+    One difference of structure can hide many leaves, so leaves without a partner count too.
+    """
+    unpaired = len(old.key[0]) + len(new.key[0])
 
     def leaves(left: Node, right: Node) -> Iterator[Difference]:
+        nonlocal unpaired
+        unpaired -= 2
         a, b = old.key[0][left.value], new.key[0][right.value]
         kinds = [k for k in ("shape", "dtype", "weak_type") if getattr(a, k) != getattr(b, k)]
         for kind in kinds:
@@ -133,4 +140,5 @@ def differences(old: Signature, new: Signature) -> list[Difference]:
         elif not same_static(before[path], after[path]):
             found.append(Difference(path, "static", before[path], after[path]))
     # Another library's node may differ in data that it gives no name to.
-    return found or [Difference("", "structure", old.key[2], new.key[2])]
+    found = found or [Difference("", "structure", old.key[2], new.key[2])]
+    return found, len(found) + unpaired

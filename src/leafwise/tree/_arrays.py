@@ -18,7 +18,8 @@ PYTHON_NUMBERS = (bool, int, float, complex)
 def is_array(value: Any) -> bool:
     """Whether this is a JAX array, a tracer, or a NumPy array or scalar of numbers."""
     if isinstance(value, NUMPY_TYPES):
-        return value.dtype.kind in "biufc" or bool(jnp.issubdtype(value.dtype, jnp.number))
+        kind = value.dtype.kind  # "V" covers bfloat16 and its relatives
+        return kind in "biufc" or (kind == "V" and bool(jnp.issubdtype(value.dtype, jnp.number)))
     return isinstance(value, jax.Array)
 
 
