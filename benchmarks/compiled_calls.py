@@ -150,20 +150,31 @@ def rebuilds():
         report(case, against(ours, theirs), theirs / ours, at_least=1.5)
 
 
+def megabytes_after(function, sizes):
+    for size in sizes:
+        assert function(np.ones(size, np.float32)).item() == size
+    gc.collect()
+    return psutil.Process().memory_info().rss / 1e6
+
+
 def memory():
-    f = lw.compile_tree(lambda x: jax.lax.reduce_sum(x, (0,)), max_plans=8)
-    resident = {}
-    for size in range(1, 1001):
-        assert f(np.ones(size, np.float32)).item() == size
-        if size in (200, 1000):
-            gc.collect()
-            resident[size] = psutil.Process().memory_info().rss / 1e6
+    """What growth remains is JAX's own bounded cache of traces of the jax.numpy functions used."""
+
+    def norm(x):
+        return jnp.sum(x * x)
+
+    ours, bare = lw.compile_tree(norm, max_plans=8), jax.jit(norm)
+    early, late = megabytes_after(ours, range(1, 101)), megabytes_after(ours, range(101, 1001))
     report(
-        "max_plans=8: memory after 1000 shapes over that after 200",
-        f"{resident[1000]:.0f} MB against {resident[200]:.0f} MB",
-        resident[1000] / resident[200],
+        "max_plans=8: memory after 1000 shapes over that after 100",
+        f"{late:.0f} MB against {early:.0f} MB",
+        late / early,
         at_most=1.1,
     )
+    kept = (megabytes_after(bare, range(1001, 1101)) - late) / 100
+    grown = (late - early) / 900
+    measured = f"{grown * 1e3:.0f} kB against {kept * 1e3:.0f} kB"
+    report("max_plans=8: growth per shape over jax.jit's", measured, grown / kept)
 
 
 if __name__ == "__main__":

@@ -156,6 +156,20 @@ def test_a_value_that_its_reader_changed_or_released_is_recomputed():
     assert obj.tables["device"].tolist() == [0, 1]
 
 
+def test_the_value_need_not_be_a_valid_tree():
+    class Mixed(Frozen):
+        table = lw.derived(lambda self: {1: self.x, "a": 2.0})
+
+    assert Mixed(3.0).table == {1: 3.0, "a": 2.0}
+
+
+def test_a_cycle_in_the_object_is_refused():
+    obj = Mutable([])
+    obj.x.append(obj)
+    with pytest.raises(lw.LeafwiseError, match="makes a cycle"):
+        _ = obj.power
+
+
 def test_it_follows_x64():
     @lw.model
     class Grid:

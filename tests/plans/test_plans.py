@@ -66,6 +66,13 @@ def test_another_sharding_of_the_same_devices_is_another_plan():
     assert reasons(f)[1:] == ["a: device cpu:0,1,2,3 split ('i',) -> cpu:0,1,2,3 replicated"]
 
 
+def test_a_numpy_array_shares_the_plan_of_an_array_on_the_default_device():
+    f = lw.compile_tree(lambda x: x + 1, on_recompile="raise")
+    with jax.default_device(jax.devices()[2]):
+        result = f(f(np.zeros(1)))
+    assert (result.tolist(), result.device) == ([2], jax.devices()[2])
+
+
 def test_arrays_pinned_to_different_devices_are_refused_by_path():
     f = lw.compile_tree(lambda a, b: a + b)
     here, there = (jax.device_put(np.ones(2), device) for device in jax.devices()[:2])

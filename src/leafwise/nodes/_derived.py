@@ -122,6 +122,10 @@ def _snapshot(tree: Any, *, is_result: bool) -> _Snapshot | None:
         root = walk(tree)
     except AttributeError:  # read from __post_init__, before every field is set
         return None
+    except LeafwiseError:
+        if is_result:  # the value need not be a valid tree
+            return None
+        raise
     leaves, contents = [], []
     for node in root.nodes():
         value = node.value

@@ -233,7 +233,7 @@ class _Audit:
         self, compiled: CompiledFunction[..., Any], closure: dict[str, Any], fresh: Any
     ) -> Iterator[Finding]:
         inputs = read_inputs(tuple(Copies(self._roots).values), self._label)
-        program = compiled._find(inputs.key)
+        program = compiled._find(inputs)
         seen = disagreement(program.run(inputs.leaves), fresh, Tolerance()) if program else ""
         # What the function changes itself, such as a log of its calls, is not news.
         own = changed_paths(closure, read_closure(self._fn, self._statics))

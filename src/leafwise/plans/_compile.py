@@ -27,7 +27,6 @@ from leafwise.plans._signature import (
     read_inputs,
 )
 from leafwise.tree._diff import Difference
-from leafwise.tree._settings import current_settings
 from leafwise.tree._walk import Node
 
 __all__ = ["CompiledFunction", "Plan", "compile_tree"]
@@ -114,12 +113,11 @@ class CompiledFunction(Generic[P, R]):
         """
         traced, label = self._form(len(args), *kwargs).split(args, kwargs)
         roots = _checked_roots(traced, label)
-        key = read_inputs(traced, label).key
-        if self._find(key):
+        inputs = read_inputs(traced, label)
+        if self._find(inputs):
             return []
-        return self._nearest(Signature(key, current_settings(), outline(roots, label))) or [
-            Difference("", "structure", "no plan", "first call")
-        ]
+        found = self._nearest(Signature(inputs.key, inputs.settings, outline(roots, label)))
+        return found or [Difference("", "structure", "no plan", "first call")]
 
     def evict(self, plan: Plan) -> None:
         """Drop one of `plans` and free its executable."""
@@ -162,7 +160,7 @@ class CompiledFunction(Generic[P, R]):
             walk_arguments(traced, label)  # JAX's flatten does not survive a cycle
         try:
             inputs = read_inputs(traced, label)
-            program = self._find(inputs.key)
+            program = self._find(inputs)
             is_warm = program is not None and not _gains_devices(program, inputs.key)
             if program is not None and is_warm:
                 result = program.run(inputs.leaves)
@@ -178,11 +176,11 @@ class CompiledFunction(Generic[P, R]):
         return result
 
     def _call_cold(self, form: Form, roots: list[Node], inputs: Inputs) -> tuple[Program, Any]:
-        leaves, key, _ = inputs
+        leaves, key, settings, _ = inputs
         with self._lock:
-            program = self._find(key)  # another thread may have made it meanwhile
+            program = self._find(inputs)  # another thread may have made it meanwhile
             if program is None:
-                signature = Signature(key, current_settings(), outline(roots, key[1]))
+                signature = Signature(key, settings, outline(roots, key[1]))
                 program = Program(self._fn, form, signature, self._allow(signature))
                 result = program.capture(leaves, key)
                 by_age = sorted(self._programs, key=lambda held: held.last_use, reverse=True)
@@ -211,8 +209,8 @@ class CompiledFunction(Generic[P, R]):
             _warn(message, depth=4)
         return reason
 
-    def _find(self, key: Key) -> Program | None:
-        settings = current_settings()
+    def _find(self, inputs: Inputs) -> Program | None:
+        _, key, settings, _ = inputs
         found = (p for p in self._programs if keys_match(p.key, key) and p.settings == settings)
         return next(found, None)
 

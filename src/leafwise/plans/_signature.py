@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from leafwise.plans._arguments import Label
-from leafwise.tree._arrays import check_not_narrowed, is_array, plain_numpy
+from leafwise.tree._arrays import NUMPY_TYPES, check_not_narrowed, is_array, plain_numpy
 from leafwise.tree._describe import device_name
 from leafwise.tree._diff import Difference, compare
-from leafwise.tree._settings import SETTING_NAMES
+from leafwise.tree._settings import SETTING_NAMES, current_settings
 from leafwise.tree._statics import same_static
 from leafwise.tree._walk import Node
 
@@ -32,35 +33,44 @@ class Inputs(NamedTuple):
 
     leaves: list[Any]
     key: Key
+    settings: tuple[Any, ...]
     on_device: bool
 
 
 def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
     """Flatten a call. Raises, without a path, if a leaf cannot be used."""
     leaves, structure = jax.tree.flatten(traced)
+    settings = current_settings()
     types, shardings, is_traced, on_device = [], [], False, True
     for i, leaf in enumerate(leaves):
-        if isinstance(leaf, jax.core.Tracer):
-            is_traced, on_device = True, False
-        elif isinstance(leaf, jax.Array):
-            shardings.append(leaf.sharding)
-        elif is_array(leaf):
+        if isinstance(leaf, NUMPY_TYPES) and is_array(leaf):
             check_not_narrowed(leaf, "")
-            leaves[i], on_device = plain_numpy(leaf), False
-            shardings.append(_default_sharding(jax.default_device.value))
-            types.append(jax.typeof(leaves[i]))
-            continue
+            if type(leaf) is not np.ndarray or not leaf.dtype.isnative:
+                leaf = leaves[i] = plain_numpy(leaf)
+            kind, sharding = _as_jax_sees(leaf.shape, leaf.dtype, settings)
+            on_device = False
+        elif isinstance(leaf, jax.core.Tracer):
+            kind, sharding, is_traced, on_device = TYPE_OF(leaf), None, True, False
+        elif isinstance(leaf, jax.Array):
+            kind, sharding = TYPE_OF(leaf), SHARDING_OF(leaf)
         else:
             raise TypeError(f"{type(leaf).__name__} is not an array")
-        types.append(TYPE_OF(leaf))
-    return Inputs(leaves, (types, label, structure, None if is_traced else shardings), on_device)
+        types.append(kind)
+        shardings.append(sharding)
+    key = types, label, structure, None if is_traced else shardings
+    return Inputs(leaves, key, settings, on_device)
 
 
-@functools.cache
-def _default_sharding(default: Any) -> Any:
-    """Where a NumPy array goes. `default` is a device, the name of a backend, or None."""
+@functools.lru_cache(maxsize=256)
+def _as_jax_sees(shape: tuple[int, ...], dtype: Any, settings: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The type and sharding that a NumPy array takes on, under the settings now in force."""
+    default = jax.default_device.value  # a device, the name of a backend, or None
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    return jax.sharding.make_single_device_sharding(device)
+    kind = jax.core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype))
+    return kind, _sharding_on(device)
+
+
+_sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
 
 
 def keys_match(left: Key, right: Key) -> bool:
