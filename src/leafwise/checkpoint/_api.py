@@ -1,0 +1,160 @@
+"""`save`, `load` and `read_metadata`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import jax
+
+from leafwise.checkpoint._building import Classes, build, obstacles
+from leafwise.checkpoint._errors import explaining_os_errors, named
+from leafwise.checkpoint._matching import Matching
+from leafwise.checkpoint._migrations import arrays_to_migrate, migrate
+from leafwise.checkpoint._names import LeafwiseMissingError
+from leafwise.checkpoint._outline import Array, Entry, arrays_in, outline
+from leafwise.checkpoint._placing import load_arrays, place_for
+from leafwise.checkpoint._reading import Checkpoint, listing, open_checkpoint
+from leafwise.checkpoint._values import decode
+from leafwise.checkpoint._writing import save_file, save_folder
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _warn
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+
+def save(
+    path: PathLike,
+    tree: Any,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    sharded: bool = False,
+) -> None:
+    """Write a tree to one safetensors file, or to a folder of shards.
+
+    The save is atomic and durable: `path` holds the old checkpoint until all of the new one is on
+    the disk. What cannot be stored is refused before anything is written. Of a function, only the
+    name is recorded, so `load` needs `like` to supply it. Missing parent folders are made.
+
+    Args:
+        path: Where to write. A checkpoint that is there already is replaced.
+        tree: Any pytree of arrays and plain Python data.
+        metadata: Plain data to keep with it, which `read_metadata` returns.
+        sharded: Write a folder through Orbax, each process writing its own shards. Every process
+            must make the call. Needs the extra `sharded`.
+    """
+    target = _as_path(path)
+    if not isinstance(metadata, Mapping | None):
+        raise LeafwiseTypeError(
+            f"metadata is a {type(metadata).__name__}.\nPass a dict, such as {{'step': 100}}."
+        )
+    fix = "Check the path, its permissions and the free space. An earlier checkpoint there is safe."
+    with explaining_os_errors("write", target, fix):
+        write = save_folder if sharded else save_file
+        write(Path(os.path.realpath(target)), tree, dict(metadata or {}))
+
+
+@overload
+def load(path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ...) -> Any: ...
+@overload
+def load(path: PathLike, like: T, *, partial: bool = ..., device: Any = ...) -> T: ...
+def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any = None) -> Any:
+    """Read a tree that `save` wrote, checking its checksums and migrating old class versions.
+
+    Nothing in the file is run, nothing it names is imported, and no `__init__` is called.
+
+    Args:
+        path: A file or a sharded folder. Every process must make the call for a folder.
+        like: A tree of the same structure, whose leaves may be `jax.ShapeDtypeStruct`s. It is
+            needed for functions, and for nodes other than built-in containers and leafwise classes.
+            Paths, static values, shapes and dtypes must match. Its arrays decide whether each leaf
+            goes to NumPy or JAX, and with which sharding; quantities are converted to its units.
+        partial: Keep what `like` has wherever the checkpoint does not match it, and warn with those
+            paths instead of refusing.
+        device: A `jax.Device` or sharding for every JAX array, overriding those of `like`.
+    """
+    if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
+        raise LeafwiseTypeError(
+            f"device is {device!r}.\nPass a sharding or a device, such as jax.devices('cpu')[0]."
+        )
+    if partial and like is None:
+        raise LeafwiseValueError(
+            "partial=True fills in a tree, but none was given.\nPass it as like=."
+        )
+    wanted = None if like is None else outline(like)
+    classes = Classes(wanted)
+    with open_checkpoint(_as_path(path)) as checkpoint:
+        stored = _up_to_date(checkpoint, classes, wanted, device)
+        if wanted is None:
+            return _load_alone(checkpoint, stored, classes, device)
+        return _load_like(checkpoint, stored, wanted, partial, device)
+
+
+def read_metadata(path: PathLike) -> dict[str, Any]:
+    """The metadata given to `save`, or an empty dict. Reads no array data."""
+    with open_checkpoint(_as_path(path)) as checkpoint:
+        try:
+            return dict(decode(checkpoint.manifest.metadata))
+        except LeafwiseMissingError as error:
+            raise LeafwiseValueError(f"The metadata of {named(checkpoint.path)} {error}") from None
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise LeafwiseTypeError(
+            f"A checkpoint's path is a string or a Path, but got a {type(path).__name__}.\n"
+            "The path comes first, as in save('model.safetensors', model)."
+        )
+    text = os.fsdecode(path)
+    if not text or "://" in text or "\0" in text:
+        raise LeafwiseValueError(
+            f"{text!r} is not a path on a file system.\nName a local or mounted file."
+        )
+    return Path(text).expanduser()
+
+
+def _up_to_date(checkpoint: Checkpoint, classes: Classes, like: Entry | None, device: Any) -> Entry:
+    stored = checkpoint.manifest.tree
+    if arrays := list(arrays_to_migrate(stored, classes)):
+        # Most arrays pass through a migration unchanged, so they go straight to their shardings.
+        hints = {(a.path, a.shape): a for a in arrays_in(like)} if like else {}
+        places = {a: place_for(a, hints.get((a.path, a.shape)), device) for a in arrays}
+        load_arrays(checkpoint, places)
+    return migrate(stored, classes)
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _load_alone(checkpoint: Checkpoint, stored: Entry, classes: Classes, device: Any) -> Any:
+    if reasons := obstacles(stored, classes):
+        raise LeafwiseValueError(f"Cannot rebuild {named(checkpoint.path)}:{_indented(reasons)}")
+    load_arrays(checkpoint, {a: place_for(a, None, device) for a in arrays_in(stored)})
+    return build(stored, classes)
+
+
+def _load_like(
+    checkpoint: Checkpoint, stored: Entry, like: Entry, partial: bool, device: Any
+) -> Any:
+    matching = Matching(stored, like, partial=partial)
+    file, differences = named(checkpoint.path), _indented(matching.differences)
+    if differences and not partial:
+        raise LeafwiseValueError(
+            f"{file} does not match like:{differences}\nChange like, add a migration if a class "
+            "has changed, or pass partial=True to keep what like has at these paths."
+        )
+    if empty := matching.without_values():
+        raise LeafwiseValueError(
+            f"{file} has nothing for {listing(empty)}, where like has only a ShapeDtypeStruct:"
+            f"{differences}\nPut real arrays there."
+        )
+    places = {
+        source.stored: place_for(source.stored, wanted, device)
+        for wanted, source in matching.sources.items()
+        if isinstance(source.stored, Array)
+    }
+    load_arrays(checkpoint, places)
+    if differences:
+        _warn(f"Loading {file} skipped these, keeping what like has:{differences}", depth=2)
+    return matching.fill(like)

@@ -1,0 +1,99 @@
+"""Write beside the target, sync, and rename: the target is always wholly old or wholly new."""
+
+import functools
+import os
+import secrets
+import shutil
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = ".leafwise-saving-"
+_ABANDONED_AFTER = 7 * 24 * 3600
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def token_of(scratch: Path) -> str:
+    """The random part of a scratch folder's name."""
+    return scratch.name.rpartition("-")[2]
+
+
+def scratch_folders(folder: Path) -> list[Path]:
+    """The scratch folders of the saves that have begun in `folder` and not ended."""
+    return list(folder.glob(f"{_PREFIX}{'[0-9a-f]' * 8}-{'[0-9a-f]' * 16}"))
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A new, hidden folder, removed on exit or, if this process is killed, by a later one."""
+    _make_folder(folder)
+    _sweep(folder)
+    scratch = folder / f"{_PREFIX}{_host()}-{secrets.token_hex(8)}"
+    scratch.mkdir()
+    try:
+        with _locked(scratch, wait=True):
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.exists():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
+    """Whether the lock was had. The system frees it when its process dies, however that happens."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        held = False
+        with suppress(OSError):  # taken, or a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+@functools.cache  # Listing the folder on every save would make many saves to it quadratic.
+def _sweep(folder: Path) -> None:
+    for scratch in scratch_folders(folder):
+        with suppress(OSError), _locked(scratch, wait=False) as unowned:
+            # Locks may not reach across hosts, and an empty folder may be about to be locked.
+            killed = unowned and _host() in scratch.name and any(scratch.iterdir())
+            if killed or time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(scratch)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(file: Path, target: Path) -> None:
+    """Move a finished file into place, with the permissions of the one it replaces."""
+    with suppress(FileNotFoundError):
+        shutil.copymode(target, file)
+    file.replace(target)
+    sync(target.parent)

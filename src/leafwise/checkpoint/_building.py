@@ -1,0 +1,183 @@
+"""Build a tree from an outline alone, with the classes that are registered now."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from leafwise.checkpoint._names import LeafwiseMissingError, find_class, short_name
+from leafwise.checkpoint._outline import (
+    ABSENT,
+    CONTAINERS,
+    Array,
+    Branch,
+    Entry,
+    Maker,
+    Value,
+    entries,
+    static_path,
+)
+from leafwise.checkpoint._reading import listing
+from leafwise.checkpoint._units import quantity_maker
+from leafwise.checkpoint._values import decode
+from leafwise.tree._classes import ClassInfo, class_info, registered_classes
+from leafwise.tree._table import printable
+
+
+class Classes:
+    """Finds the class for a stored name: among those of `like` first, then among all."""
+
+    def __init__(self, like: Entry | None) -> None:
+        branches = [e for _, e in entries(like) if isinstance(e, Branch)] if like else []
+        self._found = {branch.name: branch.info for branch in branches if branch.info}
+        self._preferred = list(self._found.values())
+        self._changes: dict[Any, list[str]] = {}
+
+    def find(self, name: str) -> ClassInfo:
+        """The class that a checkpoint calls `name`."""
+        if name not in self._found:
+            alike = [info for info in self._preferred if is_named(info, name)]
+            self._found[name] = alike[0] if len(alike) == 1 else _registered(name)
+        return self._found[name]
+
+    def changes(self, info: ClassInfo, branch: Branch) -> list[str]:
+        """How the attributes that are stored differ from those that the class has."""
+        key = info.cls, tuple(branch.keys), tuple(branch.static), tuple(branch.undeclared)
+        if key not in self._changes:
+            self._changes[key] = list(_changes(info, branch))
+        return self._changes[key]
+
+
+def is_named(info: ClassInfo, name: str) -> bool:
+    """Whether a class of `like` can be the one stored as `name`, allowing for a move."""
+    return short_name(name) in (short_name(info.name), info.cls.__name__)
+
+
+def _registered(name: str) -> ClassInfo:
+    known = registered_classes()
+    cls = find_class(name, ((info.name, info.cls) for info in known))
+    if cls is not None and (info := class_info(cls)):
+        return info
+    alike = [info.name for info in known if is_named(info, name)]
+    raise LeafwiseMissingError(
+        f"is a {printable(name)}, but no class of that name is registered. Import the module that "
+        f"defines it. If it has moved{f' to {alike[-1]}' if alike else ''} or has a new name, "
+        f"register it with name={name!r}."
+    )
+
+
+def field_changes(info: ClassInfo, names: Iterable[str], undeclared: Iterable[str]) -> list[str]:
+    """The declared fields that `names` lacks, and the names that are no longer fields."""
+    if info.fields is None:
+        return []
+    missing = [name for name in info.fields if name not in names]
+    extra = [name for name in names if name not in (*info.fields, *undeclared)]
+    return [f"{name!r} is missing" for name in missing] + [not_a_field(name) for name in extra]
+
+
+def not_a_field(name: str) -> str:
+    """The phrase for an attribute that the class would drop."""
+    return f"{name!r} is not a field"
+
+
+def _changes(info: ClassInfo, branch: Branch) -> Iterator[str]:
+    if found := field_changes(info, [*branch.keys, *branch.static], branch.undeclared):
+        yield from found
+        return
+    # A trial instance shows what the class keeps, and in which role.
+    try:
+        trial = info.split(info.build(dict.fromkeys(branch.keys), dict.fromkeys(branch.static)))
+    except AttributeError:
+        yield f"{[*branch.keys, *branch.static]} are not all among its __slots__"
+        return
+    for name in (*branch.keys, *branch.static):
+        if name not in trial.traced and name not in trial.static:
+            yield not_a_field(name)
+        elif name in branch.static and name in trial.traced:
+            yield f"{name!r} is no longer static"
+        elif name not in branch.static and (name in trial.static or name in info.static_names):
+            yield f"{name!r} has become static"
+
+
+def value_of(entry: Value | Array) -> Any:
+    """A leaf or static value itself, outside any quantity."""
+    if isinstance(entry, Value) and entry.value is ABSENT:
+        entry.value = decode(entry.code)
+    return entry.value
+
+
+def maker(entry: Entry, classes: Classes) -> Maker:
+    """The function that builds a container from its children, or wraps a leaf's value."""
+    if entry.make is not None:
+        return entry.make
+    if not isinstance(entry, Branch):
+        return _only if entry.unit is None else quantity_maker(entry.quantity, entry.unit)
+    if entry.kind == "foreign":
+        raise LeafwiseMissingError(
+            f"is a {printable(entry.name)}, which is not a leafwise class. "
+            "Pass like=, a tree of the same structure."
+        )
+    if entry.kind == "model":
+        return _model_maker(entry, classes)
+    cls = CONTAINERS[entry.kind]
+    if not issubclass(cls, dict):
+        return (lambda _: None) if entry.kind == "none" else cls
+    keys = [decode(code) for code in entry.keys]
+
+    def make_dict(children: list[Any]) -> Any:
+        result = cls()
+        result.update(zip(keys, children, strict=True))
+        if isinstance(result, defaultdict):
+            result.default_factory = value_of(entry.static["default_factory"])
+        return result
+
+    return make_dict
+
+
+def _only(children: list[Any]) -> Any:
+    return children[0]
+
+
+def _model_maker(branch: Branch, classes: Classes) -> Maker:
+    info = classes.find(branch.name)
+    if changes := classes.changes(info, branch):
+        raise LeafwiseMissingError(
+            f"does not fit {info.cls.__name__} as it is now: {'; '.join(changes)}. Give the class "
+            f"version={info.version + 1} and add a @leafwise.migration({info.cls.__name__}, "
+            f"from_version={info.version})."
+        )
+
+    def make(children: list[Any]) -> Any:
+        static = {name: value_of(value) for name, value in branch.static.items()}
+        return info.build(dict(zip(branch.keys, children, strict=True)), static)
+
+    return make
+
+
+def obstacles(root: Entry, classes: Classes) -> list[str]:
+    """Every reason why this cannot be built, each with the paths where it holds."""
+    found = defaultdict(list)
+
+    def attempt(path: str, step: Any, *args: Any) -> Any:
+        try:
+            return step(*args)
+        except LeafwiseMissingError as error:
+            found[str(error)].append(path)
+
+    for path, entry in entries(root):
+        entry.make = attempt(path, maker, entry, classes)
+        if isinstance(entry, Value):
+            attempt(path, value_of, entry)
+        elif isinstance(entry, Branch) and entry.kind != "foreign":
+            for name, value in entry.static.items():
+                attempt(static_path(path, name), value_of, value)
+    return [
+        f"{'each of ' if len(paths) > 1 else ''}{listing(paths, 3)} {reason}"
+        for reason, paths in found.items()
+    ]
+
+
+def build(entry: Entry, classes: Classes) -> Any:
+    """The tree of an outline that has no obstacles, and whose arrays are loaded."""
+    if not isinstance(entry, Branch):
+        return maker(entry, classes)([value_of(entry)])
+    return maker(entry, classes)([build(child, classes) for child in entry.children.values()])

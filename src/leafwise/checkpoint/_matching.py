@@ -1,0 +1,124 @@
+"""Fill `like` with what a checkpoint holds at the same paths."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from leafwise.checkpoint._aligning import Pair, align
+from leafwise.checkpoint._building import value_of
+from leafwise.checkpoint._dtypes import is_number, parse_dtype
+from leafwise.checkpoint._names import LeafwiseMissingError
+from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries
+from leafwise.checkpoint._units import convert, factor_between
+from leafwise.checkpoint._values import is_function, same_code, symbolic
+from leafwise.tree._arrays import PYTHON_NUMBERS
+from leafwise.tree._table import printable
+from leafwise.tree._walk import quoted
+
+
+class Source(NamedTuple):
+    """The stored leaf for a leaf of `like`, and the factor between their units."""
+
+    path: str
+    stored: Array | Value
+    factor: float
+
+
+class Matching:
+    """A stored outline beside that of `like`.
+
+    Attributes:
+        sources: For each leaf of `like` that has one.
+        differences: A line for each thing that does not match.
+    """
+
+    def __init__(self, stored: Entry, like: Entry, *, partial: bool) -> None:
+        self._like = like
+        self.sources: dict[Entry, Source] = {}
+        self.differences: list[str] = []
+        for pair in align(stored, like, any_class=partial):
+            if pair.kind != "leaves" or not self._match(pair):
+                self.differences.append(_describe(pair))
+
+    def _match(self, pair: Pair) -> bool:
+        path, _, stored, wanted = pair
+        assert isinstance(stored, Leaf)
+        assert isinstance(wanted, Leaf)
+        if isinstance(stored, Value) and isinstance(wanted, Value):
+            if stored.unit == wanted.unit and same_code(stored.code, wanted.code):
+                return True
+            if is_function(wanted.value) or not _is_decodable(stored):
+                return False
+        if not _is_compatible(stored, wanted):
+            return False
+        factor = factor_between(stored.unit, wanted.unit)
+        if factor is None or (factor != 1 and not _is_scalable(stored)):
+            return False
+        self.sources[wanted] = Source(path, stored, factor)
+        return True
+
+    def without_values(self) -> list[str]:
+        """The paths where the checkpoint gives nothing and `like` has only a shape."""
+        return [
+            path
+            for path, entry in entries(self._like)
+            if isinstance(entry, Array)
+            and isinstance(entry.value, jax.ShapeDtypeStruct)
+            and entry not in self.sources
+        ]
+
+    def fill(self, entry: Entry) -> Any:
+        """A part of `like`, rebuilt around the stored leaves. Their arrays must be loaded."""
+        if isinstance(entry, Branch):
+            parts = [self.fill(child) for child in entry.children.values()]
+        elif entry in self.sources:
+            path, stored, factor = self.sources[entry]
+            parts = [value_of(stored) if factor == 1 else convert(value_of(stored), factor, path)]
+        else:
+            parts = [entry.value]
+        return parts[0] if entry.make is None else entry.make(parts)
+
+
+def _is_decodable(value: Value) -> bool:
+    try:
+        value_of(value)
+    except LeafwiseMissingError:
+        return False
+    return True
+
+
+def _is_one_number(leaf: Array | Value) -> bool:
+    if isinstance(leaf, Value):
+        return type(symbolic(leaf.code)) in PYTHON_NUMBERS
+    return not leaf.shape and is_number(leaf.dtype)
+
+
+def _is_compatible(stored: Array | Value, wanted: Array | Value) -> bool:
+    if isinstance(stored, Array) and isinstance(wanted, Array):
+        # The width of text is a matter of its value.
+        text = stored.dtype[:2] == wanted.dtype[:2] and stored.dtype[:2] in ("<U", "|S")
+        same_type = text or stored.visible_dtype == wanted.visible_dtype
+        return same_type and stored.shape == wanted.shape
+    # A Python number has no dtype, and a fit or an optimiser step turns it into an array.
+    if _is_one_number(stored) or _is_one_number(wanted):
+        return _is_one_number(stored) and _is_one_number(wanted)
+    return isinstance(stored, Value) and isinstance(wanted, Value)
+
+
+def _is_scalable(leaf: Array | Value) -> bool:
+    if isinstance(leaf, Value):
+        return type(value_of(leaf)) in (float, complex)
+    return bool(jnp.issubdtype(parse_dtype(leaf.dtype), jnp.inexact))
+
+
+def _describe(pair: Pair) -> str:
+    stored, wanted = (side if len(side) <= 200 else f"{side[:200]}..." for side in pair.sides())
+    what = "static " if pair.kind == "static" else ""
+    if pair.left is None:
+        found = f"{what}{wanted} in like, but not in the checkpoint"
+    elif pair.right is None:
+        found = f"{what}{stored} in the checkpoint, but not in like"
+    else:
+        found = f"{what}{stored} in the checkpoint, but {wanted} in like"
+    return f"{quoted(pair.path)} is {printable(found)}"

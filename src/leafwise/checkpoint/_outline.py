@@ -1,0 +1,304 @@
+"""The outline of a tree: all that a checkpoint records about it, apart from array data.
+
+Saving outlines a tree and writes that down. Loading reads an outline back, and sets it beside the
+outline of `like`.
+"""
+
+import dataclasses
+import math
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.checkpoint._dtypes import dtype_name, parse_dtype
+from leafwise.checkpoint._names import full_name, short_name
+from leafwise.checkpoint._units import Spellings, quantity_name, spell
+from leafwise.checkpoint._values import encode, is_function, public_attributes, show
+from leafwise.errors import LeafwiseTypeError
+from leafwise.tree._classes import ClassInfo, class_info
+from leafwise.tree._walk import Node, join, key_step, quoted, walk
+from leafwise.tree._wrappers import is_quantity, is_wrapper
+
+ABSENT: Any = object()
+
+CONTAINERS: dict[str, type] = {
+    "none": type(None),
+    "list": list,
+    "tuple": tuple,
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "default_dict": defaultdict,
+}
+_KINDS = {cls: kind for kind, cls in CONTAINERS.items()}
+
+AUXILIARY = "<auxiliary data>"
+"""The name given to the static part of a node whose static values have no names."""
+
+Maker = Callable[[list[Any]], Any]
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Leaf:
+    """An array or a Python value, perhaps inside a quantity.
+
+    Attributes:
+        value: The leaf itself, when it is in memory.
+        quantity: The name of the class of the quantity around it.
+        make: Puts a value inside that quantity, when the quantity was in memory.
+    """
+
+    value: Any = ABSENT
+    unit: Spellings | None = None
+    quantity: str = ""
+    make: Maker | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Value(Leaf):
+    """A leaf or a static value that the manifest holds."""
+
+    code: Any
+
+
+@dataclass(slots=True, eq=False)
+class Array(Leaf):
+    """An array. For random keys, `dtype` and `shape` are those of the key data.
+
+    Attributes:
+        kind: `"jax"`, `"numpy"` or `"numpy_scalar"`.
+        key: The generator of an array of random keys.
+        path: Its path when it was saved, which a migration does not change.
+        orbax: Its name among a folder's shards, if it is there.
+    """
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: str
+    key: str = ""
+    weak: bool = False
+    big_endian: bool = False
+    checksum: str = ""
+    orbax: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * parse_dtype(self.dtype).itemsize
+
+    @property
+    def visible_dtype(self) -> str:
+        return f"key<{self.key}>" if self.key else self.dtype
+
+    @property
+    def visible_shape(self) -> tuple[int, ...]:
+        return self.shape[:-1] if self.key else self.shape
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """A container.
+
+    Attributes:
+        kind: A key of `CONTAINERS`, `"model"` for one of our classes, or `"foreign"`.
+        children: By step.
+        keys: The codes of a dict's keys, or the names of a model's children.
+        undeclared: Attributes of a dataclass that are not among its fields.
+        make: Builds it from its children, when it was in memory.
+    """
+
+    kind: str
+    children: dict[str, "Entry"]
+    static: dict[str, Value] = field(default_factory=dict)
+    keys: list[Any] = field(default_factory=list)
+    name: str = ""
+    version: int = 0
+    undeclared: list[str] = field(default_factory=list)
+    make: Maker | None = None
+    info: ClassInfo | None = None
+
+
+Entry = Value | Array | Branch
+
+
+class Outlined:
+    """A stand-in for a part of a tree whose outline is known already."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+
+def entries(root: Entry, path: str = "") -> Iterator[tuple[str, Entry]]:
+    """Each entry with its path, parents first."""
+    stack = [(path, root)]
+    while stack:
+        path, entry = stack.pop()
+        yield path, entry
+        if isinstance(entry, Branch):
+            stack += [(join(path, step), e) for step, e in reversed(entry.children.items())]
+
+
+def arrays_in(root: Entry) -> list[Array]:
+    """The arrays, in leaf order."""
+    return [entry for _, entry in entries(root) if isinstance(entry, Array)]
+
+
+def static_path(path: str, name: str) -> str:
+    """The path of a static value of the container at `path`."""
+    return join(path, f".{name}" if name == AUXILIARY else key_step(name))
+
+
+def summary(entry: Entry) -> str:
+    """What an entry is, in a few words: `float32[3] in km`, `'voigt'`, `Line`."""
+    if isinstance(entry, Branch):
+        if entry.kind == "none":
+            return "None"
+        return short_name(entry.name) if entry.name else CONTAINERS[entry.kind].__name__
+    if isinstance(entry, Array):
+        text = f"{entry.visible_dtype}{list(entry.visible_shape)}"
+    else:
+        text = show(entry.code)
+    return text if entry.unit is None else f"{text} in {entry.unit[0] or 'no unit'}"
+
+
+def outline(tree: Any, path: str = "", *, saving: bool = False) -> Entry:
+    """The outline of a tree in memory. When `saving`, a leaf that would be lost is refused."""
+
+    def visit(node: Node) -> Entry:
+        if node.is_leaf:
+            return _leaf(node.value, node.path, saving)
+        if is_quantity(node.value) and "" in node.children and node.children[""].is_leaf:
+            leaf = _leaf(node.children[""].value, node.path, saving)
+            if isinstance(leaf, Leaf):
+                leaf.unit, leaf.quantity = spell(node.value.unit), quantity_name(node.value)
+                leaf.make = node.layout.unflatten
+            return leaf
+        branch, steps = _branch(node)
+        for step in steps:
+            branch.children[step] = visit(node.children[step])
+        return branch
+
+    return visit(walk(tree, path=path))
+
+
+def _leaf(value: Any, path: str, saving: bool) -> Entry:
+    if isinstance(value, np.ndarray | np.generic):
+        return _numpy_array(value, path)
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return _jax_array(value, path)
+    if isinstance(value, Outlined):
+        return value._entry
+    return Value(encode(value, path, data_only=saving and not is_function(value)), value=value)
+
+
+def _numpy_array(value: Any, path: str) -> Entry:
+    scalar = isinstance(value, np.generic)
+    if not scalar and type(value) not in (np.ndarray, np.memmap):
+        fix = (
+            "Save .data and .mask as two leaves, or use .filled(np.nan)."
+            if isinstance(value, np.ma.MaskedArray)
+            else "Save np.asarray of it, and whatever else it carries as other leaves."
+        )
+        raise LeafwiseTypeError(
+            f"{quoted(path)} is a {type(value).__name__}, of which a checkpoint would keep only "
+            f"the numbers.\n{fix}"
+        )
+    dtype = np.asarray(value).dtype
+    kind = "numpy_scalar" if scalar else "numpy"
+    name = _storable(dtype, path)
+    return Array(kind, name, value.shape, path, big_endian=dtype.byteorder == ">", value=value)
+
+
+def _jax_array(value: Any, path: str) -> Array:
+    if isinstance(value.dtype, np.dtype):
+        name = _storable(value.dtype, path)
+        return Array("jax", name, value.shape, path, weak=value.weak_type, value=value)
+    generators = []
+
+    def key_data(keys: Any) -> Any:
+        generators.append(jax.random.key_impl(keys))
+        return jax.random.key_data(keys)
+
+    data = jax.eval_shape(key_data, jax.ShapeDtypeStruct(value.shape, value.dtype))
+    if not isinstance(generators[0], str):
+        raise LeafwiseTypeError(
+            f"{quoted(path)} holds keys of a generator that JAX does not know by name.\n"
+            "Save jax.random.key_data of it."
+        )
+    return Array("jax", data.dtype.name, data.shape, path, key=generators[0], value=value)
+
+
+def _storable(dtype: Any, path: str) -> str:
+    if name := dtype_name(dtype):
+        return name
+    fix = "Save its columns as a dict" if dtype.names else "Cast it to numbers or fixed-width text"
+    raise LeafwiseTypeError(
+        f"{quoted(path)} is an array of {dtype}, which a checkpoint cannot store.\n{fix}."
+    )
+
+
+def _branch(node: Node) -> tuple[Branch, list[str]]:
+    """A container's entry without its children, and the steps of those it is to have."""
+    value, steps = node.value, list(node.children)
+    branch = Branch(_KINDS.get(type(value), "foreign"), {}, make=node.layout.unflatten)
+    static: dict[str, Any] = {}
+    if info := class_info(type(value)):
+        traced, static, _ = info.split(value)
+        branch.kind, branch.name, branch.version = "model", info.name, info.version
+        branch.keys, branch.info = list(traced), info
+        if info.fields is not None:
+            branch.undeclared = [name for name in (*traced, *static) if name not in info.fields]
+    elif branch.kind == "foreign":
+        branch.name, static = full_name(type(value)).partition("[")[0], _foreign_statics(node)
+        if _is_nnx_object(value):
+            steps, branch.make = _without_bookkeeping(node)
+    elif isinstance(value, dict):
+        keys = {key_step(key): key for key in value}
+        branch.keys = [encode(keys[step], join(node.path, step)) for step in steps]
+        if isinstance(value, defaultdict):
+            static = {"default_factory": value.default_factory}
+    for name, item in static.items():
+        if isinstance(item, Outlined) and isinstance(item._entry, Value):
+            branch.static[name] = item._entry
+        else:
+            branch.static[name] = Value(encode(item, static_path(node.path, name)), value=item)
+    return branch, steps
+
+
+def _foreign_statics(node: Node) -> dict[str, Any]:
+    """By name where the class allows, so that a library's bookkeeping is not compared."""
+    value = node.value
+    if _is_nnx_object(value):
+        named = public_attributes(value).items()
+        steps = node.children.keys()
+        return {k: v for k, v in named if key_step(k) not in steps and f"[{k}]" not in steps}
+    if dataclasses.is_dataclass(value):
+        names = {key_step(f.name): f.name for f in dataclasses.fields(value)}
+        if names.keys() >= node.children.keys():
+            others = (name for step, name in names.items() if step not in node.children)
+            return {name: getattr(value, name) for name in others if hasattr(value, name)}
+    if is_quantity(value):
+        return {"unit": value.unit}
+    auxiliary = node.layout.node_data()[1]
+    only_keys = isinstance(value, Mapping) or auxiliary is type(value)
+    return {} if auxiliary is None or only_keys or is_wrapper(value) else {AUXILIARY: auxiliary}
+
+
+def _is_nnx_object(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+
+
+def _without_bookkeeping(node: Node) -> tuple[list[str], Maker]:
+    """Flax keeps private, leafless state in every object, under names that change with Flax."""
+    own = {s: c for s, c in node.children.items() if s.startswith("._") and not c.leaves()}
+
+    def make(children: list[Any]) -> Any:
+        given = iter(children)
+        parts = [own[step].rebuild(()) if step in own else next(given) for step in node.children]
+        return node.layout.unflatten(parts)
+
+    return [step for step in node.children if step not in own], make

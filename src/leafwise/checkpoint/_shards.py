@@ -1,0 +1,111 @@
+"""JAX arrays in an Orbax folder, each process writing and reading its own shards."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.checkpoint._dtypes import SAFETENSORS, DType, parse_dtype
+from leafwise.checkpoint._file import data_of
+from leafwise.checkpoint._outline import Array
+from leafwise.checkpoint._processes import together
+from leafwise.checkpoint._sum64 import MODULUS, sum64
+from leafwise.errors import _require
+
+_CHUNK_BYTES = 16 << 20
+"""Orbax reads whole chunks, and by default a chunk is a whole shard."""
+
+
+def orbax() -> Any:
+    """The library, or an error that names the extra."""
+    return _require("orbax.checkpoint", "sharded")
+
+
+def _checkpointer() -> Any:
+    handler = orbax().PyTreeCheckpointHandler(
+        use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=1
+    )
+    return closing(orbax().Checkpointer(handler))
+
+
+def _stored_dtype(array: Array) -> DType:
+    """TensorStore lacks some of the types of one byte or less."""
+    return parse_dtype(array.dtype if array.dtype in (*SAFETENSORS, "complex128") else "uint8")
+
+
+def _viewed(data: Any, dtype: DType) -> Any:
+    if data.dtype == dtype:
+        return data
+    if isinstance(data, np.ndarray):
+        return data.view(dtype)
+    pieces = data.addressable_shards
+    views = [jax.device_put(np.asarray(piece.data).view(dtype), piece.device) for piece in pieces]
+    return jax.make_array_from_single_device_arrays(data.shape, data.sharding, views, dtype=dtype)
+
+
+def _local_sum(data: Any) -> int:
+    if isinstance(data, np.ndarray):
+        return sum64(data, [0] * data.ndim, data.shape)
+    return sum(
+        sum64(np.asarray(shard.data), [part.start or 0 for part in shard.index], data.shape)
+        for shard in data.addressable_shards
+        if shard.replica_id == 0
+    )
+
+
+def _checksums(arrays: Sequence[Any]) -> list[str]:
+    """Of whole arrays, adding up the parts of those that span processes."""
+    sums = together(lambda: [_local_sum(data) for data in arrays])
+    totals = (
+        parts[jax.process_index()] if getattr(data, "is_fully_addressable", True) else sum(parts)
+        for data, parts in zip(arrays, zip(*sums, strict=True), strict=True)
+    )
+    return [f"{total % MODULUS:016x}" for total in totals]
+
+
+def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
+    """Write arrays that are in memory, and fill in their checksums."""
+    items = {array.orbax: _viewed(data_of(array), _stored_dtype(array)) for array in arrays}
+    for array, checksum in zip(arrays, _checksums(list(items.values())), strict=True):
+        array.checksum = checksum
+    options = dict.fromkeys(items, orbax().SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    with _checkpointer() as checkpointer:
+        try:
+            checkpointer.save(folder, args=orbax().args.PyTreeSave(items, save_args=options))
+        except ValueError as error:  # how TensorStore reports a failed write
+            raise OSError(str(error).partition(" [")[0]) from error
+
+
+def read_shards(
+    folder: Path, shardings: Mapping[Array, Any]
+) -> tuple[dict[Array, Any], list[Array]]:
+    """The data of these arrays, and the ones among them that fail their checksums.
+
+    An array whose sharding is None is read whole, into NumPy.
+    """
+    options = {
+        array.orbax: orbax().RestoreArgs(restore_type=np.ndarray)
+        if sharding is None
+        else orbax().ArrayRestoreArgs(sharding=sharding)
+        for array, sharding in shardings.items()
+    }
+    request = orbax().args.PyTreeRestore(
+        dict.fromkeys(options, 0), restore_args=options, partial_restore=True
+    )
+    with _checkpointer() as checkpointer:
+        items = checkpointer.restore(folder, args=request)
+    stored = [items[array.orbax] for array in shardings]
+    found, bad = {}, []
+    for array, data, checksum in zip(shardings, stored, _checksums(stored), strict=True):
+        if (data.shape, data.dtype, checksum) == (
+            array.shape,
+            _stored_dtype(array),
+            array.checksum,
+        ):
+            found[array] = _viewed(data, parse_dtype(array.dtype))
+        else:
+            bad.append(array)
+    return found, bad

@@ -1,0 +1,117 @@
+"""Units as text, quantities from their parts, and conversion on loading."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.checkpoint._names import LeafwiseMissingError
+from leafwise.errors import LeafwiseValueError, _require
+from leafwise.tree._walk import quoted
+from leafwise.tree._wrappers import conversion_factor
+
+Spellings = tuple[str, ...]
+"""Ways to write one unit, best first."""
+
+_QUANTITIES = ("Quantity", "BareQuantity", "Angle")
+_MAX_LENGTH = 500
+# Astropy's parser works out powers exactly, and would never finish 10**9999999999.
+_HUGE_INTEGER = re.compile(r"(?<![\d.])\d{5,}(?![\d.])")
+
+
+def is_unit(value: object) -> bool:
+    """Whether this is an Astropy unit, as unxt's are."""
+    units = sys.modules.get("astropy.units")
+    return units is not None and isinstance(value, (units.UnitBase, units.FunctionUnitBase))
+
+
+def spell(unit: Any) -> Spellings:
+    """A unit's text, followed by its value in base units if Astropy does not know it by default."""
+    text = _text(unit)
+    with suppress(LeafwiseMissingError):
+        parse_unit((text,))
+        return (text,)
+    return text, _text(unit.decompose())
+
+
+def _text(unit: Any) -> str:
+    if getattr(unit, "scale", 1) == 1:
+        return str(unit)
+    # Astropy prints six digits of a scale.
+    return f"{float(unit.scale)!r} {type(unit)(1, unit.bases, unit.powers)}".strip()
+
+
+def check_spellings(texts: Any) -> Spellings:
+    """The spellings in a manifest."""
+    if type(texts) is not list or not 1 <= len(texts) <= 2:
+        raise ValueError("a unit needs one or two spellings")
+    if any(len(text) > _MAX_LENGTH or _HUGE_INTEGER.search(text) for text in texts):
+        raise ValueError("a unit is too long")
+    return tuple(texts)
+
+
+@lru_cache(maxsize=256)
+def parse_unit(texts: Spellings) -> Any:
+    """The unit of the first spelling that Astropy knows."""
+    units = _require("astropy.units", "units")
+    for text in texts:
+        with suppress(ValueError, TypeError, ArithmeticError):
+            return units.Unit(text)
+    raise LeafwiseMissingError(
+        f"is in {texts[0]!r}, a unit that Astropy does not know. "
+        "Enable it with astropy.units.add_enabled_units."
+    )
+
+
+def quantity_name(quantity: Any) -> str:
+    """The name of a quantity's class, without its dimension."""
+    return type(quantity).__name__.partition("[")[0]
+
+
+@lru_cache(maxsize=256)
+def quantity_maker(name: str, unit: Spellings) -> Callable[[list[Any]], Any]:
+    """A function that wraps one value as it is; unxt's constructors would convert it."""
+    if name not in _QUANTITIES:
+        raise LeafwiseMissingError(f"is a quantity of the class {name!r}. Pass like=.")
+    classes = _require("unxt", "units").quantity
+    # From unxt 2 on, Quantity is what BareQuantity was.
+    cls = getattr(classes, name if name in classes.__all__ else "Quantity")
+    parsed = parse_unit(unit)
+    try:
+        return partial(jax.tree.unflatten, jax.tree.structure(cls(0.0, parsed)))
+    except (ValueError, TypeError) as error:
+        raise LeafwiseMissingError(f"is a {name} in {unit[0]!r}, which unxt refuses.") from error
+
+
+def factor_between(stored: Spellings | None, wanted: Spellings | None) -> float | None:
+    """What to multiply by to go from one unit to the other, or None if nothing will do."""
+    if stored == wanted:
+        return 1.0
+    try:
+        source, target = (None if unit is None else parse_unit(unit) for unit in (stored, wanted))
+        # Magnitudes and other logarithmic units have no scale: they convert, but not by a factor.
+        linear = all(unit is None or hasattr(unit, "scale") for unit in (source, target))
+        return conversion_factor(source, target, "") if linear else None
+    except LeafwiseValueError:
+        return None
+
+
+def convert(value: Any, factor: float, path: str) -> Any:
+    """`value * factor` in the type of `value`, unless that type cannot hold it."""
+    xp: Any = jnp if isinstance(value, jax.Array) else np
+    with np.errstate(all="ignore"):
+        result = value * factor
+        if isinstance(value, np.ndarray):
+            result = np.asarray(result, value.dtype)
+    if xp.any((xp.isfinite(result) != xp.isfinite(value)) | ((result == 0) != (value == 0))):
+        raise LeafwiseValueError(
+            f"Converting {quoted(path)} to the unit in `like` multiplies it by {factor:g}, which "
+            f"is out of the range of {xp.result_type(value)}.\nUse the stored unit in `like`."
+        )
+    return result
