@@ -9,7 +9,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = ".leafwise-saving-"
@@ -35,13 +35,16 @@ def scratch_in(folder: Path) -> Iterator[Path]:
     """A new, hidden folder, removed on exit or, if this process is killed, by a later one."""
     _make_folder(folder)
     _sweep(folder)
-    scratch = folder / f"{_PREFIX}{_host()}-{secrets.token_hex(8)}"
-    scratch.mkdir()
-    try:
-        with _locked(scratch, wait=True):
-            yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with ExitStack() as stack:
+        while True:  # another process's sweep may take the folder before it is locked
+            scratch = folder / f"{_PREFIX}{_host()}-{secrets.token_hex(8)}"
+            scratch.mkdir()
+            with suppress(FileNotFoundError):
+                stack.enter_context(_locked(scratch, wait=True))
+            if scratch.exists():
+                break
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield scratch
 
 
 def _make_folder(folder: Path) -> None:
@@ -74,8 +77,7 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
 def _sweep(folder: Path) -> None:
     for scratch in scratch_folders(folder):
         with suppress(OSError), _locked(scratch, wait=False) as unowned:
-            # Locks may not reach across hosts, and an empty folder may be about to be locked.
-            killed = unowned and _host() in scratch.name and any(scratch.iterdir())
+            killed = unowned and _host() in scratch.name  # locks may not reach across hosts
             if killed or time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER:
                 shutil.rmtree(scratch)
 

@@ -13,8 +13,6 @@ from leafwise.checkpoint._reading import Checkpoint, listing
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree._walk import quoted
 
-_WEAK = {"i": int, "f": float, "c": complex}
-
 
 class Place(NamedTuple):
     """Where an array is to go: into NumPy, or into JAX on a device or sharding (None: default)."""
@@ -106,8 +104,8 @@ def _restore_type(array: Array, value: Any) -> Any:
                 f"{quoted(array.path)} holds keys of the generator {array.key!r}, which this JAX "
                 "cannot rebuild.\nLoad it with the version of JAX that saved it."
             ) from error
-    if array.weak and array.dtype.endswith(("32", "64", "128")) and value.dtype.kind in _WEAK:
-        # Converting to a Python type is the public way to a weak type; x64 decides its width.
-        with jax.enable_x64(array.dtype in ("int64", "float64", "complex128")):
-            return jax.lax.convert_element_type(value, _WEAK[value.dtype.kind])
+    if array.weak:
+        # A weak type decides later promotions, and only the primitive can set one on an array.
+        convert = jax.lax.convert_element_type_p.bind
+        return convert(value, new_dtype=value.dtype, weak_type=True, sharding=None)
     return value

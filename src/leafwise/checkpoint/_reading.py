@@ -40,7 +40,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, file: Path, reader: FileReader) -> None:
         self.path, self.manifest = path, reader.manifest
-        self._folder, self._reader = file.parent, reader
+        self._folder, self._reader = file.parent.absolute(), reader
 
     def read(self, shardings: Mapping[Array, Any]) -> dict[Array, Any]:
         """The data of these arrays: in NumPy, or already in a given sharding if it is in shards."""
