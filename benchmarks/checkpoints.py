@@ -6,6 +6,7 @@ Files go to the temporary folder (TMPDIR), which should be on a disk, and are re
 cache. Each peer runs with its defaults, and loads into a template.
 """
 
+import gc
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,7 @@ def speed(name, tree, folder, *, rounds, at_least, equinox_at_least=None):
 
 def peak_growth(function):
     """The most resident memory that a call adds, in bytes, and what it returns."""
+    gc.collect()  # or memory that is freed meanwhile would hide the growth
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
 

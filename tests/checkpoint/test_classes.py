@@ -161,6 +161,14 @@ def test_an_outer_migration_sees_inner_objects_already_migrated(define, path):
     assert [each.width.ustrip("nm") for each in lw.load(path).lines] == [2.0, 6.0]
 
 
+def test_a_migration_can_replace_an_inner_class_by_its_namesake(define, path):
+    legacy = lw.model(dataclasses.make_dataclass("Line", ["fwhm"], frozen=True), name="legacy.Line")
+    lw.save(path, define("Spectrum", "line")(legacy(4.0)))
+    line, spectrum = define("Line", "width", version=5), define("Spectrum", "lines", version=2)
+    lw.migration(spectrum, from_version=1)(lambda f: {"lines": [line(f["line"].fwhm / 2)]})
+    assert_identical(lw.load(path, spectrum([line(0.0)])), spectrum([line(2.0)]))
+
+
 class Pair(NamedTuple):
     first: object
     second: object

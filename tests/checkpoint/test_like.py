@@ -65,7 +65,7 @@ def test_an_nnx_model_loads_with_its_random_state(tmp_path):
         layers = nnx.Linear(2, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)
         return nnx.Sequential(*layers, nnx.relu, nnx.Dropout(rate, rngs=rngs))
 
-    x = jnp.arange(6.0).reshape(3, 2)
+    x = jnp.arange(6, dtype="float32").reshape(3, 2)
     for like in (network(1), nnx.eval_shape(lambda: network(1))):
         model = network(0)
         model(x)

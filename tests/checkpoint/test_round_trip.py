@@ -225,6 +225,8 @@ def cycle():
         (lambda: jax.ShapeDtypeStruct((2,), "float32"), "no data"),
         (released, "released or donated"),
         (cycle, "cycle"),
+        (lambda: np.ones([1] * 33), "32 axes"),
+        (lambda: collections.OrderedDict({object(): 1, object(): 2}), "keys do not tell"),
         (lambda: 2**5000, "4096 bits"),
         (lambda: {"k" * 10_001: 1}, "10,000 characters"),
         (lambda: Box(1, functools.reduce(lambda x, _: (x,), range(33), 0)), "32 levels"),

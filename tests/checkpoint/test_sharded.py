@@ -87,6 +87,13 @@ def test_an_overwrite_removes_old_shards_and_nothing_else(folder):
     assert lw.load(folder) == {"only": 1}
 
 
+def test_a_folder_can_be_moved_and_does_not_say_where_it_was(folder, tmp_path):
+    moved = folder.rename(tmp_path / "moved")
+    assert lw.load(moved)["w"].tolist() == MATRIX.tolist()
+    contents = b"".join(item.read_bytes() for item in moved.rglob("*") if item.is_file())
+    assert bytes(tmp_path) not in contents
+
+
 def test_a_partial_load_reads_only_what_it_needs(tmp_path):
     lw.save(tmp_path / "a", {"a": jnp.ones(2), "b": jnp.arange(2.0)}, sharded=True)
     with pytest.warns(lw.LeafwiseWarning, match="'a'"):

@@ -82,8 +82,8 @@ def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any
             "partial=True fills in a tree, but none was given.\nPass it as like=."
         )
     wanted = None if like is None else outline(like)
-    classes = Classes(wanted)
     with open_checkpoint(_as_path(path)) as checkpoint:
+        classes = Classes(checkpoint.manifest.tree, wanted)
         stored = _up_to_date(checkpoint, classes, wanted, device)
         if wanted is None:
             return _load_alone(checkpoint, stored, classes, device)

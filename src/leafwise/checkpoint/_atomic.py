@@ -1,5 +1,6 @@
 """Write beside the target, sync, and rename: the target is always wholly old or wholly new."""
 
+import errno
 import functools
 import os
 import secrets
@@ -89,13 +90,17 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 
 
 def publish(file: Path, target: Path) -> None:
     """Move a finished file into place, with the permissions of the one it replaces."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, PermissionError):  # no file yet, or no modes, as on FAT
         shutil.copymode(target, file)
     file.replace(target)
     sync(target.parent)

@@ -24,19 +24,28 @@ from leafwise.tree._table import printable
 
 
 class Classes:
-    """Finds the class for a stored name: among those of `like` first, then among all."""
+    """Finds the class for a stored name: in `like` first, then among all that are registered."""
 
-    def __init__(self, like: Entry | None) -> None:
-        branches = [e for _, e in entries(like) if isinstance(e, Branch)] if like else []
-        self._found = {branch.name: branch.info for branch in branches if branch.info}
-        self._preferred = list(self._found.values())
+    def __init__(self, stored: Entry, like: Entry | None) -> None:
+        in_like = {} if like is None else dict(entries(like))
+        infos = {p: e.info for p, e in in_like.items() if isinstance(e, Branch) and e.info}
+        self._in_like = {info.name: info for info in infos.values()}
+        self._found = dict(self._in_like)
+        for path, entry in entries(stored) if infos else ():
+            if isinstance(entry, Branch) and path in infos and is_named(infos[path], entry.name):
+                self._found.setdefault(entry.name, infos[path])
         self._changes: dict[Any, list[str]] = {}
 
     def find(self, name: str) -> ClassInfo:
         """The class that a checkpoint calls `name`."""
         if name not in self._found:
-            alike = [info for info in self._preferred if is_named(info, name)]
-            self._found[name] = alike[0] if len(alike) == 1 else _registered(name)
+            try:
+                self._found[name] = _registered(name)
+            except LeafwiseMissingError:
+                alike = [info for info in self._in_like.values() if is_named(info, name)]
+                if len(alike) != 1:
+                    raise
+                self._found[name] = alike[0]
         return self._found[name]
 
     def changes(self, info: ClassInfo, branch: Branch) -> list[str]:

@@ -75,7 +75,8 @@ def write_file(file: Path, manifest: str, tensors: dict[str, Host]) -> None:
         safetensors.numpy.save_file(tensors, file, metadata={_KEY: manifest})
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
-    file.chmod(mode)
+    if file.stat().st_mode != mode:
+        file.chmod(mode)
     sync(file)
 
 

@@ -23,7 +23,9 @@ MAX_PATH = 10_000
 MAX_AXES = 32
 
 SHARDS = re.compile(r"shards-[0-9a-f]{16}")
+_NUMBER, _CRC32, _SUM64 = map(re.compile, ("[0-9]{1,9}", "[0-9a-f]{8}", "[0-9a-f]{16}"))
 _ARRAYS = ("jax", "numpy", "numpy_scalar")
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _SEAL = '{{"crc32":"{:08x}",'
 _SEAL_LENGTH = len(_SEAL.format(0))
 
@@ -44,7 +46,7 @@ class Manifest:
 
 def dumps(manifest: Manifest) -> str:
     """The text of a manifest, which begins with the checksum of the rest."""
-    body = {"format": FORMAT, "metadata": manifest.metadata, "tree": _dump(manifest.tree, "")}
+    body = {"format": FORMAT, "metadata": manifest.metadata, "tree": _dump(manifest.tree)}
     if manifest.shards:
         body["shards"] = manifest.shards
     rest = json.dumps(body, separators=(",", ":"), allow_nan=False)[1:]
@@ -54,21 +56,25 @@ def dumps(manifest: Manifest) -> str:
             f"and a checkpoint has room for {MAX_MANIFEST:,}.\n"
             "Hold long lists of numbers as arrays, and stack many small arrays into one."
         )
+    # The reader holds the limits, and no checkpoint is written that it would refuse.
+    reader = _Reader()
+    try:
+        reader.manifest(json.loads("{" + rest))
+    except _MALFORMED as error:
+        raise LeafwiseValueError(
+            f"{quoted(reader.path[:200])} is past what a checkpoint can store ({error}).\n"
+            "Hold it in a simpler form."
+        ) from error
     return _SEAL.format(zlib.crc32(rest.encode())) + rest
 
 
-def _dump(entry: Entry, path: str) -> dict[str, Any]:
-    if len(path) > MAX_PATH or (isinstance(entry, Array) and len(entry.shape) > MAX_AXES):
-        raise LeafwiseValueError(
-            f"{quoted(path[:80])} has a path of more than {MAX_PATH:,} characters, or more than "
-            f"{MAX_AXES} axes.\nShorten its keys, or reshape it."
-        )
+def _dump(entry: Entry) -> dict[str, Any]:
     node: dict[str, Any]
     optional: dict[str, Any]
     if isinstance(entry, Branch):
         node, children = {"type": entry.kind}, {}
         for step, child in entry.children.items():
-            children[step] = _dump(child, join(path, step))
+            children[step] = _dump(child)
         optional = {
             "class": entry.name,
             "version": entry.version,
@@ -105,10 +111,10 @@ def loads(text: str, file: Path) -> Manifest:
             return reader.manifest(body)
     except RecursionError:
         raise damaged(file, "its manifest is nested too deeply") from None
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except _MALFORMED as error:
         found = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-        where = quoted(reader.path[:200])
-        raise damaged(file, f"its manifest is malformed at {where} ({found[:200]})") from error
+        where = f" at {quoted(reader.path[:200])}" if reader.path else ""
+        raise damaged(file, f"its manifest is malformed{where} ({found[:200]})") from error
     raise LeafwiseValueError(
         f"{named(file)} has checkpoint format {version}, and this leafwise reads formats up to "
         f"{FORMAT}.\nUpgrade it with: pip install --upgrade leafwise"
@@ -121,8 +127,8 @@ def _version(number: Any) -> int:
     return int(number)
 
 
-def _matching(pattern: str | re.Pattern[str], text: Any) -> str:
-    if not re.fullmatch(pattern, expect(text, str)):
+def _matching(pattern: re.Pattern[str], text: Any) -> str:
+    if not pattern.fullmatch(expect(text, str)):
         raise ValueError(f"{text[:40]!r} is not a valid name or checksum")
     return str(text)
 
@@ -141,9 +147,10 @@ class _Reader:
         self._array_paths: set[str] = set()
 
     def manifest(self, body: dict[str, Any]) -> Manifest:
-        expect(symbolic(body["metadata"]), dict)
         self._has_shards = "shards" in body
         shards = _matching(SHARDS, body["shards"]) if self._has_shards else ""
+        self.path = "metadata"
+        expect(symbolic(body["metadata"]), dict)
         return Manifest(self._entry(body["tree"], "", 0), body["metadata"], shards)
 
     def _entry(self, node: Any, path: str, depth: int) -> Entry:
@@ -168,17 +175,17 @@ class _Reader:
         array = Array(node["type"], expect(node["dtype"], str), shape, self.path)
         itemsize = parse_dtype(array.dtype).itemsize
         if len(shape) > MAX_AXES or min(shape, default=0) < 0:
-            raise ValueError("its shape is impossible")
+            raise ValueError(f"a shape has at most {MAX_AXES} axes, and none is negative")
         if math.prod(filter(None, shape)) * itemsize >= 2**63:
             raise ValueError("its shape is too large")
         array.key = expect(node.get("key", ""), str)
         array.weak = expect(node.get("weak", False), bool)
         array.big_endian = expect(node.get("big_endian", False), bool)
         if "orbax" in node:
-            array.orbax = _matching("[0-9]{1,9}", node["orbax"])
-            array.checksum = _matching("[0-9a-f]{16}", node["sum64"])
+            array.orbax = _matching(_NUMBER, node["orbax"])
+            array.checksum = _matching(_SUM64, node["sum64"])
         else:
-            array.checksum = _matching("[0-9a-f]{8}", node["crc32"])
+            array.checksum = _matching(_CRC32, node["crc32"])
         if array.kind == "jax":
             sound = is_number(array.dtype) and not array.big_endian
             sound &= not array.key or (array.dtype == "uint32" and bool(shape) and not array.weak)
@@ -198,8 +205,8 @@ def _branch(node: dict[str, Any], steps: list[str]) -> Branch:
     branch = Branch(kind, {}, {name: Value(_code(code)) for name, code in static.items()})
     branch.keys = expect(node.get("keys", []), list)
     if kind in ("model", "foreign"):
-        branch.name = _matching("(?s).+", node["class"])
-        sound = True
+        branch.name = expect(node["class"], str)
+        sound = bool(branch.name)
     else:
         cls = CONTAINERS[kind]
         sound = list(static) == (["default_factory"] if kind == "default_dict" else [])
@@ -210,8 +217,8 @@ def _branch(node: dict[str, Any], steps: list[str]) -> Branch:
     if kind == "model":
         branch.version = _version(node["version"])
         branch.undeclared = [expect(n, str) for n in expect(node.get("undeclared", []), list)]
-        sound = steps == [key_step(expect(name, str)) for name in branch.keys]
+        sound &= steps == [key_step(expect(name, str)) for name in branch.keys]
         sound &= static.keys().isdisjoint(branch.keys)
     if not sound:
-        raise ValueError("its keys do not fit its children")
+        raise ValueError("its keys do not tell its children apart")
     return branch

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from leafwise.checkpoint._dtypes import is_number, parse_dtype
+from leafwise.checkpoint._dtypes import Host, is_number, parse_dtype
 from leafwise.checkpoint._outline import ABSENT, Array, Entry
-from leafwise.checkpoint._reading import Checkpoint, listing
+from leafwise.checkpoint._reading import Checkpoint, batches, listing
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree._walk import quoted
 
@@ -43,18 +43,21 @@ def place_for(stored: Array, wanted: Entry | None, device: Any) -> Place:
 def load_arrays(checkpoint: Checkpoint, places: Mapping[Array, Place]) -> None:
     """Give each array its value, in its place. Those that a migration has made are only moved."""
     _check_places(places)
-    unread = {a: _spread(place) for a, place in places.items() if a.value is ABSENT}
-    data = checkpoint.read(unread)
-    for array, place in places.items():
-        if array not in unread:
-            array.value = _moved(array.value, place)
-        elif place.in_jax:
-            array.value = _restore_type(array, _moved(data.pop(array), place))
-        else:
-            host = data.pop(array)
-            if array.big_endian:
-                host = host.astype(host.dtype.newbyteorder(">"))
-            array.value = host[()] if array.kind == "numpy_scalar" else host
+    unread = [array for array in places if array.value is ABSENT]
+    made = {array: array.value for array in places if array.value is not ABSENT}
+    for array, value in _moved(made, places).items():
+        array.value = value
+    # In batches, so that the host's copy of one is freed before the next is read.
+    for batch in batches((array, array.nbytes) for array in unread):
+        shardings = {array: _spread(places[array]) for array in batch}
+        for array, value in _moved(checkpoint.read(shardings), places).items():
+            array.value = (_as_jax if places[array].in_jax else _as_numpy)(array, value)
+
+
+def _as_numpy(array: Array, host: Host) -> Any:
+    if array.big_endian:
+        host = host.byteswap(inplace=True).view(host.dtype.newbyteorder(">"))
+    return host[()] if array.kind == "numpy_scalar" else host
 
 
 def _spread(place: Place) -> Any:
@@ -87,15 +90,24 @@ def _check_places(places: Mapping[Array, Place]) -> None:
                 ) from error
 
 
-def _moved(data: Any, place: Place) -> Any:
-    if not place.in_jax:
-        return np.array(data) if isinstance(data, jax.Array) else data
-    if isinstance(data, jax.Array) or _spread(place) is None:
-        return jax.device_put(data, place.where)
-    return jax.make_array_from_callback(data.shape, place.where, data.__getitem__, data.dtype)
+def _moved(data: dict[Array, Any], places: Mapping[Array, Place]) -> dict[Array, Any]:
+    moved, whole = {}, {}
+    for array, value in data.items():
+        place = places[array]
+        if not place.in_jax:
+            moved[array] = np.array(value) if isinstance(value, jax.Array) else value
+        elif _spread(place) is None or isinstance(value, jax.Array):
+            whole[array] = value
+        else:
+            piece = np.asarray(value).__getitem__
+            moved[array] = jax.make_array_from_callback(
+                value.shape, place.where, piece, value.dtype
+            )
+    put = jax.device_put(list(whole.values()), [places[array].where for array in whole])
+    return moved | dict(zip(whole, put, strict=True))
 
 
-def _restore_type(array: Array, value: Any) -> Any:
+def _as_jax(array: Array, value: Any) -> Any:
     if array.key:
         try:
             return jax.random.wrap_key_data(value, impl=array.key)

@@ -15,7 +15,7 @@ from leafwise.checkpoint._processes import together
 from leafwise.checkpoint._sum64 import MODULUS, sum64
 from leafwise.errors import _require
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 64 << 20
 """Orbax reads whole chunks, and by default a chunk is a whole shard."""
 
 
@@ -25,9 +25,7 @@ def orbax() -> Any:
 
 
 def _checkpointer() -> Any:
-    handler = orbax().PyTreeCheckpointHandler(
-        use_compression=False, save_concurrent_gb=1, restore_concurrent_gb=1
-    )
+    handler = orbax().PyTreeCheckpointHandler(use_compression=False)
     return closing(orbax().Checkpointer(handler))
 
 
@@ -77,6 +75,9 @@ def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
             checkpointer.save(folder, args=orbax().args.PyTreeSave(items, save_args=options))
         except ValueError as error:  # how TensorStore reports a failed write
             raise OSError(str(error).partition(" [")[0]) from error
+    # Orbax needs only that this exists, and writes the user's absolute path in it.
+    if jax.process_index() == 0:
+        (folder / "commit_success.txt").write_bytes(b"")
 
 
 def read_shards(

@@ -250,6 +250,8 @@ def expect(value: Any, *kinds: type) -> Any:
 def _decode(code: Any, depth: int, other: Callable[[str, Any, int], Any]) -> Any:
     if depth > MAX_VALUE_DEPTH:
         raise ValueError(f"a value is nested past {MAX_VALUE_DEPTH} levels")
+    if type(code) is int and code.bit_length() > MAX_INT_BITS:
+        raise ValueError(f"an integer has more than {MAX_INT_BITS} bits")
     if type(code) is not dict:
         return expect(code, str, int, float, bool, type(None))
     [(tag, body)] = code.items()

@@ -1,9 +1,11 @@
 """Save a tree as a file, or as a folder of shards."""
 
 import itertools
+import json
 import shutil
 import zlib
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -100,9 +102,9 @@ class _FolderSave:
         for number, array in enumerate(self.in_shards):
             array.orbax, array.checksum = str(number), "0" * 16
         self.tensors = tensors_of([array for array in arrays if not array.orbax])
+        draft = json.loads(dumps(replace(self.manifest, shards="shards-" + "0" * 16)))
         # Metadata may well differ, if it holds the time; that of process 0 is kept.
-        dumps(Manifest(self.manifest.tree, self.manifest.metadata, "shards-" + "0" * 16))
-        return zlib.crc32(dumps(Manifest(self.manifest.tree, None)).encode())
+        return zlib.crc32(json.dumps(draft["tree"]).encode())
 
     def check_agreement(self, digests: list[int]) -> None:
         """Refuse if some process holds a value that would be lost."""
@@ -133,7 +135,7 @@ class _FolderSave:
         """Make the new checkpoint the one at the path, and only then remove the old shards."""
         if jax.process_index():
             return
-        text = dumps(Manifest(self.manifest.tree, self.manifest.metadata, shards))
+        text = dumps(replace(self.manifest, shards=shards))
         for item in scratch.rglob("*"):
             sync(item)
         write_file(scratch / INDEX, text, self.tensors)
