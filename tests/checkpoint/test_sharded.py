@@ -63,7 +63,7 @@ def test_a_flipped_byte_in_a_shard_is_named_by_path(tmp_path, spread):
 def test_a_flip_in_any_file_of_a_folder_is_refused_or_harmless(folder):
     expected, refused = lw.load(folder), 0
     for file in [item for item in folder.rglob("*") if item.is_file()]:
-        for position in range(3, file.stat().st_size, file.stat().st_size // 3):
+        for position in range(3, file.stat().st_size, 1 + file.stat().st_size // 3):
             flip(file, position)
             try:
                 assert_identical(lw.load(folder), expected)
