@@ -1,17 +1,28 @@
 """Loop-free flatten and unflatten for one arrangement of attributes."""
 
+import inspect
 import keyword
 import linecache
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey
 
 from leafwise.tree._statics import PLAIN_TYPES, check_static, fingerprint
 
 Flattened = tuple[tuple[Any, ...], tuple[Any, ...]]
+
+
+class StaticRule(NamedTuple):
+    """Which attributes are static: those with one of these names, or a value of these types."""
+
+    names: frozenset[str]
+    types: tuple[type, ...] = ()
+
+    def holds(self, name: str, value: Any) -> bool:
+        return name in self.names or isinstance(value, self.types)
 
 
 class Layout:
@@ -21,14 +32,14 @@ class Layout:
     compares and hashes without calling back into Python.
     """
 
-    __slots__ = ("keys", "static", "traced")
+    __slots__ = ("keys", "rule", "static", "traced")
 
-    def __init__(self, traced: tuple[str, ...], static: tuple[str, ...]) -> None:
-        self.traced, self.static = traced, static
+    def __init__(self, traced: tuple[str, ...], static: tuple[str, ...], rule: StaticRule) -> None:
+        self.traced, self.static, self.rule = traced, static, rule
         self.keys = tuple(map(GetAttrKey, traced))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return layout_of, (self.traced, self.static)
+        return layout_of, (self.traced, self.static, self.rule)
 
     def __repr__(self) -> str:
         return f"traced={self.traced}, static={self.static}"
@@ -37,11 +48,10 @@ class Layout:
 _LAYOUTS: dict[Hashable, Layout] = {}
 
 
-def layout_of(traced: tuple[str, ...], static: tuple[str, ...]) -> Layout:
-    """The one layout with these names."""
-    return _LAYOUTS.get((traced, static)) or _LAYOUTS.setdefault(
-        (traced, static), Layout(traced, static)
-    )
+def layout_of(traced: tuple[str, ...], static: tuple[str, ...], rule: StaticRule) -> Layout:
+    """The one layout with these names, chosen by this rule."""
+    key = traced, static, rule
+    return _LAYOUTS.get(key) or _LAYOUTS.setdefault(key, Layout(*key))
 
 
 def make_flatten(cls: type, layout: Layout, validate: bool) -> Callable[[Any], Flattened]:
@@ -55,11 +65,11 @@ def make_flatten(cls: type, layout: Layout, validate: bool) -> Callable[[Any], F
     lines = []
     for i, name in enumerate(layout.static):
         lines += [
-            f"s{i} = {_read(name)}",
+            f"s{i} = {_read(cls, name)}",
             f"f{i} = type(s{i})",
             f"if f{i} not in PLAIN: f{i} = identify(s{i}, {name!r})",
         ]
-    children = "".join(f"{_read(name)}, " for name in layout.traced)
+    children = "".join(f"{_read(cls, name)}, " for name in layout.traced)
     aux = "".join(f"{kind}{i}, " for kind in "sf" for i in range(len(layout.static)))
     lines.append(f"return ({children}), (layout, {aux})")
     scope = {"PLAIN": PLAIN_TYPES, "identify": identify, "layout": layout}
@@ -96,7 +106,11 @@ def slots_of(cls: type) -> tuple[str, ...]:
     )
 
 
-def _read(name: str) -> str:
+def _read(cls: type, name: str) -> str:
+    if name not in slots_of(cls) and inspect.isdatadescriptor(
+        inspect.getattr_static(cls, name, None)
+    ):
+        return f"obj.__dict__[{name!r}]"  # what a property stores, not what it makes of that
     plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return f"obj.{name}" if plain else f"getattr(obj, {name!r})"
 

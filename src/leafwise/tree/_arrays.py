@@ -18,13 +18,33 @@ PYTHON_NUMBERS = (bool, int, float, complex)
 def is_array(value: Any) -> bool:
     """Whether this is a JAX array, a tracer, or a NumPy array or scalar of numbers."""
     if isinstance(value, NUMPY_TYPES):
-        return value.dtype.kind in "biufc" or bool(jnp.issubdtype(value.dtype, jnp.number))
+        kind = value.dtype.kind  # "V" covers bfloat16 and its relatives
+        return kind in "biufc" or (kind == "V" and bool(jnp.issubdtype(value.dtype, jnp.number)))
     return isinstance(value, jax.Array)
 
 
 def is_numeric(value: Any) -> bool:
     """Whether this is an array or a Python number."""
     return is_array(value) or isinstance(value, PYTHON_NUMBERS)
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether this is a JAX array with buffers of its own, not a tracer."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+def is_released(value: Any) -> bool:
+    """Whether this is a JAX array that has been released or donated."""
+    return is_concrete(value) and value.is_deleted()
+
+
+def check_not_released(value: Any, path: str) -> None:
+    """Refuse an array whose data is gone."""
+    if is_released(value):
+        raise LeafwiseValueError(
+            f"{quoted(path)} has been released or donated, so its data is gone.\n"
+            "Use the result of the call it was donated to, or pass it to release as keep."
+        )
 
 
 def check_not_narrowed(value: Any, path: str) -> None:
@@ -78,11 +98,15 @@ def as_arrays(tree: T) -> T:
 
 
 def _as_array(value: Any, path: str) -> Any:
-    if isinstance(value, jax.Array):
-        return jax.lax.convert_element_type(value, value.dtype) if value.weak_type else value
+    """One leaf of `as_arrays`."""
     if not is_numeric(value):
         return value
-    check_not_narrowed(value, path)
+    check_not_released(value, path)
+    if not isinstance(value, jax.core.Tracer):
+        check_not_narrowed(value, path)
+    if isinstance(value, jax.Array):
+        is_weak = jax.typeof(value).weak_type
+        return jax.lax.convert_element_type(value, value.dtype) if is_weak else value
     array = plain_numpy(value)
     return jnp.array(array, dtype=jax.dtypes.canonicalize_dtype(array.dtype))
 
@@ -96,6 +120,7 @@ def sum_leaves(tree: Any) -> jax.Array:
                 f"{quoted(leaf.path)} is a {kind_name(leaf.value)}, which cannot be summed.\n"
                 "Leave it out of the tree, or make it static."
             )
+        check_not_released(leaf.value, leaf.path)
         on_device = isinstance(leaf.value, jax.Array)
         sums.append(jnp.sum(leaf.value if on_device else _as_array(leaf.value, leaf.path)))
     return sum(sums[1:], sums[0]) if sums else jnp.zeros(())

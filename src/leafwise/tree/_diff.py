@@ -8,12 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._arrays import is_numeric, is_random_key, plain_numpy
+from leafwise.tree._arrays import check_not_released, is_numeric, is_random_key, plain_numpy
 from leafwise.tree._statics import same_static
+from leafwise.tree._table import printable
 from leafwise.tree._walk import Node, join, key_step, walk
 
 _SHORT = reprlib.Repr()
 _SHORT.maxother = _SHORT.maxstring = 80
+short_repr = _SHORT.repr
+
+_ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,9 @@ class Difference:
     right: Any
 
     def __str__(self) -> str:
-        show = _SHORT.repr if self.kind in ("static", "value") else str
-        return f"{self.path or '(root)'}: {self.kind} {show(self.left)} -> {show(self.right)}"
+        show = short_repr if self.kind in ("static", "value") else str
+        change = f"{show(self.left)} -> {show(self.right)}"
+        return printable(f"{self.path or '(root)'}: {self.kind} {' '.join(change.splitlines())}")
 
 
 def diff(a: Any, b: Any) -> list[Difference]:
@@ -54,7 +59,7 @@ def compare(
     if left.is_leaf and right.is_leaf:
         yield from leaves(left, right)
         return
-    if left.is_leaf or right.is_leaf or type(left.value) is not type(right.value):
+    if left.is_leaf or right.is_leaf or left.kind is not right.kind:
         yield Difference(left.path, "structure", *_type_names(left, right))
         return
     own = list(_compare_level(left, right))
@@ -84,7 +89,7 @@ def _compare_level(left: Node, right: Node) -> Iterator[Difference]:
 
 
 def _type_name(node: Node) -> str:
-    return "array" if isinstance(node.value, jax.Array | np.ndarray) else type(node.value).__name__
+    return "array" if issubclass(node.kind, _ARRAY_TYPES) else node.kind.__name__
 
 
 def _type_names(left: Node, right: Node) -> tuple[str, str]:
@@ -103,6 +108,8 @@ def _dtype(value: Any) -> Any:
 
 def _compare_leaves(left: Node, right: Node) -> Iterator[Difference]:
     a, b = left.value, right.value
+    for value in (a, b):
+        check_not_released(value, left.path)
     if not (_has_layout(a) and _has_layout(b)):
         if _has_layout(a) or _has_layout(b) or not same_static(a, b):
             yield Difference(left.path, "value", a, b)

@@ -1,0 +1,154 @@
+"""What selects a plan, and how two calls differ in it."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from leafwise.plans._arguments import Label
+from leafwise.tree._arrays import NUMPY_TYPES, check_not_narrowed, is_array, plain_numpy
+from leafwise.tree._describe import device_name
+from leafwise.tree._diff import Difference, compare
+from leafwise.tree._settings import SETTING_NAMES, current_settings
+from leafwise.tree._statics import same_static
+from leafwise.tree._walk import Node
+
+Key = tuple[list[Any], Label, Any, list[Any] | None]
+"""Each leaf's type, the label, the tree structure, and each leaf's sharding (None under tracing).
+
+A plain tuple, compared but never hashed. JAX interns the types, so they compare by identity.
+"""
+
+TYPE_OF = operator.attrgetter("aval")
+SHARDING_OF = operator.attrgetter("sharding")
+
+
+class Inputs(NamedTuple):
+    """The leaves of a call as JAX takes them, and their key."""
+
+    leaves: list[Any]
+    key: Key
+    settings: tuple[Any, ...]
+    on_device: bool
+
+
+def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
+    """Flatten a call. Raises, without a path, if a leaf cannot be used."""
+    leaves, structure = jax.tree.flatten(traced)
+    settings = current_settings()
+    types, shardings, is_traced, on_device = [], [], False, True
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, NUMPY_TYPES) and is_array(leaf):
+            check_not_narrowed(leaf, "")
+            if type(leaf) is not np.ndarray or not leaf.dtype.isnative:
+                leaf = leaves[i] = plain_numpy(leaf)
+            kind, sharding = _as_jax_sees(leaf.shape, leaf.dtype, settings)
+            on_device = False
+        elif isinstance(leaf, jax.core.Tracer):
+            kind, sharding, is_traced, on_device = TYPE_OF(leaf), None, True, False
+        elif isinstance(leaf, jax.Array):
+            kind, sharding = TYPE_OF(leaf), SHARDING_OF(leaf)
+        else:
+            raise TypeError(f"{type(leaf).__name__} is not an array")
+        types.append(kind)
+        shardings.append(sharding)
+    key = types, label, structure, None if is_traced else shardings
+    return Inputs(leaves, key, settings, on_device)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_jax_sees(shape: tuple[int, ...], dtype: Any, settings: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The type and sharding that a NumPy array takes on, under the settings now in force."""
+    default = jax.default_device.value  # a device, the name of a backend, or None
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    kind = jax.core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype))
+    return kind, _sharding_on(device)
+
+
+_sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
+
+
+def keys_match(left: Key, right: Key) -> bool:
+    """Whether two calls share a plan. A tracer has no device, so it suits any."""
+    return left[:3] == right[:3] if left[3] is None or right[3] is None else left == right
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Outline(Node):
+    """A node that keeps no data alive. A leaf's value is its position among the call's leaves."""
+
+    was: type = object
+    had: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kind(self) -> type:
+        return self.was
+
+    def statics(self) -> dict[str, Any]:
+        return self.had
+
+
+def outline(roots: Sequence[Node], label: Label) -> Node:
+    """One tree of all of a call's arguments, static ones included, without their arrays."""
+    positions = itertools.count()
+
+    def copy(node: Node) -> Node:
+        position = next(positions) if node.is_leaf else None
+        children = {step: copy(child) for step, child in node.children.items()}
+        return _Outline(
+            position, node.path, children, node.layout, 0, None, node.kind, node.statics()
+        )
+
+    statics = dict(zip(label.static_paths, label.statics, strict=True))
+    return _Outline(None, "", {root.path: copy(root) for root in roots}, (), 0, had=statics)
+
+
+class Signature(NamedTuple):
+    """All that is needed to say how one call differs from another."""
+
+    key: Key
+    settings: tuple[Any, ...]
+    outline: Node
+
+
+def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
+    """Why `new` cannot use the plan of `old`, and how far apart two such signatures are.
+
+    One difference of structure can hide many leaves, so leaves without a partner count too.
+    """
+    unpaired = len(old.key[0]) + len(new.key[0])
+
+    def leaves(left: Node, right: Node) -> Iterator[Difference]:
+        nonlocal unpaired
+        unpaired -= 2
+        a, b = old.key[0][left.value], new.key[0][right.value]
+        kinds = [k for k in ("shape", "dtype", "weak_type") if getattr(a, k) != getattr(b, k)]
+        for kind in kinds:
+            yield Difference(left.path, kind, getattr(a, kind), getattr(b, kind))
+        here, there = old.key[3], new.key[3]
+        if here and there and here[left.value] != there[right.value]:
+            places = here[left.value], there[right.value]
+            names = tuple(map(device_name, places))
+            yield Difference(left.path, "device", *(names if len(set(names)) > 1 else places))
+        elif not kinds and a != b:
+            yield Difference(left.path, "device", a, b)
+
+    settings = zip(SETTING_NAMES, old.settings, new.settings, strict=True)
+    found = [Difference(name, "setting", a, b) for name, a, b in settings if a != b]
+    before, after = (s.outline.statics() | s.outline.children for s in (old, new))
+    for path in before | after:
+        if path not in before or path not in after:
+            sides = ("given" if path in side else "missing" for side in (before, after))
+            found.append(Difference(path, "structure", *sides))
+        elif path in old.outline.children:
+            found += compare(before[path], after[path], leaves)
+        elif not same_static(before[path], after[path]):
+            found.append(Difference(path, "static", before[path], after[path]))
+    # Another library's node may differ in data that it gives no name to.
+    found = found or [Difference("", "structure", old.key[2], new.key[2])]
+    return found, len(found) + unpaired
