@@ -113,7 +113,12 @@ def against_peers(label, case, rows, loop_target, vmap_target=None):
     ours, *times = race(lambda: case.leafwise(data), *(peer[2] for peer in peers), rounds=5)
     for (name, count, _, target), seconds in zip(peers, times, strict=True):
         ratio = (rows / ours) / (count / seconds)
-        report(f"{label}, against a {name}", rates(rows / ours, count / seconds), ratio, at_least=target)
+        report(
+            f"{label}, against a {name}",
+            rates(rows / ours, count / seconds),
+            ratio,
+            at_least=target,
+        )
 
 
 def rate_on_cores(count):

@@ -35,7 +35,9 @@ def lanczos(b, x):
 
 def enso(b, x):
     cycles = (12, b[1], b[2]), b[3:6], b[6:9]
-    return b[0] + sum(c * jnp.cos(2 * pi * x / p) + s * jnp.sin(2 * pi * x / p) for p, c, s in cycles)
+    return b[0] + sum(
+        c * jnp.cos(2 * pi * x / p) + s * jnp.sin(2 * pi * x / p) for p, c, s in cycles
+    )
 
 
 MODELS = {

@@ -32,7 +32,9 @@ TIED = lw.Parameterization(
 
 def assert_same_fit(row, single):
     errors = vector(single.errors)
-    assert np.all(np.abs(vector(row.values) - vector(single.values)) <= 1e-3 * np.nan_to_num(errors))
+    assert np.all(
+        np.abs(vector(row.values) - vector(single.values)) <= 1e-3 * np.nan_to_num(errors)
+    )
     np.testing.assert_allclose(vector(row.errors), errors, rtol=1e-3)
     assert (row.status, row.dof, row.at_bound) == (single.status, single.dof, single.at_bound)
 
@@ -75,7 +77,9 @@ def test_bad_rows_get_their_own_status_and_change_no_other():
     with pytest.warns(lw.LeafwiseWarning, match="2 ended NON_FINITE, the first in row 3") as caught:
         batch = fit_peak(ys, start=Peak(2.5, 0.3, widths, 0.4), **options)
     assert len(caught) == 1
-    assert batch.status[[3, 4, 6]].tolist() == [lw.Status.NON_FINITE] * 2 + [lw.Status.INVALID_START]
+    assert batch.status[[3, 4, 6]].tolist() == [lw.Status.NON_FINITE] * 2 + [
+        lw.Status.INVALID_START
+    ]
     assert np.isnan(vector(batch.errors)[[3, 4, 6]]).all()
     assert batch.values["width"][6] == 5
     assert batch.undetermined["centre"][5] or not batch.success[5]
@@ -138,7 +142,12 @@ def test_a_memory_map_is_read_in_pieces(tmp_path):
 
 @pytest.mark.parametrize(
     "params",
-    [None, {"**": lw.Exp()}, {"**": lw.Bounds(0.3, 3.3)}, lw.Parameterization(START, tied={"floor": "centre"})],
+    [
+        None,
+        {"**": lw.Exp()},
+        {"**": lw.Bounds(0.3, 3.3)},
+        lw.Parameterization(START, tied={"floor": "centre"}),
+    ],
     ids=["plain", "Exp", "bounded", "tied"],
 )
 def test_one_sigma_intervals_cover_the_truth(params):
@@ -152,7 +161,9 @@ def test_robust_intervals_cover_the_truth_despite_outliers(loss):
     rng, x = np.random.default_rng(0), np.linspace(-5, 5, 200)
     noise = rng.normal(0, 0.1, (2000, 200)) * np.where(rng.random((2000, 200)) < 0.05, 20, 1)
     args = x, np.asarray(curve(TRUTH, x)) + noise
-    batch = lw.fit(peak_residuals, START, args=args, in_axes=(None, None, 0), loss=loss, loss_scale=0.2)
+    batch = lw.fit(
+        peak_residuals, START, args=args, in_axes=(None, None, 0), loss=loss, loss_scale=0.2
+    )
     covered = np.abs(vector(batch.values) - TRUTH) < vector(batch.errors)
     np.testing.assert_allclose(covered.mean(axis=0), 0.6827, atol=0.04)
 
@@ -261,7 +272,9 @@ def test_two_processes_each_get_every_result():
     slopes = np.arange(12) + x @ np.sin(9 * x) / (x @ x)
     for output in run_two_processes(TWO_PROCESSES):
         found = json.loads(output.splitlines()[-1])
-        for values, expected in zip(found, (slopes, slopes[:11], slopes[:3], slopes[5]), strict=True):
+        for values, expected in zip(
+            found, (slopes, slopes[:11], slopes[:3], slopes[5]), strict=True
+        ):
             np.testing.assert_allclose(values, expected, rtol=1e-6)
 
 

@@ -59,7 +59,9 @@ def test_bounded_fits_agree_with_scipy(seed):
     result = lw.fit(residuals, start * scale, box, args=(mixing, y, scale))
     assert result.success
     np.testing.assert_allclose(result.values[""] / scale, values, atol=1e-6)
-    np.testing.assert_array_equal(result.at_bound[""], np.minimum(values - lower, upper - values) < 1e-8)
+    np.testing.assert_array_equal(
+        result.at_bound[""], np.minimum(values - lower, upper - values) < 1e-8
+    )
     assert result.cost <= 2 * found.cost * (1 + 1e-12)
 
 
@@ -120,7 +122,9 @@ def test_chained_ties_propagate_like_the_direct_definition():
     )
     assert result.names == ("height", "width")
     assert result.model.floor == pytest.approx(w**2 - 0.5)
-    np.testing.assert_allclose(vector(result.errors)[1:], np.array([w, 1, 2 * w]) * error, rtol=1e-6)
+    np.testing.assert_allclose(
+        vector(result.errors)[1:], np.array([w, 1, 2 * w]) * error, rtol=1e-6
+    )
 
 
 def test_fixed_entries_of_a_free_leaf_have_no_error():
@@ -161,7 +165,9 @@ def test_an_ill_conditioned_polynomial_keeps_its_digits():
 
 def test_a_start_that_blows_up_is_not_mistaken_for_converged():
     x = np.linspace(0, 10, 30)
-    result = lw.fit(lambda p: p[0] * jnp.exp(p[1] * x) + p[2] - 2 * np.exp(0.3 * x), np.array([1, 5.0, 0]))
+    result = lw.fit(
+        lambda p: p[0] * jnp.exp(p[1] * x) + p[2] - 2 * np.exp(0.3 * x), np.array([1, 5.0, 0])
+    )
     np.testing.assert_allclose(result.model, [2, 0.3, 0], atol=1e-7)
 
 
@@ -239,7 +245,9 @@ def test_a_model_that_has_collapsed_is_never_a_silent_success(start):
 
 
 def test_errors_can_be_skipped():
-    tied = lw.Parameterization(START, {"**": None, "floor": lw.Bounds(upper=0.45)}, tied={"centre": "floor"})
+    tied = lw.Parameterization(
+        START, {"**": None, "floor": lw.Bounds(upper=0.45)}, tied={"centre": "floor"}
+    )
     result = fit_peak(Y, tied, errors=False)
     assert (result.errors, result.covariance, result.correlation) == (None, None, None)
     assert vector(result.at_bound).tolist() == [False, True, False, True]

@@ -76,7 +76,9 @@ def test_a_table_of_columns_can_be_passed_whole():
     table = np.rec.fromarrays([X, Y], names="x,y")
     for held in (table, pd.DataFrame(table)):
         result = lw.fit(
-            lambda m, t: peak_residuals(m, np.asarray(t["x"]), np.asarray(t["y"])), START, args=(held,)
+            lambda m, t: peak_residuals(m, np.asarray(t["x"]), np.asarray(t["y"])),
+            START,
+            args=(held,),
         )
         assert result.cost == pytest.approx(fit_peak(Y).cost)
 
@@ -143,7 +145,9 @@ def test_work_on_fixed_leaves_runs_once():
             return jax.pure_callback(decompose, jax.ShapeDtypeStruct((2,), float), self.coupling)
 
     y = np.exp(-np.array([1, 3]) * 0.7)
-    result = lw.fit(lambda m: jnp.exp(-m.rates * m.time) - y, Decay(np.array([[2.0, 1], [1, 2]]), 0.1), "time")
+    result = lw.fit(
+        lambda m: jnp.exp(-m.rates * m.time) - y, Decay(np.array([[2.0, 1], [1, 2]]), 0.1), "time"
+    )
     assert result.model.time == pytest.approx(0.7)
     assert result.steps > 3
     assert len(calls) == 1
@@ -170,7 +174,9 @@ def test_a_function_with_only_a_reverse_derivative_fits():
     decay.defvjp(lambda rate: (decay(rate), rate), lambda rate, g: (-g @ (X * jnp.exp(-rate * X)),))
     values, errors, _ = scipy_fit(lambda p: jnp.exp(-p[0] * X) - Y, [0.1])
     result = lw.fit(lambda rate: decay(rate) - Y, 0.1)
-    np.testing.assert_allclose([result.values[""], result.errors[""]], [values[0], errors[0]], rtol=1e-6)
+    np.testing.assert_allclose(
+        [result.values[""], result.errors[""]], [values[0], errors[0]], rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +188,10 @@ def test_a_function_with_only_a_reverse_derivative_fits():
         (lambda: fit_peak(Y, []), "no free parameter"),
         (lambda: fit_peak(Y, start=Peak(1, 0, 1, 0)), "'height' is int"),
         (lambda: fit_peak(Y * np.nan, nan_policy="omit"), "Every residual is NaN"),
-        (lambda: fit_peak(np.where(GAP, np.inf, Y), nan_policy="omit"), r"'residuals\[3\]' is -inf"),
+        (
+            lambda: fit_peak(np.where(GAP, np.inf, Y), nan_policy="omit"),
+            r"'residuals\[3\]' is -inf",
+        ),
         (lambda: fit_peak(Y, {"width": lw.Bounds(2)}), "'width' starts at 1.2"),
         (lambda: fit_peak(pd.Series(Y).astype(str)), r"'args\[1\]' holds object"),
         (lambda: fit_peak(Y, loss="l1"), "soft_l1"),

@@ -19,7 +19,11 @@ def logistic(beta, design, outcomes):
 
 @pytest.mark.parametrize(
     ("objective", "reference", "dataset"),
-    [(poisson, sm.Poisson, "randhie"), (poisson, sm.Poisson, "cpunish"), (logistic, sm.Logit, "spector")],
+    [
+        (poisson, sm.Poisson, "randhie"),
+        (poisson, sm.Poisson, "cpunish"),
+        (logistic, sm.Logit, "spector"),
+    ],
 )
 def test_regressions_match_statsmodels(objective, reference, dataset):
     data = getattr(sm.datasets, dataset).load_pandas()
@@ -41,15 +45,24 @@ def normal(m, sample):
 
 @pytest.mark.parametrize(
     ("constraint", "optimizer"),
-    [(lw.Exp(), None), (lw.Bounds(0), None), (lw.Exp(), optax.adam(0.05)), (lw.Exp(), optax.lbfgs())],
+    [
+        (lw.Exp(), None),
+        (lw.Bounds(0), None),
+        (lw.Exp(), optax.adam(0.05)),
+        (lw.Exp(), optax.lbfgs()),
+    ],
     ids=["Exp", "Bounds", "adam", "lbfgs"],
 )
 def test_a_normal_sample_has_its_textbook_errors(constraint, optimizer):
     free = {"mean": None, "sigma": constraint}
     result = lw.minimize(normal, NORMAL, free, args=(SAMPLE,), optimizer=optimizer)
     assert result.cost == pytest.approx(normal(result.model, SAMPLE))
-    np.testing.assert_allclose(list(result.values.values()), [SAMPLE.mean(), SAMPLE.std()], rtol=1e-6)
-    np.testing.assert_allclose(list(result.errors.values()), SAMPLE.std() / np.sqrt([50, 100]), rtol=1e-6)
+    np.testing.assert_allclose(
+        list(result.values.values()), [SAMPLE.mean(), SAMPLE.std()], rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        list(result.errors.values()), SAMPLE.std() / np.sqrt([50, 100]), rtol=1e-6
+    )
 
 
 def test_a_covariance_matrix_has_its_wishart_errors():
@@ -61,7 +74,9 @@ def test_a_covariance_matrix_has_its_wishart_errors():
     )
     s = sample.T @ sample / 200
     np.testing.assert_allclose(result.model, s, rtol=1e-7)
-    np.testing.assert_allclose(result.errors[""] ** 2, (s**2 + np.outer(*[np.diag(s)] * 2)) / 200, rtol=1e-6)
+    np.testing.assert_allclose(
+        result.errors[""] ** 2, (s**2 + np.outer(*[np.diag(s)] * 2)) / 200, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
@@ -75,7 +90,13 @@ def test_the_scale_of_the_objective_does_not_matter(scale):
 
 @pytest.mark.parametrize(
     ("size", "options"),
-    [(2, {}), (2, {"errors": False}), (300, {}), (300, {"errors": False}), (2, {"optimizer": optax.sgd(0.1)})],
+    [
+        (2, {}),
+        (2, {"errors": False}),
+        (300, {}),
+        (300, {"errors": False}),
+        (2, {"optimizer": optax.sgd(0.1)}),
+    ],
 )
 def test_a_saddle_is_not_success(size, options):
     def wells(p):
@@ -91,7 +112,9 @@ def test_a_saddle_is_not_success(size, options):
 def test_an_indefinite_hessian_on_a_bound_is_reported():
     with pytest.warns(lw.LeafwiseWarning, match="not positive definite"):
         result = lw.minimize(
-            lambda p: (p[0] - p[1]) ** 2 - p[1] ** 2, np.array([0.0, 0.5]), {"": None, "[1]": lw.Bounds(0, 1)}
+            lambda p: (p[0] - p[1]) ** 2 - p[1] ** 2,
+            np.array([0.0, 0.5]),
+            {"": None, "[1]": lw.Bounds(0, 1)},
         )
     assert result.success
     np.testing.assert_allclose(result.model, [1, 1])
@@ -123,7 +146,9 @@ def test_an_unbounded_objective_fails():
 
 def test_an_optimiser_that_falls_short_is_not_success():
     with pytest.warns(lw.LeafwiseWarning, match="MAX_STEPS"):
-        result = lw.minimize(normal, NORMAL, args=(SAMPLE,), optimizer=optax.sgd(1e-9), max_steps=25)
+        result = lw.minimize(
+            normal, NORMAL, args=(SAMPLE,), optimizer=optax.sgd(1e-9), max_steps=25
+        )
     assert result.steps == 25
     assert result.model["mean"] < 1e-3
 

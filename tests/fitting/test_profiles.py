@@ -27,13 +27,17 @@ def test_intervals_match_minos(name, level, limits):
 
     start = lw.replace(START, {"floor": 0.8})
     free = {"**": None, "width": lw.Exp(), "floor": limits and lw.Bounds(*limits)}
-    expected = minos(lambda p: jnp.sum(residuals(list(p)) ** 2), jax.tree.leaves(start), name, level, limits)
+    expected = minos(
+        lambda p: jnp.sum(residuals(list(p)) ** 2), jax.tree.leaves(start), name, level, limits
+    )
     for result in (
         lw.fit(residuals, start, free, scale_errors=False),
         lw.minimize(lambda m: jnp.sum(residuals(m) ** 2) / 2, start, free),
     ):
         assert result.at_bound["floor"] == bool(limits)
-        np.testing.assert_allclose(result.profile(name, level) - result.values[name], expected, rtol=1e-3)
+        np.testing.assert_allclose(
+            result.profile(name, level) - result.values[name], expected, rtol=1e-3
+        )
 
 
 def test_a_linear_fit_has_its_symmetric_interval_even_through_a_tie():
@@ -53,7 +57,9 @@ def test_a_simplex_weight_has_its_binomial_interval():
         n = counts.sum()
 
         def excess(w, k=k, n=n):
-            return 2 * (k * np.log(k / n / w) + (n - k) * np.log((1 - k / n) / (1 - w))) - stats.chi2.ppf(0.6827, 1)
+            return 2 * (
+                k * np.log(k / n / w) + (n - k) * np.log((1 - k / n) / (1 - w))
+            ) - stats.chi2.ppf(0.6827, 1)
 
         expected = optimize.brentq(excess, 1e-9, k / n), optimize.brentq(excess, k / n, 1 - 1e-9)
         np.testing.assert_allclose(result.profile(f"[{i}]"), expected, rtol=1e-4)

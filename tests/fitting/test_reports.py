@@ -13,7 +13,9 @@ Y = noisy()
 
 
 def measured(value, error):
-    return lw.fit(lambda m, v, e: (m["a"] - v) / e, {"a": value}, args=(value, error), scale_errors=False)
+    return lw.fit(
+        lambda m, v, e: (m["a"] - v) / e, {"a": value}, args=(value, error), scale_errors=False
+    )
 
 
 @pytest.mark.parametrize(

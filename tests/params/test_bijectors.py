@@ -59,7 +59,10 @@ CASES = [
     *[(c, THREE, ...) for c in (lw.Bounds(0), lw.Bounds(upper=1), lw.Bounds(0, 1), lw.Bounds())],
     (lw.Bounds([0, -np.inf, 0], [1, 1, np.inf]), THREE, ...),
     (lw.Sigmoid(0, np.array([1, 2, 3])), THREE, ...),
-    *[(c, THREE, ...) for c in (Sinh(), Affine(-2.0), Affine(jnp.array([1.0, 2, 3])), Cumulative())],
+    *[
+        (c, THREE, ...)
+        for c in (Sinh(), Affine(-2.0), Affine(jnp.array([1.0, 2, 3])), Cumulative())
+    ],
     (lw.Ordered(), THREE, ...),
     (lw.Ordered(), np.stack([THREE, THREE - 1]), ...),
     (lw.Simplex(), THREE, np.s_[:-1]),

@@ -193,7 +193,11 @@ def test_a_vector_of_the_wrong_length_is_refused_everywhere():
     model = Line(1.0, 2.0)
     p, vec = lw.Parameterization(model), np.zeros(3)
     density = p.log_density(lambda m: m.width, model)
-    for call in (p.log_det_jacobian, density, *(lambda v, f=f: f(model, v) for f in (p.from_vector, p.named))):
+    for call in (
+        p.log_det_jacobian,
+        density,
+        *(lambda v, f=f: f(model, v) for f in (p.from_vector, p.named)),
+    ):
         with pytest.raises(ValueError, match="has 2 coordinates"):
             call(vec)
 
