@@ -23,8 +23,8 @@ from leafwise.fitting._solver import Settings
 from leafwise.fitting._status import NEEDS_ACCURACY, Status
 from leafwise.tree._arrays import is_random_key
 
-MAX_UNROLLED = 16
-"""The most coordinates for which the normal equations are unrolled."""
+MAX_NORMAL = 32
+"""The most coordinates for which the normal equations are tried first."""
 
 FIRST_ROUND_STEPS = 40
 """Rows that need more steps start again together, so that none idles a chunk's other lanes."""
@@ -41,7 +41,7 @@ def solve_batch(
 ) -> Solution:
     """The solutions of all rows, as NumPy arrays."""
     batch = _Batch(problem, share, advance)
-    fast = problem.outputs is not None and problem.selection.solver_chart.size <= MAX_UNROLLED
+    fast = problem.outputs is not None and problem.selection.solver_chart.size <= MAX_NORMAL
     rows = np.arange(share.rows)
     quick = method._replace(fast=fast)
     if settings.max_steps > FIRST_ROUND_STEPS and method.optimizer is None:

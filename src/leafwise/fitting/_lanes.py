@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from leafwise.fitting._descent import descend
-from leafwise.fitting._objective import Ending, Objective, Row, Solution
+from leafwise.fitting._objective import Objective, Row, Solution
 from leafwise.fitting._problem import Problem
 from leafwise.fitting._solver import Settings, State, choose
 from leafwise.fitting._status import RUNNING
@@ -58,14 +58,18 @@ def solve_chunk(
         return _over_blocks(function, arrays, count, shape)
 
     rows = each(lambda data, start: objective.prepare(shared, data, start, settings), data, starts)
+    states = None
     if objective.method.optimizer is None:
-        endings = _step_in_lanes(objective, shape, shared, rows, count, settings)
-    else:
-        endings = each(lambda row: descend(objective, shared, row, settings), rows)
-    solution: Solution = each(
-        lambda row, end, start: objective.finish(shared, row, settings, end, start),
-        *(rows, endings, starts),
-    )
+        states, unravel = _step_in_lanes(objective, shape, shared, rows, count, settings)
+
+    def finish(row: Row, state: Any, start: Any) -> Solution:
+        if state is None:
+            end = descend(objective, shared, row, settings)
+        else:
+            end = objective.ending(row, settings, unravel(state))
+        return objective.finish(shared, row, settings, end, start)
+
+    solution: Solution = each(finish, rows, states, starts)
     return solution
 
 
@@ -93,31 +97,36 @@ def _over_blocks(function: Callable[..., Any], arrays: Any, count: Any, shape: S
 
 def _step_in_lanes(
     objective: Objective, shape: Shape, shared: Any, rows: Row, count: Any, settings: Settings
-) -> Ending:
+) -> tuple[Any, Callable[[Any], State]]:
+    """Each row's last state as a vector, and the function that unpacks one."""
+
     def rows_at(index: Any) -> Any:
         index = jnp.minimum(index, count - 1)
         return jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
 
-    def advance(row: Row, state: State) -> tuple[State, Any]:
+    def advance(row: Row, state: State) -> State:
         found = objective.quadratic(shared, row, settings, state.trial)
-        state = objective.solver(row, settings).advance(state, found)
-        # As one vector, because each separate scatter costs as much as this one.
-        return state, ravel_pytree(objective.ending(row, settings, state))[0]
+        return objective.solver(row, settings).advance(state, found)
 
     def step(carry: Any) -> Any:
-        index, waiting, states, endings = carry
-        states, ended = jax.vmap(advance)(rows_at(index), states)
-        done = (states.status != RUNNING) | (index >= count)
-        endings = endings.at[index].set(ended, mode="drop")
-        index = jnp.where(done, waiting + jnp.cumsum(done, dtype=jnp.int32) - 1, index)
-        states = jax.vmap(choose)(done, jax.vmap(objective.begin)(rows_at(index)), states)
-        waiting = jnp.minimum(waiting + jnp.sum(done, dtype=jnp.int32), shape.rows)
-        return index, waiting, states, endings
+        index, states, ended, log, numbers = carry
+        states = jax.vmap(advance)(rows_at(index), states)
+        done = (states.status != RUNNING) & (index < count)
+        rank = jnp.cumsum(done, dtype=jnp.int32)
+        # Finished fits are appended to a log, which costs far less than scattering them.
+        order = jnp.minimum(jnp.sum(rank <= lanes[:, None], axis=1), shape.lanes - 1)
+        packed = jax.vmap(lambda state: ravel_pytree(state)[0])(states)
+        log = jax.lax.dynamic_update_slice_in_dim(log, packed[order], ended, 0)
+        numbers = jax.lax.dynamic_update_slice_in_dim(numbers, index[order], ended, 0)
+        index = jnp.where(done, shape.lanes + ended + rank - 1, index)
+        fresh = jax.vmap(objective.begin)(rows_at(index))
+        states = jax.vmap(choose)(done | (index >= count), fresh, states)
+        return index, states, ended + rank[-1], log, numbers
 
-    first = jax.tree.map(lambda x: x[0], rows)
-    blank, unravel = ravel_pytree(objective.ending(first, settings, objective.begin(first)))
-    index = jnp.arange(shape.lanes, dtype=jnp.int32)
-    states = jax.vmap(objective.begin)(rows_at(index))
-    start = index, jnp.int32(shape.lanes), states, jnp.zeros((shape.rows, blank.size), blank.dtype)
-    endings = jax.lax.while_loop(lambda carry: jnp.any(carry[0] < count), step, start)[-1]
-    return Ending(*jax.vmap(unravel)(endings))
+    blank, unravel = ravel_pytree(objective.begin(jax.tree.map(lambda x: x[0], rows)))
+    lanes, room = jnp.arange(shape.lanes, dtype=jnp.int32), shape.rows + shape.lanes
+    log, numbers = jnp.zeros((room, blank.size), blank.dtype), jnp.zeros(room, jnp.int32)
+    start = lanes, jax.vmap(objective.begin)(rows_at(lanes)), jnp.int32(0), log, numbers
+    *_, log, numbers = jax.lax.while_loop(lambda carry: carry[2] < count, step, start)
+    order = jnp.argsort(jnp.where(jnp.arange(room) < count, numbers, room))
+    return log[order[: shape.rows]], unravel

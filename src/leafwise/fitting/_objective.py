@@ -23,6 +23,7 @@ from leafwise.fitting._solver import Geometry, Settings, Solver, State, initial
 from leafwise.fitting._status import NEEDS_ACCURACY, Status
 from leafwise.fitting._uncertainty import Spread, sandwiched
 from leafwise.params._bounds import just_inside
+from leafwise.params._rules import BOX
 
 Array = jax.Array
 
@@ -39,6 +40,7 @@ class Method(NamedTuple):
     Attributes:
         fast: Use the normal equations, and hand back the rows that they cannot solve.
         shards: Over how many devices one fit's data are spread.
+        holds: Some coordinates may be held still, by a box of no width.
     """
 
     loss: str = "linear"
@@ -48,6 +50,7 @@ class Method(NamedTuple):
     optimizer: Any = None
     fast: bool = False
     shards: int = 1
+    holds: bool = False
     mode: str = MODES[0]
 
 
@@ -128,6 +131,7 @@ class Objective:
         eps = np.maximum(chart.per_coordinate(lambda block: block.eps.max()), self.eps)
         self.geometry = Geometry(
             eps.astype(self.dtype),
+            any(block.family is BOX for block in chart.blocks) or method.holds,
             chart.curved,
             chart.logarithmic_below.astype(self.dtype),
             (chart.entry_of >= 0) & (chart.domain[1, chart.entry_of] == np.inf),
@@ -140,9 +144,10 @@ class Objective:
         """Everything that one fit computes once, from its own data and starting entries."""
         x = self.chart.inverse(entries)
         valid = jnp.all(self.chart.contains(entries))
-        valid &= jnp.all((settings.lower <= x) & (x <= settings.upper))
-        # On a bound a model often has no derivative, or one that vanishes.
-        x = just_inside(x, settings.lower, settings.upper, self.geometry.eps)
+        if self.geometry.boxed:
+            valid &= jnp.all((settings.lower <= x) & (x <= settings.upper))
+            # On a bound a model often has no derivative, or one that vanishes.
+            x = just_inside(x, settings.lower, settings.upper, self.geometry.eps)
         row = Row(x, valid, self.stages.own(shared, data), None, None)
         narrow = self.dtype == np.float32 and not self.is_likelihood
         if not (self.method.omit or narrow):
@@ -289,7 +294,7 @@ class Objective:
         if isinstance(self.algebra, Normal):
             condition = jnp.sum((self.algebra.whiten(end.at)[0] * end.at.scale[:, None]) ** 2)
             overflowed = (status == Status.NON_FINITE) & jnp.isfinite(end.at.cost)
-            unsure = (began & ~(condition < self.algebra.eps**-0.6)) | overflowed
+            unsure = (began & ~(condition < self.algebra.most_condition)) | overflowed
             status = jnp.where(unsure, NEEDS_ACCURACY, status)
         unit = jnp.ones((), self.dtype) if row.unit is None else row.unit
         steps = jnp.maximum(end.steps, 0)

@@ -105,7 +105,7 @@ class Profile:
         self.is_open = bool(chart.curved[self.held].any())
         self.points, self.dtype = [self.best], rerun.problem.dtype
         self.eps = rerun.problem.eps
-        method = Method(omit=outcome.method.omit)
+        method = Method(omit=outcome.method.omit, holds=True)
         self._fixed = rerun.start, rerun.settings
         self._run = bound(_constrained, rerun.problem, method, *self._arguments(value, self.best))
         self._check_data()

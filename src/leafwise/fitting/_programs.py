@@ -1,6 +1,8 @@
 """Compiled programs, kept by what they compute."""
 
 import collections
+import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -37,6 +39,17 @@ def program(
 _SETTINGS = ("jax_enable_x64", "jax_default_device", "jax_default_matmul_precision")
 
 
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+    """Those of our preferences that this XLA knows. Each is worth a fifth or more on a CPU."""
+    known = {}
+    for name, value in ("xla_cpu_prefer_vector_width", 512), ("xla_cpu_use_fusion_emitters", False):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: None).lower().compile({name: value})
+            known[name] = value
+    return known
+
+
 def _compile(build: Any, problem: Problem, method: Method, args: Any, sizes: Any) -> Any:
     failures = []
     # A Hessian may come from differences of exact gradients, but a Jacobian is always exact.
@@ -49,7 +62,7 @@ def _compile(build: Any, problem: Problem, method: Method, args: Any, sizes: Any
         except (TypeError, ValueError, NotImplementedError, RuntimeError) as error:
             failures.append(error)
         else:
-            return lowered.compile()
+            return lowered.compile(_compiler_options())
     raise LeafwiseTypeError(
         f"JAX cannot differentiate the function: {str(failures[0]).splitlines()[0]}\n"
         "Write that step with jax.numpy, or give it a jax.custom_jvp or jax.custom_vjp."

@@ -5,13 +5,14 @@ likelihood the cost is twice the objective and `H` is its Hessian. Either way, t
 is a covariance.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from leafwise.params._bounds import float_info
 
 Array = jax.Array
 
@@ -63,9 +64,9 @@ def dot(a: Any, b: Any) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def apply(matrix: Array, vector: Array) -> Array:
-    """A small matrix times a vector, in a form that fuses and vectorises over many fits."""
-    return jnp.sum(matrix * vector, axis=-1)
+def combine(rows: Array, weights: Array) -> Array:
+    """`weights @ rows` for a small matrix, in a form that fuses and vectorises."""
+    return functools.reduce(jnp.add, (row * weights[j] for j, row in enumerate(rows)))
 
 
 def norm(values: Array, axis: int = -1) -> Array:
@@ -85,7 +86,7 @@ def _spectral(basis: Array, values: Array, parts: Array, least: Array) -> Callab
     def solve(damping: Array) -> Damped:
         z = -parts / (values + damping)
         slope = jnp.sum(z * z / (values + damping))
-        return Damped(apply(basis, z), slope, -jnp.sum(z * parts), least)
+        return Damped(dot(basis, z), slope, -jnp.sum(z * parts), least)
 
     return solve
 
@@ -120,7 +121,7 @@ class Orthogonal(NamedTuple):
         tall = jnp.pad(tall, ((0, max(width - len(tall), 0)), (0, 0)))
         matrix = jnp.linalg.qr(tall, "r")[:-1]
         triangle = matrix[:, :-1]
-        return Quadratic(cost, apply(triangle.T, matrix[:, -1]), norm(triangle, 0), matrix)
+        return Quadratic(cost, dot(triangle.T, matrix[:, -1]), norm(triangle, 0), matrix)
 
     def _cutoff(self, size: int) -> Any:
         return 4 * self.eps * (size + min(self.rows, 1000) ** 0.5)
@@ -131,13 +132,13 @@ class Orthogonal(NamedTuple):
         triangle = at.matrix[:, :-1]
         left, singular, right = _svd(jnp.where(free, triangle / scale, 0))
         kept = singular > self._cutoff(len(free)) * singular[0]
-        parts = apply(left.T, at.matrix[:, -1] + apply(triangle, held)) * singular
+        parts = dot(left.T, at.matrix[:, -1] + dot(triangle, held)) * singular
         least = (jnp.sum(kept) == jnp.sum(free)).astype(scale.dtype) * 2
         values = jnp.where(kept, singular**2, 1)
         return _spectral(right.T, values, jnp.where(kept, parts, 0), least)
 
     def bend(self, at: Quadratic, step: Array) -> Array:
-        return jnp.sum(apply(at.matrix[:, :-1], step) ** 2)
+        return jnp.sum(dot(at.matrix[:, :-1], step) ** 2)
 
     def whiten(self, at: Quadratic) -> tuple[Array, Array]:
         _, singular, right = _svd(at.matrix[:, :-1] / or_one(at.scale))
@@ -179,13 +180,13 @@ class Spectral(NamedTuple):
         self, at: Quadratic, scale: Array, free: Array, held: Array
     ) -> Callable[[Array], Damped]:
         values, basis, cutoff = self._eigen(at, scale, free)
-        gradient = jnp.where(free, at.gradient + apply(at.matrix, held), 0) / scale
+        gradient = jnp.where(free, at.gradient + dot(at.matrix, held), 0) / scale
         sizes = jnp.abs(values)
-        parts = apply(basis.T, gradient)
+        parts = dot(basis.T, gradient)
         return _spectral(basis, jnp.maximum(sizes, cutoff), parts, jnp.min(sizes) / cutoff)
 
     def bend(self, at: Quadratic, step: Array) -> Array:
-        return jnp.sum(step * apply(at.matrix, step))
+        return jnp.sum(step * dot(at.matrix, step))
 
     def whiten(self, at: Quadratic, free: Any = None) -> tuple[Array, Array]:
         free = jnp.ones(len(at.scale), bool) if free is None else free
@@ -195,7 +196,7 @@ class Spectral(NamedTuple):
 
 
 class Normal(NamedTuple):
-    """Least squares by the normal equations, unrolled: fast for many small, well-posed fits.
+    """Least squares by the normal equations: fast for many small, well-posed fits.
 
     `matrix` is `J'J`. Where `least` is below 1, the answer cannot be trusted.
     """
@@ -204,42 +205,59 @@ class Normal(NamedTuple):
 
     def build(self, cost: Array, columns: Array) -> Quadratic:
         """From the columns of the Jacobian and then the residuals, as the rows of one array."""
-        products = dot(columns, columns.T)
-        matrix = products[:-1, :-1]
-        return Quadratic(cost, products[-1, :-1], jnp.sqrt(jnp.diagonal(matrix)), matrix)
+        products = dot(columns, columns[:-1].T)
+        matrix = products[:-1]
+        return Quadratic(cost, products[-1], jnp.sqrt(jnp.diagonal(matrix)), matrix)
 
     def solver(
         self, at: Quadratic, scale: Array, free: Array, held: Array
     ) -> Callable[[Array], Damped]:
-        matrix = _scaled(at, scale, free)
-        gradient = jnp.where(free, at.gradient + apply(at.matrix, held), 0) / scale
-        own = jnp.where(free, at.scale / scale, 1)
+        gradient = jnp.where(free, at.gradient + combine(at.matrix, held), 0)
 
         def solve(damping: Array) -> Damped:
-            inverse = _inverse_cholesky(matrix + damping * jnp.eye(len(free), dtype=scale.dtype))
-            half = apply(inverse, gradient)
-            z = -apply(inverse.T, half)
-            condition = jnp.sum((inverse * own) ** 2)
-            least = float(float_info(scale.dtype).eps) ** -0.6 / condition
-            return Damped(z, jnp.sum(apply(inverse, z) ** 2), jnp.sum(half * half), least)
+            own = or_one(jnp.sqrt(at.scale**2 + damping * scale**2))
+            inverse = _sweep(_correlations(at, own, free))[0]
+            step = -combine(inverse, gradient / own) / own
+            again = step * scale * (scale / own)
+            terms = again * combine(inverse, again), -gradient * step, jnp.abs(inverse.diagonal())
+            slope, gain, condition = jnp.sum(jnp.stack(terms), axis=-1)
+            return Damped(step * scale, slope, gain, self.most_condition / condition)
 
         return solve
 
     def bend(self, at: Quadratic, step: Array) -> Array:
-        return jnp.sum(step * apply(at.matrix, step))
+        return jnp.sum(step * combine(at.matrix, step))
 
     def whiten(self, at: Quadratic) -> tuple[Array, Array]:
         scale, used = or_one(at.scale), at.scale > 0
-        inverse = _inverse_cholesky(_scaled(at, scale, used))
-        return inverse.T / scale[:, None], jnp.where(used, DETERMINED, FLAT)
+        directions = _sweep(_correlations(at, scale, used))[1]
+        return directions.T / scale[:, None], jnp.where(used, DETERMINED, FLAT)
+
+    @property
+    def most_condition(self) -> Any:
+        """The largest condition number that leaves the errors enough digits."""
+        return self.eps**-0.6
 
 
-def _inverse_cholesky(matrix: Array) -> Array:
-    """The inverse of the lower Cholesky factor, by elimination on `[matrix | identity]`."""
-    size = len(matrix)
-    work = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)
-    index = jnp.arange(size)[:, None]
-    for j in range(size):
-        row = work[j] * jax.lax.rsqrt(work[j, j])
-        work = jnp.where(index == j, row, work - jnp.where(index > j, row[:size, None], 0) * row)
-    return work[:, size:]
+def _correlations(at: Quadratic, scale: Array, free: Array) -> Array:
+    """`H` in units that make its diagonal 1, with the identity in place of what is not free."""
+    weights = jnp.where(free, 1 / scale, 0)
+    return jnp.where(np.eye(len(scale), dtype=bool), 1, at.matrix * weights * weights[:, None])
+
+
+def _sweep(matrix: Array) -> tuple[Array, Array]:
+    """The inverse of a correlation matrix, and the inverse of its Cholesky factor.
+
+    By the sweep operator (Goodnight, 1979), which is one rank-one update for each coordinate. The
+    update leaves 2 too much on the diagonal, and the sign reversed.
+    """
+    index = jnp.arange(len(matrix))
+
+    def sweep(work: Array, j: Array) -> tuple[Array, Array]:
+        row, pivot = work[j], work[j, j]
+        update = row - (index == j)
+        direction = jnp.where(index < j, -row, index == j) * jax.lax.rsqrt(pivot)
+        return work - update * (update / pivot)[:, None], direction
+
+    swept, directions = jax.lax.scan(sweep, matrix, index)
+    return 2 * jnp.eye(len(matrix), dtype=matrix.dtype) - swept, directions

@@ -21,12 +21,14 @@ class Geometry(NamedTuple):
 
     Attributes:
         eps: The precision of each.
+        boxed: Whether any has bounds.
         curved: Which belong to a bijector.
         logarithmic_below: Below what value each acts as the log of a distance from an edge.
         open_above: Which of those reach infinity, not an edge, as they grow.
     """
 
     eps: Any
+    boxed: bool
     curved: Any
     logarithmic_below: Any
     open_above: Any
@@ -189,7 +191,7 @@ class Solver(NamedTuple):
         return state._replace(radius=radius), accepted, finite
 
     def _logarithmic(self, x: Array) -> Any:
-        return x < self.geometry.logarithmic_below
+        return x < self.geometry.logarithmic_below if self.geometry.curved.any() else False
 
     def _first_radius(self, state: State) -> Array:
         """Room to change each parameter by its own size, unless all are near zero."""
@@ -211,6 +213,8 @@ class Solver(NamedTuple):
 
     def at_edge(self, state: State) -> Array:
         """Which logarithmic coordinates are heading for infinity, with nothing left to gain."""
+        if not self.geometry.curved.any():
+            return jnp.zeros(state.x.shape, bool)
         noise, pull = self._noise(state), jnp.abs(state.at.gradient)
         outward = self._logarithmic(state.x) & (state.at.gradient * state.x <= 0) & state.seen
         spent = pull <= jnp.maximum(1e-11 * noise.unit, noise.resolution)
@@ -237,6 +241,10 @@ class Solver(NamedTuple):
     def _propose(self, state: State, free: Array, landing: Array) -> tuple[Array, Array, Damped]:
         """The next trial, which coordinates a bound cut short, and the full Newton step."""
         x, scale, settings = state.x, or_one(state.scale), self.settings
+        if not (self.geometry.boxed or self.geometry.curved.any()):
+            solve = self.algebra.solver(state.at, scale, free, jnp.zeros_like(x))
+            z, newton = _within(solve, state.radius, x)
+            return x + jnp.where(free, z / scale, 0), jnp.zeros_like(free), newton
         # A bound is where models degenerate, so the first step towards one stops short of it.
         share = jnp.where(landing, 1, 0.9).astype(x.dtype)
         down, up = share * (settings.lower - x), share * (settings.upper - x)
