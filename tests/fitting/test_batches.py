@@ -251,7 +251,8 @@ ys = np.arange(12.0)[:, None] * x + np.sin(9 * x)
 mesh = jax.make_mesh((4,), ("rows",))
 
 def spread(array, *spec):
-    return jax.make_array_from_callback(array.shape, NamedSharding(mesh, P(*spec)), array.__getitem__)
+    sharding = NamedSharding(mesh, P(*spec))
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 def residuals(slope, x, y):
     return slope * x - y

@@ -71,13 +71,14 @@ def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
     groups = [_mapped(root, walk(spec)) for root, spec in zip(roots, specs, strict=True)]
     leaves = [x._replace(is_masked=np.ma.is_masked(x.value)) for group in groups for x in group]
     for leaf in leaves:
-        _check_leaf(leaf)
+        check_leaf(leaf)
     rows = None if in_axes is None else _count_rows(leaves)
     own = len(groups[0])
     return Inputs(leaves[:own], flatten(model)[1], leaves[own:], jax.tree.structure(args), rows)
 
 
-def _check_leaf(leaf: Input) -> None:
+def check_leaf(leaf: Input) -> None:
+    """Refuse a value that a compiled fit cannot take as it is."""
     if isinstance(leaf.value, jax.core.Tracer):
         raise LeafwiseTypeError(
             f"{quoted(leaf.path)} is being traced, but a fit cannot run under jit, vmap or grad.\n"

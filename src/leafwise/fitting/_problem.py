@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting._inputs import Input, Inputs, check_leaf
 from leafwise.fitting._jaxprs import content, identify
 from leafwise.params._bounds import float_info
 from leafwise.params._calling import real_scalar, widened
@@ -25,6 +25,8 @@ from leafwise.params._selection import Selection
 from leafwise.tree._arrays import check_not_narrowed, is_numeric, kind_name
 from leafwise.tree._select import entry_name
 from leafwise.tree._walk import quoted, walk
+
+CAPTURED = "an array that the function closes over"
 
 
 class Problem(NamedTuple):
@@ -107,7 +109,9 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     shapes += [_abstract(every[i]) for i in traced]
     closed = jax.make_jaxpr(flat)(*shapes)
     _check_captured(function, flat, shapes, closed.consts)
-    data = [Input("a captured array", _unwrapped(const)) for const in closed.consts]
+    data = [Input(CAPTURED, _unwrapped(const)) for const in closed.consts]
+    for leaf in data:
+        check_leaf(leaf)
     data += [every[i] for i in traced]
     key, has_rules = identify(closed.jaxpr)
     if has_rules:

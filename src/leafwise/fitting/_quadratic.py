@@ -205,9 +205,14 @@ class Normal(NamedTuple):
 
     def build(self, cost: Array, columns: Array) -> Quadratic:
         """From the columns of the Jacobian and then the residuals, as the rows of one array."""
-        products = dot(columns, columns[:-1].T)
-        matrix = products[:-1]
-        return Quadratic(cost, products[-1], jnp.sqrt(jnp.diagonal(matrix)), matrix)
+        count, length = columns.shape
+        if jax.default_backend() == "cpu" and 5 < count <= 13 and length >= 128:
+            products = _folded_products(columns)
+            matrix, gradient = products[:-1, :-1], products[-1, :-1]
+        else:
+            jacobian = columns[:-1]
+            matrix, gradient = dot(jacobian, jacobian.T), jnp.sum(jacobian * columns[-1], axis=-1)
+        return Quadratic(cost, gradient, jnp.sqrt(jnp.diagonal(matrix)), matrix)
 
     def solver(
         self, at: Quadratic, scale: Array, free: Array, held: Array
@@ -237,6 +242,19 @@ class Normal(NamedTuple):
     def most_condition(self) -> Any:
         """The largest condition number that leaves the errors enough digits."""
         return self.eps**-0.6
+
+
+def _folded_products(rows: Array) -> Array:
+    """`rows @ rows.T`, for a few long rows, where a CPU's matrix product is mostly overhead.
+
+    Each pair is multiplied once, and summed in 16 strips, which XLA vectorises.
+    """
+    count = len(rows)
+    strips = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % 16))).reshape(count, 16, -1)
+    partial = [sum(strips[i, k] * strips[i:, k] for k in range(16)) for i in range(count)]
+    upper, place = np.triu_indices(count), np.zeros((count, count), int)
+    place[upper] = place.T[upper] = np.arange(len(upper[0]))
+    return jnp.sum(jnp.concatenate(partial), axis=-1)[place]
 
 
 def _correlations(at: Quadratic, scale: Array, free: Array) -> Array:

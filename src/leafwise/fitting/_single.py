@@ -74,11 +74,7 @@ def _first_outputs(objective: Objective, data: Any, start: Any, settings: Settin
 def bad_start(problem: Problem, method: Method, start: Any, settings: Settings) -> Exception:
     """Why a fit that was not finite at its start could not begin."""
     count, first, value, used, culprits = bound(_first_outputs, problem, method, start, settings)()
-    holders = [
-        quoted(leaf.path) if leaf.path != "a captured array" else leaf.path
-        for leaf in problem.data
-        if _has_gaps(leaf.value)
-    ]
+    holders = [quoted(leaf.path) for leaf in problem.data if _has_gaps(leaf.value)]
     found = f" There are NaN, infinite or masked values in {holders[0]}." if holders else ""
     if problem.outputs is None and count:
         return LeafwiseValueError(

@@ -1,0 +1,54 @@
+site_name: leafwise
+site_description: Compile, fit and save nested scientific models on JAX.
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members_order: source
+            filters: ["!^_"]
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Start: index.md
+  - Tutorial: tutorial.md
+  - Models:
+      - trees.md
+      - classes.md
+      - compiled-calls.md
+      - capture-and-ownership.md
+  - Fitting:
+      - parameters.md
+      - fitting.md
+      - batches.md
+      - uncertainty.md
+      - sampling.md
+  - Saving:
+      - checkpoints.md
+      - command-line.md
+      - checkpoint-format.md
+  - Coming from:
+      - from-lmfit.md
+      - from-jaxstro.md
+      - from-stringjax.md
+  - Look-up:
+      - reference.md
+      - limits.md
+      - performance.md
+      - architecture.md

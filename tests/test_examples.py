@@ -1,0 +1,45 @@
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import leafwise as lw
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name):
+        script = Path(__file__).parents[1] / "examples" / f"{name}.py"
+        names = runpy.run_path(script, run_name="__main__")
+        assert plt.imread(f"output/{name}.png").std() > 0
+        return names
+
+    yield run
+    plt.close("all")
+
+
+def test_the_demo_reproduces_the_reference_fit(run):
+    result = run("co2")["result"]
+    values = [258.93177, 78.78020, 59.73736, 0.99958286, 2.622512, -0.416886, -1.028095, 0.640281]
+    errors = [0.94034, 0.95945, 0.69591, 1.0190e-4, 0.025926, 0.025918, 0.025860, 0.025854]
+    assert (result.dof, result.cost) == (2225 - 8, pytest.approx(1652.208514, abs=1e-6))
+    np.testing.assert_allclose(np.hstack(list(result.values.values())), values, rtol=2e-6)
+    np.testing.assert_allclose(np.hstack(list(result.errors.values())), errors, rtol=1e-4)
+    assert not lw.diff(lw.load("output/co2.safetensors"), result.model)
+
+
+def test_the_cube_recovers_its_velocities(run):
+    names = run("emission_cube")
+    assert names["result"].success.all()
+    assert np.mean(names["misses"] < 1) == pytest.approx(0.6827, abs=0.02)
+
+
+def test_the_mixtures_profile_and_posterior_agree(run, capsys):
+    assert run("mixture")["result"].success
+    intervals = re.findall(r"interval: (\S+) to (\S+)", capsys.readouterr().out)
+    np.testing.assert_allclose(*np.array(intervals, float), atol=0.02)
