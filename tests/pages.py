@@ -36,6 +36,7 @@ def outputs(text, name):
 
 if __name__ == "__main__":
     page = sys.argv[1]
+    del sys.path[0]  # a reader has none of the tests' modules
     for _, expected, printed in outputs(Path(page).read_text(encoding="utf-8"), page):
         if expected is not None and expected.strip() != printed.strip():
             sys.exit("\n".join(difflib.ndiff(expected.splitlines(), printed.splitlines())))

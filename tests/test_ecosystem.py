@@ -58,20 +58,24 @@ def test_a_foreign_model_is_selected_compiled_fitted_saved_and_loaded(make, tmp_
     result = lw.fit(residuals, start, params, args=(X, Y))
     assert type(result.model) is type(start)
     assert start.slope[...] == 1
-    np.testing.assert_allclose([result.values["slope"], result.values["offset"]], np.polyfit(X, Y, 1))
+    np.testing.assert_allclose(
+        [result.values["slope"], result.values["offset"]], np.polyfit(X, Y, 1)
+    )
     lw.save(tmp_path / "line", result.model)
     loaded = lw.load(tmp_path / "line", like=start)
     assert jnp.sum(lw.compile_tree(residuals)(loaded, X, Y) ** 2) == pytest.approx(result.cost)
-    batch = lw.fit(residuals, start, params, args=(X, np.stack([Y, 2 * Y])), in_axes=(None, None, 0))
+    batch = lw.fit(
+        residuals, start, params, args=(X, np.stack([Y, 2 * Y])), in_axes=(None, None, 0)
+    )
     rows = jax.vmap(residuals, (batch.model_axes, None, None))(batch.model, X, 0)
     np.testing.assert_allclose(rows[1], 2 * rows[0], atol=1e-5)
 
 
 def test_function_leaves_pass_through_a_fit_and_are_refused_by_compile_tree(tmp_path):
-    network = eqx.nn.MLP("scalar", "scalar", 6, 1, jnp.tanh, key=jax.random.key(0))
+    network = eqx.nn.MLP(1, "scalar", 6, 1, jnp.tanh, key=jax.random.key(0))
 
     def residuals(m):
-        return jax.vmap(m)(X) - Y
+        return jax.vmap(m)(X[:, None]) - Y
 
     result = lw.fit(residuals, network, "layers[1]")
     hidden = jnp.tanh(jax.vmap(network.layers[0])(X[:, None]))

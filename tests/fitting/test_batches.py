@@ -82,7 +82,7 @@ def test_bad_rows_get_their_own_status_and_change_no_other():
     ]
     assert np.isnan(vector(batch.errors)[[3, 4, 6]]).all()
     assert batch.values["width"][6] == 5
-    assert batch.undetermined["centre"][5] or not batch.success[5]
+    assert vector(batch.undetermined)[5].tolist() == [False, True, True, False]
     others = np.r_[:3, 7:100]
     np.testing.assert_array_equal(vector(batch.values)[others], vector(clean.values)[others])
 

@@ -100,6 +100,15 @@ def test_reassigned_and_mutated_closures_are_fitted_afresh():
     assert lw.fit(residuals, 0.0).model == pytest.approx(17)
 
 
+def test_an_array_that_jax_converts_is_also_read_afresh():
+    counts = np.array([1, 3])
+    with jax.enable_x64(False):
+        results = [lw.fit(lambda p: p - counts, 0.0)]
+        counts += 1
+        results.append(lw.fit(lambda p: p - counts, 0.0))
+    assert [result.model for result in results] == pytest.approx([2, 3])
+
+
 def test_a_changed_derivative_rule_is_noticed():
     def error(slope):
         same = jax.custom_jvp(lambda p: p)

@@ -19,6 +19,15 @@ def minos(chi_square, start, name, level, limits=None):
     return minuit.merrors[name].lower, minuit.merrors[name].upper
 
 
+def least_chi_square(name, value, limits):
+    def residuals(others):
+        return (curve(np.insert(others, FIELDS.index(name), value)) - Y) / 0.6
+
+    start = np.delete([2.5, 0.3, 1.2, 0.8], FIELDS.index(name))
+    lower = [-np.inf, -np.inf, limits[0] if limits else -np.inf]
+    return 2 * optimize.least_squares(residuals, start, bounds=(lower, np.inf), ftol=1e-13).cost
+
+
 @pytest.mark.parametrize("limits", [None, (0.7, np.inf)], ids=["free", "floor on its bound"])
 @pytest.mark.parametrize(("name", "level"), [("width", 0.6827), ("height", 0.95)])
 def test_intervals_match_minos(name, level, limits):
@@ -35,9 +44,14 @@ def test_intervals_match_minos(name, level, limits):
         lw.minimize(lambda m: jnp.sum(residuals(m) ** 2) / 2, start, free),
     ):
         assert result.at_bound["floor"] == bool(limits)
-        np.testing.assert_allclose(
-            result.profile(name, level) - result.values[name], expected, rtol=1e-3
-        )
+        ends = result.profile(name, level)
+        np.testing.assert_allclose(ends, result.values[name] + np.array(expected), rtol=5e-4)
+        # MINOS stops at about three digits, so SciPy checks the rise at each end more finely.
+        for end in ends:
+            rise = least_chi_square(name, end, limits) - least_chi_square(
+                name, result.values[name], limits
+            )
+            assert rise == pytest.approx(stats.chi2.ppf(level, 1), rel=1e-5)
 
 
 def test_a_linear_fit_has_its_symmetric_interval_even_through_a_tie():

@@ -77,10 +77,7 @@ def test_round_trip_and_log_jacobian_agree_with_autodiff(constraint, value, inde
     model = {"a": value, "b": 2.0, "c": value}
     p = lw.Parameterization(model, {"a": constraint, "b": lw.Exp(), "c": constraint})
     vec = p.to_vector(model)
-    assert not lw.diff(
-        jax.tree.map(lambda x: np.round(x, 12), p.from_vector(model, vec)),
-        jax.tree.map(lambda x: np.round(x, 12), model),
-    )
+    jax.tree.map(np.testing.assert_allclose, p.from_vector(model, vec), model)
 
     def entries(vec):
         m = p.from_vector(model, vec)

@@ -140,7 +140,9 @@ def _is_large(problem: Problem) -> bool:
     return single and problem.selection.solver_chart.size > MAX_NEWTON
 
 
-def _run(problem: Problem, method: Method, settings: Settings, mesh: Any, progress: Any) -> Any:
+def _run(
+    problem: Problem, method: Method, settings: Settings, mesh: Any, progress: Any
+) -> FitResult[Any]:
     selection, inputs = problem.selection, problem.inputs
     start = selection.gather(problem.leaves).astype(problem.dtype)
     if all(inputs.model[entries.leaf].axis is None for entries in selection.free):

@@ -18,16 +18,17 @@ from leafwise.fitting._quadratic import Quadratic, or_one
 from leafwise.fitting._single import bound, iterate
 from leafwise.fitting._solver import Settings, choose
 from leafwise.fitting._status import RUNNING, Status
+from leafwise.params._bounds import float_info
 
 Array = jax.Array
 
 _CHECK_EVERY = 10
 
 
-def _conjugate_gradients(times: Any, vector: Array, enough: Any) -> tuple[Array, Array]:
+def _conjugate_gradients(times: Any, vector: Array, enough: Any) -> tuple[Array, Any]:
     """A lower bound on `vector . H^-1 . vector`, and whether `H` curved downwards on the way."""
     start = jnp.sum(vector**2)
-    eps = jnp.finfo(vector.dtype).eps  # type: ignore[no-untyped-call]
+    eps = float_info(vector.dtype).eps
 
     def step(carry: Any) -> Any:
         count, rest, direction, gain, largest, _, _ = carry
@@ -54,8 +55,8 @@ class _Slope:
     """The gradient of a likelihood at `x`, and products with its Hessian where it is free."""
 
     def __init__(self, objective: Objective, shared: Any, row: Row, settings: Settings, x: Array):
-        both = jax.value_and_grad(lambda x: objective.value(shared, row, x))
-        gradient, linear, self.value = objective.linearize(lambda x: both(x)[::-1], x)
+        both = objective.sloped(lambda x: objective.value(shared, row, x))
+        gradient, linear, self.value = objective.linearize(both, x)
         pressed = (x <= settings.lower) & (gradient >= 0) | (x >= settings.upper) & (gradient <= 0)
         self.free, self.gradient = ~pressed, jnp.where(pressed, 0, gradient)
         self.times = lambda v: jnp.where(pressed, 0, linear(v))
@@ -66,7 +67,7 @@ class _Slope:
         enough = jnp.maximum(tolerance**2 * unit, 32 * self.eps * jnp.abs(self.value))
         return _conjugate_gradients(self.times, self.gradient, enough)[0] <= enough
 
-    def is_saddle(self) -> Array:
+    def is_saddle(self) -> Any:
         probe = jax.random.normal(jax.random.key(0), self.free.shape, self.gradient.dtype)
         return _conjugate_gradients(self.times, jnp.where(self.free, probe, 0), jnp.inf)[1]
 
@@ -99,7 +100,7 @@ def descend(objective: Objective, shared: Any, row: Row, settings: Settings) -> 
 
     def step(_: Any, carry: Any) -> Any:
         x, state, best, lowest = carry
-        now, gradient = jax.value_and_grad(value)(x)
+        gradient, now = objective.sloped(value)(x)
         best, lowest = choose((now < lowest) & jnp.isfinite(now), (x, now), (best, lowest))
         updates, state = optimizer.update(
             gradient, state, x, value=now, grad=gradient, value_fn=value
@@ -121,7 +122,7 @@ def descend(objective: Objective, shared: Any, row: Row, settings: Settings) -> 
         status = jnp.where(near, Status.CONVERGED, status)
         return (x, state, best, lowest), steps + count, status.astype(jnp.int32)
 
-    first, gradient = jax.value_and_grad(value)(row.start)
+    gradient, first = objective.sloped(value)(row.start)
     finite = jnp.isfinite(first) & jnp.all(jnp.isfinite(gradient))
     status = jnp.where(
         row.valid, jnp.where(finite, RUNNING, Status.NON_FINITE), Status.INVALID_START
@@ -150,7 +151,7 @@ def _prepare(objective: Objective, data: Any, start: Any, settings: Settings) ->
 
 
 def _value_and_gradient(objective: Objective, _: Any, shared: Any, row: Row, x: Array) -> Any:
-    return jax.value_and_grad(lambda x: objective.value(shared, row, x))(x)
+    return objective.sloped(lambda x: objective.value(shared, row, x))(x)[::-1]
 
 
 def _confirm(objective: Objective, _: Any, prepared: Any, settings: Settings, stop: Any) -> Any:

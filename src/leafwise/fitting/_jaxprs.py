@@ -37,7 +37,7 @@ def identify(jaxpr: Any) -> Identity:
     def atom(var: Any) -> Hashable:
         return (var.aval, content(var.val)) if isinstance(var, core.Literal) else numbers[var]
 
-    def parameter(value: Any) -> Hashable:
+    def parameter(value: Any) -> Any:
         nonlocal has_rules
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             if value not in _known:
@@ -99,9 +99,9 @@ class Stages(NamedTuple):
 def split(jaxpr: Any, mapped: Sequence[bool]) -> Stages:
     """Stage a trace whose first input is the free entries.
 
-    The other inputs are the captured arrays and then its own; `mapped` says which vary by fit.
+    `mapped` says which of the others vary from fit to fit.
     """
-    entries, inputs = jaxpr.invars[0], [*jaxpr.constvars, *jaxpr.invars[1:]]
+    entries, inputs = jaxpr.invars[0], jaxpr.invars[1:]
     stage = {entries: 2} | {var: int(varies) for var, varies in zip(inputs, mapped, strict=True)}
     for eqn in jaxpr.eqns:
         latest = max((stage[var] for var in _variables(eqn.invars)), default=0)

@@ -30,8 +30,8 @@ Array = jax.Array
 MAX_DENSE = 5000
 """The most coordinates for which a square matrix is formed."""
 
-MODES = ("forward", "reverse", "differences")
-"""Ways to get a Jacobian, or a Hessian from the exact gradient, in order of preference."""
+MODES = ("forward", "reverse", "forward twice", "differences")
+"""Ways to get a Jacobian (the first two), or a Hessian, in order of preference."""
 
 
 class Method(NamedTuple):
@@ -207,12 +207,9 @@ class Objective:
             stretch = pull.stiffness * (values[pull.entry] - pull.target)
             return result + stretch**2 / 2 if self.is_likelihood else jnp.append(result, stretch)
 
-        found: Quadratic
         if self.is_likelihood:
-            with_gradient = jax.value_and_grad(lambda x: outputs(x)[0])
-            gradient, hessian, value = self.derive(lambda x: with_gradient(x)[::-1], x)
-            found = self.algebra.build(2 * value, gradient, hessian)
-            return found
+            gradient, hessian, value = self.derive(self.sloped(lambda x: outputs(x)[0]), x)
+            return Spectral(self.algebra.eps).build(2 * value, gradient, hessian)
         residuals, columns, _ = self.derive(lambda x: (outputs(x), ()), x)
         cost = jnp.sum(residuals**2)
         if self.loss is not None:
@@ -220,7 +217,7 @@ class Objective:
             # The gradient stays exact; the floor keeps outliers from bending the cost downwards.
             weights = jnp.sqrt(jnp.maximum(curvatures, 0.1 * slopes))
             columns, residuals = columns * weights, residuals * slopes / or_one(weights)
-        found = self.algebra.build(cost, jnp.concatenate([columns, residuals[None]]))
+        found: Quadratic = self.algebra.build(cost, jnp.concatenate([columns, residuals[None]]))
         return found
 
     def _robust(self, row: Row, settings: Settings, residuals: Array) -> tuple[Any, Any, Any]:
@@ -229,12 +226,20 @@ class Objective:
         losses, slopes, curvatures = self.loss((residuals / scale) ** 2)
         return scale**2 * jnp.sum(losses), slopes, curvatures
 
+    def sloped(self, scalar: Callable[[Array], Array]) -> Callable[[Array], tuple[Array, Array]]:
+        """The function that gives a scalar function's gradient, and then its value."""
+        derive: Any = jax.jacfwd if self.method.mode == "forward twice" else jax.grad
+        both: Callable[[Array], tuple[Array, Array]] = derive(
+            lambda x: (scalar(x),) * 2, has_aux=True
+        )
+        return both
+
     def linearize(self, function: Callable[[Array], Any], x: Array) -> tuple[Array, Any, Any]:
         """For a function that returns a vector and something more: both, and `J` between them.
 
         In reverse mode it is the transpose of `J`, which for a Hessian is the same.
         """
-        if self.method.mode == "forward":
+        if self.method.mode in ("forward", "forward twice"):
             return jax.linearize(function, x, has_aux=True)
         if self.method.mode == "reverse":
             result, pull_back, more = jax.vjp(function, x, has_aux=True)
@@ -270,7 +275,10 @@ class Objective:
         pinned = (state.x <= settings.lower) | (state.x >= settings.upper) | edge
         culprit = jnp.where(jnp.any(lost), jnp.argmax(lost), -1).astype(jnp.int32)
         free = ~pinned & ~solver.at_edge(state)
-        return Ending(state.x, state.at, free, pinned, culprit, state.steps, state.status)
+        at = state.at
+        if not self.is_likelihood:
+            at = at._replace(scale=jnp.where(solver.drowned(state), 0, at.scale))
+        return Ending(state.x, at, free, pinned, culprit, state.steps, state.status)
 
     def finish(
         self, shared: Any, row: Row, settings: Settings, end: Ending, start: Any

@@ -37,7 +37,7 @@ class Outcome:
     @property
     def batch(self) -> tuple[int, ...]:
         """The leading shape of everything that varies by fit."""
-        return np.shape(self.solution.status)
+        return tuple(np.shape(self.solution.status))
 
     @property
     def cost(self) -> Any:

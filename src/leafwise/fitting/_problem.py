@@ -4,9 +4,8 @@ Every call traces afresh, because a function may close over data that has since 
 """
 
 import contextlib
-import functools
-import inspect
 import math
+import re
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -15,18 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._inputs import Input, Inputs, check_leaf
+from leafwise.fitting._closures import captured
+from leafwise.fitting._inputs import Input, Inputs
 from leafwise.fitting._jaxprs import content, identify
 from leafwise.params._bounds import float_info
 from leafwise.params._calling import real_scalar, widened
 from leafwise.params._parameterization import Parameterization
-from leafwise.params._reference import floating_dtype
 from leafwise.params._selection import Selection
-from leafwise.tree._arrays import check_not_narrowed, is_numeric, kind_name
+from leafwise.tree._arrays import is_numeric, kind_name
 from leafwise.tree._select import entry_name
 from leafwise.tree._walk import quoted, walk
-
-CAPTURED = "an array that the function closes over"
 
 
 class Problem(NamedTuple):
@@ -108,22 +105,17 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
     closed = jax.make_jaxpr(flat)(*shapes)
-    _check_captured(function, flat, shapes, closed.consts)
-    data = [Input(CAPTURED, _unwrapped(const)) for const in closed.consts]
-    for leaf in data:
-        check_leaf(leaf)
+    data = captured(function, closed.consts)
     data += [every[i] for i in traced]
-    key, has_rules = identify(closed.jaxpr)
+    first, *rest = closed.jaxpr.invars
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=[first, *closed.jaxpr.constvars, *rest])
+    key, has_rules = identify(jaxpr)
     if has_rules:
         key = key, _derivative_key(closed, shapes)
     eps = max([*precisions, _precision(dtype)])
     key = key, selection.solver_chart.key, residuals, eps
     named = outputs if residuals else None
-    return Problem(selection, inputs, leaves, data, closed.jaxpr, key, dtype, named, eps)
-
-
-def _unwrapped(const: Any) -> Any:
-    return const if isinstance(const, jax.Array) else np.asarray(const)
+    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, named, eps)
 
 
 def _abstract(leaf: Input) -> jax.ShapeDtypeStruct:
@@ -150,19 +142,19 @@ def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:
             "arrays in the model and in args are traced; ints, bools and strings are not."
         ) from error
     except TypeError as error:
-        for node in walk(args, path="args").nodes():
-            if type(node.value) is list and not isinstance(error, LeafwiseError):
-                error.add_note(
-                    f"{quoted(node.path)} was passed as a list. Only a rectangular list of numbers "
-                    "becomes an array: use np.stack for a list of arrays, and NaN for what is "
-                    "missing."
-                )
-                break
+        if not isinstance(error, LeafwiseError) and re.search(
+            "list|Series|JAX type|JAX value", str(error)
+        ):
+            error.add_note(
+                "A rectangular list of numbers, a pandas Series or a big-endian array becomes a "
+                "JAX array if it is passed in args. Use np.stack for a list of arrays, and NaN "
+                "rather than None."
+            )
         raise
 
 
 def _residual_arrays(result: Any) -> dict[str, jax.Array]:
-    named = {}
+    named: dict[str, jax.Array] = {}
     for leaf in walk(result, path="residuals").leaves():
         if not is_numeric(leaf.value) or jnp.result_type(leaf.value) == np.bool_:
             raise LeafwiseTypeError(
@@ -196,31 +188,3 @@ def _derivative_key(closed: Any, shapes: list[Any]) -> Hashable:
 
     derivative = jax.make_jaxpr(pulled_back)(closed.consts, *shapes)
     return identify(derivative.jaxpr).key, tuple(map(content, derivative.consts))
-
-
-def _check_captured(function: Any, flat: Any, shapes: list[Any], consts: list[Any]) -> None:
-    """With x64 off, refuse 64-bit data that the function closes over and does not cast itself."""
-    if not consts or floating_dtype(0.0) == np.float64:
-        return
-    named: dict[str, Any] = {}
-    while isinstance(function, functools.partial):
-        named |= {f"partial's args[{i}]": arg for i, arg in enumerate(function.args)}
-        named |= function.keywords
-        function = function.func
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        found = inspect.getclosurevars(function)
-        named |= {**found.globals, **found.nonlocals}
-    wide = {
-        name: value
-        for name, value in named.items()
-        if str(getattr(value, "dtype", "")) in ("float64", ">f8", "complex128") and np.ndim(value)
-    }
-    if not wide:
-        return
-    with jax.enable_x64(True):
-        captured = jax.make_jaxpr(lambda *values: flat(*values))(*shapes).consts
-    for name, value in wide.items():
-        for const in captured:
-            same_type = const.dtype == value.dtype.newbyteorder("=")
-            if same_type and np.array_equal(const, value, equal_nan=True):
-                check_not_narrowed(np.asarray(value), name)

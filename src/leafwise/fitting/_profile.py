@@ -154,7 +154,7 @@ class Profile:
         """Where the profile first reaches `rise`, below the best value (-1) or above it (1)."""
         from scipy import optimize
 
-        limit, inner, point = self.limits[side > 0], self.best.value, self.best
+        limit, inner, point = self.limits[int(side > 0)], self.best.value, self.best
         found = {inner: point}
 
         def excess(target: float) -> float:
@@ -181,14 +181,18 @@ class Profile:
         return float(limit)
 
     def _outwards(self, side: int, distance: float) -> Iterator[float]:
-        value, limit = self.best.value, float(self.limits[side > 0])
+        value, limit = self.best.value, float(self.limits[int(side > 0)])
         last = value
-        for number in range(30):
-            target = value + side * distance
+        # Short strides at first, so as not to step over the first crossing or another well.
+        for strides in (
+            *np.arange(0.6, 4, 0.5),
+            *2.0 ** np.arange(2.5, 12),
+            *4.0 ** np.arange(7, 26),
+        ):
+            target = value + side * distance * float(strides)
             if side * (target - limit) >= 0:
                 break
             yield (last := target)
-            distance *= 2 if number < 10 else 4
         else:
             return
         if last == limit:

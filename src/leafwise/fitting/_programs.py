@@ -42,11 +42,12 @@ _SETTINGS = ("jax_enable_x64", "jax_default_device", "jax_default_matmul_precisi
 @functools.cache
 def _compiler_options() -> dict[str, Any]:
     """Those of our preferences that this XLA knows. Each is worth a fifth or more on a CPU."""
-    known = {}
+    known: dict[str, Any] = {}
     for name, value in ("xla_cpu_prefer_vector_width", 512), ("xla_cpu_use_fusion_emitters", False):
+        option: Any = {name: value}
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: None).lower().compile({name: value})
-            known[name] = value
+            jax.jit(lambda: None).lower().compile(option)
+            known |= option
     return known
 
 

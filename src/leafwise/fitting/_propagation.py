@@ -13,12 +13,13 @@ from leafwise.fitting._uncertainty import Spread
 from leafwise.params._ties import on_device
 from leafwise.tree._arrays import is_array, is_numeric, kind_name
 from leafwise.tree._walk import flatten, quoted
+from leafwise.tree._wrappers import is_quantity
 
 _ROWS_AT_ONCE = 4096
 
 
 def propagate(outcome: Outcome, function: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Both in the structure that `function` returns, as NumPy values."""
+    """Both in the structure that `function` returns, as NumPy values or quantities."""
     if not callable(function):
         raise LeafwiseTypeError(
             f"propagate takes a function of the model, but got {function!r}.\n"
@@ -63,5 +64,7 @@ def propagate(outcome: Outcome, function: Callable[[Any], Any]) -> tuple[Any, An
             found = jax.jit(jax.vmap(one))(rows)
         else:
             found = jax.lax.map(one, rows, batch_size=_ROWS_AT_ONCE)
-    value, error = jax.tree.map(lambda array: np.asarray(array)[()], found)
+    value, error = jax.tree.map(
+        lambda x: x if is_quantity(x) else np.asarray(x)[()], found, is_leaf=is_quantity
+    )
     return value, error

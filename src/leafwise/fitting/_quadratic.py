@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-
 Array = jax.Array
 
 DETERMINED, FLAT, DOWNHILL = 0, 1, 2
@@ -64,7 +63,7 @@ def dot(a: Any, b: Any) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def combine(rows: Array, weights: Array) -> Array:
+def combine(rows: Array, weights: Array) -> Any:
     """`weights @ rows` for a small matrix, in a form that fuses and vectorises."""
     return functools.reduce(jnp.add, (row * weights[j] for j, row in enumerate(rows)))
 
@@ -141,7 +140,7 @@ class Orthogonal(NamedTuple):
         return jnp.sum(dot(at.matrix[:, :-1], step) ** 2)
 
     def whiten(self, at: Quadratic) -> tuple[Array, Array]:
-        _, singular, right = _svd(at.matrix[:, :-1] / or_one(at.scale))
+        _, singular, right = _svd(jnp.where(at.scale > 0, at.matrix[:, :-1] / at.scale, 0))
         kinds = jnp.where(singular > self._cutoff(len(singular)), DETERMINED, FLAT)
         return _directions(right.T, singular, kinds, at.scale, self.eps), kinds
 

@@ -62,7 +62,7 @@ def _first_outputs(objective: Objective, data: Any, start: Any, settings: Settin
     result = objective.outputs(shared, row, objective.chart.forward(row.start))[0]
     bad = ~jnp.isfinite(result)
     if objective.chart.size > MAX_DENSE:
-        slopes = jax.grad(lambda x: objective.value(shared, row, x))(row.start)
+        slopes = objective.sloped(lambda x: objective.value(shared, row, x))(row.start)[0]
     elif objective.is_likelihood:
         slopes = objective.quadratic(shared, row, settings, row.start).matrix.diagonal()
     else:

@@ -234,9 +234,22 @@ class Solver(NamedTuple):
         x, edge = state.x, self.at_edge(state)
         # A parameter on a limit, such as an amplitude of zero, may rightly switch others off.
         limited = jnp.any((x <= self.settings.lower) | (x >= self.settings.upper) | edge)
-        exact = jnp.abs(state.at.cost) <= self._noise(state).floor
-        vanished = state.seen & (state.at.scale == 0) & ~limited & ~exact
+        vanished = state.seen & (state.at.scale == 0) & ~limited & ~self._is_exact(state)
         return jnp.asarray(vanished | (edge & self.geometry.open_above & (x > 0)))
+
+    def _is_exact(self, state: State) -> Array:
+        return jnp.abs(state.at.cost) <= 100 * self._noise(state).floor
+
+    def drowned(self, state: State) -> Array:
+        """Which coordinates of an exact fit have come to matter less than its rounding.
+
+        A flat spectrum is fitted by a peak of height 1e-17, whose position means nothing.
+        """
+        scale, eps = state.at.scale, self.geometry.eps
+        effect = scale * jnp.maximum(jnp.abs(state.x), self.geometry.curved)
+        slight = effect**2 <= 1e4 * self._noise(state).floor
+        faded = scale <= jnp.sqrt(eps) * state.scale
+        return jnp.asarray(self._is_exact(state) & slight & faded & ~self.at_edge(state))
 
     def _propose(self, state: State, free: Array, landing: Array) -> tuple[Array, Array, Damped]:
         """The next trial, which coordinates a bound cut short, and the full Newton step."""
