@@ -16,7 +16,7 @@ import lmfit
 import numpy as np
 import optimistix as optx
 import psutil
-from harness import once, race, report
+from harness import race, report
 from scipy.optimize import curve_fit
 
 import leafwise as lw
@@ -100,8 +100,8 @@ def against_peers(label, case, rows, loop_target, vmap_target=None):
     np.testing.assert_allclose(result.errors[""][:300], errors, rtol=1e-3)
     assert np.all(np.abs(case.lmfit(data[:100]) - values[:100]) < 1e-2 * errors[:100])
     peers = [
-        ("curve_fit loop", 300, lambda: case.curve_fit(data[:300]), loop_target),
-        ("lmfit loop", 100, lambda: case.lmfit(data[:100]), None),
+        ("a curve_fit loop", 300, lambda: case.curve_fit(data[:300]), loop_target),
+        ("an lmfit loop", 100, lambda: case.lmfit(data[:100]), None),
     ]
     if vmap_target:
         some = jnp.asarray(data[:1000])
@@ -114,7 +114,7 @@ def against_peers(label, case, rows, loop_target, vmap_target=None):
     for (name, count, _, target), seconds in zip(peers, times, strict=True):
         ratio = (rows / ours) / (count / seconds)
         report(
-            f"{label}, against a {name}",
+            f"{label}, against {name}",
             rates(rows / ours, count / seconds),
             ratio,
             at_least=target,
@@ -124,9 +124,8 @@ def against_peers(label, case, rows, loop_target, vmap_target=None):
 def rate_on_cores(count):
     """In a process of its own, since XLA sizes its thread pool at the start."""
     cores = sorted(os.sched_getaffinity(0))[:count]
-    command = [sys.executable, __file__, "rate"]
-    pin = lambda: os.sched_setaffinity(0, cores)  # noqa: E731
-    return float(subprocess.run(command, capture_output=True, check=True, preexec_fn=pin).stdout)
+    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, __file__, "rate"]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def scaling_with_cores():
@@ -138,22 +137,37 @@ def scaling_with_cores():
 
 
 def slow_rows():
-    """A parabola is fitted ever better by a taller, wider peak, so such a row never ends."""
-    clean = ONE.data(100_000)
-    mixed = clean.copy()
-    mixed[::100] = 3 - 0.1 * ONE.x**2 - 0.001 * ONE.x**4
+    """Time against steps, when 1% of the rows never end."""
+
+    def residuals(p, y, drag):
+        """A slope that is `drag` times too steep makes the steps that much too short."""
+        misfit = ONE.residuals(p, ONE.x, y)
+        return misfit + (drag - 1) * (misfit - jax.lax.stop_gradient(misfit))
+
+    def fit(*args):
+        return lw.fit(residuals, ONE.start, args=args, in_axes=(None, 0, 0), max_steps=500)
+
+    clean, slow = ONE.data(100_000), np.arange(100_000) % 100 == 0
+    # A parabola is fitted ever better by a taller, wider peak, which needs the accurate solve.
+    parabolas = np.where(slow[:, None], 3 - 0.1 * ONE.x**2 - 0.001 * ONE.x**4, clean)
+    cases = (
+        (clean, np.ones(len(clean))),
+        (clean, np.where(slow, 2000.0, 1)),
+        (parabolas, 1.0 + 0 * slow),
+    )
     with warnings.catch_warnings(action="ignore", category=lw.LeafwiseWarning):
-        fits = [lambda data=data: ONE.leafwise(data, max_steps=500) for data in (clean, mixed)]
-        plain, slow = (fit() for fit in fits)
-        assert np.all(slow.status[::100] == lw.Status.MAX_STEPS)
-        times = race(*fits, rounds=3)
-    steps, seconds = np.sum(slow.steps + 1) / np.sum(plain.steps + 1), times[1] / times[0]
-    measured = f"{seconds:.2f}x the time for {steps:.2f}x the steps"
-    report("1% of rows run to a limit of 500 steps", measured, seconds / steps, at_most=1.3)
+        plain, *results = (fit(*args) for args in cases)
+        base, *times = race(*(lambda args=args: fit(*args) for args in cases), rounds=5)
+    for kind, result, seconds in zip(("well", "ill"), results, times, strict=True):
+        assert np.all(result.status[slow] == lw.Status.MAX_STEPS)
+        steps = np.sum(result.steps + 1) / np.sum(plain.steps + 1)
+        measured = f"{seconds / base:.2f}x the time for {steps:.2f}x the steps"
+        case = f"1% of rows, {kind} conditioned, run to 500 steps"
+        report(case, measured, seconds / base / steps, at_most=1.3)
 
 
 def peak_memory(function):
-    """Seconds, the most memory that was added apart from mapped files, and the result."""
+    """The most memory that was added apart from mapped files, and the result."""
     process, done = psutil.Process(), threading.Event()
 
     def held():
@@ -168,10 +182,10 @@ def peak_memory(function):
     seen = [held()]
     watcher = threading.Thread(target=watch)
     watcher.start()
-    seconds, result = once(function)
+    result = function()
     done.set()
     watcher.join()
-    return seconds, max(*seen, held()) - seen[0], result
+    return max(*seen, held()) - seen[0], result
 
 
 def a_million_rows():
@@ -182,8 +196,15 @@ def a_million_rows():
             cube[block * 50_000 : (block + 1) * 50_000] = TWO.data(50_000, seed=block)
         cube.flush()
         cube = np.load(file, mmap_mode="r")
-        (tenth,) = race(lambda: TWO.leafwise(cube[: 10**5]), rounds=3)
-        whole, added, result = peak_memory(lambda: TWO.leafwise(cube))
+        TWO.leafwise(cube[:100])
+        added, result = peak_memory(lambda: TWO.leafwise(cube))
+        # Every tenth in turn, so that both timings read the same pages and last as long.
+        tenths, whole = race(
+            lambda: [TWO.leafwise(part).success for part in np.split(cube, 10)],
+            lambda: TWO.leafwise(cube).success,
+            rounds=1,
+        )
+    tenth = tenths / 10
     assert result.success.all()
     measured = f"{whole:.1f} s against {tenth:.2f} s"
     report("10^6 memory-mapped rows against 10^5", measured, whole / tenth, at_most=11)

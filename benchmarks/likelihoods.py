@@ -35,10 +35,14 @@ def with_leafwise(spots):
     return result.values[""], result.errors[""]
 
 
+def given(counts):
+    return lambda p: objective(np, p, counts)
+
+
 def with_iminuit(spots):
     fits = []
     for counts in spots:
-        minuit = Minuit(lambda p, counts=counts: objective(np, p, counts), START)
+        minuit = Minuit(given(counts), START)
         minuit.errordef, minuit.limits = Minuit.LIKELIHOOD, [(low, None) for low in LOWER]
         minuit.migrad().hesse()
         fits.append([minuit.values, minuit.errors])

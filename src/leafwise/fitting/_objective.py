@@ -160,12 +160,12 @@ class Objective:
 
     def outputs(self, shared: Any, row: Row, entries: Array) -> tuple[Array, Array]:
         """The residuals that count, or the objective; and the free and tied entries."""
-        result, tied = self.stages.step(shared, row.own, [entries])
+        result, *tied = self.stages.step(shared, row.own, [entries])
         if row.unit is not None:
             result = result / row.unit
         if row.keep is not None:
             result = jnp.where(row.keep, result, 0)
-        return result, jnp.concatenate([entries, tied])
+        return result, jnp.concatenate([entries, *tied])
 
     def value(self, shared: Any, row: Row, x: Array) -> Array:
         """A likelihood's objective at coordinates `x`."""
@@ -240,7 +240,9 @@ class Objective:
         In reverse mode it is the transpose of `J`, which for a Hessian is the same.
         """
         if self.method.mode in ("forward", "forward twice"):
-            return jax.linearize(function, x, has_aux=True)
+            result, linear, more = jax.linearize(function, x, has_aux=True)
+            # Otherwise XLA recomputes each sine and cosine for every column of the Jacobian.
+            return result, jax.lax.optimization_barrier(linear), more
         if self.method.mode == "reverse":
             result, pull_back, more = jax.vjp(function, x, has_aux=True)
             return result, lambda v: pull_back(v)[0], more

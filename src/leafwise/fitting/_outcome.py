@@ -113,7 +113,8 @@ class Outcome:
     def model(self, values: dict[str, NDArray[Any]]) -> Any:
         """The fitted tree."""
         leaves = list(self.leaves)
-        arrays = jax.device_put([array.copy() for array in values.values()])
+        with jax.enable_x64(True):  # the values already have the dtypes that the fit used
+            arrays = jax.device_put(list(values.values()))
         for leaf, array in zip(self.selection.varying, arrays, strict=True):
             leaves[leaf] = array
         return self.selection.reference.structure.unflatten(leaves)

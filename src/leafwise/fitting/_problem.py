@@ -19,7 +19,7 @@ from leafwise.fitting._inputs import Input, Inputs
 from leafwise.fitting._jaxprs import content, identify
 from leafwise.params._bounds import float_info
 from leafwise.params._calling import real_scalar, widened
-from leafwise.params._parameterization import Parameterization
+from leafwise.params._parameterization import Parameterization, selection_for
 from leafwise.params._selection import Selection
 from leafwise.tree._arrays import is_numeric, kind_name
 from leafwise.tree._select import entry_name
@@ -69,9 +69,10 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
             f"{kind_name(function)}.\nPass the function first, then the model."
         )
     model = inputs.one_model()
-    if not isinstance(params, Parameterization):
-        params = Parameterization(model, "**" if params is None else params)
-    selection = params._selection
+    if isinstance(params, Parameterization):
+        selection = params._selection
+    else:
+        selection = selection_for(model, "**" if params is None else params)
     leaves = selection.leaves(model)
     if not selection.solver_chart.size:
         others = [f"{quoted(s.path)} is {s.kind}" for s in selection.reference.slots if s.kind]
@@ -88,7 +89,7 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     outputs: list[tuple[str, tuple[int, ...]]] = []
     precisions: list[float] = []
 
-    def flat(entries: jax.Array, *data: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
         values = [*leaves, *(leaf.value for leaf in inputs.args)]
         for i, value in zip(traced, data, strict=True):
             values[i] = value if i < len(leaves) else widened(value)
@@ -100,7 +101,7 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
         )
         outputs[:] = [(path, array.shape) for path, array in named.items()]
         precisions[:] = [_precision(array.dtype) for array in named.values()]
-        return _joined(list(named.values()), dtype), _joined(tied, dtype)
+        return _joined(list(named.values()), dtype) + _joined(tied, dtype)
 
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
@@ -127,9 +128,11 @@ def _precision(dtype: Any) -> float:
     return float(float_info(dtype).eps) if jnp.issubdtype(dtype, jnp.floating) else 0.0
 
 
-def _joined(arrays: list[jax.Array], dtype: Any) -> jax.Array:
-    flat = [jax.lax.convert_element_type(jax.lax.reshape(a, (a.size,)), dtype) for a in arrays]
-    return jax.lax.concatenate(flat, 0) if flat else jax.lax.full((0,), 0, dtype)
+def _joined(arrays: list[jax.Array], dtype: Any) -> list[jax.Array]:
+    """One vector, or none. Each operation that is skipped shortens every call's trace."""
+    flat = [a if a.ndim == 1 else a.ravel() for a in arrays]
+    flat = [a if a.dtype == dtype and not a.weak_type else a.astype(dtype) for a in flat]
+    return flat if len(flat) < 2 else [jnp.concatenate(flat)]
 
 
 def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:

@@ -39,15 +39,21 @@ def program(
 _SETTINGS = ("jax_enable_x64", "jax_default_device", "jax_default_matmul_precision")
 
 
+_PREFERENCES: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_use_fusion_emitters": False,  # the older emitters compile our many small kernels sooner
+    "xla_disable_hlo_passes": "cse_barrier_expander",  # it drops barriers before fusion sees them
+}
+
+
 @functools.cache
 def _compiler_options() -> dict[str, Any]:
-    """Those of our preferences that this XLA knows. Each is worth a fifth or more on a CPU."""
+    """Those of our preferences that this XLA knows. They affect speed on a CPU, and no result."""
     known: dict[str, Any] = {}
-    for name, value in ("xla_cpu_prefer_vector_width", 512), ("xla_cpu_use_fusion_emitters", False):
-        option: Any = {name: value}
+    for name, value in _PREFERENCES.items() if jax.default_backend() == "cpu" else ():
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: None).lower().compile(option)
-            known |= option
+            jax.jit(lambda: None).lower().compile({name: value})
+            known[name] = value
     return known
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,6 @@ class FitResult(Generic[T]):
     def __init__(self, outcome: Outcome, rerun: Callable[[int], Rerun] | None, rows: Any) -> None:
         self._outcome, self._rerun, self._rows = outcome, rerun, rows
         self._values = outcome.by_path(outcome.solution.values, over_model=True)
-        self._model: T = outcome.model(self._values)
 
     def _per_fit(self, value: Any) -> Any:
         return value if self._outcome.batch or value is None else np.asarray(value).item()
@@ -35,10 +34,10 @@ class FitResult(Generic[T]):
     def _by_path(self, vector: Any) -> Any:
         return None if vector is None else self._outcome.by_path(vector)
 
-    @property
+    @cached_property
     def model(self) -> T:
         """The fitted tree, of the same classes, with ties applied."""
-        return self._model
+        return cast(T, self._outcome.model(self._values))
 
     @property
     def model_axes(self) -> Any:
@@ -81,10 +80,10 @@ class FitResult(Generic[T]):
         """The residuals used, less the free coordinates. None for `minimize`."""
         return self._per_fit(self._outcome.dof)
 
-    @property
+    @cached_property
     def values(self) -> dict[str, NDArray[Any]]:
         """Each leaf with a free or tied entry, by path."""
-        return self._values
+        return {path: array.copy() for path, array in self._values.items()}
 
     @cached_property
     def errors(self) -> dict[str, NDArray[Any]]:

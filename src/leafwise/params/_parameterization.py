@@ -18,6 +18,7 @@ from leafwise.params._reference import Reference
 from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Tie, in_order, links_from
+from leafwise.params._values import value_key
 from leafwise.tree._arrays import plain_numpy
 from leafwise.tree._walk import walk
 
@@ -225,3 +226,19 @@ class Parameterization:
         free = listed(entries.leaf for entries in self._selection.free)
         tied = f", tied={listed(link.target.leaf for link in links)}" if links else ""
         return f"Parameterization(size={self.size}, free={free}{tied})"
+
+
+_recent: dict[Any, Selection] = {}
+
+
+def selection_for(model: Any, free: Free) -> Selection:
+    """The selection of `Parameterization(model, free)`. Small ones are kept, for repeated fits."""
+    reference = Reference.of(walk(model))
+    key = reference, value_key(free)
+    plain = type(free) in (str, list, tuple, dict)
+    selection = (plain and _recent.get(key)) or Parameterization(model, free)._selection
+    if plain and sum(reference.slots[leaf].size for leaf in selection.rules) <= 1000:
+        if len(_recent) >= 64:
+            _recent.clear()
+        _recent[key] = selection
+    return selection

@@ -163,7 +163,7 @@ def on_device(leaf: Any, path: str) -> jax.Array:
 
 
 def _is_everything(positions: Any, size: int) -> bool:
-    return bool(positions.size == size and np.array_equal(positions.ravel(), np.arange(size)))
+    return bool(positions.size == size and (positions.ravel() == np.arange(size)).all())
 
 
 def take(array: Any, positions: Any) -> Any:
@@ -174,10 +174,11 @@ def take(array: Any, positions: Any) -> Any:
 
 def put(leaf: Any, slot: Slot, positions: Any, values: jax.Array) -> jax.Array:
     """A leaf with new values at some positions, in its own dtype."""
-    values = jax.lax.convert_element_type(values, floating_dtype(leaf))
+    if values.dtype != (dtype := floating_dtype(leaf)):
+        values = values.astype(dtype)
     if not _is_everything(positions, slot.size):
         values = on_device(leaf, slot.path).ravel().at[positions.ravel()].set(values)
-    return jax.lax.reshape(values, slot.shape)
+    return values if values.shape == slot.shape else jax.lax.reshape(values, slot.shape)
 
 
 def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> tuple[Link, ...]:
