@@ -234,6 +234,12 @@ def test_bounds_and_ties_convert_units():
         lw.Parameterization(model, {"t": lw.Bounds(u.Quantity(0.0, "m"))})
 
 
+def test_a_magnitude_is_not_converted_by_a_factor():
+    model = {"flux": u.Quantity(1.0, "Jy"), "magnitude": u.Quantity(9.0, "mag(AB)")}
+    with pytest.raises(ValueError, match="linear unit"):
+        lw.Parameterization(model, tied={"flux": "magnitude"})
+
+
 def test_optional_libraries_stay_unloaded():
     script = (
         "import sys, leafwise as lw\n"

@@ -1,39 +1,26 @@
 """`fit` and `minimize`."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _warn
-from leafwise.fitting import _report
-from leafwise.fitting._batch import solve_batch, starts
-from leafwise.fitting._descent import solve_with_lbfgs, solve_with_optax
-from leafwise.fitting._inputs import Input, take_apart
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting._inputs import take_apart
 from leafwise.fitting._losses import LOSSES
-from leafwise.fitting._mesh import Share, check_mesh
+from leafwise.fitting._mesh import check_mesh
 from leafwise.fitting._objective import MAX_DENSE, Method
-from leafwise.fitting._outcome import Outcome
-from leafwise.fitting._placement import to_host
 from leafwise.fitting._problem import Problem, trace
-from leafwise.fitting._profile import Rerun
-from leafwise.fitting._progress import progress_bar
 from leafwise.fitting._result import FitResult
-from leafwise.fitting._single import bad_start, solve
+from leafwise.fitting._run import is_large, run
 from leafwise.fitting._solver import Settings
-from leafwise.fitting._status import Status
 from leafwise.params._parameterization import Free, Parameterization
 from leafwise.tree._walk import quoted
 
 T = TypeVar("T")
-
-MAX_NEWTON = 200
-"""The most coordinates for which a single `minimize` takes Newton steps from the start."""
 
 
 def fit(
@@ -86,7 +73,7 @@ def fit(
     problem = trace(residuals, take_apart(model, args, in_axes), params, residuals=True)
     _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
     settings = _settings(problem, max_steps, tolerance, loss_scale)
-    return _run(problem, method, settings, mesh, progress)
+    return run(problem, method, settings, mesh, progress)
 
 
 def minimize(
@@ -128,79 +115,11 @@ def minimize(
         _check_size(problem, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         _check_size(problem, "a batch forms their Hessian", "Pass an optimizer, or loop.")
-    if optimizer is not None or _is_large(problem):
+    if optimizer is not None or is_large(problem):
         max_steps = 20_000 if max_steps is None else max_steps
         tolerance = tolerance or 1e-3
     settings = _settings(problem, max_steps, tolerance, 1.0)
-    return _run(problem, Method(errors=bool(errors), optimizer=optimizer), settings, mesh, progress)
-
-
-def _is_large(problem: Problem) -> bool:
-    single = problem.outputs is None and problem.inputs.rows is None
-    return single and problem.selection.solver_chart.size > MAX_NEWTON
-
-
-def _run(
-    problem: Problem, method: Method, settings: Settings, mesh: Any, progress: Any
-) -> FitResult[Any]:
-    selection, inputs = problem.selection, problem.inputs
-    start = selection.gather(problem.leaves).astype(problem.dtype)
-    if all(inputs.model[entries.leaf].axis is None for entries in selection.free):
-        selection.check_domain(start)
-    mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
-    if inputs.rows is None:
-        # The result may be profiled long after the caller has reused these arrays.
-        problem = problem._replace(data=[_copied(leaf) for leaf in problem.data])
-        with progress_bar(progress, None) as advance:
-            if method.optimizer is not None:
-                solution = solve_with_optax(problem, method, start, settings)
-            elif _is_large(problem):
-                solution = solve_with_lbfgs(problem, method, start, settings, advance)
-            else:
-                solution = solve(problem, method, start, settings)
-        if solution.status == Status.NON_FINITE:
-            raise bad_start(problem, method, start, settings)
-    else:
-        share = Share(inputs, mesh)
-        with progress_bar(progress, share.rows) as advance:
-            solution = solve_batch(problem, method, settings, share, advance)
-    leaves = [mapped.get(i, leaf) for i, leaf in enumerate(problem.leaves)]
-    size = None if problem.outputs is None else problem.size
-    method = method._replace(optimizer=None)
-    outcome = Outcome(selection, leaves, frozenset(mapped), solution, method, size)
-    if faults := list(_report.faults(outcome)):
-        _warn("\n".join(faults), depth=2)
-    rerun = functools.partial(_rerun, problem, start, settings, mapped)
-    return FitResult(outcome, rerun, None if inputs.rows is None else np.arange(inputs.rows))
-
-
-def _copied(leaf: Input) -> Input:
-    return leaf._replace(value=leaf.value.copy()) if isinstance(leaf.value, np.ndarray) else leaf
-
-
-def _rows_first(leaf: Input) -> Any:
-    value = leaf.value
-    if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
-        value = to_host(value)
-    return np.moveaxis(value, leaf.axis, 0) if leaf.axis else value
-
-
-def _rerun(problem: Problem, start: Any, settings: Settings, mapped: Any, row: Any) -> Rerun:
-    if row is None:
-        return Rerun(problem, start, settings)
-    data = []
-    for leaf in problem.data:
-        value = leaf.value
-        if not getattr(value, "is_fully_addressable", True):
-            raise LeafwiseValueError(
-                f"{quoted(leaf.path)} is spread over processes, so row {row} has no profile here.\n"
-                "Fit that row alone, starting from result[i].model."
-            )
-        if leaf.axis is not None:
-            value = np.moveaxis(np.asanyarray(value), leaf.axis, 0)[row, ...]
-        data.append(leaf._replace(value=value, axis=None))
-    (start,) = starts(problem, {leaf: rows[row : row + 1] for leaf, rows in mapped.items()}, 1)
-    return Rerun(problem._replace(data=data), start, settings)
+    return run(problem, Method(errors=bool(errors), optimizer=optimizer), settings, mesh, progress)
 
 
 def _settings(problem: Problem, max_steps: Any, tolerance: Any, loss_scale: Any) -> Settings:

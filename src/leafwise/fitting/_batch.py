@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from leafwise.fitting._lanes import shape_for, shared_stage, solve_chunk
 from leafwise.fitting._mesh import Share
-from leafwise.fitting._objective import Method, Solution
+from leafwise.fitting._objective import Method
 from leafwise.fitting._placement import on_host, placed, to_host
 from leafwise.fitting._problem import Problem
 from leafwise.fitting._programs import program
+from leafwise.fitting._solution import Solution
 from leafwise.fitting._solver import Settings
 from leafwise.fitting._status import NEEDS_ACCURACY, Status
 from leafwise.tree._arrays import is_random_key

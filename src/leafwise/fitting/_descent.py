@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.fitting._objective import Ending, Method, Objective, Row, Solution
+from leafwise.fitting._objective import Method, Objective, Row
 from leafwise.fitting._problem import Problem
 from leafwise.fitting._quadratic import Quadratic, or_one
 from leafwise.fitting._single import bound, iterate
+from leafwise.fitting._solution import Ending, Solution, ending, finish
 from leafwise.fitting._solver import Settings, choose
 from leafwise.fitting._status import RUNNING, Status
 from leafwise.params._bounds import float_info
@@ -55,8 +56,8 @@ class _Slope:
     """The gradient of a likelihood at `x`, and products with its Hessian where it is free."""
 
     def __init__(self, objective: Objective, shared: Any, row: Row, settings: Settings, x: Array):
-        both = objective.sloped(lambda x: objective.value(shared, row, x))
-        gradient, linear, self.value = objective.linearize(both, x)
+        both = objective.derivatives.sloped(lambda x: objective.value(shared, row, x))
+        gradient, linear, self.value = objective.derivatives.linearize(both, x)
         pressed = (x <= settings.lower) & (gradient >= 0) | (x >= settings.upper) & (gradient <= 0)
         self.free, self.gradient = ~pressed, jnp.where(pressed, 0, gradient)
         self.times = lambda v: jnp.where(pressed, 0, linear(v))
@@ -81,7 +82,7 @@ def _ending(
         # The covariance needs a Hessian anyway, and Newton steps settle the last digits.
         settings = settings._replace(max_steps=jnp.where(stationary, 50, 0), tolerance=1e-6)
         state = iterate(objective, shared, row._replace(start=x), settings)
-        end = objective.ending(row, settings, state)
+        end = ending(objective, row, settings, state)
         status = jnp.where(stationary, end.status, status)
         return end._replace(steps=steps, status=status.astype(jnp.int32))
     slope = _Slope(objective, shared, row, settings, x)
@@ -100,7 +101,7 @@ def descend(objective: Objective, shared: Any, row: Row, settings: Settings) -> 
 
     def step(_: Any, carry: Any) -> Any:
         x, state, best, lowest = carry
-        gradient, now = objective.sloped(value)(x)
+        gradient, now = objective.derivatives.sloped(value)(x)
         best, lowest = choose((now < lowest) & jnp.isfinite(now), (x, now), (best, lowest))
         updates, state = optimizer.update(
             gradient, state, x, value=now, grad=gradient, value_fn=value
@@ -122,7 +123,7 @@ def descend(objective: Objective, shared: Any, row: Row, settings: Settings) -> 
         status = jnp.where(near, Status.CONVERGED, status)
         return (x, state, best, lowest), steps + count, status.astype(jnp.int32)
 
-    gradient, first = objective.sloped(value)(row.start)
+    gradient, first = objective.derivatives.sloped(value)(row.start)
     finite = jnp.isfinite(first) & jnp.all(jnp.isfinite(gradient))
     status = jnp.where(
         row.valid, jnp.where(finite, RUNNING, Status.NON_FINITE), Status.INVALID_START
@@ -137,7 +138,9 @@ def descend(objective: Objective, shared: Any, row: Row, settings: Settings) -> 
 def _with_optax(objective: Objective, data: Any, start: Any, settings: Settings) -> Solution:
     shared = objective.stages.shared(data)
     row = objective.prepare(shared, [], start, settings)
-    return objective.finish(shared, row, settings, descend(objective, shared, row, settings), start)
+    return finish(
+        objective, shared, row, settings, descend(objective, shared, row, settings), start
+    )
 
 
 def solve_with_optax(problem: Problem, method: Method, start: Any, settings: Settings) -> Any:
@@ -151,7 +154,7 @@ def _prepare(objective: Objective, data: Any, start: Any, settings: Settings) ->
 
 
 def _value_and_gradient(objective: Objective, _: Any, shared: Any, row: Row, x: Array) -> Any:
-    return objective.sloped(lambda x: objective.value(shared, row, x))(x)[::-1]
+    return objective.derivatives.sloped(lambda x: objective.value(shared, row, x))(x)[::-1]
 
 
 def _confirm(objective: Objective, _: Any, prepared: Any, settings: Settings, stop: Any) -> Any:
@@ -161,7 +164,7 @@ def _confirm(objective: Objective, _: Any, prepared: Any, settings: Settings, st
         unfinished = jnp.where(status == Status.CONVERGED, Status.STALLED, status)
         status = jnp.where(near & (status != Status.NON_FINITE), Status.CONVERGED, unfinished)
     end = _ending(objective, shared, row, settings, x, status, steps)
-    return objective.finish(shared, row, settings, end, start)
+    return finish(objective, shared, row, settings, end, start)
 
 
 def solve_with_lbfgs(

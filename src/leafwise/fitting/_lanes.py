@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from leafwise.fitting._descent import descend
-from leafwise.fitting._objective import Objective, Row, Solution
+from leafwise.fitting._objective import Objective, Row
 from leafwise.fitting._problem import Problem
+from leafwise.fitting._solution import Solution, ending, finish
 from leafwise.fitting._solver import Settings, State, choose
 from leafwise.fitting._status import RUNNING
 
@@ -62,14 +63,14 @@ def solve_chunk(
     if objective.method.optimizer is None:
         states, unravel = _step_in_lanes(objective, shape, shared, rows, count, settings)
 
-    def finish(row: Row, state: Any, start: Any) -> Solution:
+    def conclude(row: Row, state: Any, start: Any) -> Solution:
         if state is None:
             end = descend(objective, shared, row, settings)
         else:
-            end = objective.ending(row, settings, unravel(state))
-        return objective.finish(shared, row, settings, end, start)
+            end = ending(objective, row, settings, unravel(state))
+        return finish(objective, shared, row, settings, end, start)
 
-    solution: Solution = each(finish, rows, states, starts)
+    solution: Solution = each(conclude, rows, states, starts)
     return solution
 
 

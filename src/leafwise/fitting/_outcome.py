@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting._objective import Method, Solution
+from leafwise.fitting._objective import Method
 from leafwise.fitting._quadratic import DETERMINED, DOWNHILL
+from leafwise.fitting._solution import Solution
 from leafwise.params._reference import Entries, floating_dtype
 from leafwise.params._selection import Selection
 from leafwise.tree._arrays import plain_numpy

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 
 from leafwise.errors import LeafwiseTypeError
-from leafwise.fitting._objective import MODES, Method, Objective
+from leafwise.fitting._derivatives import MODES
+from leafwise.fitting._objective import Method, Objective
 from leafwise.fitting._problem import Problem
 
 MAX_PROGRAMS = 64
@@ -41,7 +42,7 @@ _SETTINGS = ("jax_enable_x64", "jax_default_device", "jax_default_matmul_precisi
 
 _PREFERENCES: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_use_fusion_emitters": False,  # the older emitters compile our many small kernels sooner
+    "xla_cpu_use_fusion_emitters": False,  # the older ones compile many small kernels sooner
     "xla_disable_hlo_passes": "cse_barrier_expander",  # it drops barriers before fusion sees them
 }
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting._objective import MAX_DENSE, Method, Objective, Pull, Row, Solution
+from leafwise.fitting._objective import MAX_DENSE, Method, Objective, Pull, Row
 from leafwise.fitting._placement import placed, shard_count, to_host
 from leafwise.fitting._problem import Problem
 from leafwise.fitting._programs import program
+from leafwise.fitting._solution import Solution, ending, finish
 from leafwise.fitting._solver import Settings, State
 from leafwise.fitting._status import RUNNING
 from leafwise.tree._walk import quoted
@@ -31,8 +32,8 @@ def iterate(
 def _solve(objective: Objective, data: Any, start: Any, settings: Settings) -> Solution:
     shared = objective.stages.shared(data)
     row = objective.prepare(shared, [], start, settings)
-    end = objective.ending(row, settings, iterate(objective, shared, row, settings))
-    return objective.finish(shared, row, settings, end, start)
+    end = ending(objective, row, settings, iterate(objective, shared, row, settings))
+    return finish(objective, shared, row, settings, end, start)
 
 
 def bound(build: Any, problem: Problem, method: Method, *args: Any, fetch: bool = True) -> Any:
@@ -62,7 +63,9 @@ def _first_outputs(objective: Objective, data: Any, start: Any, settings: Settin
     result = objective.outputs(shared, row, objective.chart.forward(row.start))[0]
     bad = ~jnp.isfinite(result)
     if objective.chart.size > MAX_DENSE:
-        slopes = objective.sloped(lambda x: objective.value(shared, row, x))(row.start)[0]
+        slopes = objective.derivatives.sloped(lambda x: objective.value(shared, row, x))(row.start)[
+            0
+        ]
     elif objective.is_likelihood:
         slopes = objective.quadratic(shared, row, settings, row.start).matrix.diagonal()
     else:

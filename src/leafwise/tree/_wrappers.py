@@ -3,6 +3,7 @@
 Neither library is imported here: a tree holds their objects only if the user has imported them.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -34,13 +35,19 @@ def conversion_factor(source: Any, target: Any, what: str) -> float:
     if source is None and target is None:
         return 1.0
     try:
-        return float(
-            1.0 / target.to("") if source is None else source.to("" if target is None else target)
+        one, two = (
+            value / target.to("")
+            if source is None
+            else source.to("" if target is None else target, value)
+            for value in (1.0, 2.0)
         )
+        if not math.isclose(two, 2 * one):
+            raise ValueError("magnitudes and other logarithmic units convert by no factor")
+        return float(one)
     except ValueError as error:
         raise LeafwiseValueError(
             f"{what} is {unit_phrase(source)}, which cannot be converted to a value "
-            f"{unit_phrase(target)}.\nGive it the same dimension."
+            f"{unit_phrase(target)}.\nGive it the same dimension, in a linear unit."
         ) from error
 
 
