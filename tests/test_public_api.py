@@ -1,4 +1,4 @@
-"""Whatever `public_api.txt` lists must keep working, so its lines may be added to, never changed."""
+"""Whatever `public_api.txt` lists must keep working: add to it, and never take away."""
 
 import inspect
 import pkgutil
