@@ -3,9 +3,11 @@ site_description: Compile, fit and save nested scientific models on JAX.
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 markdown_extensions:
   - tables
   - pymdownx.superfences
+  - pymdownx.highlight: {noclasses: true}
 plugins:
   - search
   - mkdocstrings:

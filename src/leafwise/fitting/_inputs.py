@@ -10,7 +10,7 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._calling import as_data
 from leafwise.tree._arrays import check_not_narrowed, is_array, is_random_key, kind_name
-from leafwise.tree._walk import Node, flatten, join, quoted, walk
+from leafwise.tree._walk import Node, join, quoted, walk
 
 
 class Input(NamedTuple):
@@ -74,7 +74,9 @@ def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
         check_leaf(leaf)
     rows = None if in_axes is None else _count_rows(leaves)
     own = len(groups[0])
-    return Inputs(leaves[:own], flatten(model)[1], leaves[own:], jax.tree.structure(args), rows)
+    return Inputs(
+        leaves[:own], jax.tree.structure(model), leaves[own:], jax.tree.structure(args), rows
+    )
 
 
 def check_leaf(leaf: Input) -> None:

@@ -1,5 +1,6 @@
 """A resolved selection: the way between a model's leaves and its free and tied entries."""
 
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -101,7 +102,8 @@ class Selection:
 
     def dtype(self, leaves: Sequence[Any]) -> Any:
         """The widest dtype among the free leaves."""
-        return jnp.result_type(*{floating_dtype(leaves[e.leaf]) for e in self.free} or [float])
+        dtypes = {floating_dtype(leaves[e.leaf]) for e in self.free} or {floating_dtype(0.0)}
+        return functools.reduce(jnp.promote_types, dtypes)
 
     def gather(self, leaves: Sequence[Any]) -> Any:
         """The free entries as one vector: a NumPy one unless some are being traced."""
