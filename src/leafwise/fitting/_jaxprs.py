@@ -1,14 +1,13 @@
 """Recognise a trace that was seen before, and split one into stages."""
 
-import functools
 import hashlib
-import importlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from leafwise.tree._arrays import is_random_key
 
@@ -30,15 +29,8 @@ _known: weakref.WeakKeyDictionary[Any, Identity] = weakref.WeakKeyDictionary()
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_lin")
 
 
-@functools.cache
-def _core() -> Any:
-    """Imported on first use, since it brings much of JAX with it."""
-    return importlib.import_module("jax.extend.core")
-
-
 def identify(jaxpr: Any) -> Identity:
     """Equal for traces that do the same to their inputs and captured arrays."""
-    core = _core()
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     has_rules = False
 
@@ -147,4 +139,4 @@ def split(jaxpr: Any, mapped: Sequence[bool]) -> Stages:
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, _core().Literal)]
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]

@@ -1,9 +1,8 @@
 """A resolved selection: the way between a model's leaves and its free and tied entries."""
 
-import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import jax
@@ -103,7 +102,7 @@ class Selection:
     def dtype(self, leaves: Sequence[Any]) -> Any:
         """The widest dtype among the free leaves."""
         dtypes = {floating_dtype(leaves[e.leaf]) for e in self.free} or {floating_dtype(0.0)}
-        return functools.reduce(jnp.promote_types, dtypes)
+        return reduce(jnp.promote_types, dtypes)
 
     def gather(self, leaves: Sequence[Any]) -> Any:
         """The free entries as one vector: a NumPy one unless some are being traced."""
