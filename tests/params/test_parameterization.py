@@ -235,7 +235,10 @@ def test_bounds_and_ties_convert_units():
 
 
 def test_a_magnitude_is_not_converted_by_a_factor():
-    model = {"flux": u.Quantity(1.0, "Jy"), "magnitude": u.Quantity(9.0, "mag(AB)")}
+    try:
+        model = {"flux": u.Quantity(1.0, "Jy"), "magnitude": u.Quantity(9.0, "mag(AB)")}
+    except TypeError:
+        pytest.skip("this unxt has no magnitudes")
     with pytest.raises(ValueError, match="linear unit"):
         lw.Parameterization(model, tied={"flux": "magnitude"})
 

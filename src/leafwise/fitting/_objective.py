@@ -89,7 +89,7 @@ class Objective:
             any(block.family is BOX for block in chart.blocks) or method.holds,
             chart.curved,
             chart.logarithmic_below.astype(self.dtype),
-            (chart.entry_of >= 0) & (chart.domain[1, chart.entry_of] == np.inf),
+            chart.open_above,
         )
         self.algebra: Any = Orthogonal(float(eps.max()), problem.size, method.shards)
         if self.is_likelihood or method.fast:

@@ -154,6 +154,11 @@ class Profile:
         """Where the profile first reaches `rise`, below the best value (-1) or above it (1)."""
         from scipy import optimize
 
+        if (noise := self.eps * abs(self.cost) / self.variance) > 0.02 * rise:
+            self.warnings["rounding"] = (
+                f"Rounding blurs the cost by about {noise:.2g} in chi-square, so the profile of "
+                f"{quoted(self.name)} is unreliable. Use float64, or subtract each term's constant."
+            )
         limit, inner, point = self.limits[int(side > 0)], self.best.value, self.best
         found = {inner: point}
 
@@ -170,6 +175,12 @@ class Profile:
                     self.warnings["unsure"] = (
                         f"The fit at {quoted(self.name)} = {root:.8g} did not converge, so that "
                         "end of the interval may be too close. Raise max_steps."
+                    )
+                beyond = min((t for t in found if excess(t) >= 0), key=lambda t: abs(t - root))
+                if math.isinf(found[beyond].rise):
+                    self.warnings[f"cliff {side}"] = (
+                        f"The function is not finite beyond {quoted(self.name)} = {root:.8g}, so "
+                        "the interval ends there, short of its level. If it is a limit, use Bounds."
                     )
                 return found[root].value
             inner, point = target, found[target]

@@ -70,6 +70,11 @@ def faults(outcome: Outcome) -> Iterator[str]:
             f"The data leave {_names(outcome, solution.undetermined)} undetermined. "
             "Fix or tie what the model ignores, or uses only in combination."
         )
+        if solution.values.dtype == np.float32:
+            yield (
+                "In float32, strongly correlated parameters look the same, and the fit may stop "
+                "short of their optimum. Centre the data, or use float64."
+            )
     if np.any(indefinite := outcome.indefinite() & (solution.status != Status.SADDLE)):
         yield (
             f"The Hessian is not positive definite{_share(outcome, indefinite)}, so some errors "

@@ -65,7 +65,7 @@ def ending(objective: Objective, row: Row, settings: Settings, state: State) -> 
     """What `finish` needs of a solver's last state."""
     solver = objective.solver(row, settings)
     lost = solver.lost(state)
-    edge = solver.at_edge(state) & ~lost & (objective.chart.entry_of >= 0)
+    edge = solver.at_edge(state) & ~lost
     pinned = (state.x <= settings.lower) | (state.x >= settings.upper) | edge
     culprit = jnp.where(jnp.any(lost), jnp.argmax(lost), -1).astype(jnp.int32)
     free = ~pinned & ~solver.at_edge(state)
@@ -92,7 +92,7 @@ def finish(
     def reported(entries: Array) -> Array:
         return objective.outputs(shared, row, entries)[1]
 
-    values, pinned = reported(entries), end.pinned & began
+    values, pinned = reported(entries), objective.chart.on_edge(end.x, end.pinned & began)
     cost = jnp.where(began, end.at.cost / 2 if objective.is_likelihood else end.at.cost, jnp.nan)
     if isinstance(objective.algebra, Normal):
         condition = jnp.sum((objective.algebra.whiten(end.at)[0] * end.at.scale[:, None]) ** 2)
@@ -106,14 +106,14 @@ def finish(
     if not objective.method.errors:
         return found._replace(at_bound=_at_bound(objective, reported, entries, pinned, len(values)))
 
-    spread = Spread(*_factor(objective, shared, row, settings, end), pinned)
+    spread = Spread(*_factor(objective, shared, row, settings, end), end.pinned)
     spread = spread._replace(
         factor=jnp.where(began, spread.factor, jnp.nan),
         kinds=jnp.where(began, spread.kinds, DETERMINED).astype(jnp.int8),
     )
     if not objective.chart.is_flat:
         spread = spread.through(jax.jacfwd(objective.chart.forward)(end.x))
-    every = spread
+    every = spread = spread._replace(at_bound=pinned)
     if len(values) > count:
         tied = spread.through(jax.jacfwd(lambda e: reported(e)[count:])(entries))
         joined = [jnp.concatenate([spread[i], tied[i]]) for i in (0, 2)]
@@ -131,9 +131,7 @@ def _at_bound(
     objective: Objective, reported: Any, entries: Array, pinned: Array, size: int
 ) -> Array:
     """Which entries are on a bound, in memory linear in their number."""
-    count, own = len(entries), objective.chart.entry_of >= 0
-    if not own.all() or count != objective.chart.size:
-        pinned = jnp.zeros(count, bool).at[objective.chart.entry_of[own]].set(pinned[own])
+    count = len(entries)
     if size == count:
         return pinned
     mix = 1 + jnp.sin(jnp.arange(count, dtype=objective.dtype)) / 2

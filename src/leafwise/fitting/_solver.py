@@ -58,7 +58,7 @@ class State(NamedTuple):
         level: Whether the gradient had vanished at the last restart.
         blocked: Which coordinates a bound has cut short in the trial step.
         bracketed: Which have had their gradient change sign in a recent trial.
-        seen: Which have ever affected the cost.
+        largest: The largest scale that each has ever had.
     """
 
     x: Array
@@ -75,7 +75,7 @@ class State(NamedTuple):
     level: Array
     blocked: Array
     bracketed: Array
-    seen: Array
+    largest: Array
     steps: Array
     status: Array
 
@@ -113,7 +113,7 @@ def initial(x: Array, blank: Quadratic, valid: Array) -> State:
         level=jnp.bool_(False),
         blocked=no,
         bracketed=no,
-        seen=no,
+        largest=jnp.zeros_like(x),
         steps=jnp.int32(-1),
         status=jnp.where(valid, RUNNING, Status.INVALID_START).astype(jnp.int32),
     )
@@ -170,7 +170,7 @@ class Solver(NamedTuple):
         ratio = jnp.where(finite & (state.predicted > 0), fall / state.predicted, -1)
         accepted = first | (ratio > 1e-4)
 
-        length = _length(state.scale * step)
+        length = _length(or_one(state.scale) * step)
         grown = jnp.maximum(state.radius, jnp.where(ratio > 0.75, 2, 0) * length)
         radius = jnp.where(ratio < 0.25, 0.25 * jnp.minimum(length, state.radius), grown)
         radius = jnp.where(state.predicted == 0, state.radius, radius)
@@ -184,7 +184,7 @@ class Solver(NamedTuple):
             first_cost=jnp.where(first, at.cost, state.first_cost),
             lowest=jnp.minimum(state.lowest, at.cost),
             bracketed=turned | (state.bracketed & (nearby | ~accepted)),
-            seen=state.seen | (at.scale > 0),
+            largest=jnp.maximum(state.largest, at.scale),
             steps=state.steps + 1,
         )
         radius = jnp.where(first | (radius < 0), self._first_radius(state), radius)
@@ -216,9 +216,9 @@ class Solver(NamedTuple):
         if not self.geometry.curved.any():
             return jnp.zeros(state.x.shape, bool)
         noise, pull = self._noise(state), jnp.abs(state.at.gradient)
-        outward = self._logarithmic(state.x) & (state.at.gradient * state.x <= 0) & state.seen
+        outward = self._logarithmic(state.x) & (state.at.gradient * state.x <= 0)
         spent = pull <= jnp.maximum(1e-11 * noise.unit, noise.resolution)
-        flat = state.at.scale <= 1e-2 * state.scale
+        flat = (state.at.scale <= 1e-2 * state.scale) & (state.largest > 0)
         return jnp.asarray(outward & spent & flat & (pull >= 0.5 * state.at.scale**2))
 
     def free(self, state: State) -> Array:
@@ -234,7 +234,7 @@ class Solver(NamedTuple):
         x, edge = state.x, self.at_edge(state)
         # A parameter on a limit, such as an amplitude of zero, may rightly switch others off.
         limited = jnp.any((x <= self.settings.lower) | (x >= self.settings.upper) | edge)
-        vanished = state.seen & (state.at.scale == 0) & ~limited & ~self._is_exact(state)
+        vanished = (state.largest > 0) & (state.at.scale == 0) & ~limited & ~self._is_exact(state)
         return jnp.asarray(vanished | (edge & self.geometry.open_above & (x > 0)))
 
     def _is_exact(self, state: State) -> Array:
@@ -248,7 +248,7 @@ class Solver(NamedTuple):
         scale, eps = state.at.scale, self.geometry.eps
         effect = scale * jnp.maximum(jnp.abs(state.x), self.geometry.curved)
         slight = effect**2 <= 1e4 * self._noise(state).floor
-        faded = scale <= jnp.sqrt(eps) * state.scale
+        faded = scale <= jnp.sqrt(eps) * state.largest
         return jnp.asarray(self._is_exact(state) & slight & faded & ~self.at_edge(state))
 
     def _propose(self, state: State, free: Array, landing: Array) -> tuple[Array, Array, Damped]:
@@ -290,7 +290,8 @@ class Solver(NamedTuple):
         near = gain <= self.settings.tolerance**2 * noise.unit
         if isinstance(self.algebra, Spectral):
             # Any gradient left over bends a flat direction, and would hide it.
-            near &= (newton.least * eps**0.8 > 1e-3) | (gain == 0) | (state.idle > 0)
+            spent = (gain <= eps**1.75 * noise.unit) | (state.idle > 0)
+            near &= (newton.least * eps**0.8 > 1e-3) | spent
         stuck = (state.idle >= jnp.where(gain <= noise.floor, 1, 5)) | ~jnp.isfinite(gain)
         close = gain <= jnp.maximum(1e-4 * noise.unit, noise.floor * eps ** (-2 / 3))
         converged = near | (stuck & close)

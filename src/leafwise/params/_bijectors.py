@@ -49,6 +49,14 @@ class AbstractBijector(ByValue, abc.ABC):
         size = jnp.max(jnp.abs(y), initial=0)
         return jnp.all(jnp.isfinite(x)) & (gap <= jnp.sqrt(eps) * size + 100 * eps)
 
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        """Below what value each coordinate acts as the log of a distance from an edge."""
+        return -np.inf
+
+    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+        """Which entries of a whole leaf are at an edge, if these coordinates have run to one."""
+        return jnp.zeros(self.forward(x).shape, bool)
+
 
 def _floating(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
@@ -80,6 +88,9 @@ class Exp(AbstractBijector):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return _floating(x)
 
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        return np.inf
+
 
 class Softplus(AbstractBijector):
     """Positive values, as `log(1 + exp(x))`, which is nearly linear above 1."""
@@ -93,6 +104,9 @@ class Softplus(AbstractBijector):
 
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jax.nn.log_sigmoid(x)
+
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        return 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,6 +144,9 @@ class Sigmoid(AbstractBijector):
         width = np.log(np.subtract(self.hi, self.lo)).astype(x.dtype)
         return jax.nn.log_sigmoid(x) + jax.nn.log_sigmoid(-x) + jnp.asarray(width)
 
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        return np.inf
+
 
 def innermost(lo: Any, hi: Any) -> tuple[Any, Any]:
     """The first and last numbers of the limits' dtype that lie strictly between them."""
@@ -145,7 +162,11 @@ class Ordered(AbstractBijector):
 
     def forward(self, x: ArrayLike) -> jax.Array:
         x = _floating(x)
-        return jnp.cumsum(jnp.concatenate([x[..., :1], jnp.exp(x[..., 1:])], axis=-1), axis=-1)
+        y = jnp.cumsum(jnp.concatenate([x[..., :1], jnp.exp(x[..., 1:])], axis=-1), axis=-1)
+        # A gap that rounding has closed is opened again, so that the result stays in the domain.
+        info, closed = float_info(y.dtype), jnp.diff(y, prepend=-jnp.inf) <= 0
+        gaps = jnp.where(closed, jnp.maximum(4 * info.eps * jnp.abs(y), info.tiny), 0)
+        return y + jax.lax.stop_gradient(jnp.cumsum(gaps, axis=-1))
 
     def inverse(self, y: ArrayLike) -> jax.Array:
         y = _floating(y)
@@ -153,6 +174,12 @@ class Ordered(AbstractBijector):
 
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jnp.sum(_floating(x)[..., 1:], axis=-1)
+
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        return np.where(np.arange(shape[-1]) > 0, np.inf, -np.inf)
+
+    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+        return spent | jnp.roll(spent, -1, axis=-1)
 
 
 class Simplex(AbstractBijector):
@@ -185,6 +212,34 @@ class Simplex(AbstractBijector):
         return jnp.concatenate([x, jnp.zeros((*x.shape[:-1], 1), x.dtype)], axis=-1)
 
 
+class Sticks(Simplex):
+    """The simplex as a solver sees it: each weight in turn takes a share of what is left.
+
+    Any weight can then vanish along one coordinate. In log ratios the last needs them all.
+    """
+
+    def forward(self, x: ArrayLike) -> jax.Array:
+        x = _floating(x)
+        zero = jnp.zeros((*x.shape[:-1], 1), x.dtype)
+        left = jnp.concatenate([zero, jnp.cumsum(jax.nn.log_sigmoid(-x), axis=-1)], axis=-1)
+        return jnp.exp(left + jnp.concatenate([jax.nn.log_sigmoid(x), zero], axis=-1))
+
+    def inverse(self, y: ArrayLike) -> jax.Array:
+        y = _floating(y)
+        left = jax.lax.cumsum(y, y.ndim - 1, reverse=True)
+        return jnp.log(y[..., :-1]) - jnp.log(left[..., 1:])
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
+        return jnp.sum(jnp.log(self.forward(x)), axis=-1)
+
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        return np.inf
+
+    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+        weights = self.forward(jnp.where(spent, jnp.copysign(jnp.inf, x), x))
+        return (weights == 0) | (jnp.sum(weights > 0, axis=-1, keepdims=True) == 1)
+
+
 class PositiveDefinite(AbstractBijector):
     """Symmetric positive definite matrices in the last two axes.
 
@@ -197,12 +252,18 @@ class PositiveDefinite(AbstractBijector):
 
     def forward(self, x: ArrayLike) -> jax.Array:
         x = _floating(x)
-        size, rows, columns = self._triangle(x)
+        size, rows, columns = self._triangle(x.shape)
         diagonal = np.flatnonzero(rows == columns)
         entries = x.at[..., diagonal].set(jnp.exp(x[..., diagonal]))
         factor = jnp.zeros((*x.shape[:-1], size, size), x.dtype).at[..., rows, columns].set(entries)
         product = jnp.matmul(factor, factor.mT, precision="highest")
-        return (product + product.mT) / 2
+        # Where rounding could make it singular, a few units in the last place keep it definite.
+        eps, variances = float_info(x.dtype).eps, jnp.sum(factor**2, axis=-1)
+        frail = jnp.any(entries[..., diagonal] ** 2 < eps**0.5 * variances, axis=-1, keepdims=True)
+        margin = jnp.where(frail, 4 * size * eps * variances, 0)[..., None] * np.eye(
+            size, dtype=x.dtype
+        )
+        return (product + product.mT) / 2 + jax.lax.stop_gradient(margin)
 
     def inverse(self, y: ArrayLike) -> jax.Array:
         factor = jnp.linalg.cholesky(_floating(y))
@@ -212,10 +273,20 @@ class PositiveDefinite(AbstractBijector):
 
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         x = _floating(x)
-        size, rows, columns = self._triangle(x)
+        size, rows, columns = self._triangle(x.shape)
         powers = np.where(rows == columns, size + 1 - rows, 0).astype(x.dtype)
         return jnp.sum(x * powers, axis=-1) + size * math.log(2)
 
-    def _triangle(self, x: jax.Array) -> tuple[int, Any, Any]:
-        size = math.isqrt(2 * x.shape[-1])
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+        _, rows, columns = self._triangle(shape)
+        return np.where(rows == columns, np.inf, -np.inf)
+
+    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+        size, rows, columns = self._triangle(x.shape)
+        # A vanishing pivot makes its row and column a combination of those before.
+        last = np.maximum.outer(np.arange(size), np.arange(size))
+        return spent[..., np.flatnonzero(rows == columns)[last]]
+
+    def _triangle(self, shape: tuple[int, ...]) -> tuple[int, Any, Any]:
+        size = math.isqrt(2 * shape[-1])
         return size, *np.tril_indices(size)

@@ -17,6 +17,7 @@ from leafwise.params._bijectors import (
     Sigmoid,
     Simplex,
     Softplus,
+    Sticks,
     innermost,
 )
 from leafwise.params._bounds import just_inside
@@ -63,7 +64,7 @@ class Chart:
     """Coordinates for the free entries.
 
     In a solver's chart an entry under `Bounds` is its own coordinate, and the solver keeps it in
-    its box. Otherwise every coordinate is unconstrained.
+    its box, and a `Simplex` is broken like a stick. Otherwise every coordinate is unconstrained.
     """
 
     def __init__(self, blocks: Sequence[Block], *, for_solver: bool) -> None:
@@ -139,8 +140,24 @@ class Chart:
             return _through_limits(method, block, values)
         shape = block.shape if method == "inverse" else block.family.coordinates or ()
         count = block.entries.size // math.prod(block.shape)
-        apply: Any = jax.vmap(lambda x: getattr(block.family.constraint, method)(x))
+        apply: Any = jax.vmap(lambda x: getattr(self._bijector(block), method)(x))
         return jnp.ravel(apply(values.reshape(count, *shape))).astype(values.dtype)
+
+    def _bijector(self, block: Block) -> Any:
+        constraint = block.family.constraint
+        return Sticks() if self.for_solver and type(constraint) is Simplex else constraint
+
+    def on_edge(self, x: jax.Array, pinned: jax.Array) -> Any:
+        """Which entries lie on a bound or at the edge of their domain, if these coordinates do."""
+        parts = []
+        for block in self.blocks:
+            part = _pick(pinned, block.coordinates)
+            if (shape := block.family.coordinates) is not None:
+                count = block.entries.size // math.prod(block.shape)
+                leaves = (v.reshape(count, *shape) for v in (_pick(x, block.coordinates), part))
+                part = jnp.ravel(jax.vmap(self._bijector(block)._on_edge)(*leaves))
+            parts.append(part)
+        return _weave(parts, [block.entries for block in self.blocks])
 
     def per_coordinate(self, read: Callable[[Block], Any], dtype: Any = float) -> Any:
         """An array over the coordinates, filled block by block."""
@@ -157,10 +174,25 @@ class Chart:
     @cached_property
     def logarithmic_below(self) -> NDArray[np.float64]:
         """Below what value each coordinate acts as the log of a distance from an edge."""
-        known = {Exp: np.inf, Sigmoid: np.inf, Simplex: np.inf, Softplus: 0.0}
-        return np.asarray(
-            self.per_coordinate(lambda b: known.get(type(b.family.constraint), -np.inf))  # type: ignore[arg-type]
-        )
+
+        def read(block: Block) -> Any:
+            if block.family is BOX:
+                return -np.inf
+            below = self._bijector(block)._logarithmic_below(block.family.coordinates or ())
+            return np.resize(below, block.coordinates.size)
+
+        return np.asarray(self.per_coordinate(read))
+
+    @cached_property
+    def open_above(self) -> NDArray[np.bool_]:
+        """Which coordinates reach infinity, rather than an edge, as they grow."""
+
+        def read(block: Block) -> Any:
+            if block.family.coordinates is None:
+                return block.limits[1] == np.inf
+            return not isinstance(block.family.constraint, Simplex)
+
+        return np.asarray(self.per_coordinate(read, bool))
 
     @cached_property
     def box(self) -> NDArray[np.float64]:
