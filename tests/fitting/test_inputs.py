@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -222,3 +224,48 @@ def test_a_function_with_only_a_reverse_derivative_fits():
 def test_bad_input_is_refused_with_its_cause(call, expected):
     with pytest.raises(lw.LeafwiseError, match=expected):
         call()
+
+
+def test_float64_is_found_in_frames_objects_slices_and_helpers():
+    table = np.array([[2459000.123456, 1], [2459000.2, np.nan]])
+    frame, holder = pd.DataFrame({"t": table[:, 0]}), types.SimpleNamespace(t=table[:, 0].copy())
+
+    def helper():
+        return table[:, 0]
+
+    cases = {
+        "args[0].t": (lambda p, d: p - d.t.values, (frame,)),
+        "frame.t": (lambda p: p - frame["t"].to_numpy(), ()),
+        "holder.t": (lambda p: p - holder.t, ()),
+        "table": (lambda p: p - helper(), ()),
+    }
+    with jax.enable_x64(False):
+        for name, (function, args) in cases.items():
+            with pytest.raises(ValueError, match="is float64") as refusal:
+                lw.fit(function, 0.0, args=args)
+            assert repr(name) in str(refusal.value)
+        frame["narrow"] = frame.t.astype("f4")
+        assert lw.fit(lambda p: p - frame.narrow.to_numpy(), 0.0).success
+        elapsed = lw.fit(lambda p: p - (frame.t - 2459000).to_numpy(), 0.0)
+    assert elapsed.model == pytest.approx(0.161728)
+
+
+def test_a_closed_over_masked_array_is_sent_to_args():
+    masked = np.ma.masked_greater(Y, 2)
+    with pytest.raises(ValueError, match="masked or big-endian array"):
+        lw.fit(lambda p: p - masked, 0.0)
+
+
+def test_a_result_does_not_change_with_what_it_was_made_from():
+    gain, ratio = np.array([2.0]), 3.0
+    start = {"a": 1.0, "b": 1.0, "gain": gain}
+    free = lw.Parameterization(start, ["a"], tied={"b": lambda m: ratio * m["a"]})
+    result = lw.fit(lambda m: m["gain"] * m["b"] - Y, start, free)
+    gain[0] = 7
+    assert result.model["gain"] == 2
+    assert result.propagate(lambda m: m["gain"] * m["b"])[0] == pytest.approx(Y.mean())
+    with pytest.raises(TypeError, match=r"Use jax\.numpy"):
+        result.propagate(lambda m: np.sqrt(m["b"]))
+    ratio = 4.0
+    with pytest.raises(ValueError, match="sets 'b' has changed"):
+        result.propagate(lambda m: m["b"])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._closures import captured
+from leafwise.fitting._closures import captured, check_none_narrowed
 from leafwise.fitting._inputs import Input, Inputs
 from leafwise.fitting._jaxprs import content, identify
 from leafwise.params._bounds import float_info
@@ -86,8 +86,7 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
     every = [*inputs.model, *inputs.args]
     traced = [i for i, leaf in enumerate(every) if leaf.is_traced and i not in replaced]
-    outputs: list[tuple[str, tuple[int, ...]]] = []
-    precisions: list[float] = []
+    returned: dict[str, Any] = {}
 
     def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
         values = [*leaves, *(leaf.value for leaf in inputs.args)]
@@ -95,28 +94,28 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
             values[i] = value if i < len(leaves) else widened(value)
         filled, tied = selection.scatter(entries, values[: len(leaves)])
         args = inputs.args_structure.unflatten(values[len(leaves) :])
-        result = _call(function, inputs.model_structure.unflatten(filled), args)
+        result = call_traced(function, inputs.model_structure.unflatten(filled), args)
         named = (
             _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
         )
-        outputs[:] = [(path, array.shape) for path, array in named.items()]
-        precisions[:] = [_precision(array.dtype) for array in named.values()]
+        returned.update({path: jax.typeof(array) for path, array in named.items()})
         return _joined(list(named.values()), dtype) + _joined(tied, dtype)
 
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
     closed = jax.make_jaxpr(flat)(*shapes)
-    data = captured(function, closed.consts)
+    data = captured(closed.consts)
+    check_none_narrowed(function, [x for x in every if not x.is_traced], closed.consts)
     data += [every[i] for i in traced]
     first, *rest = closed.jaxpr.invars
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[first, *closed.jaxpr.constvars, *rest])
     key, has_rules = identify(jaxpr)
     if has_rules:
         key = key, _derivative_key(closed, shapes)
-    eps = max([*precisions, _precision(dtype)])
+    eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = key, selection.solver_chart.key, residuals, eps
-    named = outputs if residuals else None
-    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, named, eps)
+    outputs = [(path, array.shape) for path, array in returned.items()] if residuals else None
+    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps)
 
 
 def _abstract(leaf: Input) -> jax.ShapeDtypeStruct:
@@ -135,7 +134,8 @@ def _joined(arrays: list[jax.Array], dtype: Any) -> list[jax.Array]:
     return flat if len(flat) < 2 else [jnp.concatenate(flat)]
 
 
-def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:
+def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
+    """Call a user's function on tracers, and say what to change if JAX objects."""
     try:
         return function(model, *args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -144,14 +144,14 @@ def _call(function: Callable[..., Any], model: Any, args: Any) -> Any:
             "Use jax.numpy rather than numpy or math, and jnp.where rather than if. Floats and "
             "arrays in the model and in args are traced; ints, bools and strings are not."
         ) from error
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         if not isinstance(error, LeafwiseError) and re.search(
-            "list|Series|JAX type|JAX value", str(error)
+            "list|Series|JAX type|JAX value|masked array", str(error)
         ):
             error.add_note(
-                "A rectangular list of numbers, a pandas Series or a big-endian array becomes a "
-                "JAX array if it is passed in args. Use np.stack for a list of arrays, and NaN "
-                "rather than None."
+                "A rectangular list of numbers, a pandas Series, or a masked or big-endian array "
+                "becomes a JAX array if it is passed in args. Use np.stack for a list of arrays, "
+                "and NaN rather than None."
             )
         raise
 

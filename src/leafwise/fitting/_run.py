@@ -45,7 +45,7 @@ def run(
     mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
     if inputs.rows is None:
         # The result may be profiled long after the caller has reused these arrays.
-        problem = problem._replace(data=[_copied(leaf) for leaf in problem.data])
+        problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
         with progress_bar(progress, None) as advance:
             if method.optimizer is not None:
                 solution = solve_with_optax(problem, method, start, settings)
@@ -59,7 +59,7 @@ def run(
         share = Share(inputs, mesh)
         with progress_bar(progress, share.rows) as advance:
             solution = solve_batch(problem, method, settings, share, advance)
-    leaves = [mapped.get(i, leaf) for i, leaf in enumerate(problem.leaves)]
+    leaves = [mapped[i] if i in mapped else _copied(x) for i, x in enumerate(problem.leaves)]
     size = None if problem.outputs is None else problem.size
     method = method._replace(optimizer=None)
     outcome = Outcome(selection, leaves, frozenset(mapped), solution, method, size)
@@ -69,8 +69,8 @@ def run(
     return FitResult(outcome, rerun, None if inputs.rows is None else np.arange(inputs.rows))
 
 
-def _copied(leaf: Input) -> Input:
-    return leaf._replace(value=leaf.value.copy()) if isinstance(leaf.value, np.ndarray) else leaf
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _rows_first(leaf: Input) -> Any:

@@ -29,7 +29,7 @@ class Spread(NamedTuple):
         """The uncertainty of quantities that have these derivatives with respect to ours."""
         factor, sizes = dot(jacobian, self.factor), dot(jnp.abs(jacobian), jnp.abs(self.factor))
         # A combination is determined where its movements along a flat direction cancel.
-        cancels = jnp.abs(factor) <= float(float_info(factor.dtype).eps) ** 0.3 * sizes
+        cancels = jnp.abs(factor) <= float(float_info(factor.dtype).eps) ** 0.4 * sizes
         factor = jnp.where(cancels & (self.kinds != DETERMINED), 0, factor)
         reads = jacobian != 0
         at_bound = jnp.any(reads, axis=-1) & jnp.all(~reads | self.at_bound, axis=-1)
