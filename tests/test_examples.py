@@ -15,7 +15,7 @@ def run(tmp_path, monkeypatch):
 
     def run(name):
         script = Path(__file__).parents[1] / "examples" / f"{name}.py"
-        names = runpy.run_path(script, run_name="__main__")
+        names = runpy.run_path(str(script), run_name="__main__")
         assert plt.imread(f"output/{name}.png").std() > 0
         return names
 
