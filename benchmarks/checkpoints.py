@@ -53,7 +53,8 @@ def speed(name, tree, folder, *, rounds, at_least, equinox_at_least=None):
         ]
         for load in loads:
             assert lw.diff(load(), tree) == []
-        alone, like, theirs, equinox = race(*loads, rounds=rounds)
+        # Several calls in a row, or chance would decide who pays for a full garbage collection.
+        alone, like, theirs, equinox = race(*loads, calls=4, rounds=rounds)
     for how, ours in (("load", alone), ("load with like", like)):
         compare(f"{name}: {how}, times faster than Orbax", ours, theirs, at_least)
         compare(f"{name}: {how}, times faster than Equinox", ours, equinox, equinox_at_least)

@@ -115,7 +115,10 @@ def value_of(entry: Value | Array) -> Any:
 
 
 def maker(entry: Entry, classes: Classes) -> Maker:
-    """The function that builds a container from its children, or wraps a leaf's value."""
+    """The function that builds a container from its children, or wraps a leaf's value.
+
+    It must not refer to `entry`, which keeps it: that cycle would hold the arrays in memory.
+    """
     if entry.make is not None:
         return entry.make
     if not isinstance(entry, Branch):
@@ -130,13 +133,13 @@ def maker(entry: Entry, classes: Classes) -> Maker:
     cls = CONTAINERS[entry.kind]
     if not issubclass(cls, dict):
         return (lambda _: None) if entry.kind == "none" else cls
-    keys = [decode(code) for code in entry.keys]
+    keys, static = [decode(code) for code in entry.keys], entry.static
 
     def make_dict(children: list[Any]) -> Any:
         result = cls()
         result.update(zip(keys, children, strict=True))
         if isinstance(result, defaultdict):
-            result.default_factory = value_of(entry.static["default_factory"])
+            result.default_factory = value_of(static["default_factory"])
         return result
 
     return make_dict
@@ -155,9 +158,11 @@ def _model_maker(branch: Branch, classes: Classes) -> Maker:
             f"from_version={info.version})."
         )
 
+    keys, stored = branch.keys, branch.static
+
     def make(children: list[Any]) -> Any:
-        static = {name: value_of(value) for name, value in branch.static.items()}
-        return info.build(dict(zip(branch.keys, children, strict=True)), static)
+        static = {name: value_of(value) for name, value in stored.items()}
+        return info.build(dict(zip(keys, children, strict=True)), static)
 
     return make
 

@@ -13,6 +13,9 @@ from leafwise.checkpoint._reading import Checkpoint, batches, listing
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree._walk import quoted
 
+_ARRAYS_PER_PUT = 64
+"""Few enough that JAX's temporary objects die before they can set off a full garbage collection."""
+
 
 class Place(NamedTuple):
     """Where an array is to go: into NumPy, or into JAX on a device or sharding (None: default)."""
@@ -91,20 +94,24 @@ def _check_places(places: Mapping[Array, Place]) -> None:
 
 
 def _moved(data: dict[Array, Any], places: Mapping[Array, Place]) -> dict[Array, Any]:
-    moved, whole = {}, {}
+    moved = {}
+    by_target: dict[Any, list[Array]] = {}
     for array, value in data.items():
         place = places[array]
         if not place.in_jax:
             moved[array] = np.array(value) if isinstance(value, jax.Array) else value
         elif _spread(place) is None or isinstance(value, jax.Array):
-            whole[array] = value
+            by_target.setdefault(place.where, []).append(array)
         else:
             piece = np.asarray(value).__getitem__
             moved[array] = jax.make_array_from_callback(
                 value.shape, place.where, piece, value.dtype
             )
-    put = jax.device_put(list(whole.values()), [places[array].where for array in whole])
-    return moved | dict(zip(whole, put, strict=True))
+    for where, arrays in by_target.items():
+        for start in range(0, len(arrays), _ARRAYS_PER_PUT):
+            some = arrays[start : start + _ARRAYS_PER_PUT]
+            moved.update(zip(some, jax.device_put([data[a] for a in some], where), strict=True))
+    return moved
 
 
 def _as_jax(array: Array, value: Any) -> Any:
