@@ -108,6 +108,29 @@ def test_two_writers_and_a_reader_never_meet_a_mixture(tmp_path, sharded):
     assert len(list(tmp_path.glob("a/*"))) == 2 * sharded
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("looks", [1, 2])
+def test_a_first_save_that_lands_while_a_reader_looks_is_not_called_damaged(
+    tmp_path, monkeypatch, sharded, looks
+):
+    path, ready = tmp_path / "a", tmp_path / "ready"
+    lw.save(ready, {"x": 1}, sharded=sharded)
+    real, seen = os.stat, []
+
+    def look(name, **options):
+        try:
+            return real(name, **options)
+        finally:
+            seen.append(name)
+            if seen.count(path) == looks and name == path:
+                ready.rename(path)
+
+    monkeypatch.setattr(os, "stat", look)
+    with pytest.raises(FileNotFoundError):
+        lw.load(path)
+    assert path in seen
+
+
 FULL = """
 import resource
 write(1)

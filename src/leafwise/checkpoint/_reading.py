@@ -1,5 +1,6 @@
 """An open checkpoint, whether a file or a folder. It hands out no data that it has not checked."""
 
+import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -86,9 +87,10 @@ class Checkpoint:
 def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
     """Open a checkpoint and check its manifest. Reads no array data."""
     with _explained(path):
-        file = path / INDEX if path.is_dir() else path
+        # Asked once, since a first save may make the path at any moment.
+        file = path / INDEX if stat.S_ISDIR(path.stat().st_mode) else path
         # Opening a pipe would wait for ever.
-        if not file.is_file() and path.stat():
+        if not file.is_file():
             raise LeafwiseDamageError(
                 f"{named(path)} is not a leafwise checkpoint: it is neither a regular file nor a "
                 f"folder that holds {INDEX}.\nPass a path that leafwise.save wrote."
