@@ -208,6 +208,17 @@ def test_progress_shows_only_when_asked_or_watched(capsys):
     assert all(part in shown for part in ("100/100", "fits/s", "left"))
 
 
+@pytest.fixture
+def interruptible():
+    """Handle Ctrl-C as in a terminal: a background job starts with it ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread is interrupted")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupt_stops_the_work():
     seen = []
 
@@ -220,8 +231,6 @@ def test_an_interrupt_stops_the_work():
     def residuals(p, y):
         return p - jax.pure_callback(note, y, y, vmap_method="expand_dims")
 
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("only the main thread is interrupted")
     with pytest.raises(KeyboardInterrupt):
         lw.fit(residuals, 0.0, args=(np.ones((10**6, 2)),), in_axes=(None, 0))
     assert sum(seen) < 10**5
