@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from curves import fit_peak, fit_peaks, vector
+from curves import TRUTH, X, curve, fit_peak, fit_peaks, vector
 
 import leafwise as lw
 
@@ -66,6 +66,24 @@ def test_flat_data_leave_a_peak_undetermined_alone_as_in_a_batch(level):
             result = fit(np.full(shape, level))
         assert np.all(result.success)
         assert vector(result.undetermined).ravel().tolist() == [False, True, True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*undetermined")
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_data_that_are_all_zero_converge_from_any_start(dtype):
+    # Where the cost underflows depends on the start and on the processor, so try many starts.
+    starts = (TRUTH * np.random.default_rng(0).lognormal(0, 0.5, (60, 4))).astype(dtype)
+    args = X.astype(dtype), np.zeros(len(X), dtype)
+
+    def residuals(p, x, y):
+        return curve(p, x) - y
+
+    results = [lw.fit(residuals, start, args=args) for start in starts]
+    results.append(lw.fit(residuals, starts, args=args, in_axes=(0, None, None)))
+    for result in results:
+        assert np.all(result.success)
+        assert np.all(result.undetermined[""] == [False, True, True, False])
+        np.testing.assert_allclose(result.model[..., [0, 3]], 0, atol=1e-15)
 
 
 @pytest.mark.parametrize(

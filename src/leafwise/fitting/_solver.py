@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from leafwise.fitting._quadratic import Algebra, Damped, Normal, Quadratic, Spectral, or_one
 from leafwise.fitting._status import NEEDS_ACCURACY, RUNNING, Status
+from leafwise.params._bounds import float_info
 
 Array = jax.Array
 
@@ -85,7 +86,7 @@ class _Noise(NamedTuple):
 
     Attributes:
         unit: That of moving by one standard error.
-        floor: That of rounding the coordinates.
+        floor: That of rounding the coordinates, or of underflow.
         resolution: The smallest that can be measured.
     """
 
@@ -202,7 +203,10 @@ class Solver(NamedTuple):
     def _noise(self, state: State) -> _Noise:
         cost, eps = jnp.abs(state.at.cost), self.geometry.eps
         size = jnp.maximum(jnp.abs(state.x), self.geometry.curved)
-        floor = jnp.sum((eps * size * state.at.scale) ** 2)
+        # On data that are all zero, rounding shrinks with the coordinates until squares underflow.
+        terms = size.size + (0 if self.dof is None else jnp.maximum(self.dof, 0))
+        underflow = jnp.asarray(terms, cost.dtype) * float_info(cost.dtype).tiny
+        floor = jnp.sum((eps * size * state.at.scale) ** 2) + underflow
         resolution = 16 * eps.max() * cost + 4 * floor
         if self.dof is None:
             # An objective far smaller than any log-likelihood is solved on its own scale.
