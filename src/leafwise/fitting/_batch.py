@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from numpy.typing import NDArray
 
 from leafwise.fitting._lanes import shape_for, shared_stage, solve_chunk
@@ -127,7 +127,7 @@ class _Batch:
                 stop.set()
 
     def _program(self, method: Method, settings: Settings, number: int) -> Any:
-        sharding = SingleDeviceSharding(self.share.devices[number])
+        sharding = make_single_device_sharding(self.share.devices[number])
 
         def like(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.shape.rows, *shape), dtype, sharding=sharding)
