@@ -1,40 +1,46 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
-from leafwise.checkpoint._api import load, read_metadata, save
-from leafwise.checkpoint._migrations import migration
+from leafwise.checkpoint import load, migration, read_metadata, save
 from leafwise.errors import LeafwiseError, LeafwiseWarning
-from leafwise.fitting._api import fit, minimize
-from leafwise.fitting._result import FitResult
-from leafwise.fitting._status import Status
-from leafwise.nodes._derived import derived
-from leafwise.nodes._model import model, static
-from leafwise.nodes._policy import (
+from leafwise.fitting import FitResult, Status, fit, minimize
+from leafwise.nodes import (
     PytreePolicy,
+    derived,
     flatten_func,
     make_pytree_flatteners,
+    model,
+    static,
     unflatten_func_class,
 )
-from leafwise.params._bijectors import (
+from leafwise.params import (
     AbstractBijector,
+    Bounds,
     Exp,
     Identity,
     Ordered,
+    Parameterization,
     PositiveDefinite,
     Sigmoid,
     Simplex,
     Softplus,
+    Tie,
 )
-from leafwise.params._bounds import Bounds
-from leafwise.params._parameterization import Parameterization
-from leafwise.params._ties import Tie
-from leafwise.plans._audit import Finding, audit
-from leafwise.plans._compile import CompiledFunction, Plan, compile_tree
-from leafwise.tree._access import get, paths, replace
-from leafwise.tree._arrays import as_arrays, sum_leaves
-from leafwise.tree._describe import Description, describe
-from leafwise.tree._diff import Difference, diff
-from leafwise.tree._pack import Packed, pack
-from leafwise.tree._release import owned, release
+from leafwise.plans import CompiledFunction, Finding, Plan, audit, compile_tree
+from leafwise.tree import (
+    Description,
+    Difference,
+    Packed,
+    as_arrays,
+    describe,
+    diff,
+    get,
+    owned,
+    pack,
+    paths,
+    release,
+    replace,
+    sum_leaves,
+)
 
 __version__ = "0.1.0"
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import leafwise
-from leafwise.checkpoint import _inspecting
-from leafwise.checkpoint._errors import LeafwiseDamageError
-from leafwise.checkpoint._manifest import FORMAT
-from leafwise.checkpoint._outline import arrays_in
-from leafwise.checkpoint._reading import open_checkpoint
-from leafwise.checkpoint._values import show
+from leafwise.checkpoint import (
+    FORMAT,
+    LeafwiseDamageError,
+    _inspecting,
+    arrays_in,
+    open_checkpoint,
+    show,
+)
 from leafwise.errors import LeafwiseError
-from leafwise.tree._table import Table, printable
+from leafwise.tree import Table, printable
 
 __all__: list[str] = []
 

@@ -7,7 +7,7 @@ from leafwise.checkpoint._building import is_named
 from leafwise.checkpoint._names import short_name
 from leafwise.checkpoint._outline import Branch, Entry, Leaf, static_path, summary
 from leafwise.checkpoint._values import same_code
-from leafwise.tree._walk import join
+from leafwise.tree import join
 
 
 class Pair(NamedTuple):

@@ -19,8 +19,7 @@ from leafwise.checkpoint._outline import (
 from leafwise.checkpoint._reading import listing
 from leafwise.checkpoint._units import quantity_maker
 from leafwise.checkpoint._values import decode
-from leafwise.tree._classes import ClassInfo, class_info, registered_classes
-from leafwise.tree._table import printable
+from leafwise.tree import ClassInfo, class_info, printable, registered_classes
 
 
 class Classes:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from leafwise.errors import LeafwiseError, LeafwiseValueError
-from leafwise.tree._table import printable
+from leafwise.tree import printable
 
 RESTORE = "Restore it from a backup, or save it again."
 

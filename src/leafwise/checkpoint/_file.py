@@ -17,7 +17,7 @@ from leafwise.checkpoint._dtypes import SAFETENSORS, Host, as_bytes, little_endi
 from leafwise.checkpoint._errors import RESTORE, LeafwiseDamageError, damaged, named
 from leafwise.checkpoint._manifest import Manifest
 from leafwise.checkpoint._outline import Array, arrays_in
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 MAX_HEADER = 100_000_000
 _KEY = "leafwise"

@@ -18,7 +18,7 @@ from leafwise.checkpoint._outline import (
 )
 from leafwise.checkpoint._reading import Checkpoint, batches
 from leafwise.checkpoint._values import same_code, show, symbolic
-from leafwise.tree._walk import key_step
+from leafwise.tree import key_step
 
 _BLOCK = 1 << 20
 

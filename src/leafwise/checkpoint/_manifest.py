@@ -14,7 +14,7 @@ from leafwise.checkpoint._outline import CONTAINERS, Array, Branch, Entry, Value
 from leafwise.checkpoint._units import check_spellings
 from leafwise.checkpoint._values import expect, symbolic
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree._walk import MAX_DEPTH, join, key_step, quoted
+from leafwise.tree import MAX_DEPTH, join, key_step, quoted
 
 FORMAT = 1
 MAX_MANIFEST = 32_000_000

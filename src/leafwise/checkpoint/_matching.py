@@ -12,9 +12,7 @@ from leafwise.checkpoint._names import LeafwiseMissingError
 from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries
 from leafwise.checkpoint._units import convert, factor_between
 from leafwise.checkpoint._values import is_function, same_code, symbolic
-from leafwise.tree._arrays import PYTHON_NUMBERS
-from leafwise.tree._table import printable
-from leafwise.tree._walk import quoted
+from leafwise.tree import PYTHON_NUMBERS, printable, quoted
 
 
 class Source(NamedTuple):

@@ -8,8 +8,7 @@ from leafwise.checkpoint._building import Classes, field_changes, maker, not_a_f
 from leafwise.checkpoint._names import LeafwiseMissingError
 from leafwise.checkpoint._outline import Array, Branch, Entry, Outlined, outline, summary
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._classes import ClassInfo, class_info
-from leafwise.tree._walk import join, key_step, quoted
+from leafwise.tree import ClassInfo, class_info, join, key_step, quoted
 
 Migration = Callable[[dict[str, Any]], Mapping[str, Any]]
 F = TypeVar("F", bound=Migration)

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Iterator
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree._table import printable
+from leafwise.tree import printable
 
 _SCRIPTS = ("__main__", "__mp_main__")
 

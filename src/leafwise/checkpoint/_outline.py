@@ -20,9 +20,17 @@ from leafwise.checkpoint._names import full_name, short_name
 from leafwise.checkpoint._units import Spellings, quantity_name, spell
 from leafwise.checkpoint._values import encode, is_function, public_attributes, show
 from leafwise.errors import LeafwiseTypeError
-from leafwise.tree._classes import ClassInfo, class_info
-from leafwise.tree._walk import Node, join, key_step, quoted, walk
-from leafwise.tree._wrappers import is_quantity, is_wrapper
+from leafwise.tree import (
+    ClassInfo,
+    Node,
+    class_info,
+    is_quantity,
+    is_wrapper,
+    join,
+    key_step,
+    quoted,
+    walk,
+)
 
 ABSENT: Any = object()
 

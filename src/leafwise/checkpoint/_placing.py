@@ -11,7 +11,7 @@ from leafwise.checkpoint._dtypes import Host, is_number, parse_dtype
 from leafwise.checkpoint._outline import ABSENT, Array, Entry
 from leafwise.checkpoint._reading import Checkpoint, batches, listing
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 _ARRAYS_PER_PUT = 64
 """Few enough that JAX's temporary objects die before they can set off a full garbage collection."""

@@ -17,7 +17,7 @@ from leafwise.checkpoint._file import FileReader
 from leafwise.checkpoint._outline import Array
 from leafwise.checkpoint._shards import read_shards
 from leafwise.errors import LeafwiseError
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 T = TypeVar("T")
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from leafwise.checkpoint._names import LeafwiseMissingError
 from leafwise.errors import LeafwiseValueError, _require
-from leafwise.tree._walk import quoted
-from leafwise.tree._wrappers import conversion_factor
+from leafwise.tree import conversion_factor, quoted
 
 Spellings = tuple[str, ...]
 """Ways to write one unit, best first."""

@@ -30,10 +30,7 @@ from leafwise.checkpoint._names import (
 )
 from leafwise.checkpoint._units import check_spellings, is_unit, parse_unit, spell
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._arrays import is_random_key, kind_name
-from leafwise.tree._statics import same_static
-from leafwise.tree._table import printable
-from leafwise.tree._walk import join, key_step, quoted
+from leafwise.tree import is_random_key, join, key_step, kind_name, printable, quoted, same_static
 
 MAX_VALUE_DEPTH = 32
 MAX_INT_BITS = 4096

@@ -22,7 +22,7 @@ from leafwise.checkpoint._reading import INDEX, open_checkpoint
 from leafwise.checkpoint._shards import orbax, write_shards
 from leafwise.checkpoint._values import encode
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 
 def save_file(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:

@@ -17,8 +17,8 @@ from leafwise.fitting._problem import Problem, trace
 from leafwise.fitting._result import FitResult
 from leafwise.fitting._run import is_large, run
 from leafwise.fitting._solver import Settings
-from leafwise.params._parameterization import Free, Parameterization
-from leafwise.tree._walk import quoted
+from leafwise.params import Free, Parameterization
+from leafwise.tree import quoted
 
 T = TypeVar("T")
 

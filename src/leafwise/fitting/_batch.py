@@ -22,7 +22,7 @@ from leafwise.fitting._programs import program
 from leafwise.fitting._solution import Solution
 from leafwise.fitting._solver import Settings
 from leafwise.fitting._status import NEEDS_ACCURACY, Status
-from leafwise.tree._arrays import is_random_key
+from leafwise.tree import is_random_key
 
 MAX_NORMAL = 32
 """The most coordinates for which the normal equations are tried first."""

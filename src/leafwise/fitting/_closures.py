@@ -13,8 +13,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting._inputs import Input, check_leaf
-from leafwise.tree._arrays import check_not_narrowed
-from leafwise.tree._walk import join, key_step
+from leafwise.tree import check_not_narrowed, join, key_step
 
 _MOST_OBJECTS = 2000
 

@@ -19,7 +19,7 @@ from leafwise.fitting._single import bound, iterate
 from leafwise.fitting._solution import Ending, Solution, ending, finish
 from leafwise.fitting._solver import Settings, choose
 from leafwise.fitting._status import RUNNING, Status
-from leafwise.params._bounds import float_info
+from leafwise.params import float_info
 
 Array = jax.Array
 

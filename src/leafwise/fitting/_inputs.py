@@ -8,9 +8,17 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.params._calling import as_data
-from leafwise.tree._arrays import check_not_narrowed, is_array, is_random_key, kind_name
-from leafwise.tree._walk import Node, join, quoted, walk
+from leafwise.params import as_data
+from leafwise.tree import (
+    Node,
+    check_not_narrowed,
+    is_array,
+    is_random_key,
+    join,
+    kind_name,
+    quoted,
+    walk,
+)
 
 
 class Input(NamedTuple):

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting._inputs import Input, Inputs
 from leafwise.fitting._placement import automatic, placed, to_host
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 
 def check_mesh(mesh: Any) -> None:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting._derivatives import MODES, Derivatives
-from leafwise.fitting._jaxprs import split
 from leafwise.fitting._losses import LOSSES
 from leafwise.fitting._problem import Problem
 from leafwise.fitting._quadratic import (
@@ -20,8 +19,8 @@ from leafwise.fitting._quadratic import (
 )
 from leafwise.fitting._solver import Geometry, Settings, Solver, State, initial
 from leafwise.fitting._status import Status
-from leafwise.params._bounds import just_inside
-from leafwise.params._rules import BOX
+from leafwise.params import BOX, just_inside
+from leafwise.programs import split
 
 Array = jax.Array
 

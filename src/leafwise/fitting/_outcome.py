@@ -12,10 +12,8 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.fitting._objective import Method
 from leafwise.fitting._quadratic import DETERMINED, DOWNHILL
 from leafwise.fitting._solution import Solution
-from leafwise.params._reference import Entries, floating_dtype
-from leafwise.params._selection import Selection
-from leafwise.tree._arrays import plain_numpy
-from leafwise.tree._select import entry_name, nearest
+from leafwise.params import Entries, Selection, floating_dtype
+from leafwise.tree import entry_name, nearest, plain_numpy
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from leafwise.fitting._inputs import Input
-from leafwise.tree._arrays import plain_numpy
+from leafwise.tree import plain_numpy
 
 
 def on_host(value: Any, dtype: Any) -> np.ndarray[Any, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from leafwise.errors import _require
 from leafwise.fitting._profile import Profile
-from leafwise.tree._table import printable
+from leafwise.tree import printable
 
 
 def _axes(ax: Any) -> Any:

@@ -16,14 +16,16 @@ import numpy as np
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting._closures import captured, check_none_narrowed
 from leafwise.fitting._inputs import Input, Inputs
-from leafwise.fitting._jaxprs import content, identify
-from leafwise.params._bounds import float_info
-from leafwise.params._calling import real_scalar, widened
-from leafwise.params._parameterization import Parameterization, selection_for
-from leafwise.params._selection import Selection
-from leafwise.tree._arrays import is_numeric, kind_name
-from leafwise.tree._select import entry_name
-from leafwise.tree._walk import quoted, walk
+from leafwise.params import (
+    Parameterization,
+    Selection,
+    float_info,
+    real_scalar,
+    selection_for,
+    widened,
+)
+from leafwise.programs import content, identify
+from leafwise.tree import entry_name, is_numeric, kind_name, quoted, walk
 
 
 class Problem(NamedTuple):

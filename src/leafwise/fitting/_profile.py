@@ -15,8 +15,8 @@ from leafwise.fitting._problem import Problem
 from leafwise.fitting._single import bound, iterate
 from leafwise.fitting._solver import Settings
 from leafwise.fitting._status import Status
-from leafwise.params._bounds import just_inside
-from leafwise.tree._walk import quoted
+from leafwise.params import just_inside
+from leafwise.tree import quoted
 
 
 class Rerun(NamedTuple):

@@ -11,11 +11,8 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting._outcome import Outcome
 from leafwise.fitting._problem import call_traced
 from leafwise.fitting._uncertainty import Spread
-from leafwise.params._bounds import float_info
-from leafwise.params._ties import on_device
-from leafwise.tree._arrays import is_array, is_numeric, kind_name
-from leafwise.tree._walk import flatten, quoted
-from leafwise.tree._wrappers import is_quantity
+from leafwise.params import float_info, on_device
+from leafwise.tree import flatten, is_array, is_numeric, is_quantity, kind_name, quoted
 
 _ROWS_AT_ONCE = 4096
 

@@ -9,8 +9,7 @@ import numpy as np
 from leafwise.errors import _require
 from leafwise.fitting._outcome import Outcome
 from leafwise.fitting._status import ADVICE, Status
-from leafwise.tree._table import Table
-from leafwise.tree._walk import quoted
+from leafwise.tree import Table, quoted
 
 MAX_ROWS = 200
 

@@ -22,7 +22,7 @@ from leafwise.fitting._result import FitResult
 from leafwise.fitting._single import bad_start, solve
 from leafwise.fitting._solver import Settings
 from leafwise.fitting._status import Status
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 MAX_NEWTON = 200
 """The most coordinates for which a single `minimize` takes Newton steps from the start."""

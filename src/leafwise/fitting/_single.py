@@ -14,7 +14,7 @@ from leafwise.fitting._programs import program
 from leafwise.fitting._solution import Solution, ending, finish
 from leafwise.fitting._solver import Settings, State
 from leafwise.fitting._status import RUNNING
-from leafwise.tree._walk import quoted
+from leafwise.tree import quoted
 
 
 def iterate(

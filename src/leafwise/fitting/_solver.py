@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from leafwise.fitting._quadratic import Algebra, Damped, Normal, Quadratic, Spectral, or_one
 from leafwise.fitting._status import NEEDS_ACCURACY, RUNNING, Status
-from leafwise.params._bounds import float_info
+from leafwise.params import float_info
 
 Array = jax.Array
 

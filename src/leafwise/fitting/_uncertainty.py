@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from leafwise.fitting._quadratic import DETERMINED, DOWNHILL, FLAT, dot, norm
-from leafwise.params._bounds import float_info
+from leafwise.params import float_info
 
 Array = jax.Array
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey
 
-from leafwise.tree._statics import PLAIN_TYPES, check_static, fingerprint
+from leafwise.tree import PLAIN_TYPES, check_static, fingerprint
 
 Flattened = tuple[tuple[Any, ...], tuple[Any, ...]]
 

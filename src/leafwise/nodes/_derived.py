@@ -10,11 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.nodes._notes import DERIVED
-from leafwise.tree._arrays import is_concrete, is_released
-from leafwise.tree._classes import class_info
-from leafwise.tree._settings import current_settings
-from leafwise.tree._statics import can_change
-from leafwise.tree._walk import walk
+from leafwise.tree import can_change, class_info, current_settings, is_concrete, is_released, walk
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.nodes._codegen import StaticRule, layout_of, make_flatten, make_unflatten
 from leafwise.nodes._notes import DERIVED
 from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
-from leafwise.tree._classes import class_info
+from leafwise.tree import class_info
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes._codegen import Flattened
 from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
 from leafwise.nodes._roles import Roles, Rules
-from leafwise.tree._statics import fingerprint
+from leafwise.tree import fingerprint
 
 T = TypeVar("T")
 Keys = str | Iterable[str]

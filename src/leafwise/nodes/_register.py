@@ -8,8 +8,7 @@ from jax import tree_util
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes._codegen import Flattened, Layout
-from leafwise.tree import _classes
-from leafwise.tree._classes import ClassInfo, Parts
+from leafwise.tree import ClassInfo, Parts, _classes
 
 
 def register_class(

@@ -1,1 +1,45 @@
 """Pytrees to vectors and back. Private; import from `leafwise`."""
+
+from leafwise.params._bijectors import (
+    AbstractBijector,
+    Exp,
+    Identity,
+    Ordered,
+    PositiveDefinite,
+    Sigmoid,
+    Simplex,
+    Softplus,
+)
+from leafwise.params._bounds import Bounds, float_info, just_inside
+from leafwise.params._calling import as_data, real_scalar, widened
+from leafwise.params._parameterization import Free, Parameterization, selection_for
+from leafwise.params._reference import Entries, floating_dtype
+from leafwise.params._rules import BOX
+from leafwise.params._selection import Selection
+from leafwise.params._ties import Tie, on_device
+
+__all__ = [
+    "BOX",
+    "AbstractBijector",
+    "Bounds",
+    "Entries",
+    "Exp",
+    "Free",
+    "Identity",
+    "Ordered",
+    "Parameterization",
+    "PositiveDefinite",
+    "Selection",
+    "Sigmoid",
+    "Simplex",
+    "Softplus",
+    "Tie",
+    "as_data",
+    "float_info",
+    "floating_dtype",
+    "just_inside",
+    "on_device",
+    "real_scalar",
+    "selection_for",
+    "widened",
+]

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import checked_limits, float_info
 from leafwise.params._values import ByValue
-from leafwise.tree._wrappers import is_quantity
+from leafwise.tree import is_quantity
 
 
 class AbstractBijector(ByValue, abc.ABC):

@@ -10,7 +10,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._values import ByValue
-from leafwise.tree._wrappers import in_unit, is_quantity
+from leafwise.tree import in_unit, is_quantity
 
 float_info: Any = jnp.finfo
 """The limits of a floating dtype, bfloat16 included."""

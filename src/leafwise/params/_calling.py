@@ -9,9 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError
-from leafwise.tree._arrays import check_not_narrowed, is_array, is_numeric, kind_name, plain_numpy
-from leafwise.tree._walk import quoted, walk
-from leafwise.tree._wrappers import in_unit
+from leafwise.tree import (
+    check_not_narrowed,
+    in_unit,
+    is_array,
+    is_numeric,
+    kind_name,
+    plain_numpy,
+    quoted,
+    walk,
+)
 
 
 def as_data(args: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._reference import Entries, Reference, whole
 from leafwise.params._rules import Rules, broadcasts
-from leafwise.tree._walk import Node, join, quoted, walk
+from leafwise.tree import Node, join, quoted, walk
 
 
 def _rules(reference: Reference, chosen: Iterable[tuple[Entries, Any]]) -> dict[int, Rules]:

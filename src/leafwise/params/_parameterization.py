@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.nodes._model import LeafwiseFrozenError
+from leafwise.nodes import LeafwiseFrozenError
 from leafwise.params import _choosing, _records
 from leafwise.params._calling import prepared_args, real_scalar
 from leafwise.params._reference import Reference
@@ -19,8 +19,7 @@ from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Tie, in_order, links_from
 from leafwise.params._values import value_key
-from leafwise.tree._arrays import plain_numpy
-from leafwise.tree._walk import walk
+from leafwise.tree import plain_numpy, walk
 
 T = TypeVar("T")
 

@@ -20,8 +20,7 @@ from leafwise.params._reference import Entries, Reference, Slot
 from leafwise.params._rules import BOX, INTERVAL, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Link, in_order
-from leafwise.tree._select import nearest
-from leafwise.tree._walk import quoted, walk
+from leafwise.tree import nearest, quoted, walk
 
 FORMAT = 1
 

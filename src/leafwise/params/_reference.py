@@ -10,10 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._arrays import is_array, is_numeric, kind_name
-from leafwise.tree._diff import compare
-from leafwise.tree._select import has_wildcard, match_path, select
-from leafwise.tree._walk import Node, quoted, walk
+from leafwise.tree import (
+    Node,
+    compare,
+    has_wildcard,
+    is_array,
+    is_numeric,
+    kind_name,
+    match_path,
+    quoted,
+    select,
+    walk,
+)
 
 
 class Slot(NamedTuple):

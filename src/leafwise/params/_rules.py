@@ -13,9 +13,7 @@ from leafwise.params._bijectors import AbstractBijector, Exp, Identity, Sigmoid,
 from leafwise.params._bounds import Bounds
 from leafwise.params._reference import Slot
 from leafwise.params._values import value_key
-from leafwise.tree._select import entry_name
-from leafwise.tree._walk import quoted
-from leafwise.tree._wrappers import in_unit
+from leafwise.tree import entry_name, in_unit, quoted
 
 Constraint = AbstractBijector | Bounds
 

@@ -16,9 +16,7 @@ from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX, Rules, partly_free
 from leafwise.params._ties import Link, follow, on_device, put, take
 from leafwise.params._values import value_key
-from leafwise.tree._arrays import check_not_narrowed, plain_numpy
-from leafwise.tree._select import entry_name
-from leafwise.tree._walk import quoted
+from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
 
 
 class Selection:

@@ -14,10 +14,20 @@ from leafwise.params._bounds import real_constant
 from leafwise.params._reference import Entries, Reference, Slot, floating_dtype, whole
 from leafwise.params._rules import broadcasts, spread
 from leafwise.params._values import ByValue
-from leafwise.tree._arrays import check_not_narrowed, is_array, is_numeric, plain_numpy
-from leafwise.tree._select import entry_name, has_wildcard, select
-from leafwise.tree._walk import Node, quoted
-from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity
+from leafwise.tree import (
+    Node,
+    check_not_narrowed,
+    conversion_factor,
+    entry_name,
+    has_wildcard,
+    in_unit,
+    is_array,
+    is_numeric,
+    is_quantity,
+    plain_numpy,
+    quoted,
+    select,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

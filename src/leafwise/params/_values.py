@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._wrappers import is_quantity
+from leafwise.tree import is_quantity
 
 
 def value_key(value: Any) -> Any:

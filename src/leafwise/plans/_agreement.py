@@ -8,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseError
-from leafwise.tree._arrays import is_numeric, is_random_key, plain_numpy
-from leafwise.tree._diff import Difference, compare, diff
-from leafwise.tree._select import entry_name
-from leafwise.tree._statics import can_change, same_static
-from leafwise.tree._walk import Node, walk
+from leafwise.tree import (
+    Difference,
+    Node,
+    can_change,
+    compare,
+    diff,
+    entry_name,
+    is_numeric,
+    is_random_key,
+    plain_numpy,
+    same_static,
+    walk,
+)
 
 
 class Tolerance(NamedTuple):

@@ -7,8 +7,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._statics import PLAIN_TYPES, check_static, fingerprint
-from leafwise.tree._walk import Node, join, key_step, quoted, walk
+from leafwise.tree import PLAIN_TYPES, Node, check_static, fingerprint, join, key_step, quoted, walk
 
 _ANY_CALL = inspect.signature(lambda *args, **kwargs: None)
 

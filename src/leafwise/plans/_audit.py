@@ -15,11 +15,18 @@ from leafwise.plans._compile import CompiledFunction, CompiledMethod
 from leafwise.plans._copies import MISSING, Copies, Hidden, hidden_attributes, private_copy
 from leafwise.plans._plan import flat_function, name_leaves, unused_leaves
 from leafwise.plans._signature import read_inputs
-from leafwise.tree._arrays import is_array, is_released, plain_numpy
-from leafwise.tree._diff import Difference, _compare_leaves, compare
-from leafwise.tree._statics import can_change
-from leafwise.tree._table import printable
-from leafwise.tree._walk import Node, walk
+from leafwise.tree import (
+    Difference,
+    Node,
+    _compare_leaves,
+    can_change,
+    compare,
+    is_array,
+    is_released,
+    plain_numpy,
+    printable,
+    walk,
+)
 
 
 @dataclasses.dataclass(frozen=True)

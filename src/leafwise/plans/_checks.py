@@ -7,18 +7,19 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree._arrays import (
+from leafwise.tree import (
     PYTHON_NUMBERS,
+    Node,
+    buffers_of,
     check_not_narrowed,
     check_not_released,
+    device_name,
     is_array,
     is_concrete,
     is_numeric,
+    quoted,
+    short_repr,
 )
-from leafwise.tree._describe import device_name
-from leafwise.tree._diff import short_repr
-from leafwise.tree._release import buffers_of
-from leafwise.tree._walk import Node, quoted
 
 _MAKE_STATIC = "mark the field with leafwise.static(), or list the argument in static_argnames"
 

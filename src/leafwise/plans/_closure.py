@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._arrays import is_array, is_random_key, is_released
-from leafwise.tree._walk import join, key_step
+from leafwise.tree import is_array, is_random_key, is_released, join, key_step
 
 # Every capture pays for this summary, so it is bounded. Past the bounds `audit` still sees a change
 # in the result, but cannot name the variable.

@@ -26,8 +26,7 @@ from leafwise.plans._signature import (
     outline,
     read_inputs,
 )
-from leafwise.tree._diff import Difference
-from leafwise.tree._walk import Node
+from leafwise.tree import Difference, Node
 
 __all__ = ["CompiledFunction", "Plan", "compile_tree"]
 

@@ -5,9 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
-from leafwise.tree._arrays import is_array
-from leafwise.tree._classes import class_info
-from leafwise.tree._walk import Node, join, key_step
+from leafwise.tree import Node, class_info, is_array, join, key_step
 
 MISSING: Any = object()
 

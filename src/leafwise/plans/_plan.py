@@ -14,9 +14,7 @@ from leafwise.plans._arguments import Form, leaves_of
 from leafwise.plans._checks import check_donation, check_outputs
 from leafwise.plans._closure import read_closure
 from leafwise.plans._signature import Key, Signature
-from leafwise.tree._arrays import check_not_released
-from leafwise.tree._settings import current_settings
-from leafwise.tree._walk import walk
+from leafwise.tree import check_not_released, current_settings, walk
 
 _FLAT_CALL = inspect.signature(lambda *_leafwise_leaves: None)
 _FLAT_NAME = re.compile(r"_leafwise_leaves\[(\d+)\]")

@@ -11,12 +11,19 @@ import jax
 import numpy as np
 
 from leafwise.plans._arguments import Label
-from leafwise.tree._arrays import NUMPY_TYPES, check_not_narrowed, is_array, plain_numpy
-from leafwise.tree._describe import device_name
-from leafwise.tree._diff import Difference, compare
-from leafwise.tree._settings import SETTING_NAMES, current_settings
-from leafwise.tree._statics import same_static
-from leafwise.tree._walk import Node
+from leafwise.tree import (
+    NUMPY_TYPES,
+    SETTING_NAMES,
+    Difference,
+    Node,
+    check_not_narrowed,
+    compare,
+    current_settings,
+    device_name,
+    is_array,
+    plain_numpy,
+    same_static,
+)
 
 Key = tuple[list[Any], Label, Any, list[Any] | None]
 """Each leaf's type, the label, the tree structure, and each leaf's sharding (None under tracing).

@@ -1,1 +1,90 @@
 """Any pytree: paths, selectors, comparison and buffers. Private; import from `leafwise`."""
+
+from leafwise.tree._access import get, paths, replace
+from leafwise.tree._arrays import (
+    NUMPY_TYPES,
+    PYTHON_NUMBERS,
+    as_arrays,
+    check_not_narrowed,
+    check_not_released,
+    is_array,
+    is_concrete,
+    is_numeric,
+    is_random_key,
+    is_released,
+    kind_name,
+    plain_numpy,
+    sum_leaves,
+)
+from leafwise.tree._classes import ClassInfo, Parts, class_info, registered_classes
+from leafwise.tree._describe import Description, describe, device_name
+from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._pack import Packed, pack
+from leafwise.tree._release import buffers_of, owned, release
+from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
+from leafwise.tree._settings import SETTING_NAMES, current_settings
+from leafwise.tree._statics import PLAIN_TYPES, can_change, check_static, fingerprint, same_static
+from leafwise.tree._table import Table, printable
+from leafwise.tree._walk import MAX_DEPTH, Node, flatten, join, key_step, quoted, walk
+from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity, is_wrapper
+
+__all__ = [
+    "MAX_DEPTH",
+    "NUMPY_TYPES",
+    "PLAIN_TYPES",
+    "PYTHON_NUMBERS",
+    "SETTING_NAMES",
+    "ClassInfo",
+    "Description",
+    "Difference",
+    "Node",
+    "Packed",
+    "Parts",
+    "Table",
+    "_compare_leaves",
+    "as_arrays",
+    "buffers_of",
+    "can_change",
+    "check_not_narrowed",
+    "check_not_released",
+    "check_static",
+    "class_info",
+    "compare",
+    "conversion_factor",
+    "current_settings",
+    "describe",
+    "device_name",
+    "diff",
+    "entry_name",
+    "fingerprint",
+    "flatten",
+    "get",
+    "has_wildcard",
+    "in_unit",
+    "is_array",
+    "is_concrete",
+    "is_numeric",
+    "is_quantity",
+    "is_random_key",
+    "is_released",
+    "is_wrapper",
+    "join",
+    "key_step",
+    "kind_name",
+    "match_path",
+    "nearest",
+    "owned",
+    "pack",
+    "paths",
+    "plain_numpy",
+    "printable",
+    "quoted",
+    "registered_classes",
+    "release",
+    "replace",
+    "same_static",
+    "select",
+    "short_repr",
+    "sum_leaves",
+    "walk",
+]
