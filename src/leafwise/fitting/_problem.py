@@ -3,7 +3,6 @@
 Every call traces afresh, because a function may close over data that has since been reassigned.
 """
 
-import contextlib
 import math
 import re
 from collections.abc import Callable, Hashable
@@ -15,6 +14,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting._closures import captured, check_none_narrowed
+from leafwise.fitting._hidden import warn_of_caches
 from leafwise.fitting._inputs import Input, Inputs
 from leafwise.params import (
     Parameterization,
@@ -24,8 +24,16 @@ from leafwise.params import (
     selection_for,
     widened,
 )
-from leafwise.programs import content, identify
-from leafwise.tree import entry_name, is_numeric, kind_name, quoted, walk
+from leafwise.programs import (
+    hoist_constants,
+    narrowed_copies,
+    program_key,
+    reachable,
+    refresh_narrowed_copies,
+    used_pieces,
+    without_leaks,
+)
+from leafwise.tree import entry_name, is_numeric, kind_name, quoted, walk, why_a_leaf
 
 
 class Problem(NamedTuple):
@@ -34,7 +42,8 @@ class Problem(NamedTuple):
     Attributes:
         leaves: The leaves of one model.
         data: The captured arrays, then the traced leaves of the model and the arguments.
-        key: Equal for problems that one compiled program can solve.
+        key: Equal for problems that one compiled program can solve, under the settings in force
+            when they were traced.
         outputs: The path and shape of each array of residuals; None for a likelihood.
         eps: The precision of the outputs.
     """
@@ -53,6 +62,13 @@ class Problem(NamedTuple):
     def size(self) -> int:
         """How many residuals there are."""
         return sum(math.prod(shape) for _, shape in self.outputs or ())
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The paths of the free leaves that the function never reads, not even through a tie."""
+        free, slots = self.selection.free, self.selection.reference.slots
+        used = used_pieces(self.jaxpr, len(free))
+        return tuple(slots[e.leaf].path for e, read in zip(free, used, strict=True) if not read)
 
     def residual_name(self, position: int) -> str:
         """Where a residual sits in what the function returns."""
@@ -77,12 +93,7 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
         selection = selection_for(model, "**" if params is None else params)
     leaves = selection.leaves(model)
     if not selection.solver_chart.size:
-        others = [f"{quoted(s.path)} is {s.kind}" for s in selection.reference.slots if s.kind]
-        hint = f" ({', '.join(others[:3])})" if others else ""
-        raise LeafwiseValueError(
-            f"There is no free parameter{hint}.\n"
-            "Free at least one floating value, and write 1.0 rather than 1."
-        )
+        raise _nothing_free(selection, leaves)
     dtype = jnp.promote_types(selection.dtype(leaves), np.float32)
     slots = selection.reference.slots
     replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
@@ -90,13 +101,17 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     traced = [i for i, leaf in enumerate(every) if leaf.is_traced and i not in replaced]
     returned: dict[str, Any] = {}
 
-    def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
+    def build(entries: jax.Array, *data: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
         values = [*leaves, *(leaf.value for leaf in inputs.args)]
         for i, value in zip(traced, data, strict=True):
             values[i] = value if i < len(leaves) else widened(value)
         filled, tied = selection.scatter(entries, values[: len(leaves)])
         args = inputs.args_structure.unflatten(values[len(leaves) :])
-        result = call_traced(function, inputs.model_structure.unflatten(filled), args)
+        return inputs.model_structure.unflatten(filled), args, tied
+
+    def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
+        model, args, tied = build(entries, *data)
+        result = call_traced(function, model, args)
         named = (
             _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
         )
@@ -105,19 +120,36 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
 
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
-    closed = jax.make_jaxpr(flat)(*shapes)
-    data = captured(closed.consts)
-    check_none_narrowed(function, [x for x in every if not x.is_traced], closed.consts)
+    reached = reachable(function, ((x.path, x.value) for x in every if not x.is_traced))
+    copies = narrowed_copies(reached)
+    refresh_narrowed_copies(copies)
+    with without_leaks(reached):
+        closed = jax.make_jaxpr(flat)(*shapes)
+        data = captured(closed.consts)
+        jaxpr = hoist_constants(closed)
+        # Least squares needs a Jacobian, and a likelihood a Hessian.
+        program = program_key(jaxpr, order=1 if residuals else 2, varying=1)
+    check_none_narrowed(reached, copies, closed.consts)
     data += [every[i] for i in traced]
-    first, *rest = closed.jaxpr.invars
-    jaxpr = closed.jaxpr.replace(constvars=[], invars=[first, *closed.jaxpr.constvars, *rest])
-    key, has_rules = identify(jaxpr)
-    if has_rules:
-        key = key, _derivative_key(closed, shapes)
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
-    key = key, selection.solver_chart.key, residuals, eps
+    key = program, selection.solver_chart.key, residuals, eps
+    warn_of_caches(function, reached, build, shapes, inputs, selection, key)
     outputs = [(path, array.shape) for path, array in returned.items()] if residuals else None
     return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps)
+
+
+def _nothing_free(selection: Selection, leaves: list[Any]) -> LeafwiseValueError:
+    slots = selection.reference.slots
+    for slot, leaf in zip(slots, leaves, strict=True):
+        if why := why_a_leaf(leaf):
+            name = quoted(slot.path) if slot.path else "the model"
+            return LeafwiseValueError(f"There is no free parameter: {name} is {why[0]}.\n{why[1]}")
+    others = [f"{quoted(slot.path)} is {slot.kind}" for slot in slots if slot.kind]
+    hint = f" ({', '.join(others[:3])})" if others else ""
+    return LeafwiseValueError(
+        f"There is no free parameter{hint}.\n"
+        "Free at least one floating value, and write 1.0 rather than 1."
+    )
 
 
 def _abstract(leaf: Input) -> jax.ShapeDtypeStruct:
@@ -177,19 +209,3 @@ def _residual_arrays(result: Any) -> dict[str, jax.Array]:
             "Check that the data are not empty, and that it ends with a return."
         )
     return named
-
-
-def _derivative_key(closed: Any, shapes: list[Any]) -> Hashable:
-    """Custom derivative rules are code too, and may also close over something that changed."""
-
-    def pulled_back(consts: Any, entries: jax.Array, *data: jax.Array) -> Any:
-        def outputs(entries: jax.Array) -> Any:
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, entries, *data)
-
-        for derive in (jax.jacfwd, jax.jacrev):
-            with contextlib.suppress(Exception):
-                return derive(outputs)(entries)
-        return None  # compiling will say why
-
-    derivative = jax.make_jaxpr(pulled_back)(closed.consts, *shapes)
-    return identify(derivative.jaxpr).key, tuple(map(content, derivative.consts))

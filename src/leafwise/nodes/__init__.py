@@ -1,7 +1,7 @@
 """Classes as pytrees. Private; import from `leafwise`."""
 
 from leafwise.nodes._derived import derived
-from leafwise.nodes._model import LeafwiseFrozenError, model, static
+from leafwise.nodes._model import LeafwiseFrozenError, is_model, model, static
 from leafwise.nodes._policy import (
     PytreePolicy,
     flatten_func,
@@ -14,6 +14,7 @@ __all__ = [
     "PytreePolicy",
     "derived",
     "flatten_func",
+    "is_model",
     "make_pytree_flatteners",
     "model",
     "static",

@@ -4,13 +4,11 @@ import inspect
 import keyword
 import linecache
 from collections.abc import Callable, Hashable
-from functools import lru_cache
-from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey
 
-from leafwise.tree import PLAIN_TYPES, check_static, fingerprint
+from leafwise.tree import PLAIN_TYPES, check_static, fingerprint, slots_of
 
 Flattened = tuple[tuple[Any, ...], tuple[Any, ...]]
 
@@ -90,20 +88,6 @@ def make_unflatten(cls: type, layout: Layout) -> Callable[[tuple[Any, ...], Any]
         )
     scope = {"cls": cls, "new": object.__new__, "assign": object.__setattr__}
     return _define("unflatten(aux, children)", [*lines, "return obj"], scope, cls)
-
-
-@lru_cache(maxsize=1024)
-def slots_of(cls: type) -> tuple[str, ...]:
-    """The names of the slots of a class and its bases."""
-    bases = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
-    return tuple(
-        {
-            name: None
-            for own in bases
-            for name, v in own.items()
-            if isinstance(v, MemberDescriptorType)
-        }
-    )
 
 
 def _read(cls: type, name: str) -> str:

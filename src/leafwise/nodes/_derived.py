@@ -10,7 +10,16 @@ from jax.extend.core import get_opaque_trace_state
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.nodes._notes import DERIVED
-from leafwise.tree import can_change, class_info, current_settings, is_concrete, is_released, walk
+from leafwise.tree import (
+    can_change,
+    class_info,
+    current_settings,
+    fingerprint,
+    is_concrete,
+    is_released,
+    node_data,
+    walk,
+)
 
 T = TypeVar("T")
 
@@ -134,4 +143,5 @@ def _snapshot(tree: Any, *, is_result: bool) -> _Snapshot | None:
         elif is_released(value) if is_concrete(value) else can_change(value, is_leaf=True):
             return None
         leaves.append(value)
-    return _Snapshot(jax.tree.structure(tree), leaves, contents)
+    structure = jax.tree.structure(tree)
+    return _Snapshot((structure, fingerprint(node_data(structure))), leaves, contents)

@@ -58,9 +58,14 @@ def model(cls: Any = None, /, *, name: str | None = None, version: int = 1) -> A
     return cls
 
 
+def is_model(cls: type) -> bool:
+    """Whether `model` made this class a pytree."""
+    return _FIELDS in vars(cls)
+
+
 def _convert(cls: Any) -> None:
     if class_info(cls) is not None:
-        if _FIELDS in vars(cls):
+        if is_model(cls):
             return
         raise LeafwiseTypeError(
             f"{cls.__name__} is already registered under a policy.\nUse @model or the policy."

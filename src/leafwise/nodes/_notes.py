@@ -1,6 +1,8 @@
 """What leafwise writes on an instance. None of it is ever a leaf, or saved."""
 
+import copyreg
 import sys
+from collections.abc import Callable
 from typing import Any
 
 ROLES = "_leafwise_roles"
@@ -36,6 +38,22 @@ def write_roles(obj: Any, roles: dict[str, bool]) -> None:
                 _slotted.pop(key, None)
         _sweep_at = max(64, 2 * len(_slotted))
     _slotted[id(obj)] = obj, roles
+    if type(obj) not in copyreg.dispatch_table:
+        copyreg.pickle(type(obj), _reduce_with_roles)
+
+
+def _reduce_with_roles(obj: Any) -> Any:
+    """Make pickles and copies carry a note that is kept outside the object."""
+    reduced, roles = obj.__reduce_ex__(2), read_roles(obj)  # the first protocol that knows slots
+    if not roles or isinstance(reduced, str):
+        return reduced
+    return _make_with_roles, (roles, *reduced[:2]), *reduced[2:]
+
+
+def _make_with_roles(roles: dict[str, bool], make: Callable[..., Any], args: Any) -> Any:
+    obj = make(*args)
+    write_roles(obj, roles)
+    return obj
 
 
 def _references(entry: tuple[Any, dict[str, bool]]) -> int:

@@ -14,9 +14,9 @@ from leafwise.nodes._codegen import (
     layout_of,
     make_flatten,
     make_unflatten,
-    slots_of,
 )
 from leafwise.nodes._notes import DERIVED, ROLES, read_roles, write_roles
+from leafwise.tree import slots_of
 
 
 class Rules(NamedTuple):

@@ -1,25 +1,36 @@
 """`audit`: find where a function would go wrong, without a word, once it is compiled."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from leafwise.errors import LeafwiseError
 from leafwise.plans._agreement import Tolerance, disagreement, loose_tolerance, same_contents
 from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
-from leafwise.plans._checks import check_inputs, check_outputs, not_an_array
-from leafwise.plans._closure import changed_paths, read_closure
+from leafwise.plans._bound import bound_values
+from leafwise.plans._caches import classes_in, lazy_caches, uncompiled
+from leafwise.plans._checks import check_inputs, check_outputs
+from leafwise.plans._closure import changed_paths, read_closure, tracing
 from leafwise.plans._compile import CompiledFunction, CompiledMethod
-from leafwise.plans._copies import MISSING, Copies, Hidden, hidden_attributes, private_copy
-from leafwise.plans._plan import flat_function, name_leaves, unused_leaves
+from leafwise.plans._copies import (
+    MISSING,
+    Copies,
+    Hidden,
+    has_state,
+    hidden_attributes,
+    private_copy,
+    private_state,
+)
+from leafwise.plans._plan import Program, flat_function, name_leaves, unused_leaves
 from leafwise.plans._signature import read_inputs
+from leafwise.programs import program_key
 from leafwise.tree import (
     Difference,
     Node,
     _compare_leaves,
-    can_change,
     compare,
     is_array,
     is_released,
@@ -35,8 +46,8 @@ class Finding:
 
     Attributes:
         path: The leaf, attribute or closed-over variable; empty if none is to blame.
-        kind: `"stale_cache"`, `"ignored_state"`, `"mutation"`, `"unused_leaf"`, `"closure"`,
-            `"impure"` or `"compile"`.
+        kind: `"stale_cache"`, `"undeclared_cache"`, `"ignored_state"`, `"mutation"`,
+            `"unused_leaf"`, `"closure"`, `"impure"` or `"compile"`.
         message: What was seen, and the fix.
     """
 
@@ -51,10 +62,11 @@ class Finding:
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
     """Run `fn` eagerly, on rebuilt arguments and compiled, and report what compiling would break.
 
-    It finds stale caches, meaningful state in ignored attributes, mutated arguments, floating
-    leaves that the result does not depend on, results that vary from run to run or under
+    It finds stale and undeclared caches, meaningful state in ignored attributes, mutated arguments,
+    floating leaves that the result does not depend on, results that vary from run to run or under
     compilation, and, for a `compile_tree` function, a closure that has changed since capture.
-    The list is empty when all is well.
+    The list is empty when all is well. The object of a bound method, a callable object and the
+    arguments of a partial are examined as arguments are.
 
     `fn` runs several times, always on copies: the arguments and the plans stay as they were, but
     any other side effect is repeated. For a plain function, Python floats count as traced, and
@@ -91,13 +103,19 @@ class _Audit:
         traced, label = self._form.split(args, kwargs)
         self._label: Label = label
         self._statics = dict(zip(self._label.static_paths, self._label.statics, strict=True))
-        self._roots = walk_arguments(traced, label)
+        given = walk_arguments(traced, label)
+        check_inputs(given, arrays_only=self._compiled is not None)
+        # What the callable holds comes after the arguments, so that positions in the call stay.
+        self._bound = bound_values(self._fn)
+        overridden = (*label.traced_paths, *label.static_paths)
+        held = [_root(v, path) for path, v in self._bound.values.items() if path not in overridden]
+        self._count, self._roots = len(given), [*given, *held]
         self._leaves = leaves_of(self._roots)
-        check_inputs([x for x in self._leaves if self._compiled or is_array(x.value)])
-        for leaf in self._leaves:
-            if not is_array(leaf.value) and can_change(leaf.value, is_leaf=True):
-                raise not_an_array(leaf)
         self._hidden = hidden_attributes(self._roots)
+        # A plan closes over these, with all their attributes. So does any trace of a partial's
+        # plain data, but an object is audited for the day that it becomes an argument.
+        self._closed_over = [root for root in held if self._compiled or not _has_objects(root)]
+        self._kept = hidden_attributes(self._closed_over)
 
     def findings(self) -> Iterator[Finding]:
         closure = read_closure(self._fn, self._statics)
@@ -115,42 +133,59 @@ class _Audit:
                 "repeat the first. Pass random keys and changing state as arguments.",
             )
         elif not mutations or eager.differs_from(rebuilt):
-            yield from self._hidden_state(eager, rebuilt)
-        if rebuilt.error is None:
-            yield from self._compile(rebuilt, closure, is_pure=not varies)
+            kept = {hidden.path for hidden in self._kept}
+            found = self._hidden_state(eager, rebuilt)
+            yield from (f for f in found if f.kind == "stale_cache" or f.path not in kept)
+        expected = self._run(keep=self._kept) if self._kept else rebuilt
+        if expected.error is None:
+            yield from self._compile(expected, closure, is_pure=not varies)
+
+    def _call(self, values: Sequence[Any], statics: Mapping[str, Any]) -> Any:
+        return self._form.call(self._rebound(values), values[: self._count], statics.values())
+
+    def _rebound(self, values: Sequence[Any]) -> Callable[..., Any]:
+        held = {root.path: value for root, value in zip(self._roots, values, strict=True)}
+        return self._bound.rebind(self._bound.values | held)
 
     def _run(self, keep: Collection[Hidden] = (), after: _Run | None = None) -> _Run:
         copies = after.copies if after else Copies(self._roots, keep)
         statics = after.statics if after else self._private_statics()
         try:
-            result = self._form.call(self._fn, copies.values, statics.values())
+            result = self._call(copies.values, statics)
         except Exception as error:
             return _Run(copies, statics, None, error)
         return _Run(copies, statics, result, None)
 
     def _private_statics(self) -> dict[str, Any]:
-        # Only objects with state are copied: a marker such as object() means its identity.
-        return {
-            path: private_copy(value) if can_change(value) and hasattr(value, "__dict__") else value
-            for path, value in self._statics.items()
-        }
+        return {path: private_state(value) for path, value in self._statics.items()}
 
     def _mutations(self, eager: _Run) -> Iterator[Finding]:
+        objects: dict[str, tuple[Any, Any]] = {}
+
         def leaves(before: Node, after: Node) -> Iterable[Difference]:
+            if has_state(before.value) and not is_array(before.value):
+                objects[before.path] = before.value, after.value
+                return ()
             return () if is_released(after.value) else _compare_leaves(before, after)  # donated
 
-        changed = [
-            difference.path
+        changed = {
+            difference.path: difference.kind == "structure"
             for root, value in zip(self._roots, eager.copies.values, strict=True)
-            for difference in compare(root, walk(value, path=root.path), leaves)
-        ]
-        before, after = (read_closure(self._fn, s) for s in (self._statics, eager.statics))
-        for path in changed + changed_paths(before, after):
+            for difference in compare(root, _root(value, root.path), leaves)
+        }
+        objects |= {path: (value, eager.statics[path]) for path, value in self._statics.items()}
+        before, after = (
+            read_closure(fn, {path: pair[side] for path, pair in objects.items()})
+            for side, fn in enumerate([self._fn, self._rebound(eager.copies.values)])
+        )
+        for path, is_new in (changed | dict.fromkeys(changed_paths(before, after), False)).items():
             yield Finding(
                 path,
                 "mutation",
                 "The function changes it in place. Compiled, it changes a copy and the update is "
-                "lost. Return the new value instead.",
+                "lost. Return the new value instead."
+                + " If it is a cache, it becomes a leaf once filled: replace it with @derived."
+                * is_new,
             )
 
     def _hidden_state(self, eager: _Run, rebuilt: _Run) -> Iterator[Finding]:
@@ -168,7 +203,7 @@ class _Audit:
         # State that still has its default shows only once a call has changed it.
         first = self._run()
         expected = first._replace(result=Copies([walk(first.result)]).values[0])
-        roots = walk_arguments(first.copies.values, self._label)
+        roots = [_root(v, r.path) for r, v in zip(self._roots, first.copies.values, strict=True)]
         before = {h.path: private_copy(value) for h, value in hidden_attributes(roots).items()}
         if before and (seen := expected.differs_from(self._run(after=first))):
             for hidden, value in hidden_attributes(roots).items():
@@ -197,33 +232,35 @@ class _Audit:
                 suspects = rest
         return suspects
 
-    def _compile(self, rebuilt: _Run, closure: dict[str, Any], is_pure: bool) -> Iterator[Finding]:
-        values, structure = jax.tree.flatten(tuple(Copies(self._roots).values))
-        traced = [i for i, v in enumerate(values) if is_array(v) or isinstance(v, float | complex)]
-        paths = [self._leaves[i].path for i in traced]
-        inputs = [_for_jax(values[i]) for i in traced]
+    def _compile(
+        self, expected: _Run, closure: dict[str, Hashable], is_pure: bool
+    ) -> Iterator[Finding]:
+        constant = set(leaves_of(self._closed_over))
+        traced = [leaf for leaf in self._leaves if _is_traced(leaf.value) and leaf not in constant]
+        paths = [leaf.path for leaf in traced]
+        inputs = [_for_jax(leaf.value) for leaf in traced]
 
         def body(*leaves: Any) -> Any:
-            given = dict(enumerate(values)) | dict(zip(traced, leaves, strict=True))
-            arguments = jax.tree.unflatten(structure, given.values())
-            result = self._form.call(self._fn, arguments, self._private_statics().values())
-            check_outputs(walk(result, path="result").leaves())
+            given = dict(zip(traced, leaves, strict=True))
+            result = self._trace(Copies(self._roots, self._kept, given).values)
+            check_outputs(walk(result, path="result"))
             return result
 
         jitted = jax.jit(flat_function(body, self._fn))
         try:
             result = jitted(*inputs)
         except Exception as error:
-            name_leaves(error, paths)
+            name_leaves(error, paths, self._roots)
             yield Finding("", "compile", f"It runs eagerly but does not compile: {_gist(error)}")
             return
-        if is_pure and (seen := disagreement(rebuilt.result, result, loose_tolerance(inputs))):
+        if is_pure and (seen := disagreement(expected.result, result, loose_tolerance(inputs))):
             yield Finding(
                 "",
                 "compile",
                 f"The eager and the compiled result differ ({seen}). Look for Python code that "
                 "treats a tracer unlike an array, or for arithmetic that magnifies rounding.",
             )
+        yield from self._undeclared_caches()
         for i in unused_leaves(jitted, inputs):
             kind = jax.typeof(inputs[i])
             if kind.size and jnp.issubdtype(kind.dtype, jnp.inexact):
@@ -234,13 +271,45 @@ class _Audit:
                     "was computed from it in __init__, make that one @derived.",
                 )
         if self._compiled and is_pure:
-            yield from self._closure(self._compiled, closure, result)
+            yield from self._closure(self._compiled, closure, result, body)
+
+    def _trace(self, values: Sequence[Any], opened: bool = False) -> Any:
+        """Call the function on tracers; if `opened`, without any `jit` that wraps it."""
+        statics, fn = self._private_statics(), self._rebound(values)
+        with tracing(self._fn, self._statics):
+            function = uncompiled(fn) if opened else fn
+            return self._form.call(function, values[: self._count], statics.values())
+
+    def _undeclared_caches(self) -> Iterator[Finding]:
+        constant = set(leaves_of(root for root in self._closed_over if not _has_objects(root)))
+        traced = [leaf for leaf in self._leaves if _is_traced(leaf.value) and leaf not in constant]
+
+        def build(*leaves: Any) -> dict[str, Any]:
+            values = Copies(self._roots, self._kept, dict(zip(traced, leaves, strict=True))).values
+            return {root.path: value for root, value in zip(self._roots, values, strict=True)}
+
+        def call(arguments: Mapping[str, Any]) -> Any:
+            return self._trace(list(arguments.values()), opened=True)
+
+        inputs = [_for_jax(leaf.value) for leaf in traced]
+        for cache in lazy_caches(build, call, inputs, range(len(inputs))):
+            yield Finding(
+                cache.path,
+                "undeclared_cache",
+                "The function computes it from other leaves when it is missing. Now that it is "
+                f"there it is a leaf, which does not follow them in a fit or a gradient. {cache.fix}",
+            )
 
     def _closure(
-        self, compiled: CompiledFunction[..., Any], closure: dict[str, Any], fresh: Any
+        self,
+        compiled: CompiledFunction[..., Any],
+        closure: dict[str, Hashable],
+        fresh: Any,
+        body: Callable[..., Any],
     ) -> Iterator[Finding]:
-        inputs = read_inputs(tuple(Copies(self._roots).values), self._label)
+        inputs = read_inputs(tuple(Copies(self._roots[: self._count]).values), self._label)
         program = compiled._find(inputs)
+        is_outdated = program is not None and _is_outdated(program, body, inputs.leaves)
         seen = disagreement(program.run(inputs.leaves), fresh, Tolerance()) if program else ""
         # What the function changes itself, such as a log of its calls, is not news.
         own = changed_paths(closure, read_closure(self._fn, self._statics))
@@ -251,7 +320,7 @@ class _Audit:
             if path not in own and (program or path.partition(".")[0] not in self._statics)
         }
         effect = f" The plan and a fresh capture differ ({seen})." if seen else ""
-        for path in changed or ([""] if seen else []):
+        for path in changed or ([""] if seen or is_outdated else []):
             yield Finding(
                 path,
                 "closure",
@@ -259,6 +328,33 @@ class _Audit:
                 f"capture, and the plan still uses the old value.{effect} Pass it as a traced "
                 "argument, or call clear() after changing it.",
             )
+
+
+def _is_outdated(program: Program, body: Callable[..., Any], leaves: Sequence[Any]) -> bool:
+    """Whether a fresh capture is another program, if only in its derivatives or on other data."""
+
+    def fresh() -> Hashable:
+        return program_key(jax.make_jaxpr(lambda *given: body(*given))(*leaves))
+
+    key = fresh()
+    # A function that makes a callback on each run is never the same program twice.
+    return key != program_key(program.jitted.trace(*leaves).jaxpr) and key == fresh()
+
+
+def _root(value: Any, path: str) -> Node:
+    """The tree of a value. What a callable holds need not be a valid one, and is then a leaf."""
+    try:
+        return walk(value, path=path)
+    except LeafwiseError:
+        return walk(value, lambda _: True, path)
+
+
+def _has_objects(root: Node) -> bool:
+    return not root.is_leaf and any(classes_in(jax.tree.structure(root.value)))
+
+
+def _is_traced(value: Any) -> bool:
+    return is_array(value) or isinstance(value, float | complex)
 
 
 def _stale(hidden: Hidden, seen: str) -> Finding:
@@ -288,5 +384,6 @@ def _first_line(error: Exception | None) -> str:
 
 
 def _gist(error: Exception) -> str:
-    lines = [line for line in str(error).splitlines() if line and not line.startswith("See http")]
+    text = [*str(error).splitlines(), *getattr(error, "__notes__", ())]
+    lines = [line for line in text if line and not line.startswith("See http")]
     return f"{type(error).__name__}: {' '.join(lines)}"

@@ -3,14 +3,15 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.plans._advice import how_to_make_static
 from leafwise.tree import (
     PYTHON_NUMBERS,
     Node,
     buffers_of,
+    can_change,
     check_not_narrowed,
     check_not_released,
     device_name,
@@ -19,18 +20,22 @@ from leafwise.tree import (
     is_numeric,
     quoted,
     short_repr,
+    why_a_leaf,
 )
 
-_MAKE_STATIC = "mark the field with leafwise.static(), or list the argument in static_argnames"
 
+def check_inputs(roots: Sequence[Node], *, arrays_only: bool = True) -> None:
+    """Refuse leaves that JAX could not use as they are.
 
-def check_inputs(leaves: Sequence[Node]) -> None:
-    """Refuse leaves that are not arrays, or that JAX could not use as they are."""
+    Without `arrays_only`, other leaves that cannot change in place are let through.
+    """
+    leaves = [leaf for root in roots for leaf in root.leaves()]
     for leaf in leaves:
-        if not is_array(leaf.value):
-            raise not_an_array(leaf)
-        check_not_released(leaf.value, leaf.path)
-        check_not_narrowed(leaf.value, leaf.path)
+        if is_array(leaf.value):
+            check_not_released(leaf.value, leaf.path)
+            check_not_narrowed(leaf.value, leaf.path)
+        elif arrays_only or can_change(leaf.value, is_leaf=True):
+            raise _not_an_array(leaf, how_to_make_static(leaf.path, roots))
     pinned = [leaf for leaf in leaves if is_concrete(leaf.value) and leaf.value.committed]
     for leaf in pinned[1:]:
         first, other = pinned[0].value.sharding, leaf.value.sharding
@@ -41,11 +46,11 @@ def check_inputs(leaves: Sequence[Node]) -> None:
             )
 
 
-def check_outputs(leaves: Sequence[Node]) -> None:
+def check_outputs(root: Node) -> None:
     """Refuse result leaves that a compiled program cannot return."""
-    for leaf in leaves:
+    for leaf in root.leaves():
         if not is_numeric(leaf.value):
-            raise not_an_array(leaf, "return it in a field marked with leafwise.static()")
+            raise _not_an_array(leaf, how_to_make_static(leaf.path, [root], is_result=True))
         check_not_narrowed(leaf.value, leaf.path)
 
 
@@ -63,29 +68,29 @@ def check_donation(leaves: Sequence[Any], donated: Sequence[int], paths: Sequenc
                 )
 
 
-def not_an_array(leaf: Node, make_static: str = _MAKE_STATIC) -> LeafwiseTypeError:
+def _not_an_array(leaf: Node, make_static: str) -> LeafwiseTypeError:
     """The refusal of a leaf, with the fix that suits what it is."""
     value, name = leaf.value, type(leaf.value).__name__
-    base = next(filter(jax.tree_util.is_tree_node, type(value).__mro__), None)
-    register = "with @leafwise.model or PytreePolicy().register"
-    if base is not None:
-        found = f"a {name}, which is not a pytree although its base class {base.__name__} is"
-        fix = f"Register {name} too, {register}."
-        if issubclass(base, dict | list | tuple):
-            fix = f"Convert it to a plain {base.__name__}."
-    elif isinstance(value, PYTHON_NUMBERS):
+    if isinstance(value, PYTHON_NUMBERS):
         found = f"the Python {name} {short_repr(value)}, not an array"
         fix = f"Convert it with leafwise.as_arrays(tree). If it is configuration, {make_static}."
+        if isinstance(value, int):
+            fix = (
+                f"If it is configuration, such as a loop count, a shape or a flag, {make_static}. "
+                "If it is data, convert it with leafwise.as_arrays(tree)."
+            )
     elif isinstance(value, np.ndarray | np.generic):
         found = f"a NumPy array of {value.dtype}, which JAX cannot hold"
         fix = "Convert it to numbers with .astype, or leave it out of the tree."
+    elif why := why_a_leaf(value):
+        found, fix = why
+        if type(value).__hash__ is not None:
+            fix += f" If it is configuration, {make_static}."
     elif hasattr(value, "__array__"):
         found, fix = f"a {name}, not a JAX or NumPy array", "Convert it with numpy.asarray."
-    elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):
-        found = f"a {name}, which is neither an array nor a registered pytree"
-        fix = f"Register its class {register}. If it is configuration, {make_static}."
-        if callable(value) and hasattr(value, "__name__"):
-            found, fix = f"a {name}, not an array", f"To make it static, {make_static}."
+    elif type(value).__hash__ is None:
+        found = f"a {name}, not an array"
+        fix = f"Make it immutable, as a tuple, frozenset or bytes, and {make_static}."
     else:
-        found, fix = f"a {name}, not an array", f"To make it static, {make_static}."
+        found, fix = f"a {name}, not an array", f"To keep it as it is, {make_static}."
     return LeafwiseTypeError(f"{quoted(leaf.path)} is {found}.\n{fix}")

@@ -12,7 +12,7 @@ import jax
 from jax.tree_util import default_registry
 
 from leafwise.errors import LeafwiseValueError, _warn
-from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
+from leafwise.plans._arguments import Form, Label, forms_of, walk_arguments
 from leafwise.plans._checks import check_inputs
 from leafwise.plans._plan import Plan, Program, SettingsChanged, name_of
 from leafwise.plans._signature import (
@@ -22,11 +22,10 @@ from leafwise.plans._signature import (
     Key,
     Signature,
     differences,
-    keys_match,
     outline,
     read_inputs,
 )
-from leafwise.tree import Difference, Node
+from leafwise.tree import Difference, Node, current_settings
 
 __all__ = ["CompiledFunction", "Plan", "compile_tree"]
 
@@ -80,8 +79,10 @@ class CompiledFunction(Generic[P, R]):
             try:
                 leaves, structure = _flatten(traced)
                 key = [*map(TYPE_OF, leaves)], label, structure, [*map(SHARDING_OF, leaves)]
-                if key != program.key or program.is_evicted:
-                    program = self._choose(next(p for p in self._programs if p.key == key))
+                if key != program.key or program.needs_search:
+                    program = self._choose(
+                        next(p for p in self._programs if p.key == key and p.keys.match(structure))
+                    )
             except Exception:
                 program = None
         if program is not None and program.prng_impl == _PRNG_IMPL.value:
@@ -115,7 +116,7 @@ class CompiledFunction(Generic[P, R]):
         inputs = read_inputs(traced, label)
         if self._find(inputs):
             return []
-        found = self._nearest(Signature(inputs.key, inputs.settings, outline(roots, label)))
+        found = self._nearest(Signature(inputs.key, current_settings(), outline(roots, label)))
         return found or [Difference("", "structure", "no plan", "first call")]
 
     def evict(self, plan: Plan) -> None:
@@ -159,14 +160,11 @@ class CompiledFunction(Generic[P, R]):
             walk_arguments(traced, label)  # JAX's flatten does not survive a cycle
         try:
             inputs = read_inputs(traced, label)
-            program = self._find(inputs)
-            is_warm = program is not None and not _gains_devices(program, inputs.key)
-            if program is not None and is_warm:
-                result = program.run(inputs.leaves)
+            program, result = self._call_warm(inputs)
         except Exception:
             _checked_roots(traced, label)
             raise
-        if program is None or not is_warm:
+        if program is None:
             program, result = self._call_cold(form, _checked_roots(traced, label), inputs)
         if inputs.key[3] is not None:
             program.key = inputs.key
@@ -174,12 +172,25 @@ class CompiledFunction(Generic[P, R]):
         self._choose(program, as_recent=inputs.on_device)
         return result
 
+    def _call_warm(self, inputs: Inputs) -> tuple[Program | None, Any]:
+        """The plan that suits a call and its result, or no plan if it has yet to be captured."""
+        fitting = [program for program in self._programs if program.suits(inputs.key)]
+        # Reading every setting takes as long as a call, and a lone plan notices a change by itself.
+        is_alone = len(fitting) == 1 and fitting[0].prng_impl == _PRNG_IMPL.value
+        program = fitting[0] if is_alone else self._find(inputs)
+        if program is None or _gains_devices(program, inputs.key):
+            return None, None
+        try:
+            return program, program.run(inputs.leaves)
+        except SettingsChanged:
+            return None, None
+
     def _call_cold(self, form: Form, roots: list[Node], inputs: Inputs) -> tuple[Program, Any]:
-        leaves, key, settings, _ = inputs
+        leaves, key, _ = inputs
         with self._lock:
             program = self._find(inputs)  # another thread may have made it meanwhile
             if program is None:
-                signature = Signature(key, settings, outline(roots, key[1]))
+                signature = Signature(key, current_settings(), outline(roots, key[1]))
                 program = Program(self._fn, form, signature, self._allow(signature))
                 result = program.capture(leaves, key)
                 by_age = sorted(self._programs, key=lambda held: held.last_use, reverse=True)
@@ -209,8 +220,8 @@ class CompiledFunction(Generic[P, R]):
         return reason
 
     def _find(self, inputs: Inputs) -> Program | None:
-        _, key, settings, _ = inputs
-        found = (p for p in self._programs if keys_match(p.key, key) and p.settings == settings)
+        settings = current_settings()
+        found = (p for p in self._programs if p.suits(inputs.key) and p.settings == settings)
         return next(found, None)
 
     def _nearest(self, signature: Signature) -> list[Difference]:
@@ -231,9 +242,10 @@ class CompiledFunction(Generic[P, R]):
         return program
 
     def _drop(self, programs: Iterable[Program]) -> None:
-        for program in programs:
-            program.is_evicted = True
-        self._programs = tuple(program for program in self._programs if not program.is_evicted)
+        dropped = set(programs)
+        for program in dropped:
+            program.needs_search = True
+        self._programs = tuple(program for program in self._programs if program not in dropped)
         self._recent = None
 
 
@@ -269,7 +281,7 @@ def _checked_roots(traced: tuple[Any, ...], label: Label) -> list[Node]:
     """The arguments' nodes. Refuses, with the path, whatever a call cannot take."""
     try:
         roots = walk_arguments(traced, label)
-        check_inputs(leaves_of(roots))
+        check_inputs(roots)
     except Exception as refusal:
         raise refusal from None
     return roots
@@ -309,7 +321,8 @@ def compile_tree(
     `jit`.
 
     Args:
-        fn: The function. What it closes over is read once per plan, at capture.
+        fn: The function. What it closes over, such as the object of a bound method, is read once
+            per plan, at capture.
         static_argnames: Arguments that are hashable configuration. A lone string is one name.
         donate_argnames: Arguments whose buffers the result may reuse. Do not use them afterwards.
         max_plans: How many plans to hold. One more frees the least recently used.

@@ -1,11 +1,11 @@
 """Private copies of arguments, with or without the attributes that a rebuild drops."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
-from leafwise.tree import Node, class_info, is_array, join, key_step
+from leafwise.tree import Node, can_change, class_info, is_array, join, key_step, slots_of
 
 MISSING: Any = object()
 
@@ -43,7 +43,14 @@ class Copies:
         values: The copy of each argument.
     """
 
-    def __init__(self, roots: Sequence[Node], keep: Collection[Hidden] = ()) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Node],
+        keep: Collection[Hidden] = (),
+        leaves: Mapping[Node, Any] | None = None,
+    ) -> None:
+        """Copy `roots`, with the attributes in `keep`, and with other values for some `leaves`."""
+        self._leaves = leaves or {}
         self._made: dict[Node, Any] = {}
         self.values = [self._rebuild(root) for root in roots]
         # An ignored attribute may refer back into the tree, and must then refer to the copy.
@@ -60,12 +67,27 @@ class Copies:
         return vars(made).get(hidden.name, MISSING)  # getattr would fill a cached property
 
     def _rebuild(self, node: Node) -> Any:
-        if node.is_leaf:
-            made = node.value.copy() if is_array(node.value) else node.value
+        if node in self._leaves:
+            made = self._leaves[node]
+        elif node.is_leaf:
+            made = node.value.copy() if is_array(node.value) else private_state(node.value)
         else:
             made = node.layout.unflatten([self._rebuild(c) for c in node.children.values()])
         self._made[node] = made
         return made
+
+
+def has_state(value: Any) -> bool:
+    """Whether this is an object whose attributes a function could change.
+
+    A marker such as `object()` has none, and means its identity.
+    """
+    return can_change(value) and (hasattr(value, "__dict__") or bool(slots_of(type(value))))
+
+
+def private_state(value: Any) -> Any:
+    """A deep copy of an object that has state, and any other value itself."""
+    return private_copy(value) if has_state(value) else value
 
 
 def private_copy(value: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -5,16 +5,18 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import jax
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from leafwise.plans._advice import how_to_make_static
 from leafwise.plans._arguments import Form, leaves_of
 from leafwise.plans._checks import check_donation, check_outputs
-from leafwise.plans._closure import read_closure
-from leafwise.plans._signature import Key, Signature
-from leafwise.tree import check_not_released, current_settings, walk
+from leafwise.plans._closure import read_closure, tracing
+from leafwise.plans._devices import Portable
+from leafwise.plans._signature import DictKeys, Key, Signature, keys_match
+from leafwise.programs import used_inputs
+from leafwise.tree import Node, check_not_released, current_settings, quoted, walk
 
 _FLAT_CALL = inspect.signature(lambda *_leafwise_leaves: None)
 _FLAT_NAME = re.compile(r"_leafwise_leaves\[(\d+)\]")
@@ -55,6 +57,16 @@ class Plan:
         """Why it was made: `"first call"`, or how the call differed from the nearest plan."""
         return self._reason
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # like the function that holds it, which knows it by identity
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        state = {name: getattr(self, name) for name in self.__slots__}
+        return None, state | {"_inputs": Portable(self._inputs)}
+
+    def __copy__(self) -> Self:
+        return self
+
     def __repr__(self) -> str:
         return f"Plan(reason={self.reason!r}, calls={self.calls})"
 
@@ -68,6 +80,8 @@ class Program:
 
     Attributes:
         key: That of the latest call, whose objects the next call is likeliest to hold.
+        needs_search: Whether an equal key is not enough to choose it: it has been dropped, or its
+            dict keys must be compared too.
         unused: The leaves that JAX never looks at, and so would not notice are released.
         last_use: When it was last chosen.
         prng_impl: The one setting that a warm call reads, since JAX does not trace again for it.
@@ -78,7 +92,9 @@ class Program:
         self, fn: Callable[..., Any], form: Form, signature: Signature, reason: str
     ) -> None:
         self.key, self.settings, self.outline = signature
-        self.plan, self.last_use, self.is_evicted = Plan(reason), 0, False
+        self.plan, self.last_use = Plan(reason), 0
+        self.keys = DictKeys(self.key[2])
+        self.needs_search = bool(self.keys.places)
         self.prng_impl = jax.default_prng_impl.value
         self.closure: dict[str, Any] = {}
         roots = list(self.outline.children.values())
@@ -93,6 +109,10 @@ class Program:
     @property
     def signature(self) -> Signature:
         return Signature(self.key, self.settings, self.outline)
+
+    def suits(self, key: Key) -> bool:
+        """Whether it serves calls with this key, under its own settings."""
+        return keys_match(self.key, key) and self.keys.match(key[2])
 
     def run(self, leaves: Sequence[Any]) -> Any:
         """Call the program."""
@@ -110,7 +130,7 @@ class Program:
                 self.unused = unused_leaves(self.jitted, leaves)
             result = self.run(leaves)
         except Exception as error:
-            name_leaves(error, self.paths)
+            name_leaves(error, self.paths, list(self.outline.children.values()))
             raise
         self.plan._seconds += time.perf_counter() - start
         self.key = types, label, _, shardings = key
@@ -130,10 +150,11 @@ def _flat_body(
         # JAX traces again when a setting changes, which saves warm calls from reading them all.
         if current_settings() != settings:
             raise SettingsChanged
-        result = form.call(fn, structure.unflatten(leaves), label.statics)
-        found = walk(result, path="result").leaves()
-        check_outputs(found)
-        for leaf in found:
+        with tracing(fn, dict(zip(label.static_paths, label.statics, strict=True))):
+            result = form.call(fn, structure.unflatten(leaves), label.statics)
+        root = walk(result, path="result")
+        check_outputs(root)
+        for leaf in root.leaves():
             path = leaf.path.removeprefix("result").removeprefix(".")
             outputs[path] = _spec(jax.typeof(leaf.value), None)
         return result
@@ -150,19 +171,30 @@ def flat_function(body: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def unused_leaves(jitted: Any, leaves: Sequence[Any]) -> list[int]:
     """The positions of the leaves that nothing depends on. A later call reuses the trace."""
-    jaxpr = jitted.trace(*leaves).jaxpr.jaxpr
-    _, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return [i for i, is_used in enumerate(used[len(used) - len(leaves) :]) if not is_used]
+    used = used_inputs(jitted.trace(*leaves).jaxpr)
+    return [i for i, is_used in enumerate(used) if not is_used]
 
 
-def name_leaves(error: Exception, paths: Sequence[str]) -> None:
-    """Put paths in place of positions in JAX's message about a `flat_function`."""
+def name_leaves(error: Exception, paths: Sequence[str], roots: Sequence[Node]) -> None:
+    """Put paths in place of positions in JAX's message about a `flat_function`.
+
+    If Python needed the value of a leaf, add how to make that leaf static.
+    """
+    named: dict[str, None] = {}
 
     def path(found: re.Match[str]) -> str:
-        return paths[int(found[1])] if int(found[1]) < len(paths) else found[0]
+        if int(found[1]) >= len(paths):
+            return found[0]
+        named[paths[int(found[1])]] = None
+        return paths[int(found[1])]
 
     if error.args and isinstance(error.args[0], str):
         error.args = _FLAT_NAME.sub(path, error.args[0]), *error.args[1:]
+    for name in list(named)[:1]:
+        error.add_note(
+            f"If {quoted(name)} is configuration, such as a loop count, a shape or a flag, keep it "
+            f"a Python value and {how_to_make_static(name, roots)}."
+        )
 
 
 def name_of(fn: Any) -> str:

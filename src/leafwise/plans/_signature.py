@@ -1,10 +1,11 @@
 """What selects a plan, and how two calls differ in it."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +14,16 @@ import numpy as np
 from leafwise.plans._arguments import Label
 from leafwise.tree import (
     NUMPY_TYPES,
+    PLAIN_TYPES,
     SETTING_NAMES,
     Difference,
     Node,
     check_not_narrowed,
     compare,
-    current_settings,
     device_name,
+    fingerprint,
     is_array,
+    node_data,
     plain_numpy,
     same_static,
 )
@@ -34,27 +37,32 @@ A plain tuple, compared but never hashed. JAX interns the types, so they compare
 TYPE_OF = operator.attrgetter("aval")
 SHARDING_OF = operator.attrgetter("sharding")
 
+_ALIGNMENT = 64
+"""XLA's CPU backend borrows a buffer that is aligned to this many bytes, and copies any other."""
+_WORTH_ALIGNING = 1 << 16
+"""The bytes from which a second copy takes longer than aligning the first."""
+
 
 class Inputs(NamedTuple):
     """The leaves of a call as JAX takes them, and their key."""
 
     leaves: list[Any]
     key: Key
-    settings: tuple[Any, ...]
     on_device: bool
 
 
 def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
     """Flatten a call. Raises, without a path, if a leaf cannot be used."""
     leaves, structure = jax.tree.flatten(traced)
-    settings = current_settings()
+    placing = jax.enable_x64.value, jax.default_device.value
     types, shardings, is_traced, on_device = [], [], False, True
     for i, leaf in enumerate(leaves):
         if isinstance(leaf, NUMPY_TYPES) and is_array(leaf):
             check_not_narrowed(leaf, "")
             if type(leaf) is not np.ndarray or not leaf.dtype.isnative:
-                leaf = leaves[i] = plain_numpy(leaf)
-            kind, sharding = _as_jax_sees(leaf.shape, leaf.dtype, settings)
+                leaf = plain_numpy(leaf)
+            leaves[i] = _own_copy(leaf)
+            kind, sharding = _as_jax_sees(leaf.shape, leaf.dtype, *placing)
             on_device = False
         elif isinstance(leaf, jax.core.Tracer):
             kind, sharding, is_traced, on_device = TYPE_OF(leaf), None, True, False
@@ -65,13 +73,25 @@ def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
         types.append(kind)
         shardings.append(sharding)
     key = types, label, structure, None if is_traced else shardings
-    return Inputs(leaves, key, settings, on_device)
+    return Inputs(leaves, key, on_device)
+
+
+def _own_copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """JAX may read a NumPy array after the call has returned, when its owner may have reused it."""
+    if array.nbytes < _WORTH_ALIGNING:
+        return array.copy()
+    block = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, block, -block.ctypes.data % _ALIGNMENT)
+    np.copyto(copy, array)
+    return copy
 
 
 @functools.lru_cache(maxsize=256)
-def _as_jax_sees(shape: tuple[int, ...], dtype: Any, settings: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The type and sharding that a NumPy array takes on, under the settings now in force."""
-    default = jax.default_device.value  # a device, the name of a backend, or None
+def _as_jax_sees(shape: tuple[int, ...], dtype: Any, x64: bool, default: Any) -> tuple[Any, Any]:
+    """The type and sharding that a NumPy array takes on, under the settings now in force.
+
+    `default` is a device, the name of a backend, or None.
+    """
     device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     kind = jax.core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype))
     return kind, _sharding_on(device)
@@ -83,6 +103,42 @@ _sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
 def keys_match(left: Key, right: Key) -> bool:
     """Whether two calls share a plan. A tracer has no device, so it suits any."""
     return left[:3] == right[:3] if left[3] is None or right[3] is None else left == right
+
+
+class DictKeys:
+    """The types of a structure's dict keys. To JAX, `{2: x}` and `{2.0: x}` are one structure.
+
+    Attributes:
+        places: Which containers have keys that are not strings. Only they cost a call any time.
+    """
+
+    def __init__(self, structure: Any) -> None:
+        self.places = [i for i, found in enumerate(_has_other_keys(structure)) if found]
+        self._types = self._read(structure)
+
+    def match(self, structure: Any) -> bool:
+        """Whether a structure that JAX calls equal has keys of the same types too."""
+        return not self.places or self._read(structure) == self._types
+
+    def _read(self, structure: Any) -> list[Hashable]:
+        data = node_data(structure)
+        types: list[Hashable] = []
+        for keys in map(data.__getitem__, self.places):
+            kinds = tuple(map(type, keys))
+            types.append(kinds if PLAIN_TYPES.issuperset(kinds) else fingerprint(keys))
+        return types
+
+
+def _has_other_keys(structure: Any) -> Iterator[bool]:
+    """For each container, in the order of `node_data`."""
+    if (node := structure.node_data()) is None:
+        return
+    for child in structure.children():
+        yield from _has_other_keys(child)
+    kind, data = node
+    keys = data[1] if kind is collections.defaultdict else data
+    is_dict = kind in (dict, collections.OrderedDict, collections.defaultdict)
+    yield is_dict and any(type(key) is not str for key in keys)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -141,12 +197,14 @@ def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
         if here and there and here[left.value] != there[right.value]:
             places = here[left.value], there[right.value]
             names = tuple(map(device_name, places))
-            yield Difference(left.path, "device", *(names if len(set(names)) > 1 else places))
+            yield Difference(
+                left.path, "device", *(names if len(set(names)) > 1 else map(str, places))
+            )
         elif not kinds and a != b:
             yield Difference(left.path, "device", a, b)
 
     settings = zip(SETTING_NAMES, old.settings, new.settings, strict=True)
-    found = [Difference(name, "setting", a, b) for name, a, b in settings if a != b]
+    found = [Difference(name, "setting", _named(a), _named(b)) for name, a, b in settings if a != b]
     before, after = (s.outline.statics() | s.outline.children for s in (old, new))
     for path in before | after:
         if path not in before or path not in after:
@@ -159,3 +217,8 @@ def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
     # Another library's node may differ in data that it gives no name to.
     found = found or [Difference("", "structure", old.key[2], new.key[2])]
     return found, len(found) + unpaired
+
+
+def _named(setting: Any) -> Any:
+    """A setting as a `Difference` holds it. A device itself could not be pickled or copied."""
+    return f"{setting.platform}:{setting.id}" if isinstance(setting, jax.Device) else setting

@@ -19,11 +19,19 @@ from leafwise.tree._arrays import (
 from leafwise.tree._classes import ClassInfo, Parts, class_info, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
 from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
 from leafwise.tree._settings import SETTING_NAMES, current_settings
-from leafwise.tree._statics import PLAIN_TYPES, can_change, check_static, fingerprint, same_static
+from leafwise.tree._statics import (
+    PLAIN_TYPES,
+    can_change,
+    check_static,
+    fingerprint,
+    node_data,
+    same_static,
+)
 from leafwise.tree._table import Table, printable
 from leafwise.tree._walk import MAX_DEPTH, Node, flatten, join, key_step, quoted, walk
 from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity, is_wrapper
@@ -43,6 +51,7 @@ __all__ = [
     "Table",
     "_compare_leaves",
     "as_arrays",
+    "attributes_of",
     "buffers_of",
     "can_change",
     "check_not_narrowed",
@@ -73,6 +82,7 @@ __all__ = [
     "kind_name",
     "match_path",
     "nearest",
+    "node_data",
     "owned",
     "pack",
     "paths",
@@ -85,6 +95,8 @@ __all__ = [
     "same_static",
     "select",
     "short_repr",
+    "slots_of",
     "sum_leaves",
     "walk",
+    "why_a_leaf",
 ]

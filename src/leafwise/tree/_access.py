@@ -1,5 +1,7 @@
 """Read and change a tree by path."""
 
+import copy
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
@@ -11,7 +13,7 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._classes import class_info
 from leafwise.tree._select import Match, has_wildcard, match_path, select
-from leafwise.tree._statics import check_static
+from leafwise.tree._statics import check_static, same_static
 from leafwise.tree._syntax import parse
 from leafwise.tree._walk import Node, quoted, walk
 from leafwise.tree._wrappers import in_unit, is_wrapper
@@ -21,6 +23,13 @@ T = TypeVar("T")
 
 def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
     """The path of every leaf, in leaf order. A bare leaf has the path `""`."""
+    if is_leaf is not None and not callable(is_leaf):
+        names = re.findall(r"[^\W\d]\w*", str(is_leaf)) or ["width"]
+        raise LeafwiseTypeError(
+            f"The second argument of paths is is_leaf, a function, but got {is_leaf!r}.\n"
+            "To list only some paths, filter them: "
+            f"[p for p in leafwise.paths(tree) if {names[-1]!r} in p]."
+        )
     return [leaf.path for leaf in walk(tree, is_leaf).leaves()]
 
 
@@ -52,9 +61,9 @@ def _slices_a_sequence(path: str, match: Match) -> bool:
 def replace(tree: T, changes: Mapping[str, Any]) -> T:
     """A copy of `tree` in which whatever each selector names holds the new value.
 
-    A selector may name leaves, entries of leaves, containers, or static fields of leafwise classes.
-    Changes to one leaf apply in order. A bare number given for a quantity is in that quantity's
-    unit. Like every rebuild in JAX, this does not run `__init__`.
+    A selector may name leaves, entries of leaves, containers, or static fields. Changes to one leaf
+    apply in order. A bare number given for a quantity is in that quantity's unit. Like every
+    rebuild in JAX, this does not run `__init__`.
     """
     if not isinstance(changes, Mapping):
         raise LeafwiseTypeError(
@@ -89,14 +98,28 @@ def _edited(node: Node, edits: dict[Node, list[tuple[Match, Any]]]) -> Any:
             )
         return whole[-1]
     value = node.layout.unflatten([_edited(child, edits) for child in node.children.values()])
-    info = class_info(type(value))
-    if not own or info is None:
-        return value
-    traced, static, _ = info.split(value)
     for match, new in own:
         check_static(new, f"The static field {quoted(match_path(match))}")
-        static[str(match.static)] = new
-    return info.build(traced, static)
+        value = _with_static(value, match, new)
+    return value
+
+
+def _with_static(obj: Any, match: Match, new: Any) -> Any:
+    name = str(match.static)
+    if info := class_info(type(obj)):
+        traced, static, _ = info.split(obj)
+        return info.build(traced, static | {name: new})
+    changed = copy.copy(obj)
+    object.__setattr__(changed, name, new)
+    leaves, structure = jax.tree.flatten(changed)
+    rebuilt = structure.unflatten(leaves)
+    if not (hasattr(rebuilt, name) and same_static(getattr(rebuilt, name), new)):
+        kind = type(obj).__name__
+        raise LeafwiseValueError(
+            f"{quoted(match_path(match))} cannot be replaced: a {kind} loses it when JAX rebuilds "
+            f"it.\nRegister {kind} with {name!r} among its static fields."
+        )
+    return rebuilt
 
 
 def _set_entries(old: Any, match: Match, new: Any) -> Any:

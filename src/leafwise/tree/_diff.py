@@ -1,5 +1,6 @@
 """Compare two trees by path."""
 
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree._arrays import check_not_released, is_numeric, is_random_key, plain_numpy
+from leafwise.tree._arrays import (
+    check_not_released,
+    is_array,
+    is_concrete,
+    is_numeric,
+    is_random_key,
+    is_released,
+    plain_numpy,
+)
+from leafwise.tree._select import entry_name
 from leafwise.tree._statics import same_static
 from leafwise.tree._table import printable
 from leafwise.tree._walk import Node, join, key_step, walk
@@ -16,6 +26,9 @@ from leafwise.tree._walk import Node, join, key_step, walk
 _SHORT = reprlib.Repr()
 _SHORT.maxother = _SHORT.maxstring = 80
 short_repr = _SHORT.repr
+
+_CONTEXT = 30
+"""How many characters to show on each side of where two long reprs part, to fit on a line."""
 
 _ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray)
 
@@ -38,9 +51,48 @@ class Difference:
     right: Any
 
     def __str__(self) -> str:
-        show = short_repr if self.kind in ("static", "value") else str
-        change = f"{show(self.left)} -> {show(self.right)}"
+        if self.kind not in ("static", "value"):
+            change = f"{self.left} -> {self.right}"
+        else:
+            change = _first_entry(self.path, self.left, self.right) or _apart(self.left, self.right)
         return printable(f"{self.path or '(root)'}: {self.kind} {' '.join(change.splitlines())}")
+
+
+def _first_entry(path: str, left: Any, right: Any) -> str:
+    """Where two arrays of one shape first differ, with every digit; nothing for other values."""
+    sides = left, right
+    if not (all(map(_can_read, sides)) and any(map(is_array, sides))):
+        return ""
+    a, b = map(_numbers, sides)
+    wrong = np.flatnonzero(~_equal(a, b)) if a.shape == b.shape else ()
+    if not len(wrong):
+        return ""
+    at = int(wrong[0])
+    change = f"{a.flat[at]!s} -> {b.flat[at]!s}"
+    if not a.shape:
+        return change
+    count = f"{len(wrong):,} of {a.size:,} entries differ{'s' if len(wrong) == 1 else ''}"
+    return f"{change} at {entry_name(path, a.shape, at)} ({count})"
+
+
+def _can_read(value: Any) -> bool:
+    if isinstance(value, jax.Array):
+        return is_concrete(value) and not is_released(value)
+    return is_numeric(value) or isinstance(value, np.ndarray)
+
+
+def _apart(left: Any, right: Any) -> str:
+    """Two values in brief, but never so briefly that they look alike."""
+    a, b = short_repr(left), short_repr(right)
+    if a != b:
+        return f"{a} -> {b}"
+    whole = repr(left), repr(right)
+    if whole[0] == whole[1]:
+        return f"{a} -> another {type(right).__name__} that prints alike"
+    at = len(os.path.commonprefix(whole))
+    start, end = max(at - _CONTEXT, 0), at + _CONTEXT
+    a, b = ("..." * bool(start) + text[start:end] + "..." * (len(text) > end) for text in whole)
+    return f"{a} -> {b}"
 
 
 def diff(a: Any, b: Any) -> list[Difference]:
@@ -124,5 +176,12 @@ def _compare_leaves(left: Node, right: Node) -> Iterator[Difference]:
 def _same_values(a: Any, b: Any) -> bool:
     if isinstance(a, jax.ShapeDtypeStruct) or isinstance(b, jax.ShapeDtypeStruct):
         return True
-    a, b = (plain_numpy(jax.random.key_data(x) if is_random_key(x) else x) for x in (a, b))
-    return bool(np.all((a == b) | ((a != a) & (b != b))))
+    return bool(np.all(_equal(_numbers(a), _numbers(b))))
+
+
+def _numbers(value: Any) -> np.ndarray[Any, Any]:
+    return plain_numpy(jax.random.key_data(value) if is_random_key(value) else value)
+
+
+def _equal(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return np.asarray((a == b) | ((a != a) & (b != b)))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._arrays import _as_array, is_numeric, kind_name
-from leafwise.tree._statics import fingerprint
+from leafwise.tree._statics import fingerprint, node_data
 from leafwise.tree._walk import quoted, walk
 
 T = TypeVar("T")
@@ -42,8 +42,7 @@ _PACKINGS: weakref.WeakValueDictionary[Hashable, _Packing] = weakref.WeakValueDi
 
 def _packing_of(structure: Any, slots: Slots) -> _Packing:
     # Other libraries' structures call a static 2 and 2.0 equal; unpack must return the right one.
-    kinds: list[Any] = []
-    structure.walk(lambda _, data: kinds.append(fingerprint(data)), lambda _: None, slots)
+    kinds = map(fingerprint, node_data(structure))
     return _PACKINGS.setdefault((structure, slots, *kinds), _Packing(structure, slots))
 
 

@@ -1,14 +1,17 @@
 """Find what a selector names in a tree."""
 
 import difflib
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree._classes import class_info
+from leafwise.tree._objects import attributes_of, why_a_leaf
 from leafwise.tree._syntax import Token, parse
 from leafwise.tree._walk import Node, join, key_step, quoted
 
@@ -40,14 +43,45 @@ def select(root: Node, selector: str) -> list[Match]:
     matches = [Match(root)]
     for position, token in enumerate(tokens):
         strict = not any(earlier.is_wild for earlier in tokens[: position + 1])
-        found = (new for match in matches for new in _advance(match, token, selector, strict))
+        found = [new for match in matches for new in _advance(match, token, selector, strict)]
+        if not found:
+            raise _no_match(root, selector, matches, token)
         matches = list({(id(m.node), repr(m.indices), m.static): m for m in found}.values())
     if tokens and tokens[-1].step == "**":
         matches = [match for match in matches if match.node.unwrapped.is_leaf]
-    if not matches:
-        candidates = [leaf.path for leaf in root.leaves()]
-        raise LeafwiseValueError(f"{selector!r} matches nothing.\n{nearest(selector, candidates)}")
-    return sorted(matches, key=lambda match: match.node.start)
+        if not matches:
+            raise _no_match(root, selector, [], tokens[-1])
+    # A wildcard aimed at the user's own values must not reconfigure another library's objects.
+    own = [match for match in matches if match.static is None or class_info(match.node.kind)]
+    return sorted(own or matches, key=lambda match: match.node.start)
+
+
+def _no_match(root: Node, selector: str, reached: list[Match], token: Token) -> LeafwiseValueError:
+    """Why `token` leads nowhere from what the selector had reached."""
+    for node in (match.node.unwrapped for match in reached if match.static is None):
+        name = token.step.removeprefix(".")
+        has_it = name in attributes_of(node.value) or (
+            inspect.getattr_static(node.kind, name, None) is not None
+        )
+        if node.is_leaf and not isinstance(node.value, jax.ShapeDtypeStruct):
+            why = why_a_leaf(node.value)
+            if why and (has_it or len(reached) == 1):
+                return LeafwiseValueError(
+                    f"{selector!r} matches nothing: {quoted(node.path)} is {why[0]}.\n{why[1]}"
+                )
+        elif has_it and not node.is_leaf and not isinstance(node.value, dict | list | tuple):
+            return LeafwiseValueError(
+                f"{selector!r} matches nothing: {quoted(join(node.path, token.step))} is ignored "
+                f"or computed, and so no part of the tree.\nRead it as an attribute. To change it, "
+                f"change what it is computed from. {nearest(selector, _paths_in(node))}"
+            )
+    return LeafwiseValueError(
+        f"{selector!r} matches nothing.\n{nearest(selector, _paths_in(root))}"
+    )
+
+
+def _paths_in(top: Node) -> list[str]:
+    return [leaf.path for leaf in top.leaves()]
 
 
 def has_wildcard(selector: str) -> bool:
@@ -59,6 +93,8 @@ def nearest(name: str, candidates: Sequence[str]) -> str:
     """A sentence that suggests the candidates most like `name`."""
     if not candidates:
         return "There are no paths to choose from."
+    if list(candidates) == [""]:
+        return "There is only one value, and its path is the empty string ''."
     close = difflib.get_close_matches(name[:200], candidates, n=5, cutoff=0.3) or candidates[:5]
     return f"The nearest paths are {', '.join(map(quoted, close))}."
 
@@ -85,7 +121,7 @@ def _advance(match: Match, token: Token, selector: str, strict: bool) -> Iterato
         yield Match(node.children[token.step])
     elif isinstance(node.value, list | tuple) and token.as_index is not None:
         yield from _index_sequence(list(node.children.values()), token.as_index)
-    elif class_info(type(node.value)):
+    else:
         yield from (
             Match(node, (), name) for name in node.statics() if key_step(name) == token.step
         )

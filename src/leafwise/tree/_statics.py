@@ -7,6 +7,7 @@ for one is wrong for the other, so a static value is compared together with its 
 import dataclasses
 import enum
 import inspect
+import itertools
 import math
 from collections.abc import Mapping
 from types import MethodType
@@ -49,6 +50,17 @@ def _members(value: Any) -> tuple[Any, ...]:
     if kind.__eq__ is not object.__eq__ and dataclasses.is_dataclass(kind):
         return tuple(getattr(value, f.name) for f in dataclasses.fields(value) if f.compare)
     return ()
+
+
+def node_data(structure: Any) -> list[Any]:
+    """The dict keys or static values of each container in a tree structure, children first.
+
+    JAX compares these with `==`, so it takes their fingerprints to tell structures apart.
+    """
+    found: list[Any] = []
+    leaves = itertools.repeat(None, structure.num_leaves)
+    structure.walk(lambda _, data: found.append(data), None, leaves)
+    return found
 
 
 def same_static(left: Any, right: Any) -> bool:

@@ -1,0 +1,31 @@
+"""Which inputs of a trace its outputs depend on."""
+
+from collections.abc import Collection
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
+
+
+def used_inputs(closed: Any, outputs: Collection[int] | None = None) -> list[bool]:
+    """For each input of a closed jaxpr, whether any of these outputs needs it; by default, all."""
+    _, used = _pruned(closed.jaxpr, outputs)
+    return used[len(used) - len(closed.in_avals) :]
+
+
+def used_pieces(jaxpr: Any, count: int) -> list[bool]:
+    """For a trace that splits its first input in `count`, which pieces its first output needs."""
+    pruned, used = _pruned(jaxpr, [0])
+    if not used[0]:
+        return [False] * count
+    whole = pruned.invars[0]
+    readers = [eqn for eqn in pruned.eqns if any(var is whole for var in eqn.invars)]
+    if [(eqn.primitive.name, len(eqn.outvars)) for eqn in readers] != [("split", count)]:
+        return [True] * count
+    atoms = [*pruned.outvars, *(var for eqn in pruned.eqns for var in eqn.invars)]
+    read = {var for var in atoms if not isinstance(var, core.Literal)}
+    return [piece in read for piece in readers[0].outvars]
+
+
+def _pruned(jaxpr: Any, outputs: Collection[int] | None) -> tuple[Any, list[bool]]:
+    return dce_jaxpr(jaxpr, [outputs is None or i in outputs for i in range(len(jaxpr.outvars))])
