@@ -1,0 +1,28 @@
+"""Minimisation on vectors, knowing nothing of models. Private; import from `leafwise`."""
+
+from leafwise.solvers._arrays import (
+    Array,
+    choose,
+    diagonal,
+    finite_or_zero,
+    lanes_first,
+    lanes_last,
+    matmul,
+    namespace,
+    norm,
+    or_one,
+    product,
+    transposed,
+    weighted,
+)
+from leafwise.solvers._edges import at_edge, below_rounding, is_exact, on_bound, run_off, vanished
+from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, SumOfSquares
+from leafwise.solvers._normal import Normal
+from leafwise.solvers._orthogonal import Orthogonal
+from leafwise.solvers._quadratic import Algebra, Axes, Curvature, Quadratic, cancellation
+from leafwise.solvers._solver import Solver
+from leafwise.solvers._spectral import Spectral
+from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
+from leafwise.solvers._trust_region import is_finite
+
+__all__ = ["Algebra", "Array", "Axes", "CostKind", "Curvature", "Geometry", "Limits", "LogLikelihood", "NEGLIGIBLE", "Noise", "Normal", "Orthogonal", "Quadratic", "Solver", "Spectral", "State", "Stop", "SumOfSquares", "at_edge", "begin", "below_rounding", "cancellation", "choose", "diagonal", "finite_or_zero", "is_exact", "is_finite", "lanes_first", "lanes_last", "matmul", "namespace", "norm", "on_bound", "or_one", "product", "restart", "resume", "run_off", "transposed", "vanished", "weighted"]

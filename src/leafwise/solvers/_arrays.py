@@ -1,0 +1,124 @@
+"""Arithmetic that runs on NumPy arrays and under a JAX trace alike.
+
+Coordinates lie along the first axes. Any further axis holds lanes: fits that step together, and
+never affect each other.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array, a JAX array or a tracer. The libraries' own annotations share no base."""
+
+T = TypeVar("T")
+
+MAX_UNROLLED = 12
+"""XLA fuses a sum of up to this many rows, written out, into its neighbours. It never does so for
+a reduction, but longer sums take too long to compile."""
+
+
+def namespace(array: Array) -> Any:
+    """`jax.numpy` for a JAX array, and otherwise `numpy`."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def _over_coordinates(join: Callable[[Array, Array], Array], name: str, array: Array) -> Array:
+    if isinstance(array, jax.Array) and 0 < len(array) <= MAX_UNROLLED:
+        return functools.reduce(join, (array[i] for i in range(len(array))))
+    return getattr(array, name)(axis=0)
+
+
+total = functools.partial(_over_coordinates, operator.add, "sum")
+anywhere = functools.partial(_over_coordinates, operator.or_, "any")
+
+
+def length(vector: Array) -> Array:
+    """The Euclidean norm of a vector that has been scaled to a moderate size."""
+    return namespace(vector).sqrt(total(vector * vector))
+
+
+def norm(values: Array, axis: int = 0) -> Array:
+    """The Euclidean norm, with no overflow or underflow on the way."""
+    xp = namespace(values)
+    largest = xp.max(xp.abs(values), axis=axis, keepdims=True, initial=0)
+    return xp.squeeze(largest, axis) * xp.sqrt(xp.sum((values / or_one(largest)) ** 2, axis))
+
+
+def or_one(scale: Array) -> Array:
+    """A scale that can be divided by."""
+    return namespace(scale).where(scale > 0, scale, 1)
+
+
+def finite_or_zero(array: Array) -> Array:
+    """An array that LAPACK can factor."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0)
+
+
+def weighted(rows: Array, weights: Array) -> Array:
+    """The sum of a matrix's rows, each times its weight."""
+    if isinstance(rows, jax.Array):
+        return total(rows * weights[:, None])
+    return np.einsum("ij...,i...->j...", rows, weights)
+
+
+def transposed(matrix: Array) -> Array:
+    """The transpose of each lane's matrix."""
+    return matrix.swapaxes(0, 1)
+
+
+def diagonal(matrix: Array) -> Array:
+    """The diagonal of each lane's matrix."""
+    if isinstance(matrix, jax.Array):
+        return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
+    return np.einsum("ii...->i...", matrix)
+
+
+def identity_like(matrix: Array) -> Array:
+    """Which entries of each lane's matrix are on its diagonal."""
+    return np.eye(len(matrix), dtype=bool).reshape(matrix.shape[:2] + (1,) * (matrix.ndim - 2))
+
+
+def lanes_first(matrix: Array) -> Array:
+    """Matrices as `linalg` takes them."""
+    return matrix.transpose(*range(2, matrix.ndim), 0, 1)
+
+
+def lanes_last(array: Array, rank: int) -> Array:
+    """The vectors (`rank` 1) or matrices (2) that `linalg` returns, as solvers hold them."""
+    lanes = array.ndim - rank
+    return array.transpose(*range(lanes, array.ndim), *range(lanes))
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision, which accelerators do not give by default."""
+    if isinstance(a, jax.Array) or isinstance(b, jax.Array):
+        return jnp.matmul(a, b, precision="highest")
+    return a @ b
+
+
+def product(a: Array, b: Array) -> Array:
+    """The product of each lane's matrices."""
+    return lanes_last(matmul(lanes_first(a), lanes_first(b)), 2)
+
+
+def choose(condition: Array, yes: T, no: T) -> T:
+    """In each lane, one tree or the other."""
+    where = namespace(condition).where
+    chosen: T = jax.tree.map(lambda a, b: where(condition, a, b), yes, no)
+    return chosen
+
+
+def repeat_while(going: Callable[[T], Array], step: Callable[[T], T], carry: T) -> T:
+    """Apply `step` until no lane is going. It must leave the lanes that have stopped unchanged."""
+    if isinstance(more := going(carry), jax.Array):
+        return jax.lax.while_loop(lambda carry: going(carry).any(), step, carry)
+    while more.any():
+        more = going(carry := step(carry))
+    return carry

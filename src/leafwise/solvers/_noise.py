@@ -1,0 +1,94 @@
+"""How large a change in cost must be to matter, and to be measured at all."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+from leafwise.solvers._arrays import Array, namespace, total
+from leafwise.solvers._state import Geometry, Limits, State
+
+NEGLIGIBLE = 1e-4
+"""A change in cost, in squared standard errors, that no conclusion could rest on."""
+
+SUM_ROUNDING = 16
+"""Units in the last place that are lost in adding up a cost."""
+
+WELL_CONDITIONED = 1e3
+"""Below this condition number, no direction can be a flat one that a small gradient has bent."""
+
+
+class Noise(NamedTuple):
+    """Sizes of a change in cost.
+
+    Attributes:
+        unit: That of moving by one standard error.
+        floor: That of rounding the coordinates, or of underflow.
+        resolution: The smallest that can be measured.
+    """
+
+    unit: Array
+    floor: Array
+    resolution: Array
+
+
+class CostKind(Protocol):
+    """What the size of a cost means."""
+
+    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
+        """The sizes that matter at the current point."""
+
+    def curvature_is_settled(self, condition: Array) -> Array:
+        """Whether `H` can be read for flat directions while a small gradient remains."""
+
+    def chance_gain(self, state: State) -> Array:
+        """The most that a model could promise to gain by fitting noise."""
+
+
+def _floor(state: State, geometry: Geometry, limits: Limits) -> Array:
+    rounding = geometry.eps * geometry.size(state.x) * state.at.scale
+    return total(rounding**2) + limits.underflow
+
+
+def _chi_square_bound(state: State) -> Array:
+    """A chi-square that noise exceeds once in a million, with a degree for each coordinate."""
+    return 25 + 2 * total((state.history.largest_scale > 0) * 1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class SumOfSquares:
+    """The scatter of the residuals gives the unit."""
+
+    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
+        xp, cost, floor = namespace(state.x), state.at.cost, _floor(state, geometry, limits)
+        unit = cost / xp.maximum(state.dof, 1)
+        # Each residual's rounding is multiplied by the residual itself. This is four deviations.
+        crossed = 8 * xp.sqrt(floor) * xp.sqrt(unit)
+        return Noise(unit, floor, SUM_ROUNDING * limits.eps * cost + 4 * floor + crossed)
+
+    def curvature_is_settled(self, condition: Array) -> Array:
+        return namespace(condition).ones_like(condition, bool)
+
+    def chance_gain(self, state: State) -> Array:
+        # With few residuals, the unit is itself mostly what the model has yet to explain.
+        share = _chi_square_bound(state) / namespace(state.x).maximum(state.dof, 1)
+        return state.at.cost * namespace(state.x).minimum(share, 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class LogLikelihood:
+    """The unit is 1, but a cost far smaller than any log-likelihood is solved on its own scale."""
+
+    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
+        xp, floor = namespace(state.x), _floor(state, geometry, limits)
+        return Noise(
+            self._unit(state), floor, SUM_ROUNDING * limits.eps * xp.abs(state.at.cost) + 4 * floor
+        )
+
+    def curvature_is_settled(self, condition: Array) -> Array:
+        return condition < WELL_CONDITIONED
+
+    def chance_gain(self, state: State) -> Array:
+        return _chi_square_bound(state) * self._unit(state)
+
+    def _unit(self, state: State) -> Array:
+        xp, cost = namespace(state.x), state.at.cost
+        return xp.minimum(xp.fmax(xp.abs(cost), state.history.first_cost - cost), 1)

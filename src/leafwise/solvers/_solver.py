@@ -1,0 +1,42 @@
+"""A bounded trust-region method, as one pure step on vectors."""
+
+from typing import NamedTuple
+
+import jax
+
+from leafwise.solvers import _edges
+from leafwise.solvers._arrays import namespace
+from leafwise.solvers._noise import CostKind
+from leafwise.solvers._quadratic import Algebra, Quadratic
+from leafwise.solvers._state import Geometry, Limits, State, Stop
+from leafwise.solvers._step import propose
+from leafwise.solvers._termination import conclude, note_progress
+from leafwise.solvers._trust_region import is_finite, judge
+
+
+class Solver(NamedTuple):
+    """The method for one way of holding a quadratic, and one kind of cost."""
+
+    algebra: Algebra
+    kind: CostKind
+
+    def advance(self, before: State, found: Quadratic, geometry: Geometry, limits: Limits) -> State:
+        """The next state, given the quadratic at the trial.
+
+        Of a lane that had already stopped, only `stop` stays meaningful.
+        """
+        xp = namespace(before.x)
+        if before.at.matrix is None:
+            blank = jax.tree.map(xp.zeros_like, found.matrix)
+            before = before._replace(at=before.at._replace(matrix=blank))
+        state, accepted = judge(before, found, geometry, self.kind.noise(before, geometry, limits))
+        noise = self.kind.noise(state, geometry, limits)
+        running, finite = before.stop == Stop.RUNNING, is_finite(state.at)
+        free = _edges.free(state, geometry, noise) & running & finite
+        landing = before.trial.blocked & accepted
+        trial, damping, newton = propose(self.algebra, state, geometry, free, landing)
+        state = state._replace(trial=trial, region=state.region._replace(damping=damping))
+        state = note_progress(before, state, accepted, newton.gain, noise)
+        state = conclude(self.algebra, self.kind, state, limits, free, newton, noise)
+        stop = xp.where(finite, state.stop, Stop.NON_FINITE)
+        return state._replace(stop=xp.where(running, stop, before.stop))

@@ -1,0 +1,162 @@
+"""What a solver is told about a problem, and what it remembers between steps."""
+
+import enum
+from typing import NamedTuple
+
+from leafwise.solvers._arrays import Array, namespace
+from leafwise.solvers._quadratic import Quadratic
+
+
+class Stop(enum.IntEnum):
+    """Why a lane has stopped stepping."""
+
+    NEEDS_ACCURACY = -2
+    RUNNING = -1
+    CONVERGED = 0
+    MAX_STEPS = 1
+    STALLED = 2
+    NON_FINITE = 3
+    INVALID_START = 4
+    SADDLE = 5
+    WEAK_SIGNAL = 6
+
+
+class Geometry(NamedTuple):
+    """What is known of each coordinate.
+
+    Attributes:
+        held: Which must stay where they start.
+        eps: The precision of each.
+        curved: Which belong to a bijector.
+        logarithmic_from: With `logarithmic_to`, the range in which each acts as the log of a
+            distance from an edge.
+        open_below: With `open_above`, which reach infinity on that side, and not an edge.
+    """
+
+    lower: Array
+    upper: Array
+    held: Array
+    eps: Array
+    curved: Array
+    logarithmic_from: Array
+    logarithmic_to: Array
+    open_below: Array
+    open_above: Array
+
+    def logarithmic(self, x: Array) -> Array:
+        """Which coordinates act as logs at `x`."""
+        return (self.logarithmic_from < x) & (x < self.logarithmic_to)
+
+    def size(self, x: Array) -> Array:
+        """What each coordinate's rounding is relative to."""
+        xp = namespace(x)
+        return xp.maximum(xp.abs(x), self.curved)
+
+
+class Limits(NamedTuple):
+    """When to stop.
+
+    Attributes:
+        tolerance: A distance from the optimum, in standard errors.
+        eps: The precision of the least precise coordinate.
+        underflow: The cost below which terms are lost.
+        most_condition: The condition number above which the normal equations are not believed.
+    """
+
+    tolerance: Array
+    max_steps: Array
+    eps: Array
+    underflow: Array
+    most_condition: Array
+
+
+class Region(NamedTuple):
+    """The trust region: steps whose product with `scale` is no longer than `radius`.
+
+    Attributes:
+        scale: The largest scale that each coordinate has had since the region was last reset.
+        radius: NaN until it is chosen.
+        damping: That of the last step.
+    """
+
+    scale: Array
+    radius: Array
+    damping: Array
+
+
+class Trial(NamedTuple):
+    """Where to evaluate next, the fall predicted there, and which coordinates a bound cut short."""
+
+    x: Array
+    predicted: Array
+    blocked: Array
+
+
+class History(NamedTuple):
+    """What tells progress from its absence.
+
+    Attributes:
+        best_gain: The smallest gain since the cost last fell by more than rounding.
+        idle: How many steps since then have been too small to measure.
+        reset_cost: The cost when the trust region was last reset.
+        review_cost: The cost when progress was last reviewed.
+        largest_scale: The largest scale that each coordinate has ever had.
+    """
+
+    first_cost: Array
+    lowest_cost: Array
+    best_gain: Array
+    idle: Array
+    reset_cost: Array
+    review_cost: Array
+    largest_scale: Array
+
+
+class State(NamedTuple):
+    """A fit in progress. The cost in `at` is NaN until `x` has been evaluated.
+
+    Attributes:
+        dof: The residuals less the coordinates, if the cost is a sum of squares.
+    """
+
+    x: Array
+    at: Quadratic
+    region: Region
+    trial: Trial
+    history: History
+    dof: Array
+    steps: Array
+    stop: Array
+
+
+def begin(x: Array, dof: Array) -> State:
+    """The state before the first evaluation. Its quadratic has no matrix yet."""
+    xp = namespace(x)
+    nothing, zero = xp.zeros_like(x), xp.zeros_like(x[0])
+    unknown, never = zero + xp.nan, zero + xp.inf
+    return State(
+        x=x,
+        at=Quadratic(unknown, nothing, nothing, None),
+        region=Region(nothing, unknown, zero),
+        trial=Trial(x, zero, nothing != 0),
+        history=History(unknown, never, never, zero, never, never, nothing),
+        dof=zero + dof,
+        steps=zero,
+        stop=zero + Stop.RUNNING,
+    )
+
+
+def resume(state: State) -> State:
+    """The same fit, ready to carry on under another algebra."""
+    fresh = begin(state.x, state.dof)
+    history = state.history._replace(best_gain=fresh.history.best_gain, idle=fresh.history.idle)
+    return fresh._replace(region=state.region, history=history, steps=state.steps)
+
+
+def restart(state: State, x: Array) -> State:
+    """The same fit, ready to carry on from `x` with a new trust region."""
+    fresh = begin(x, state.dof)
+    history = fresh.history._replace(
+        first_cost=state.history.first_cost, largest_scale=state.history.largest_scale
+    )
+    return fresh._replace(history=history, steps=state.steps)
