@@ -1,5 +1,4 @@
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -239,9 +238,10 @@ def test_a_parameter_that_runs_off_is_named():
 def test_a_model_that_has_collapsed_is_never_a_silent_success(start):
     x = np.linspace(50, 125, 16)
     y = 0.0056 * np.exp(6181 / (x + 345)) + np.sin(x)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(lw.LeafwiseWarning, match=r"The fit failed \(STALLED\)"):
         result = lw.fit(lambda b: b[0] * jnp.exp(b[1] / (x + b[2])) - y, np.array(start))
-    assert result.cost < 10 or caught
+    assert not result.success
+    assert result.cost == pytest.approx(np.sum(y**2))  # the model is zero throughout
 
 
 def test_errors_can_be_skipped():

@@ -13,9 +13,10 @@ from leafwise.fitting._inputs import take_apart
 from leafwise.fitting._losses import LOSSES
 from leafwise.fitting._mesh import check_mesh
 from leafwise.fitting._objective import MAX_DENSE, Method
-from leafwise.fitting._problem import Problem, trace
+from leafwise.fitting._problem import Problem
 from leafwise.fitting._result import FitResult
 from leafwise.fitting._run import is_large, run
+from leafwise.fitting._screening import screened
 from leafwise.fitting._solver import Settings
 from leafwise.params import Free, Parameterization
 from leafwise.tree import quoted
@@ -70,7 +71,7 @@ def fit(
     scaled = bool(scale_errors) and loss == "linear"
     method = Method(loss, nan_policy == "omit", bool(errors), scaled)
     _check_limits(max_steps, tolerance, mesh)
-    problem = trace(residuals, take_apart(model, args, in_axes), params, residuals=True)
+    problem = screened(residuals, take_apart(model, args, in_axes), params, residuals=True)
     _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
     settings = _settings(problem, max_steps, tolerance, loss_scale)
     return run(problem, method, settings, mesh, progress)
@@ -110,7 +111,7 @@ def minimize(
             "Pass one such as optax.adam(0.01), or None for the default."
         )
     inputs = take_apart(model, args, in_axes)
-    problem = trace(negative_log_likelihood, inputs, params, residuals=False)
+    problem = screened(negative_log_likelihood, inputs, params, residuals=False)
     if errors:
         _check_size(problem, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:

@@ -88,7 +88,7 @@ def _arrays(function: Any, static: Sequence[Input]) -> Iterator[tuple[str, Any]]
         if is_column:
             yield name, value.to_numpy().view(_Column)
         elif isinstance(value, np.ndarray) and not value.dtype.names:
-            yield name, value
+            yield name, value if type(value) is np.ndarray else np.asarray(value).view(_Column)
         else:
             queue.extend(_parts(name, value, getattr(function, "__module__", None)))
 

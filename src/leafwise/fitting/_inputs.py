@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.params import as_data
+from leafwise.params import as_data, label_doubts
 from leafwise.tree import (
     Node,
     check_not_narrowed,
+    check_only_numbers,
     is_array,
     is_random_key,
     join,
@@ -22,12 +23,17 @@ from leafwise.tree import (
 
 
 class Input(NamedTuple):
-    """One leaf of the model or the arguments, and the axis along which it varies by fit."""
+    """One leaf of the model or the arguments, and the axis along which it varies by fit.
+
+    Attributes:
+        cast: The dtype in which the function gets integers that would wrap in their own.
+    """
 
     path: str
     value: Any
     axis: int | None = None
     is_masked: bool = False
+    cast: np.dtype[Any] | None = None
 
     @property
     def is_traced(self) -> bool:
@@ -43,6 +49,11 @@ class Input(NamedTuple):
 
     @property
     def dtype(self) -> Any:
+        """The dtype in which the function gets it."""
+        return self.own_dtype if self.cast is None else self.cast
+
+    @property
+    def own_dtype(self) -> Any:
         """The dtype in which JAX holds it, once anything masked has become NaN."""
         dtype = self.value.dtype if is_array(self.value) else np.dtype(type(self.value))
         if isinstance(self.value, jax.Array):
@@ -53,27 +64,28 @@ class Input(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """A call, taken apart. `rows` is None unless it is a batch."""
+    """A call, taken apart. `rows` is None unless it is a batch; `doubts` are warnings of it."""
 
     model: list[Input]
     model_structure: Any
     args: list[Input]
     args_structure: Any
     rows: int | None
+    doubts: tuple[str, ...] = ()
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""
         return self.model_structure.unflatten(
             leaf.value
             if leaf.axis is None
-            else np.broadcast_to(np.ones((), leaf.dtype), leaf.row_shape)
+            else np.broadcast_to(np.ones((), leaf.own_dtype), leaf.row_shape)
             for leaf in self.model
         )
 
 
 def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
     """Check a call's model and arguments, and match `in_axes` to their leaves."""
-    args = as_data(args)
+    labelled, args = args, as_data(args)
     roots = [walk(model), *(walk(arg, path=f"args[{i}]") for i, arg in enumerate(args))]
     specs = _per_argument(in_axes, len(roots))
     groups = [_mapped(root, walk(spec)) for root, spec in zip(roots, specs, strict=True)]
@@ -82,9 +94,11 @@ def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
         check_leaf(leaf)
     rows = None if in_axes is None else _count_rows(leaves)
     own = len(groups[0])
-    return Inputs(
-        leaves[:own], jax.tree.structure(model), leaves[own:], jax.tree.structure(args), rows
-    )
+    for leaf in leaves[:own]:
+        check_only_numbers(leaf.value, leaf.path)
+    structures = jax.tree.structure(model), jax.tree.structure(args)
+    doubts = tuple(label_doubts(labelled))
+    return Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
 
 
 def check_leaf(leaf: Input) -> None:
@@ -141,6 +155,7 @@ def _along(leaf: Node, axis: int, *, alone: bool) -> Input:
     found = Input(leaf.path, leaf.value)
     if not found.is_traced and not alone and not hasattr(leaf.value, "__array__"):
         return found
+    check_only_numbers(leaf.value, leaf.path)
     if not is_array(leaf.value) or is_random_key(leaf.value):
         raise LeafwiseTypeError(
             f"in_axes maps over {quoted(leaf.path)}, which is a {kind_name(leaf.value)}.\n"

@@ -24,6 +24,7 @@ class Outcome:
         leaves: Those of the starting model.
         mapped: Which of them have a row for each fit, along their first axis.
         residuals: How many the function returns; None for a likelihood.
+        doubts: Warnings of the call's model and data.
     """
 
     selection: Selection
@@ -32,6 +33,7 @@ class Outcome:
     solution: Solution
     method: Method
     residuals: int | None
+    doubts: tuple[str, ...] = ()
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import _require
+from leafwise.fitting._fixed import fixed_summary
 from leafwise.fitting._outcome import Outcome
 from leafwise.fitting._status import ADVICE, Status
 from leafwise.tree import Table, quoted
 
 MAX_ROWS = 200
+"""A few screens. The rest are in the result."""
+
+MAX_NAMED = 8
+"""How many entries one sentence names. An array with more is long, and is listed last."""
+
+VAGUE_RATIO = 10
+"""An error this many times its value leaves not even the value's order of magnitude known."""
 
 
 def message(outcome: Outcome) -> str:
@@ -47,10 +55,33 @@ def _count(number: int, noun: str) -> str:
 
 def _names(outcome: Outcome, flags: Any) -> str:
     """The entries flagged in any fit, and for a batch, in how many."""
-    places = np.flatnonzero(flags.any(axis=0) if outcome.batch else flags)
-    names = ", ".join(quoted(outcome.name(place)) for place in places[:8])
-    names += f" and {places.size - 8:,} more" if places.size > 8 else ""
-    return names + _share(outcome, flags.any(axis=-1))
+    flagged = flags.any(axis=0) if outcome.batch else flags
+    return _listed(outcome, flagged) + _share(outcome, flags.any(axis=-1))
+
+
+def _listed(outcome: Outcome, flags: Any) -> str:
+    places = _foremost(outcome, np.flatnonzero(flags), MAX_NAMED)
+    rest = np.count_nonzero(flags) - places.size
+    names = ", ".join(quoted(outcome.name(place)) for place in places)
+    return f"{names} and {rest:,} more" if rest else names
+
+
+def _foremost(outcome: Outcome, places: Any, most: int) -> Any:
+    """At most `most` of these places, in their order but with long arrays last.
+
+    The leaves take turns, smallest first, so that none crowds out another.
+    """
+    leaves = np.empty(outcome.solution.values.shape[-1], int)
+    for entries, where in outcome.groups:
+        leaves[where] = entries.leaf
+    leaves = leaves[places]
+    sizes = np.bincount(leaves)[leaves]
+    by_leaf = np.argsort(leaves, kind="stable")
+    turns = np.empty_like(leaves)
+    turns[by_leaf] = np.arange(len(leaves)) - np.searchsorted(leaves[by_leaf], leaves[by_leaf])
+    is_long = sizes > MAX_NAMED
+    kept = np.sort(np.lexsort((sizes, turns))[:most])
+    return places[kept[np.argsort(is_long[kept], kind="stable")]]
 
 
 def _share(outcome: Outcome, fits: Any) -> str:
@@ -60,6 +91,7 @@ def _share(outcome: Outcome, fits: Any) -> str:
 def faults(outcome: Outcome) -> Iterator[str]:
     """What the call itself warns of."""
     solution = outcome.solution
+    yield from outcome.doubts
     if np.any(solution.status != Status.CONVERGED):
         yield message(outcome)
     if solution.errors is None:
@@ -100,6 +132,28 @@ def _near_bound(outcome: Outcome) -> Any:
     return near
 
 
+def _vague(outcome: Outcome) -> Any:
+    """Which entries have an error that dwarfs their value: in a batch, in most converged fits."""
+    solution = outcome.solution
+    if solution.errors is None:
+        return np.zeros(solution.values.shape[-1], bool)
+    vague = np.isfinite(solution.errors) & (solution.errors / VAGUE_RATIO > np.abs(solution.values))
+    if not outcome.batch:
+        return vague
+    vague = vague[solution.status == Status.CONVERGED]
+    return 2 * vague.sum(axis=0) > len(vague)
+
+
+def _notes(outcome: Outcome) -> Iterator[str]:
+    if (vague := _vague(outcome)).any():
+        yield (
+            f"The error is over {VAGUE_RATIO} times the value for {_listed(outcome, vague)}"
+            f"{' in most fits' * bool(outcome.batch)}, so the value means nothing: the data only "
+            "limit its size."
+        )
+    yield from fixed_summary(outcome)
+
+
 def _cautions(outcome: Outcome) -> Iterator[str]:
     yield from faults(outcome)
     if outcome.solution.at_bound.any():
@@ -115,10 +169,14 @@ def _cautions(outcome: Outcome) -> Iterator[str]:
 
 
 def rounded(value: float, error: float) -> tuple[str, str]:
-    """An error to two digits, and its value to the same place."""
+    """An error to two digits, and its value to the same place but never to fewer than two."""
     if not (0 < error < math.inf and math.isfinite(value)):
         return f"{value:.6g}", f"{error:.2g}"
     place = int(f"{error:.1e}".partition("e")[2]) - 1
+    if error > VAGUE_RATIO * abs(value) > 0:  # all it can still say is where the fit ended
+        return f"{value:.6g}", rounded(0.0, error)[1]
+    if 0 < abs(value) < 10.0 ** (place + 1):
+        return f"{value:#.2g}".removesuffix("."), rounded(0.0, error)[1]
     power = math.floor(math.log10(max(abs(value), error)))
     if power - place > 15:
         return f"{value:.15g}", f"{error:.2g}"
@@ -132,7 +190,7 @@ def rounded(value: float, error: float) -> tuple[str, str]:
 def table(outcome: Outcome) -> Table:
     """The report that prints in a terminal and shows in a notebook."""
     places = outcome.in_model_order
-    shown = places[:MAX_ROWS]
+    shown = _foremost(outcome, places, MAX_ROWS)
     columns = _batch_columns(outcome, shown) if outcome.batch else _single_columns(outcome, shown)
     numeric = [name for name in columns if name != "note"]
     notes = {"note": columns.pop("note")} if "note" in columns else {}
@@ -148,6 +206,7 @@ def table(outcome: Outcome) -> Table:
         warnings=list(_cautions(outcome)),
         title=_title(outcome),
         footer=" ".join([*footer, *_footnotes(outcome)]),
+        notes=list(_notes(outcome)),
     )
 
 
@@ -163,6 +222,7 @@ def _single_columns(outcome: Outcome, places: Any) -> dict[str, list[str]]:
         "at bound": solution.at_bound,
         "near bound": _near_bound(outcome),
         "undetermined": solution.undetermined,
+        "poorly determined": _vague(outcome),
     }
     return {
         "value": [value for value, _ in pairs],

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError, _warn
 from leafwise.fitting import _plots, _report
+from leafwise.fitting._fixed import fixed_values
 from leafwise.fitting._outcome import Outcome
 from leafwise.fitting._profile import Profile, Rerun, check_level
 from leafwise.fitting._propagation import propagate
@@ -84,6 +85,11 @@ class FitResult(Generic[T]):
     def values(self) -> dict[str, NDArray[Any]]:
         """Each leaf with a free or tied entry, by path."""
         return {path: array.copy() for path, array in self._values.items()}
+
+    @property
+    def fixed(self) -> dict[str, NDArray[Any]]:
+        """Each numeric leaf that the fit held still, by path: those that `values` leaves out."""
+        return fixed_values(self._outcome)
 
     @cached_property
     def errors(self) -> dict[str, NDArray[Any]]:

@@ -62,7 +62,7 @@ def run(
     leaves = [mapped[i] if i in mapped else _copied(x) for i, x in enumerate(problem.leaves)]
     size = None if problem.outputs is None else problem.size
     method = method._replace(optimizer=None)
-    outcome = Outcome(selection, leaves, frozenset(mapped), solution, method, size)
+    outcome = Outcome(selection, leaves, frozenset(mapped), solution, method, size, inputs.doubts)
     if faults := list(_report.faults(outcome)):
         _warn("\n".join(faults), depth=2)
     rerun = functools.partial(_rerun, problem, start, settings, mapped)

@@ -11,7 +11,8 @@ from leafwise.params._bijectors import (
     Softplus,
 )
 from leafwise.params._bounds import Bounds, float_info, just_inside
-from leafwise.params._calling import as_data, real_scalar, widened
+from leafwise.params._calling import as_data, label_doubts, real_scalar, widened
+from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.params._parameterization import Free, Parameterization, selection_for
 from leafwise.params._reference import Entries, floating_dtype
 from leafwise.params._rules import BOX
@@ -26,6 +27,7 @@ __all__ = [
     "Exp",
     "Free",
     "Identity",
+    "IntegerData",
     "Ordered",
     "Parameterization",
     "PositiveDefinite",
@@ -38,8 +40,11 @@ __all__ = [
     "float_info",
     "floating_dtype",
     "just_inside",
+    "label_doubts",
+    "needed_as_integers",
     "on_device",
     "real_scalar",
+    "safer_dtypes",
     "selection_for",
     "widened",
 ]

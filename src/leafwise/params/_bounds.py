@@ -1,6 +1,7 @@
 """Closed boxes, and the limits that they share with `Sigmoid`."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._values import ByValue
-from leafwise.tree import in_unit, is_quantity
+from leafwise.tree import astropy_unit, in_unit, is_quantity, meaning_of
 
 float_info: Any = jnp.finfo
 """The limits of a floating dtype, bfloat16 included."""
@@ -21,7 +22,8 @@ class Bounds(ByValue):
     """A closed box. A fit may start or land on an edge, which `FitResult.at_bound` reports.
 
     Attributes:
-        lower: A number, an array that broadcasts to the selected entries, or a quantity.
+        lower: A number, an array that broadcasts to the selected entries, or a quantity, from
+            unxt or Astropy, if the leaf is an unxt quantity.
         upper: The same.
     """
 
@@ -38,6 +40,12 @@ class Bounds(ByValue):
 
 def real_constant(value: Any, what: str) -> Any:
     """A float, a read-only array of floats or a quantity: nothing that can change later."""
+    unit = astropy_unit(value)
+    # Only a leaf that is an unxt quantity has a unit to convert to.
+    if unit is not None and "unxt" in sys.modules:
+        return sys.modules["unxt"].Quantity(real_constant(value.value, what), unit)
+    if meaning := meaning_of(value):
+        raise meaning.refusal(f"{what} cannot be used: {value}")
     try:
         array = np.array(value.value if is_quantity(value) else value)
     except (TypeError, ValueError):

@@ -2,19 +2,25 @@
 
 import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.errors import LeafwiseTypeError
+from leafwise.errors import LeafwiseTypeError, _warn
+from leafwise.params._integers import without_wrapping
+from leafwise.params._labels import misaligned
 from leafwise.tree import (
     check_not_narrowed,
+    check_only_numbers,
     in_unit,
     is_array,
+    is_instance,
     is_numeric,
     kind_name,
+    meaning_of,
     plain_numpy,
     quoted,
     walk,
@@ -35,6 +41,11 @@ def as_data(args: Any) -> tuple[Any, ...]:
     return tuple(converted)
 
 
+def label_doubts(args: Any) -> list[str]:
+    """Warnings of labelled arguments that `as_data` pairs otherwise than their library would."""
+    return misaligned(args, lambda value: type(value) is list and _is_number_list(value[:1]))
+
+
 def _is_number_list(value: Any) -> bool:
     """Whether this is a rectangular list of numbers."""
     if type(value) is not list:
@@ -50,6 +61,8 @@ def _is_number_list(value: Any) -> bool:
 
 
 def _as_data(value: Any, path: str) -> Any:
+    if hasattr(value, "dtype"):  # any other object reaches the function as it is, unit and all
+        check_only_numbers(value, path)
     if type(value) is list:
         array = np.array(value)
         if array.dtype.kind in "fc":  # Python floats may narrow
@@ -58,12 +71,15 @@ def _as_data(value: Any, path: str) -> Any:
         return value
     elif isinstance(value, np.ndarray):
         array = value
+    elif _is_rich_table(value):
+        return value
     elif hasattr(value, "to_numpy") and "pandas" in sys.modules and hasattr(value, "isna"):
         # Nullable columns hold pandas.NA, which NumPy can only keep as an object.
         lacking = value.dtype.kind in "biuf" and value.isna().any()
         array = value.to_numpy(float, na_value=np.nan) if lacking else value.to_numpy()
     elif hasattr(value, "__array__") and not isinstance(value, type):
-        array = np.asarray(value)
+        array = np.asanyarray(value)  # keeps a mask
+        check_only_numbers(array, path)
     else:
         return value
     if not is_array(array) and not (array.dtype.names and is_array(array[array.dtype.names[0]])):
@@ -72,6 +88,13 @@ def _as_data(value: Any, path: str) -> Any:
             ".astype(float) for numbers held as text or objects, elapsed time for dates."
         )
     return array
+
+
+def _is_rich_table(value: Any) -> bool:
+    """Whether this is an Astropy table that would lose units or masks as a record array."""
+    if not is_instance(value, "astropy.table", "Table"):
+        return False
+    return any(meaning_of(column) or np.ma.is_masked(column) for column in value.itercols())
 
 
 def widened(value: Any) -> Any:
@@ -83,9 +106,11 @@ def widened(value: Any) -> Any:
     return value
 
 
-def prepared_args(args: Any) -> tuple[Any, ...]:
-    """`args` as a function is called with them directly."""
+def prepared_args(args: Any, function: Callable[..., Any]) -> tuple[Any, ...]:
+    """`args` as `function` is called with them directly. Warns at the line above the caller."""
     root = walk(as_data(args), path="args")
+    if doubts := label_doubts(args):
+        _warn("\n".join(doubts), depth=2)
     leaves = []
     for leaf in root.leaves():
         value = leaf.value
@@ -95,7 +120,7 @@ def prepared_args(args: Any) -> tuple[Any, ...]:
                 value if isinstance(value, jax.Array) else jnp.array(plain_numpy(value))
             )
         leaves.append(value)
-    return tuple(root.rebuild(leaves))
+    return tuple(root.rebuild(without_wrapping(function, root, leaves)))
 
 
 def real_scalar(value: Any, who: str) -> jax.Array:

@@ -14,6 +14,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes import LeafwiseFrozenError
 from leafwise.params import _choosing, _records
 from leafwise.params._calling import prepared_args, real_scalar
+from leafwise.params._passed_over import passed_over
 from leafwise.params._reference import Reference
 from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
@@ -59,6 +60,7 @@ class Parameterization:
         links = links_from(reference, root, {} if tied is None else tied)
         ordered = in_order(links, reference, jax.tree.leaves(model))
         vars(self)["_selection"] = Selection(reference, rules, ordered)
+        self._selection.passed_over = passed_over(root, free, fixed)
 
     @classmethod
     def _of(cls, selection: Selection) -> Self:
@@ -160,7 +162,9 @@ class Parameterization:
         It is `log_prob(model, *args)`, a density over the physical entries, plus the log-Jacobian.
         """
         self._selection.leaves(model)
-        data = prepared_args(args)
+        data = prepared_args(
+            args, lambda *data: log_prob(self.from_vector(model, jnp.zeros(self.size)), *data)
+        )
 
         def log_density(vec: jax.Array) -> jax.Array:
             value = real_scalar(log_prob(self.from_vector(model, vec), *data), "log_prob")

@@ -25,7 +25,10 @@ class Selection:
     Attributes:
         free: The free entries of each leaf that has any, in leaf order.
         varying: The leaves that have a free or tied entry.
+        passed_over: The integer and complex leaves that would be free if they were floats.
     """
+
+    passed_over: Sequence[int] = ()
 
     def __init__(
         self, reference: Reference, rules: Mapping[int, Rules], links: Sequence[Link]

@@ -1,6 +1,17 @@
 """Traces and compiled code: all that depends on the details of jaxprs or XLA. Private."""
 
+from leafwise.programs._flow import crosses_a_row, varies_with
 from leafwise.programs._identity import content, identify
+from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._stages import split
 
-__all__ = ["content", "identify", "split"]
+__all__ = [
+    "Overflow",
+    "content",
+    "crosses_a_row",
+    "identify",
+    "integer_range",
+    "overflows",
+    "split",
+    "varies_with",
+]

@@ -7,6 +7,7 @@ from leafwise.tree._arrays import (
     as_arrays,
     check_not_narrowed,
     check_not_released,
+    check_only_numbers,
     is_array,
     is_concrete,
     is_numeric,
@@ -19,6 +20,7 @@ from leafwise.tree._arrays import (
 from leafwise.tree._classes import ClassInfo, Parts, class_info, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
 from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
@@ -37,16 +39,19 @@ __all__ = [
     "ClassInfo",
     "Description",
     "Difference",
+    "Meaning",
     "Node",
     "Packed",
     "Parts",
     "Table",
     "_compare_leaves",
     "as_arrays",
+    "astropy_unit",
     "buffers_of",
     "can_change",
     "check_not_narrowed",
     "check_not_released",
+    "check_only_numbers",
     "check_static",
     "class_info",
     "compare",
@@ -63,6 +68,7 @@ __all__ = [
     "in_unit",
     "is_array",
     "is_concrete",
+    "is_instance",
     "is_numeric",
     "is_quantity",
     "is_random_key",
@@ -72,6 +78,7 @@ __all__ = [
     "key_step",
     "kind_name",
     "match_path",
+    "meaning_of",
     "nearest",
     "owned",
     "pack",

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree._meaning import meaning_of
 from leafwise.tree._walk import flatten, quoted
 
 T = TypeVar("T")
@@ -47,6 +48,12 @@ def check_not_released(value: Any, path: str) -> None:
         )
 
 
+def check_only_numbers(value: Any, path: str) -> None:
+    """Refuse a value with a unit, or anything else that JAX would drop. A mask becomes NaN."""
+    if meaning := meaning_of(value):
+        raise meaning.refusal(quoted(path))
+
+
 def check_not_narrowed(value: Any, path: str) -> None:
     """Refuse a number or array that JAX would change on the way in. Python floats may narrow."""
     if isinstance(value, int):
@@ -54,6 +61,8 @@ def check_not_narrowed(value: Any, path: str) -> None:
         if not np.iinfo(held).min <= value <= np.iinfo(held).max:
             raise _narrowed(path, f"an integer that does not fit in {held}", "float")
         return
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray):
+        check_only_numbers(value, path)
     dtype = getattr(value, "dtype", None)
     if not isinstance(dtype, np.dtype) or dtype.itemsize < 8:
         return
@@ -69,13 +78,14 @@ def check_not_narrowed(value: Any, path: str) -> None:
         raise _narrowed(path, f"{dtype}, which JAX would narrow to {held}", str(held))
     limits, values = np.iinfo(held), np.asanyarray(value)
     if values.size and (values.min() < limits.min or values.max() > limits.max):
-        raise _narrowed(path, f"{dtype}, with values that do not fit in {held}", str(held))
+        found = f"{dtype}, with values that do not fit in {held}"
+        raise _narrowed(path, found, "float32", after=", after taking off any large offset")
 
 
-def _narrowed(path: str, found: str, target: str) -> LeafwiseValueError:
+def _narrowed(path: str, found: str, target: str, after: str = "") -> LeafwiseValueError:
     enable = 'Enable x64 with jax.config.update("jax_enable_x64", True), or cast'
     fix = "Cast" if jax.config.jax_enable_x64 else enable  # type: ignore[attr-defined]
-    return LeafwiseValueError(f"{quoted(path)} is {found}.\n{fix} it to {target} yourself.")
+    return LeafwiseValueError(f"{quoted(path)} is {found}.\n{fix} it to {target} yourself{after}.")
 
 
 def plain_numpy(value: Any) -> np.ndarray[Any, Any]:
@@ -91,7 +101,8 @@ def as_arrays(tree: T) -> T:
     """A copy of `tree` whose Python and NumPy numbers are strongly typed JAX arrays.
 
     Masked entries become NaN, and leaves that are not numbers stay as they are. With x64 off,
-    64-bit floating arrays and integers that do not fit are refused; Python floats narrow.
+    64-bit floating arrays and integers that do not fit are refused; Python floats narrow. An array
+    that would lose its unit, as Astropy's would, is refused too.
     """
     leaves, structure = flatten(tree)
     return cast(T, structure.unflatten([_as_array(leaf.value, leaf.path) for leaf in leaves]))

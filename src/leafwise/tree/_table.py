@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """Rows of text under column headings, with warnings and a title above and a footer below."""
+    """Rows of text under column headings, below warnings and a title, above notes and a footer."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -25,6 +25,7 @@ class Table:
     warnings: Sequence[str] = ()
     title: str = ""
     footer: str = ""
+    notes: Sequence[str] = ()
 
     def __rich__(self) -> "RenderableType":
         from rich import box, console, table
@@ -38,7 +39,8 @@ class Table:
             grid.add_row(*(Text(printable(cell)) for cell in row))
         above = [Text(f"Warning: {printable(line)}", style="yellow") for line in self.warnings]
         title, footer = ([Text(printable(t))] if t else [] for t in (self.title, self.footer))
-        return console.Group(*above, *title, *([grid] if self.rows else []), *footer)
+        notes = [Text(printable(line)) for line in self.notes]
+        return console.Group(*above, *title, *([grid] if self.rows else []), *notes, *footer)
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -67,4 +69,5 @@ class Table:
         )
         alerts = "".join(element("p", f"Warning: {text}", alert) for text in self.warnings)
         title, footer = element("p", self.title), element("p", self.footer)
-        return f"<div>{alerts}{title}{grid if self.rows else ''}{footer}</div>"
+        notes = "".join(element("p", line) for line in self.notes)
+        return f"<div>{alerts}{title}{grid if self.rows else ''}{notes}{footer}</div>"

@@ -8,21 +8,17 @@ import sys
 from typing import Any
 
 from leafwise.errors import LeafwiseValueError
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    cls = getattr(sys.modules.get(module), name, None)
-    return cls is not None and cls in type(value).__mro__
+from leafwise.tree._meaning import astropy_unit, is_instance, meaning_of
 
 
 def is_quantity(value: object) -> bool:
     """Whether this is an unxt quantity."""
-    return _is_instance(value, "unxt", "AbstractQuantity")
+    return is_instance(value, "unxt", "AbstractQuantity")
 
 
 def is_wrapper(value: object) -> bool:
     """Whether this node's only child shares its path."""
-    return is_quantity(value) or _is_instance(value, "flax.nnx", "Variable")
+    return is_quantity(value) or is_instance(value, "flax.nnx", "Variable")
 
 
 def with_unit(value: Any, unit: Any) -> Any:
@@ -45,15 +41,18 @@ def conversion_factor(source: Any, target: Any, what: str) -> float:
             raise ValueError("magnitudes and other logarithmic units convert by no factor")
         return float(one)
     except ValueError as error:
+        plain = " Or use plain numbers for both." * (source is None or target is None)
         raise LeafwiseValueError(
             f"{what} is {unit_phrase(source)}, which cannot be converted to a value "
-            f"{unit_phrase(target)}.\nGive it the same dimension, in a linear unit."
+            f"{unit_phrase(target)}.\nGive it the same dimension, in a linear unit.{plain}"
         ) from error
 
 
 def in_unit(value: Any, unit: Any, what: str) -> Any:
     """The number that `value` is in `unit`. A bare number is taken to be in that unit already."""
-    if not is_quantity(value):
+    if not is_quantity(value) and astropy_unit(value) is None:
+        if meaning := meaning_of(value):
+            raise meaning.refusal(what)
         return value
     factor = conversion_factor(value.unit, unit, what)
     return value.value if factor == 1 else value.value * factor

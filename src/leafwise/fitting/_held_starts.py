@@ -1,0 +1,76 @@
+"""Notice an integer or complex leaf that was meant as a start, and that a fit can only hold."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting._problem import Problem
+from leafwise.params import widened
+from leafwise.programs import varies_with
+from leafwise.tree import kind_name, quoted
+
+_MOST_TRIED = 16
+"""Each leaf that is tried costs a trace. The smallest go first, being the likeliest starts."""
+
+_LONGEST_START = 32
+"""A likelihood does not say how many data there are, so a longer array is taken to be data."""
+
+_MOST_KEPT = 256
+"""More verdicts than there are compiled programs, so a warm fit traces only once."""
+
+_verdicts: dict[int, list[int]] = {}
+
+
+def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]:
+    """A warning for the passed-over leaves that would work as floats, and affect the result.
+
+    A count, an index or a switch fails one of those two tests.
+    """
+    inputs = problem.inputs
+    longest = _LONGEST_START if problem.outputs is None else max(problem.size - 1, 1)
+    leaves = [i for i in problem.selection.passed_over if inputs.model[i].row_size <= longest]
+    if not leaves:
+        return
+    leaves = sorted(leaves, key=lambda i: inputs.model[i].row_size)[:_MOST_TRIED]
+    code = getattr(function, "__code__", type(function))
+    key = hash((problem.key, code, *((i, inputs.model[i].path) for i in leaves)))
+    if key not in _verdicts:
+        if len(_verdicts) >= _MOST_KEPT:
+            _verdicts.clear()
+        _verdicts[key] = sorted(i for i in leaves if _could_vary(function, inputs, i))
+    for leaf in (inputs.model[i] for i in _verdicts[key]):
+        fix = "write it as a float: 3.0 rather than 3, or .astype(float)"
+        if np.iscomplexobj(leaf.value):
+            fix = "hold its real and imaginary parts as two leaves"
+        yield (
+            f"{quoted(leaf.path)} is of type {kind_name(leaf.value)}, so it was held at its start. "
+            f"To fit it, {fix}. To hold it, give a Parameterization fixed={leaf.path!r}."
+        )
+
+
+def _could_vary(function: Callable[..., Any], inputs: Inputs, tried: int) -> bool:
+    every = [*inputs.model, *inputs.args]
+    traced = [tried, *(i for i, leaf in enumerate(every) if leaf.is_traced and i != tried)]
+
+    def call(*arrays: jax.Array) -> Any:
+        values = [leaf.value for leaf in every]
+        for i, array in zip(traced, arrays, strict=True):
+            values[i] = widened(array)
+        own = len(inputs.model)
+        model = inputs.model_structure.unflatten(values[:own])
+        return function(model, *inputs.args_structure.unflatten(values[own:]))
+
+    shapes = [jax.ShapeDtypeStruct(every[i].row_shape, every[i].dtype) for i in traced[1:]]
+    try:
+        closed = jax.make_jaxpr(call)(_as_inexact(every[tried]), *shapes)
+    except Exception:  # it traced with the leaf as given, so any failure means it needs an integer
+        return False
+    return varies_with(closed.jaxpr, 0)
+
+
+def _as_inexact(leaf: Input) -> jax.ShapeDtypeStruct:
+    kind = complex if np.iscomplexobj(leaf.value) else float
+    return jax.ShapeDtypeStruct(leaf.row_shape, jax.dtypes.canonicalize_dtype(kind))

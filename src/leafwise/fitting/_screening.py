@@ -1,0 +1,81 @@
+"""Trace a function, and check that its data still mean in the trace what they meant outside."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.fitting._held_starts import held_starts
+from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting._problem import Problem, trace
+from leafwise.fitting._unseen import guarding_meaning, name_of
+from leafwise.params import IntegerData, needed_as_integers, safer_dtypes
+from leafwise.programs import crosses_a_row
+from leafwise.tree import quoted
+
+
+def screened(
+    function: Callable[..., Any], inputs: Inputs, params: Any, *, residuals: bool
+) -> Problem:
+    """As `trace`, with no unit dropped and no integer wrapped. `inputs.doubts` has the warnings."""
+    with guarding_meaning(function, inputs):
+        problem = trace(function, inputs, params, residuals=residuals)
+    while casts := safer_dtypes(problem.jaxpr, integers := _integers(function, problem)):
+        try:
+            problem = trace(function, _cast(problem, casts), params, residuals=residuals)
+        except (TypeError, ValueError, IndexError) as error:
+            raise needed_as_integers(integers[min(casts)]) from error
+    doubts = (*inputs.doubts, *_crossed(function, problem), *held_starts(function, problem))
+    data = [_on_device_cast(leaf) for leaf in problem.data]
+    return problem._replace(data=data, inputs=problem.inputs._replace(doubts=doubts))
+
+
+def _is_given(leaf: Input, inputs: Inputs) -> bool:
+    return any(leaf is given for given in (*inputs.model, *inputs.args))
+
+
+def _named(function: Callable[..., Any], leaf: Input, inputs: Inputs) -> str:
+    return leaf.path if _is_given(leaf, inputs) else name_of(function, inputs, leaf)
+
+
+def _integers(function: Callable[..., Any], problem: Problem) -> dict[int, IntegerData]:
+    """By position among the trace's inputs, of which the free entries are the first."""
+    inputs = problem.inputs
+    return {
+        i: IntegerData(_named(function, x, inputs), x.value, x.dtype, _is_given(x, inputs))
+        for i, x in enumerate(problem.data, 1)
+        if getattr(x.dtype, "kind", None) in ("i", "u")
+    }
+
+
+def _cast(problem: Problem, casts: dict[int, np.dtype[Any]]) -> Inputs:
+    dtypes = {id(problem.data[i - 1]): dtype for i, dtype in casts.items()}
+    model, args = (
+        [leaf._replace(cast=dtypes.get(id(leaf), leaf.cast)) for leaf in leaves]
+        for leaves in (problem.inputs.model, problem.inputs.args)
+    )
+    return problem.inputs._replace(model=model, args=args)
+
+
+def _on_device_cast(leaf: Input) -> Input:
+    """NumPy data are cast a chunk at a time as they are sent, but a JAX array is not sent."""
+    if leaf.cast is None or not isinstance(leaf.value, jax.Array):
+        return leaf
+    return leaf._replace(value=leaf.value.astype(leaf.cast))
+
+
+def _crossed(function: Callable[..., Any], problem: Problem) -> Iterator[str]:
+    """A warning for each column that broadcasts against a row."""
+    shapes = [var.aval.shape for var in problem.jaxpr.invars[1:]]
+    for i, (leaf, shape) in enumerate(zip(problem.data, shapes, strict=True), 1):
+        if len(shape) != 2 or shape[1] != 1 or (n := shape[0]) < 2:
+            continue
+        # Someone who passes both (n, 1) and (1, n), as np.ogrid gives, wants the grid.
+        if (1, n) not in shapes and crosses_a_row(problem.jaxpr, i):
+            yield (
+                f"{quoted(_named(function, leaf, problem.inputs))} is a column of shape {shape} "
+                f"that broadcasts against a row, so each of its points is compared with all {n:,}. "
+                "Drop its last axis with [..., 0]. If the grid is meant, do that too, and write "
+                "[:, None] in the function."
+            )

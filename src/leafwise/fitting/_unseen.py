@@ -1,0 +1,177 @@
+"""Quantities that reach JAX without being leaves: from a closure, a table or another object.
+
+A function may hold a quantity and use only its `.value`, and a trace looks the same either way. So
+when one is within reach, the function is watched, to see if it hands the quantity itself to JAX.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.errors import LeafwiseError
+from leafwise.fitting._inputs import Input, Inputs
+from leafwise.tree import Meaning, is_instance, join, key_step, meaning_of, quoted
+
+_UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")
+
+_MOST_OBJECTS = 200
+"""How far the search goes, nearest first. More would be felt in a fit that takes 2 ms."""
+
+_MOST_ITEMS = 50
+"""How many are taken from one container, so that a long list does not use up the search."""
+
+_MASK = Meaning("an Astropy masked array", "Pass it in args, where masked values become NaN.")
+
+
+@contextlib.contextmanager
+def guarding_meaning(function: Callable[..., Any], inputs: Inputs) -> Iterator[None]:
+    """Refuse a trace, made in this block, that drops the unit or mask of something unseen."""
+    held = []
+    if any(name in sys.modules for name in _UNIT_LIBRARIES):
+        held = [(name, x) for name, x in _reachable(function, inputs) if _meaning(x)]
+    if not held:
+        yield
+        return
+    handed: list[Any] = []
+    try:
+        with _watching(handed):
+            yield
+    except (TypeError, ValueError) as error:
+        if blamed := handed or [x for _, x in held if _is_about(error, x)]:
+            raise _refusal(blamed[0], held) from error
+        raise
+    if handed:
+        raise _refusal(handed[0], held)
+
+
+def name_of(function: Callable[..., Any], inputs: Inputs, captured: Input) -> str:
+    """The variable that holds an array which a trace captured, if it can be found."""
+    array = captured.value
+    for name, value in _reachable(function, inputs):
+        is_copy = type(value) is type(array) is np.ndarray and value.shape == array.shape
+        if value is array or (is_copy and np.array_equal(value, array, equal_nan=True)):
+            return name
+    return captured.path
+
+
+def _meaning(value: Any) -> Meaning | None:
+    # JAX refuses NumPy's masked arrays by itself.
+    is_masked = is_instance(value, "astropy.utils.masked", "Masked") and np.ma.is_masked(value)
+    return meaning_of(value) or (_MASK if is_masked else None)
+
+
+def _refusal(value: Any, held: list[tuple[str, Any]]) -> LeafwiseError:
+    names = [quoted(name) for name, x in held if x is value]
+    among = ", ".join(quoted(name) for name, _ in held[:3])
+    subject = f"{names[0]}, which the function uses," if names else f"A value made from {among}"
+    meaning = _meaning(value)
+    assert meaning is not None
+    return meaning.refusal(subject)
+
+
+def _is_about(error: BaseException, value: Any) -> bool:
+    """Whether an error names this value's class, or was raised by its library."""
+    library = type(value).__module__.partition(".")[0]
+    text = str(error).partition("\n")[0]
+    if f"'{type(value).__name__}'" in text or f"returned a {type(value).__name__} " in text:
+        return "unxt" not in text
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    modules = {_module(frame).partition(".")[0] for frame, _ in frames}
+    return library in modules and "unxt" not in modules
+
+
+def _module(frame: types.FrameType | None) -> str:
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+@contextlib.contextmanager
+def _watching(handed: list[Any]) -> Iterator[None]:
+    """Collect the meaningful arrays that are passed to JAX. Does nothing under a profiler."""
+
+    def on_event(frame: types.FrameType, event: str, _: Any) -> None:
+        if event != "call" or not (module := _module(frame)).startswith("jax."):
+            return
+        # Mapping over a tree and testing a type convert nothing.
+        if "tree" in module or frame.f_code.co_name == "__instancecheck__":
+            return
+        if not _module(frame.f_back).startswith(("jax.", "leafwise.")):
+            handed.extend(x for x in _arrays_in(list(frame.f_locals.values())) if _meaning(x))
+
+    if sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """The arrays among a call's arguments, which may be packed, and may be lists of arrays."""
+    if hasattr(type(value), "__array__"):
+        yield value
+    elif depth and type(value) in (list, tuple, dict):
+        for item in itertools.islice(value.values() if type(value) is dict else value, _MOST_ITEMS):
+            yield from _arrays_in(item, depth - 1)
+
+
+def _reachable(function: Callable[..., Any], inputs: Inputs) -> Iterator[tuple[str, Any]]:
+    """What the function can read besides its traced arguments, by name."""
+    static = [(x.path, x.value) for x in (*inputs.model, *inputs.args) if not x.is_traced]
+    queue = collections.deque([*static, ("", function)])
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_OBJECTS:
+        name, value = queue.popleft()
+        if id(value) not in seen and not isinstance(value, _OPAQUE):
+            seen[id(value)] = value
+            yield name, value
+            if not isinstance(value, np.ndarray | jax.Array) and meaning_of(value) is None:
+                queue.extend(itertools.islice(_parts(name, value), _MOST_ITEMS))
+
+
+_OPAQUE = (str, int, float, type, types.ModuleType, types.NoneType)
+
+
+def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, functools.partial):
+        yield from (("", value.func), ("partial.args", value.args), *value.keywords.items())
+    elif isinstance(value, types.MethodType):
+        yield from (("self", value.__self__), ("", value.__func__))
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(value)
+    elif isinstance(value, list | tuple):
+        yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
+    elif not type(value).__module__.startswith(("jax", "pandas", "unxt", "pint", "astropy.units")):
+        items = value.columns if is_instance(value, "astropy.table", "Table") else value
+        items = items if isinstance(items, dict) else getattr(items, "__dict__", {})
+        yield from ((join(name, key_step(key)), item) for key, item in items.items())
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    if str(function.__module__).startswith(("jax", "numpy", "scipy", *_UNIT_LIBRARIES)):
+        return
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            yield name, cell.cell_contents
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    yield from zip(positional, reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    yield from ((n, function.__globals__[n]) for n in _names(code) if n in function.__globals__)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)

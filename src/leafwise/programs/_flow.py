@@ -1,0 +1,54 @@
+"""Follow an input through a trace, to see what becomes of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend import core
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def varies_with(jaxpr: Any, position: int) -> bool:
+    """Whether an input reaches an output by way of floating or complex values alone."""
+    reached = {jaxpr.invars[position]}
+    for eqn in jaxpr.eqns:
+        if reached.intersection(_variables(eqn.invars)):
+            reached.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))
+    return bool(reached.intersection(_variables(jaxpr.outvars)))
+
+
+def crosses_a_row(jaxpr: Any, position: int) -> bool:
+    """Whether an input of shape (n, 1) broadcasts against a row, and the outputs keep all n * n.
+
+    It does not count if the square looks meant: if the row is the column itself, or the square
+    meets other data of its size, or one of its axes is summed away.
+    """
+    column = jaxpr.invars[position]
+    n = column.aval.shape[0]
+
+    def is_square(var: Any) -> bool:
+        return bool(var.aval.size and var.aval.size % (n * n) == 0)
+
+    columns, turned, squares, totals = {column}, set[Any](), set[Any](), set[Any]()
+    grids = set(filter(is_square, jaxpr.invars))
+    for eqn in jaxpr.eqns:
+        reads = set(_variables(eqn.invars))
+        # A matrix that multiplies the residuals, as weights do, is no grid of data.
+        meets_grid = reads & grids and not (reads & squares and eqn.primitive.name == "dot_general")
+        for var in eqn.outvars:
+            if reads & totals or (reads & squares and var.aval.size == 1):
+                totals.add(var)
+            if not is_square(var):
+                if reads & columns and var.aval.shape == (n, 1):
+                    columns.add(var)
+                elif reads & (columns | turned) and var.aval.size == n:
+                    turned.add(var)
+            elif meets_grid or reads & turned:
+                grids.add(var)
+            elif reads & (columns | squares):
+                squares.add(var)
+    outputs = set(_variables(jaxpr.outvars))
+    return bool(outputs & squares or any(var.aval.size == 1 for var in outputs & totals))
