@@ -76,7 +76,7 @@ def _arrays(reached: Sequence[Reached]) -> Iterator[tuple[str, Any]]:
     pandas: Any = sys.modules.get("pandas")
     for path, value, _, _ in reached:
         if isinstance(value, np.ndarray) and not value.dtype.names:
-            yield path, value
+            yield path, value if type(value) is np.ndarray else np.asarray(value).view(_Column)
         elif isinstance(value, np.ndarray):
             for field in value.dtype.names or ():
                 yield join(path, key_step(field)), value[field].view(_Column)

@@ -297,7 +297,8 @@ class _Audit:
                 cache.path,
                 "undeclared_cache",
                 "The function computes it from other leaves when it is missing. Now that it is "
-                f"there it is a leaf, which does not follow them in a fit or a gradient. {cache.fix}",
+                "there it is a leaf, which does not follow them in a fit or a gradient. "
+                + cache.fix,
             )
 
     def _closure(

@@ -7,6 +7,7 @@ from leafwise.tree._arrays import (
     as_arrays,
     check_not_narrowed,
     check_not_released,
+    check_only_numbers,
     is_array,
     is_concrete,
     is_numeric,
@@ -19,6 +20,7 @@ from leafwise.tree._arrays import (
 from leafwise.tree._classes import ClassInfo, Parts, class_info, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
 from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
 from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
@@ -45,17 +47,20 @@ __all__ = [
     "ClassInfo",
     "Description",
     "Difference",
+    "Meaning",
     "Node",
     "Packed",
     "Parts",
     "Table",
     "_compare_leaves",
     "as_arrays",
+    "astropy_unit",
     "attributes_of",
     "buffers_of",
     "can_change",
     "check_not_narrowed",
     "check_not_released",
+    "check_only_numbers",
     "check_static",
     "class_info",
     "compare",
@@ -72,6 +77,7 @@ __all__ = [
     "in_unit",
     "is_array",
     "is_concrete",
+    "is_instance",
     "is_numeric",
     "is_quantity",
     "is_random_key",
@@ -81,6 +87,7 @@ __all__ = [
     "key_step",
     "kind_name",
     "match_path",
+    "meaning_of",
     "nearest",
     "node_data",
     "owned",

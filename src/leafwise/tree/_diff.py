@@ -1,6 +1,6 @@
 """Compare two trees by path."""
 
-import os
+import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ def _apart(left: Any, right: Any) -> str:
     whole = repr(left), repr(right)
     if whole[0] == whole[1]:
         return f"{a} -> another {type(right).__name__} that prints alike"
-    at = len(os.path.commonprefix(whole))
+    at = next(i for i, (x, y) in enumerate(itertools.zip_longest(*whole)) if x != y)
     start, end = max(at - _CONTEXT, 0), at + _CONTEXT
     a, b = ("..." * bool(start) + text[start:end] + "..." * (len(text) > end) for text in whole)
     return f"{a} -> {b}"
