@@ -59,7 +59,7 @@ def node_data(structure: Any) -> list[Any]:
     """
     found: list[Any] = []
     leaves = itertools.repeat(None, structure.num_leaves)
-    structure.walk(lambda _, data: found.append(data), None, leaves)
+    structure.walk(lambda _, data: found.append(data), lambda _: None, leaves)
     return found
 
 
