@@ -1,0 +1,169 @@
+"""A compiled trace, and the checks that stand between arrays and its pointers."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.extend import core
+from numpy.typing import ArrayLike
+
+from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError
+from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._compile import compile_kernel, find_processor
+from leafwise.programs.native._emit import emit
+from leafwise.programs.native._expressions import INT64, Array, DType, Graph
+from leafwise.programs.native._scalarise import scalarise
+from leafwise.programs.native._values import Shape, check_dtype, inline
+
+MAX_ARRAYS = 1000
+"""The most lane inputs and outputs: ctypes passes no more than 1024 arguments."""
+
+
+class _Slot(NamedTuple):
+    """An input or an output, as one row sees it."""
+
+    number: int
+    shape: Shape
+    dtype: DType
+
+
+class NativeProgram:
+    """A trace for one row, compiled as a loop over lanes.
+
+    A lane's result does not depend on the other lanes, or on how many there are.
+
+    Args:
+        closed_jaxpr: The trace.
+        roles: How each input is supplied.
+        long_outputs: For each output, True to loop over its last axis and return it as
+            `(lanes, *shape)`, or False to unroll it and return it as `(*shape, lanes)`.
+        cpu: A narrower processor to compile for, such as "x86-64" or "haswell".
+
+    Raises:
+        Unsupported: If the trace, the machine or the installation does not allow it.
+    """
+
+    def __init__(
+        self,
+        closed_jaxpr: core.ClosedJaxpr,
+        roles: Sequence[Role],
+        long_outputs: Sequence[bool],
+        cpu: str | None = None,
+    ) -> None:
+        _check_count("roles", len(roles), len(closed_jaxpr.in_avals))
+        _check_count("long_outputs", len(long_outputs), len(closed_jaxpr.out_avals))
+        inputs, outputs = inline(closed_jaxpr, roles)
+        self._roles = tuple(roles)
+        self._inputs = [_Slot(k, value.shape, value.dtype) for k, value in enumerate(inputs)]
+        for number, (value, role) in enumerate(zip(inputs, roles, strict=True)):
+            check_dtype(value)
+            if not isinstance(role, Role):
+                raise LeafwiseTypeError(f"roles[{number}] is {role!r}.\nGive a Role.")
+            is_square = len(value.shape) == 2 and value.shape[0] == value.shape[1]
+            if role is Role.IDENTITY and not is_square:
+                raise LeafwiseValueError(
+                    f"Input {number} has shape {value.shape}.\nAn identity must be a square matrix."
+                )
+        self._lane_inputs = self._having(Role.LANE)
+        self._outputs = [
+            (value.shape, value.dtype, bool(is_long))
+            for value, is_long in zip(outputs, long_outputs, strict=True)
+        ]
+        if (arrays := len(self._lane_inputs) + len(outputs)) > MAX_ARRAYS:
+            raise Unsupported("the function takes or returns too many arrays")
+        graph = Graph()
+        try:
+            stores = scalarise(graph, outputs, long_outputs)
+            processor = find_processor(cpu)
+            text, self._words, self._tables, libm = emit(inputs, outputs, stores, processor)
+        finally:
+            graph.nodes.clear()  # Nodes refer to their graph, and their tables can be large.
+        self._kernel = compile_kernel(text, libm, arrays, processor)
+
+    def _having(self, *roles: Role) -> list[_Slot]:
+        return [slot for slot in self._inputs if self._roles[slot.number] in roles]
+
+    def bind(self, arrays: Sequence[ArrayLike]) -> "BoundProgram":
+        """The program with its shared and row inputs, given in order. They must not be changed."""
+        return BoundProgram(self, arrays)
+
+
+class BoundProgram:
+    """A program and its data. Several threads may call it at once."""
+
+    def __init__(self, program: NativeProgram, arrays: Sequence[ArrayLike]) -> None:
+        slots = program._having(Role.SHARED, Role.ROW)
+        _check_count("arrays", len(arrays), len(slots))
+        self._program = program
+        self._arrays: list[Array] = []
+        self._rows: int | None = None
+        addresses = [0] * len(program._inputs)
+        for slot, given in zip(slots, arrays, strict=True):
+            array, shape = np.asarray(given), slot.shape
+            if program._roles[slot.number] is Role.ROW:
+                if self._rows is None:
+                    self._rows = len(array) if array.ndim else 1
+                shape = (self._rows, *shape)
+            self._arrays.append(_checked(array, slot, shape))
+            addresses[slot.number] = _address(self._arrays[-1])
+        limit = np.iinfo(INT64).max if self._rows is None else self._rows
+        self._environment = np.array([limit, *addresses, *program._words], INT64)
+        self._address = _address(self._environment)
+
+    def __call__(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> list[Array]:
+        """The outputs, as new arrays, for lanes that read these rows."""
+        program, rows = self._program, np.asarray(rows)
+        if rows.ndim != 1 or rows.dtype.kind not in "iu":
+            raise LeafwiseTypeError(
+                f"rows has shape {rows.shape} and dtype {rows.dtype}.\nGive a vector of integers."
+            )
+        _check_count("lane_arrays", len(lane_arrays), len(program._lane_inputs))
+        lanes = len(rows)
+        arrays = [_dense(rows, INT64)]
+        for given, slot in zip(lane_arrays, program._lane_inputs, strict=True):
+            arrays.append(_checked(np.asarray(given), slot, (*slot.shape, lanes)))
+        outputs = [
+            np.empty((lanes, *shape) if is_long else (*shape, lanes), dtype)
+            for shape, dtype, is_long in program._outputs
+        ]
+        # The kernel checks each row before it reads it, which is quicker than NumPy can.
+        if program._kernel.function(self._address, lanes, *map(_address, arrays + outputs)):
+            allowed = "from 0" if self._rows is None else f"from 0 to {self._rows - 1}"
+            raise LeafwiseIndexError(
+                f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
+            )
+        return outputs
+
+
+def _check_count(name: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise LeafwiseValueError(f"{name} has {found} entries.\nThe trace needs {expected}.")
+
+
+def _checked(array: Array, slot: _Slot, shape: Shape) -> Array:
+    if array.shape != shape:
+        raise LeafwiseValueError(
+            f"Input {slot.number} has shape {array.shape}.\nThe program needs {shape}."
+        )
+    if array.dtype != slot.dtype and array.dtype.newbyteorder("=") != slot.dtype:
+        raise LeafwiseTypeError(
+            f"Input {slot.number} has dtype {array.dtype}.\nThe program needs {slot.dtype}."
+        )
+    return _dense(array, slot.dtype)
+
+
+def _dense(array: Array, dtype: DType) -> Array:
+    """The array in C order, aligned and in the machine's byte order, copied only if need be."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype == dtype:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def _address(array: Array) -> int:
+    try:
+        # Several times quicker than `array.ctypes`, but not for empty or read-only arrays.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data

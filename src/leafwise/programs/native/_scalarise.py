@@ -1,0 +1,146 @@
+"""From arrays to an expression for each element of the outputs, working backwards from those."""
+
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._elementwise import ELEMENTWISE
+from leafwise.programs.native._expressions import Graph, Node
+from leafwise.programs.native._indexing import INDEXING
+from leafwise.programs.native._layout import LAYOUT
+from leafwise.programs.native._positions import (
+    Element,
+    Index,
+    MixedTurns,
+    Position,
+    Positions,
+    among_tangents,
+    fixed,
+)
+from leafwise.programs.native._reductions import REDUCTIONS
+from leafwise.programs.native._values import MAX_UNROLLED, TOO_LARGE, Value, check_dtype
+
+T = TypeVar("T")
+
+MAX_WORK = 200_000
+"""The most requests for elements. They take about a second, even if few lead to any code."""
+
+_RULES = LAYOUT | REDUCTIONS | INDEXING
+
+
+class Store(NamedTuple):
+    """Elements of an output, at `offset` in C order, plus the `turns` of a loop if it is long."""
+
+    output: int
+    offset: int
+    turns: Position | None
+    node: Node
+
+
+def scalarise(graph: Graph, outputs: Sequence[Value], long: Sequence[bool]) -> list[Store]:
+    """Everything that one lane must store."""
+    scalariser = _Scalariser(graph)
+    return [
+        store
+        for number, (value, is_long) in enumerate(zip(outputs, long, strict=True))
+        for store in scalariser.run(scalariser.stores(number, value, is_long))
+    ]
+
+
+class _Scalariser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.positions = graph, Positions(graph)
+        self.elements: dict[tuple[Value, Index], Node] = {}
+        self.work = 0
+
+    def stores(
+        self, output: int, value: Value, is_long: bool
+    ) -> Generator[tuple[Value, Index], Node, list[Store]]:
+        check_dtype(value)
+        stores = []
+        if not is_long:
+            for offset, index in enumerate(itertools.product(*map(range, value.shape))):
+                stores.append(Store(output, offset, None, (yield value, index)))
+            return stores
+        unrolled = value.shape[:-1] if math.prod(value.shape[:-1]) <= MAX_UNROLLED else ()
+        looped = value.shape[len(unrolled) :]
+        length = math.prod(looped)
+        for row, leading in enumerate(itertools.product(*map(range, unrolled))):
+
+            def body(turns: Position, leading: Index = leading) -> Element:
+                return (yield value, leading + self.positions.unravel(turns, looped))
+
+            pieces = yield from self.positions.loop(length, body)
+            stores += [Store(output, row * length, turns, node) for turns, node in pieces]
+        return stores
+
+    def run(self, root: Generator[tuple[Value, Index], Node, T]) -> T:
+        """Answer a computation's requests for elements. The stack is a list, so it can be deep."""
+        stack: list[tuple[tuple[Value, Index], Element]] = []
+        answer: Node | MixedTurns | None = None
+        while True:
+            asker = stack[-1][1] if stack else root
+            try:
+                if isinstance(answer, MixedTurns):
+                    request = asker.throw(answer.with_traceback(None))
+                else:
+                    request = next(asker) if answer is None else asker.send(answer)
+            except StopIteration as finished:
+                if not stack:
+                    result: T = finished.value
+                    return result
+                answer = self.elements[stack.pop()[0]] = finished.value
+            except MixedTurns as mixed:
+                stack.pop()
+                answer = mixed
+            else:
+                self.work += 1
+                if self.work + len(self.graph.nodes) > MAX_WORK:
+                    raise Unsupported(TOO_LARGE)
+                if (answer := self.elements.get(request)) is None:
+                    stack.append((request, self.element(*request)))
+
+    def element(self, value: Value, index: Index) -> Element:
+        check_dtype(value)
+        name = value.primitive
+        if name in _RULES:
+            return (yield from _RULES[name](self.positions, value, index))
+        if name in ELEMENTWISE:
+            nodes = []
+            for operand in value.operands:
+                at = index
+                if operand.shape != value.shape:
+                    at = tuple(0 if n == 1 else k for k, n in zip(at, operand.shape, strict=False))
+                node = yield operand, at
+                fills = name == "select_n" and not operand.tangent and node.dtype == value.dtype
+                nodes.append(among_tangents(value, node) if fills else node)
+            return ELEMENTWISE[name](value, *nodes)
+        if name == "input":
+            return self.input(value, index)
+        if name == "literal":
+            if isinstance(value.params["array"], jax.core.Tracer):
+                raise Unsupported("the function closes over a value that JAX is tracing")
+            array = np.asarray(value.params["array"], value.dtype)
+            return self.graph.literal(array[tuple(map(self.positions.array, index))], value.dtype)
+        if name == "iota":
+            return self.positions.node(index[value.params["dimension"]]).astype(value.dtype)
+        raise Unsupported(f"the function uses {name}")
+
+    def input(self, value: Value, index: Index) -> Node:
+        role, number = value.params["role"], value.params["number"]
+        if role is Role.IDENTITY:
+            if fixed(self.positions.compute(np.equal, *index)):
+                return self.graph.constant(1, value.dtype)
+            return self.graph.zero(value.dtype)
+        if role is Role.LANE:
+            flat = fixed(self.positions.ravel(index, value.shape))
+            return self.graph.apply("lane", value.dtype, (), (number, flat))
+        # The part that does not vary is kept apart, so that the rows of an array share a table.
+        offset = self.positions.ravel([k if isinstance(k, int) else 0 for k in index], value.shape)
+        rest = self.positions.ravel([0 if isinstance(k, int) else k for k in index], value.shape)
+        return self.graph.apply("load", value.dtype, (self.positions.node(rest),), (number, offset))

@@ -1,0 +1,157 @@
+"""A jaxpr as a graph of arrays, with its calls, branches and short scans inlined."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from leafwise.programs._roles import Role, Unsupported
+
+Shape = tuple[int, ...]
+
+MAX_UNROLLED = 64
+"""The most terms written out one by one. More are points, rather than components."""
+
+MAX_EQUATIONS = 50_000
+"""More would not compile within a second, and nested calls can multiply without limit."""
+
+TOO_LARGE = "the function is too large to compile quickly as native code"
+
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+_TRANSPARENT = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
+_DISCONTINUOUS = frozenset({"ceil", "floor", "ge", "gt", "le", "lt", "rem", "round", "sign"})
+_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """An array: a primitive applied to others, an `input` or a `literal`.
+
+    Attributes:
+        output: Which of the primitive's results it is.
+        tangent: Whether it is computed from an identity matrix.
+        exact: Whether it reaches a step, where an error in the last place would show.
+    """
+
+    primitive: str
+    operands: Sequence["Value"]
+    params: Mapping[str, Any]
+    shape: Shape
+    dtype: np.dtype[Any]
+    output: int = 0
+    tangent: bool = False
+    exact: bool = False
+
+
+def check_dtype(value: Value) -> None:
+    """Refuse an array whose numbers have no native form."""
+    if value.dtype not in _DTYPES:
+        raise Unsupported(f"the function uses values of type {value.dtype}")
+
+
+def inline(closed: core.ClosedJaxpr, roles: Sequence[Role]) -> tuple[list[Value], list[Value]]:
+    """The inputs and outputs of a trace."""
+    if closed.effects:
+        raise Unsupported("the function has side effects, such as printing or a callback")
+    inputs = [
+        _like(var, "input", (), {"role": role, "number": number})
+        for number, (var, role) in enumerate(zip(closed.jaxpr.invars, roles, strict=True))
+    ]
+    for value, role in zip(inputs, roles, strict=True):
+        value.tangent = role is Role.IDENTITY
+    return inputs, _Inliner().call(closed, inputs)
+
+
+def _like(var: Any, primitive: str, operands: Sequence[Value], params: Mapping[str, Any]) -> Value:
+    if not hasattr(var.aval, "dtype"):
+        raise Unsupported(f"the function uses values of type {var.aval}")
+    return _derived(primitive, operands, params, var.aval.shape, var.aval.dtype)
+
+
+def _derived(
+    primitive: str,
+    operands: Sequence[Value],
+    params: Mapping[str, Any],
+    shape: Shape,
+    dtype: np.dtype[Any],
+) -> Value:
+    tangent = any(operand.tangent for operand in operands) and _is_float(dtype)
+    truncates = primitive == "convert_element_type" and not _is_float(dtype)
+    pending = list(operands) if truncates or primitive in _DISCONTINUOUS else []
+    while pending:
+        if not (value := pending.pop()).exact:
+            value.exact = True
+            pending += value.operands
+    return Value(primitive, operands, params, shape, dtype, tangent=tangent)
+
+
+def _is_float(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind == "f"
+
+
+class _Inliner:
+    def __init__(self) -> None:
+        self.equations = 0
+
+    def call(self, called: core.ClosedJaxpr | core.Jaxpr, operands: Sequence[Value]) -> list[Value]:
+        jaxpr: Any = getattr(called, "jaxpr", called)
+        self.equations += len(jaxpr.eqns)
+        if self.equations > MAX_EQUATIONS:
+            raise Unsupported(TOO_LARGE)
+        values = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, array in zip(jaxpr.constvars, getattr(called, "consts", ()), strict=True):
+            values[var] = _like(var, "literal", (), {"array": array})
+
+        def read(atom: core.Var | core.Literal) -> Value:
+            if isinstance(atom, core.Literal):
+                return _like(atom, "literal", (), {"array": atom.val})
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self.equation(eqn, [read(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def equation(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _TRANSPARENT:
+            return operands
+        if name in _CALLS:
+            return self.call(params[_CALLS[name]], operands)
+        if name == "cond":
+            branches = [self.call(branch, operands[1:]) for branch in params["branches"]]
+            return [
+                _like(var, "select_n", (operands[0], *cases), {})
+                for var, *cases in zip(eqn.outvars, *branches, strict=True)
+            ]
+        if name == "scan" and "num_carry" in params and 0 < params["length"] <= MAX_UNROLLED:
+            return self.scan(eqn, operands)
+        if name == "call_hi_primitive":
+            name = next((type(inner).__name__.lower() for inner in params.values()), name)
+        results = [_like(var, name, operands, params) for var in eqn.outvars]
+        for output, result in enumerate(results):
+            result.output = output
+        return results
+
+    def scan(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        fixed, carried, length = (eqn.params[key] for key in ("num_consts", "num_carry", "length"))
+        carry, stacked = operands[fixed : fixed + carried], {}
+        for turn in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            items = [
+                Value("unstack", (xs,), {"axis": 0}, xs.shape[1:], xs.dtype, turn, xs.tangent)
+                for xs in operands[fixed + carried :]
+            ]
+            results = self.call(eqn.params["jaxpr"], [*operands[:fixed], *carry, *items])
+            carry, stacked[turn] = results[:carried], results[carried:]
+        return carry + [
+            _like(var, "stack", [stacked[turn][k] for turn in range(length)], {"axis": 0})
+            for k, var in enumerate(eqn.outvars[carried:])
+        ]
