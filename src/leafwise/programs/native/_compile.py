@@ -4,9 +4,10 @@ import ctypes
 import functools
 import importlib
 import platform
-from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
+
+import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.programs._roles import Unsupported
@@ -68,7 +69,7 @@ class Processor(NamedTuple):
 class Kernel(NamedTuple):
     """A compiled function, which is valid while its engine lives."""
 
-    function: Callable[..., int]
+    address: int
     engine: object
 
 
@@ -113,9 +114,23 @@ def find_processor(cpu: str | None) -> Processor:
     return Processor(cpu, "", width, flush)
 
 
+@functools.cache
+def data_offset() -> int:
+    """Where an array object holds its address, which a kernel reads far sooner than Python can.
+
+    NumPy's binary interface puts it straight after the object's header.
+    """
+    offset, probe = object.__basicsize__, np.empty(1)
+    if platform.python_implementation() != "CPython" or (
+        ctypes.c_void_p.from_address(id(probe) + offset).value != probe.ctypes.data
+    ):
+        raise Unsupported("this Python lays out NumPy's arrays in an unknown way")
+    return offset
+
+
 @functools.lru_cache(MAX_KERNELS)
-def compile_kernel(text: str, libm: frozenset[str], arrays: int, processor: Processor) -> Kernel:
-    """Machine code for a kernel that takes this many lane inputs and outputs.
+def compile_kernel(text: str, libm: frozenset[str], processor: Processor) -> Kernel:
+    """Machine code for the function `kernel` in this text.
 
     The text is already vectorised and free of repetition, so no optimiser runs before the code
     generator. llvmlite serialises its own calls.
@@ -131,6 +146,4 @@ def compile_kernel(text: str, libm: frozenset[str], arrays: int, processor: Proc
         if not llvm.address_of_symbol(name):
             raise Unsupported(f"the function uses {name}, which was not found in C's library")
     engine.finalize_object()
-    pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.CFUNCTYPE(integer, pointer, integer, pointer, *[pointer] * arrays)
-    return Kernel(signature(engine.get_function_address("kernel")), engine)
+    return Kernel(engine.get_function_address("kernel"), engine)

@@ -1,5 +1,6 @@
 """Operations on numbers and on vectors of them, as the text of LLVM instructions."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class Type(NamedTuple):
         number = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return f"v{self.width}{number}" if self.width else number
 
+    @functools.cache  # noqa: B019 (there are few types)
     def __str__(self) -> str:
         number = {32: "float", 64: "double"}[self.bits] if self.kind == "f" else f"i{self.bits}"
         return f"<{self.width} x {number}>" if self.width else number
@@ -69,7 +71,7 @@ def constant(number: float, of: Type) -> Register:
     """A number, repeated if the type is a vector."""
     text = f"0x{struct.pack('>d', number).hex()}" if of.kind == "f" else str(int(number))
     if of.width:
-        text = f"<{', '.join([f'{Type(of.dtype)} {text}'] * of.width)}>"
+        text = f"splat ({Type(of.dtype)} {text})"
     return Register(of, text)
 
 

@@ -76,10 +76,12 @@ class NativeProgram:
         try:
             stores = scalarise(graph, outputs, long_outputs)
             processor = find_processor(cpu)
-            text, self._words, self._tables, libm = emit(inputs, outputs, stores, processor)
+            text, self._words, self._held, libm = emit(inputs, outputs, stores, processor)
         finally:
             graph.nodes.clear()  # Nodes refer to their graph, and their tables can be large.
-        self._kernel = compile_kernel(text, libm, arrays, processor)
+        self._kernel = compile_kernel(text, libm, processor)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * (2 + arrays))
+        self._function = signature(self._kernel.address)
 
     def _having(self, *roles: Role) -> list[_Slot]:
         return [slot for slot in self._inputs if self._roles[slot.number] in roles]
@@ -106,10 +108,9 @@ class BoundProgram:
                     self._rows = len(array) if array.ndim else 1
                 shape = (self._rows, *shape)
             self._arrays.append(_checked(array, slot, shape))
-            addresses[slot.number] = _address(self._arrays[-1])
+            addresses[slot.number] = self._arrays[-1].ctypes.data
         limit = np.iinfo(INT64).max if self._rows is None else self._rows
         self._environment = np.array([limit, *addresses, *program._words], INT64)
-        self._address = _address(self._environment)
 
     def __call__(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> list[Array]:
         """The outputs, as new arrays, for lanes that read these rows."""
@@ -128,7 +129,7 @@ class BoundProgram:
             for shape, dtype, is_long in program._outputs
         ]
         # The kernel checks each row before it reads it, which is quicker than NumPy can.
-        if program._kernel.function(self._address, lanes, *map(_address, arrays + outputs)):
+        if program._function(lanes, self._environment, *arrays, *outputs):
             allowed = "from 0" if self._rows is None else f"from 0 to {self._rows - 1}"
             raise LeafwiseIndexError(
                 f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
@@ -161,9 +162,3 @@ def _dense(array: Array, dtype: DType) -> Array:
     return np.array(array, dtype, order="C")
 
 
-def _address(array: Array) -> int:
-    try:
-        # Several times quicker than `array.ctypes`, but not for empty or read-only arrays.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):
-        return array.ctypes.data

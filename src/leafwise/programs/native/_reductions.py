@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from leafwise.programs._roles import Unsupported
-from leafwise.programs.native._expressions import BOOL, FLOAT64, Node, neutral
+from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Node, neutral
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
     Element,
@@ -20,6 +20,13 @@ from leafwise.programs.native._values import MAX_UNROLLED, Shape, Value
 
 MIN_LOOPED = 4
 """Fewer terms than this are cheaper one by one than in a vector that must then be added up."""
+
+
+def _widened(term: Node, dtype: DType) -> Node:
+    """A term in the dtype of its sum. A product stays one, since a Gram matrix is found by those."""
+    if term.op == "mul" and term.dtype != dtype:
+        return term.operands[0].astype(dtype) * term.operands[1].astype(dtype)
+    return term.astype(dtype)
 
 
 def combine(
@@ -46,7 +53,7 @@ def combine(
         wide = FLOAT64 if op == "add" and value.dtype.kind == "f" else value.dtype
         pieces = yield from positions.loop(size, lambda at: term(positions.unravel(at, shape)))
         for turns, node in pieces:
-            part = node.astype(wide)
+            part = _widened(node, wide)
             parts.append(graph.reduce(op, part, turns.length) if isinstance(turns, Node) else part)
     return functools.reduce(lambda a, b: a.apply(op, b), parts).astype(value.dtype)
 

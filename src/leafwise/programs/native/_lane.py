@@ -1,0 +1,173 @@
+"""The code for one lane outside its loops: its addresses, and the numbers it computes once."""
+
+import math
+from collections.abc import Container, Iterable, Sequence
+
+import numpy as np
+
+from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._compile import Kernel, Processor
+from leafwise.programs.native._expressions import BOOL, INT64, Array, DType, Node
+from leafwise.programs.native._instructions import Register, Type, Writer, constant
+from leafwise.programs.native._scalarise import Store
+from leafwise.programs.native._values import TOO_LARGE, Value
+
+MAX_INSTRUCTIONS = 15_000
+"""LLVM takes about a second over this many, and then XLA is no slower to compile."""
+
+STORES_IN_BLOCK = 32
+"""LLVM's time grows faster than the length of a basic block, so long runs of stores are cut."""
+
+WORD, _BYTE = Type(INT64), np.dtype("u1")
+
+
+def in_memory(dtype: DType) -> Type:
+    """How a number is stored. A Boolean takes a byte."""
+    return Type(_BYTE if dtype == BOOL else dtype)
+
+
+def needed(roots: Iterable[Node], *done: Container[Node]) -> list[Node]:
+    """What must be computed for these nodes, in an order that will do."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found and not any(node in each for each in done):
+            found.add(node)
+            # A load at known positions reads those itself, and only if it must.
+            if node.op != "load" or node.operands[0].value is None:
+                pending += node.operands
+    return sorted(found, key=lambda node: node.serial)
+
+
+class Lane:
+    """The writer of one lane's code, and the record of what that code needs at run time.
+
+    Attributes:
+        words: The end of the environment, which follows the addresses of the inputs.
+        held: What those words point to.
+        stack: The bytes of stack that loops need, by the name of their address.
+        totals: Where in `%totals` the sums are that have been computed there.
+    """
+
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], processor: Processor) -> None:
+        self.inputs, self.outputs, self.processor = inputs, outputs, processor
+        self.writer = Writer()
+        self.words: list[int] = []
+        self.held: list[Array | Kernel] = []
+        self.stack = {"%block": 0, "%totals": 0}
+        self.totals: dict[Node, int] = {}
+        self.scalars: dict[Node, Register] = {}
+        self.block = "%start"
+
+    def begin(self, label: str) -> None:
+        """Start a basic block."""
+        self.writer.lines.append(f"{label[1:]}:")
+        self.block = label
+
+    def enter(self, label: str) -> None:
+        """Start a basic block that follows the current one."""
+        self.writer.lines.append(f"br label {label}")
+        self.begin(label)
+
+    def check_size(self) -> None:
+        if self.writer.count > MAX_INSTRUCTIONS:
+            raise Unsupported(TOO_LARGE)
+
+    def read(self, place: int, of: Type | str) -> str:
+        address = self.writer.assign(f"getelementptr i64, ptr %environment, i64 {place}")
+        return self.writer.assign(f"load {of}, ptr {address}")
+
+    def word(self, number: int, of: Type | str = WORD) -> str:
+        """A value that is passed at run time."""
+        self.words.append(number)
+        return self.read(len(self.inputs) + len(self.words), of)
+
+    def table(self, node: Node) -> str:
+        assert node.value is not None
+        self.held.append(node.value)
+        return self.word(node.value.ctypes.data, "ptr")
+
+    def advance(self, address: str, dtype: DType, count: str) -> str:
+        return self.writer.assign(f"getelementptr {in_memory(dtype)}, ptr {address}, i64 {count}")
+
+    def in_row(self, address: str, value: Value, row: str) -> str:
+        start = self.writer.assign(f"mul i64 {row}, {self.word(math.prod(value.shape))}")
+        return self.advance(address, value.dtype, start)
+
+    def input(self, number: int, offset: int) -> str:
+        """The address of an element of a shared input, or of this lane's row of another."""
+        value, address = self.inputs[number], self.read(1 + number, "ptr")
+        if value.params["role"] is Role.ROW:
+            address = self.in_row(address, value, "%row")
+        return self.advance(address, value.dtype, self.word(offset))
+
+    def long_output(self, number: int, offset: int) -> str:
+        value = self.outputs[number]
+        address = self.in_row(f"%out{number}", value, "%lane")
+        return self.advance(address, value.dtype, self.word(offset))
+
+    def lane_input(self, number: int, offset: int) -> str:
+        dtype, start = self.inputs[number].dtype, self.writer.assign(f"mul i64 %lanes, {offset}")
+        return self.advance(self.advance(f"%in{number}", dtype, "%lane"), dtype, start)
+
+    def from_memory(self, x: Register, dtype: DType) -> Register:
+        return self.writer.operation("ne", x, constant(0, x.type)) if dtype == BOOL else x
+
+    def to_memory(self, x: Register) -> Register:
+        return self.writer.convert(x, _BYTE) if x.type.dtype == BOOL else x
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Write the elements that no loop does."""
+        address = ""
+        for count, store in enumerate(stores):
+            if count % STORES_IN_BLOCK == 0:
+                self.enter(self.writer.name())
+            x = self.to_memory(self.scalar(store.node))
+            if isinstance(store.turns, int):
+                address = self.long_output(store.output, store.offset + store.turns)
+            else:  # The elements of a short output come in order.
+                start, step = (address, "%lanes") if store.offset else (f"%out{store.output}", "%lane")
+                address = self.advance(start, store.node.dtype, step)
+            self.writer.lines.append(f"store {x}, ptr {address}")
+            self.check_size()
+
+    def scalar(self, root: Node) -> Register:
+        """A number that does not vary, computed here unless it has been already."""
+        if root in self.totals and root not in self.scalars:
+            address = self.advance("%totals", root.dtype, str(self.totals[root]))
+            self.scalars[root] = self.writer.write(Type(root.dtype), f"load double, ptr {address}")
+        if root not in self.scalars:
+            for node in needed([root], self.scalars, self.totals):
+                self.scalars[node] = self._scalar(node)
+        return self.scalars[root]
+
+    def _scalar(self, node: Node) -> Register:
+        of = Type(node.dtype)
+        if node.value is not None and node.op == "literal":
+            bits = int.from_bytes(node.value.tobytes(), "little", signed=True)
+            return Register(of, self.word(bits, of))
+        if node.value is not None:
+            return constant(node.value.item(), of)
+        if node.op == "lane":
+            address = self.lane_input(*node.detail)
+        elif node.op != "load":
+            return self.compute(node, [self.scalar(operand) for operand in node.operands])
+        elif (at := node.operands[0]).value is not None:
+            address = self.input(node.detail[0], node.detail[1] + int(at.value))
+        else:
+            address = self.advance(self.input(*node.detail), node.dtype, self.scalar(at).name)
+        stored = in_memory(node.dtype)
+        return self.from_memory(
+            self.writer.write(stored, f"load {stored}, ptr {address}"), node.dtype
+        )
+
+    def compute(self, node: Node, operands: Sequence[Register]) -> Register:
+        if node.op == "convert":
+            return self.writer.convert(operands[0], node.dtype)
+        if node.op == "bitcast":
+            of = Type(node.dtype, operands[0].type.width)
+            return self.writer.write(of, f"bitcast {operands[0]} to {of}")
+        if node.op == "call":
+            return self.writer.library(node.detail, operands)
+        return self.writer.operation(node.op, *operands)
+
+
