@@ -115,17 +115,21 @@ def find_processor(cpu: str | None) -> Processor:
 
 
 @functools.cache
-def data_offset() -> int:
-    """Where an array object holds its address, which a kernel reads far sooner than Python can.
+def object_layout() -> tuple[int, int]:
+    """The offsets of the items in a tuple, and of the address of the data in a NumPy array.
 
-    NumPy's binary interface puts it straight after the object's header.
+    A kernel reads these far sooner than Python can. Both are fixed by the binary interfaces that
+    C extensions are compiled against, and are confirmed here before any kernel relies on them.
     """
-    offset, probe = object.__basicsize__, np.empty(1)
-    if platform.python_implementation() != "CPython" or (
-        ctypes.c_void_p.from_address(id(probe) + offset).value != probe.ctypes.data
+    items, data, probe = tuple.__basicsize__, object.__basicsize__, (np.empty(1),)
+    read = ctypes.c_void_p.from_address
+    if (
+        platform.python_implementation() != "CPython"
+        or read(id(probe) + items).value != id(probe[0])
+        or read(id(probe[0]) + data).value != probe[0].ctypes.data
     ):
-        raise Unsupported("this Python lays out NumPy's arrays in an unknown way")
-    return offset
+        raise Unsupported("this Python lays out its objects in an unknown way")
+    return items, data
 
 
 @functools.lru_cache(MAX_KERNELS)

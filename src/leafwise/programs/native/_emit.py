@@ -1,23 +1,27 @@
 """Expressions as one LLVM function: a loop over lanes, and in it the loops over points.
 
-    i64 kernel(i64 lanes, environment, rows, each_lane_input..., each_output...)
+    i64 kernel(i64 lanes, (environment, rows, *lane_inputs, *outputs))
 
-All but `lanes` are NumPy's array objects. It returns 0, or 1 at a row that is out of range. The
+It is given a tuple of NumPy arrays. It returns 0, or 1 at a row that is out of range. The
 environment holds 64-bit words: the number of rows, an address for each input, and then lengths,
 offsets, literals and other addresses. Since none of those is in the text, traces that differ only
 in them share their code.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from leafwise.programs._roles import Role, Unsupported
-from leafwise.programs.native._compile import Kernel, Processor, data_offset
+from leafwise.programs.native._compile import Kernel, Processor, object_layout
 from leafwise.programs.native._expressions import Array, Node
 from leafwise.programs.native._lane import MAX_INSTRUCTIONS, Lane, needed
 from leafwise.programs.native._loop import Loop
 from leafwise.programs.native._scalarise import Store
 from leafwise.programs.native._values import TOO_LARGE, Value
+
+MIN_COPIED = 16
+"""A short output with fewer elements compiles sooner as separate stores than as a loop."""
 
 
 class Source(NamedTuple):
@@ -49,7 +53,13 @@ def _write(lane: Lane, stores: Sequence[Store]) -> None:
             loops.setdefault((store.node.depth, store.turns.length), ([], []))[1].append(store)
     for (_, length), (reductions, looped) in sorted(loops.items(), key=lambda item: item[0][0]):
         Loop(lane, length).write(reductions, looped)
-    lane.store_all([store for store in stores if not isinstance(store.turns, Node)])
+    for output, group in itertools.groupby(stores, lambda store: store.output):
+        rest = [store for store in group if not isinstance(store.turns, Node)]
+        if len(rest) >= MIN_COPIED and rest[0].turns is None and rest[0].node.dtype.kind == "f":
+            lane.copy_out(output, [store.node for store in rest])
+        else:
+            for store in rest:
+                lane.store(store)
 
 
 def emit(
@@ -62,11 +72,13 @@ def emit(
     arrays += [f"%in{k}" for k, value in enumerate(inputs) if value.params["role"] is Role.LANE]
     arrays += [f"%out{k}" for k in range(len(outputs))]
     parameters = ", ".join(["i64 %lanes", *(f"ptr noalias {name}" for name in arrays)])
-    objects = ", ".join(f"ptr {name}.object" for name in arrays)
+    items, data = object_layout()
     unpacking = "\n".join(
-        f"{name}.field = getelementptr i8, ptr {name}.object, i64 {data_offset()}\n"
-        f"{name} = load ptr, ptr {name}.field"
-        for name in arrays
+        f"{name}.item = getelementptr i8, ptr %tuple, i64 {items + 8 * k}\n"
+        f"{name}.array = load ptr, ptr {name}.item\n"
+        f"{name}.data = getelementptr i8, ptr {name}.array, i64 {data}\n"
+        f"{name} = load ptr, ptr {name}.data"
+        for k, name in enumerate(arrays)
     )
     stack = "\n".join(
         f"{name} = alloca [{size} x i8], align {8 * processor.width}"
@@ -99,7 +111,7 @@ done:
 %status = zext i1 %more to i64
 ret i64 %status
 }}
-define i64 @kernel(i64 %lanes, {objects}) nounwind {{
+define i64 @kernel(i64 %lanes, ptr %tuple) nounwind {{
 {unpacking}
 {processor.flush.enter}
 %status = call i64 @lanes({parameters})

@@ -7,16 +7,13 @@ import numpy as np
 
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._compile import Kernel, Processor
-from leafwise.programs.native._expressions import BOOL, INT64, Array, DType, Node
+from leafwise.programs.native._expressions import BOOL, FLOAT64, INT64, Array, DType, Node
 from leafwise.programs.native._instructions import Register, Type, Writer, constant
 from leafwise.programs.native._scalarise import Store
 from leafwise.programs.native._values import TOO_LARGE, Value
 
-MAX_INSTRUCTIONS = 15_000
+MAX_INSTRUCTIONS = 10_000
 """LLVM takes about a second over this many, and then XLA is no slower to compile."""
-
-STORES_IN_BLOCK = 32
-"""LLVM's time grows faster than the length of a basic block, so long runs of stores are cut."""
 
 WORD, _BYTE = Type(INT64), np.dtype("u1")
 
@@ -45,7 +42,7 @@ class Lane:
         words: The end of the environment, which follows the addresses of the inputs.
         held: What those words point to.
         stack: The bytes of stack that loops need, by the name of their address.
-        totals: Where in `%totals` the sums are that have been computed there.
+        totals: The places of the numbers that are kept on the stack, in `%totals`.
     """
 
     def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], processor: Processor) -> None:
@@ -81,10 +78,9 @@ class Lane:
         self.words.append(number)
         return self.read(len(self.inputs) + len(self.words), of)
 
-    def table(self, node: Node) -> str:
-        assert node.value is not None
-        self.held.append(node.value)
-        return self.word(node.value.ctypes.data, "ptr")
+    def table(self, array: Array) -> str:
+        self.held.append(array)
+        return self.word(array.ctypes.data, "ptr")
 
     def advance(self, address: str, dtype: DType, count: str) -> str:
         return self.writer.assign(f"getelementptr {in_memory(dtype)}, ptr {address}, i64 {count}")
@@ -105,9 +101,10 @@ class Lane:
         address = self.in_row(f"%out{number}", value, "%lane")
         return self.advance(address, value.dtype, self.word(offset))
 
-    def lane_input(self, number: int, offset: int) -> str:
-        dtype, start = self.inputs[number].dtype, self.writer.assign(f"mul i64 %lanes, {offset}")
-        return self.advance(self.advance(f"%in{number}", dtype, "%lane"), dtype, start)
+    def across_lanes(self, address: str, dtype: DType, offset: int | str) -> str:
+        """The address of this lane's element in an array `(*shape, lanes)`."""
+        start = self.writer.assign(f"mul i64 %lanes, {offset}")
+        return self.advance(self.advance(address, dtype, "%lane"), dtype, start)
 
     def from_memory(self, x: Register, dtype: DType) -> Register:
         return self.writer.operation("ne", x, constant(0, x.type)) if dtype == BOOL else x
@@ -115,20 +112,50 @@ class Lane:
     def to_memory(self, x: Register) -> Register:
         return self.writer.convert(x, _BYTE) if x.type.dtype == BOOL else x
 
-    def store_all(self, stores: Sequence[Store]) -> None:
-        """Write the elements that no loop does."""
-        address = ""
-        for count, store in enumerate(stores):
-            if count % STORES_IN_BLOCK == 0:
-                self.enter(self.writer.name())
-            x = self.to_memory(self.scalar(store.node))
-            if isinstance(store.turns, int):
-                address = self.long_output(store.output, store.offset + store.turns)
-            else:  # The elements of a short output come in order.
-                start, step = (address, "%lanes") if store.offset else (f"%out{store.output}", "%lane")
-                address = self.advance(start, store.node.dtype, step)
+    def store(self, store: Store) -> None:
+        """Write an element that no loop does."""
+        x = self.to_memory(self.scalar(store.node))
+        if isinstance(store.turns, int):
+            address = self.long_output(store.output, store.offset + store.turns)
+        else:
+            address = self.across_lanes(f"%out{store.output}", store.node.dtype, store.offset)
+        self.writer.lines.append(f"store {x}, ptr {address}")
+        self.check_size()
+
+    def reserve(self, count: int) -> int:
+        """The place of the first of some more numbers in `%totals`."""
+        start = self.stack["%totals"] // FLOAT64.itemsize
+        self.stack["%totals"] += count * FLOAT64.itemsize
+        return start
+
+    def place(self, node: Node) -> int:
+        """Where a float is in `%totals`. It is put there unless it is already."""
+        if node.op == "convert" and node.operands[0].dtype == FLOAT64:
+            node = node.operands[0]
+        if node not in self.totals:
+            x = self.scalar(node)
+            x = x if node.dtype == FLOAT64 else self.writer.convert(x, FLOAT64)
+            self.totals[node] = self.reserve(1)
+            address = self.advance("%totals", FLOAT64, str(self.totals[node]))
             self.writer.lines.append(f"store {x}, ptr {address}")
             self.check_size()
+        return self.totals[node]
+
+    def copy_out(self, output: int, nodes: Sequence[Node]) -> None:
+        """Write a short output of floats by a loop, which compiles sooner than many stores."""
+        writer, dtype = self.writer, self.outputs[output].dtype
+        table = self.table(np.array([self.place(node) for node in nodes], INT64))
+        before, body, after, turn, following = self.block, *(writer.name() for _ in range(4))
+        self.enter(body)
+        writer.lines.append(f"{turn} = phi i64 [0, {before}], [{following}, {body}]")
+        place = writer.assign(f"load i64, ptr {self.advance(table, INT64, turn)}")
+        x = writer.write(Type(FLOAT64), f"load double, ptr {self.advance('%totals', FLOAT64, place)}")
+        x = x if dtype == FLOAT64 else writer.convert(x, dtype)
+        writer.lines.append(f"store {x}, ptr {self.across_lanes(f'%out{output}', dtype, turn)}")
+        writer.lines.append(f"{following} = add i64 {turn}, 1")
+        more = writer.assign(f"icmp slt i64 {following}, {len(nodes)}")
+        writer.lines.append(f"br i1 {more}, label {body}, label {after}")
+        self.begin(after)
 
     def scalar(self, root: Node) -> Register:
         """A number that does not vary, computed here unless it has been already."""
@@ -148,7 +175,7 @@ class Lane:
         if node.value is not None:
             return constant(node.value.item(), of)
         if node.op == "lane":
-            address = self.lane_input(*node.detail)
+            address = self.across_lanes(f"%in{node.detail[0]}", node.dtype, node.detail[1])
         elif node.op != "load":
             return self.compute(node, [self.scalar(operand) for operand in node.operands])
         elif (at := node.operands[0]).value is not None:

@@ -9,6 +9,7 @@ from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Node, ne
 from leafwise.programs.native._gram import Gram, find_grams, routine
 from leafwise.programs.native._instructions import Register, Type, constant
 from leafwise.programs.native._lane import WORD, Lane, in_memory, needed
+from leafwise.programs.native._positions import known
 from leafwise.programs.native._scalarise import Store
 
 BLOCK_BYTES = 24 * 1024
@@ -92,7 +93,7 @@ class Loop:
                 self.vectors[node] = self.writer.splat(self.lane.scalar(node), self.width)
         for node in varying:
             if node.op == "table":
-                self.addresses[node] = self.lane.table(node), None
+                self.addresses[node] = self.lane.table(known(node)), None
             elif node.op == "load":
                 first, at = self.locate(node.operands[0])
                 self.addresses[node] = self.lane.input(node.detail[0], node.detail[1] + first), at
@@ -108,7 +109,7 @@ class Loop:
         if (first := self.runs[at]) is not None:
             return first, None
         if at.op == "table" and at not in self.addresses:
-            self.addresses[at] = self.lane.table(at), None
+            self.addresses[at] = self.lane.table(known(at)), None
         return 0, at
 
     def pointers(self, key: Node | Store, dtype: DType) -> tuple[str, bool]:
@@ -163,12 +164,11 @@ class _Block:
         self.routine = lane.word(kernel.address, "ptr")
         self.matrices = []
         for gram in grams:
-            start, size = lane.stack["%totals"] // FLOAT64.itemsize, FLOAT64.itemsize * gram.side**2
-            lane.stack["%totals"] += size
+            start, size = lane.reserve(gram.side**2), FLOAT64.itemsize * gram.side**2
             lane.totals |= {node: start + place for node, place in gram.places.items()}
             self.matrices.append(lane.advance("%totals", FLOAT64, str(start)))
             arguments = f"ptr {self.matrices[-1]}", "i8 0", f"i64 {size}", "i1 false"
-            clear = self.writer.call("void", "llvm.memset.inline.p0.i64", *arguments)
+            clear = self.writer.call("void", "llvm.memset.p0.i64", *arguments)
             self.writer.lines.append(f"call {clear}")
 
     def at(self, address: str, count: int | str) -> str:

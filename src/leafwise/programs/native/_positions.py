@@ -39,10 +39,11 @@ def fixed(position: Position) -> int:
 
 def to_position(node: Node) -> Position:
     """A known integer as a position."""
-    return node if node.length else int(_table(node))
+    return node if node.length else int(known(node))
 
 
-def _table(node: Node) -> Array:
+def known(node: Node) -> Array:
+    """The value of a constant or a table."""
     assert node.value is not None
     return node.value
 
@@ -61,12 +62,12 @@ class Positions:
 
     def array(self, position: Position) -> int | Array:
         """A position as an index for NumPy."""
-        return _table(position) if isinstance(position, Node) else position
+        return known(position) if isinstance(position, Node) else position
 
     def compute(self, function: Callable[..., Any], *operands: Hashable) -> Position:
         """A NumPy function of positions and of other things."""
         if (result := self._computed.get(key := (function, *operands))) is None:
-            found = function(*(_table(x) if isinstance(x, Node) else x for x in operands))
+            found = function(*(known(x) if isinstance(x, Node) else x for x in operands))
             result = self._computed[key] = to_position(self.graph.constant(found, INT64))
         return result
 
@@ -103,10 +104,10 @@ class Positions:
 
     def _split(self, turns: Node, labels: Node) -> list[Position]:
         if (turns, labels) not in self._pieces:
-            distinct = np.unique(_table(labels))
+            distinct = np.unique(known(labels))
             _check_pieces(distinct.size)
             self._pieces[turns, labels] = [
-                to_position(self.graph.constant(_table(turns)[_table(labels) == label], INT64))
+                to_position(self.graph.constant(known(turns)[known(labels) == label], INT64))
                 for label in distinct
             ]
         return self._pieces[turns, labels]

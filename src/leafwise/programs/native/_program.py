@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 from jax.extend import core
@@ -16,8 +16,7 @@ from leafwise.programs.native._expressions import INT64, Array, DType, Graph
 from leafwise.programs.native._scalarise import scalarise
 from leafwise.programs.native._values import Shape, check_dtype, inline
 
-MAX_ARRAYS = 1000
-"""The most lane inputs and outputs: ctypes passes no more than 1024 arguments."""
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object)
 
 
 class _Slot(NamedTuple):
@@ -70,8 +69,6 @@ class NativeProgram:
             (value.shape, value.dtype, bool(is_long))
             for value, is_long in zip(outputs, long_outputs, strict=True)
         ]
-        if (arrays := len(self._lane_inputs) + len(outputs)) > MAX_ARRAYS:
-            raise Unsupported("the function takes or returns too many arrays")
         graph = Graph()
         try:
             stores = scalarise(graph, outputs, long_outputs)
@@ -80,8 +77,7 @@ class NativeProgram:
         finally:
             graph.nodes.clear()  # Nodes refer to their graph, and their tables can be large.
         self._kernel = compile_kernel(text, libm, processor)
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * (2 + arrays))
-        self._function = signature(self._kernel.address)
+        self._function = _SIGNATURE(self._kernel.address)
 
     def _having(self, *roles: Role) -> list[_Slot]:
         return [slot for slot in self._inputs if self._roles[slot.number] in roles]
@@ -114,22 +110,22 @@ class BoundProgram:
 
     def __call__(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> list[Array]:
         """The outputs, as new arrays, for lanes that read these rows."""
-        program, rows = self._program, np.asarray(rows)
-        if rows.ndim != 1 or rows.dtype.kind not in "iu":
-            raise LeafwiseTypeError(
-                f"rows has shape {rows.shape} and dtype {rows.dtype}.\nGive a vector of integers."
-            )
-        _check_count("lane_arrays", len(lane_arrays), len(program._lane_inputs))
-        lanes = len(rows)
-        arrays = [_dense(rows, INT64)]
-        for given, slot in zip(lane_arrays, program._lane_inputs, strict=True):
-            arrays.append(_checked(np.asarray(given), slot, (*slot.shape, lanes)))
-        outputs = [
-            np.empty((lanes, *shape) if is_long else (*shape, lanes), dtype)
-            for shape, dtype, is_long in program._outputs
-        ]
+        program = self._program
+        if not _is_ready(rows, INT64) or rows.ndim != 1:
+            rows = _checked_rows(np.asarray(rows))
+        if len(lane_arrays) != len(program._lane_inputs):
+            _check_count("lane_arrays", len(lane_arrays), len(program._lane_inputs))
+        lanes = rows.shape
+        inputs = [self._environment, rows]
+        for array, slot in zip(lane_arrays, program._lane_inputs):  # noqa: B905 (counted above)
+            if not _is_ready(array, slot.dtype) or array.shape != slot.shape + lanes:
+                array = _checked(np.asarray(array), slot, slot.shape + lanes)
+            inputs.append(array)
+        outputs = []
+        for shape, dtype, is_long in program._outputs:
+            outputs.append(np.empty(lanes + shape if is_long else shape + lanes, dtype))
         # The kernel checks each row before it reads it, which is quicker than NumPy can.
-        if program._function(lanes, self._environment, *arrays, *outputs):
+        if program._function(lanes[0], (*inputs, *outputs)):
             allowed = "from 0" if self._rows is None else f"from 0 to {self._rows - 1}"
             raise LeafwiseIndexError(
                 f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
@@ -140,6 +136,19 @@ class BoundProgram:
 def _check_count(name: str, found: int, expected: int) -> None:
     if found != expected:
         raise LeafwiseValueError(f"{name} has {found} entries.\nThe trace needs {expected}.")
+
+
+def _is_ready(array: object, dtype: DType) -> TypeGuard[Array]:
+    """A quick test that most arrays pass, and that spares them the full one."""
+    return type(array) is np.ndarray and array.dtype is dtype and array.flags.carray
+
+
+def _checked_rows(rows: Array) -> Array:
+    if rows.ndim != 1 or rows.dtype.kind not in "iu":
+        raise LeafwiseTypeError(
+            f"rows has shape {rows.shape} and dtype {rows.dtype}.\nGive a vector of integers."
+        )
+    return _dense(rows, INT64)
 
 
 def _checked(array: Array, slot: _Slot, shape: Shape) -> Array:
