@@ -13,6 +13,7 @@ class Status(enum.IntEnum):
         NON_FINITE: The function or its derivatives are NaN or infinite at the start.
         INVALID_START: A row of a batch starts outside its bounds or domain.
         SADDLE: The gradient vanishes, but the objective falls in some direction.
+        WEAK_SIGNAL: Stopped early, because all that was left to gain is what noise could offer.
     """
 
     CONVERGED = 0
@@ -21,11 +22,8 @@ class Status(enum.IntEnum):
     NON_FINITE = 3
     INVALID_START = 4
     SADDLE = 5
+    WEAK_SIGNAL = 6
 
-
-RUNNING = -1
-NEEDS_ACCURACY = -2
-"""Too ill-conditioned for the normal equations. Such a row is solved again, and never reported."""
 
 ADVICE = {
     Status.MAX_STEPS: "It reached the step limit. Start closer, add bounds, or raise max_steps.",
@@ -41,5 +39,9 @@ ADVICE = {
     Status.SADDLE: (
         "This is a saddle point, where the Hessian is not positive definite. Start away from it, "
         "and give symmetric parameters different values."
+    ),
+    Status.WEAK_SIGNAL: (
+        "Some part of the model has nothing but noise to follow, so further steps would gain "
+        "nothing significant. Leave that part out, or fix its shape."
     ),
 }

@@ -1,70 +1,129 @@
 """Split a trace into stages, by how often its inputs change."""
 
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
-_FREE = frozenset({"broadcast_in_dim", "iota"})
-"""Cheaper to repeat than to store."""
+_CHEAP = frozenset(
+    """abs add and broadcast_in_dim convert_element_type copy div eq ge gt integer_pow iota
+    is_finite le lt max min mul ne neg not or reshape select_n slice square squeeze sub""".split()  # noqa: SIM905
+)
+"""Repeating one of these at each step costs less than storing its result, or compiling a stage."""
+
+
+class _Often(enum.IntEnum):
+    ONCE = 0
+    EACH_ROW = 1
+    EACH_STEP = 2
+
+
+class Part(NamedTuple):
+    """Some equations of a trace.
+
+    Attributes:
+        shared: Which of the values that all rows share it reads.
+        own: Which of a row's own values it reads.
+    """
+
+    jaxpr: core.Jaxpr
+    shared: list[int]
+    own: list[int]
+
+    def __call__(self, *values: jax.Array) -> list[jax.Array]:
+        """The outputs, from the shared values that it reads, the own ones, and any entries."""
+        return list(jax.core.eval_jaxpr(self.jaxpr, [], *values))
 
 
 class Stages(NamedTuple):
-    """A trace in three parts, so that no work is repeated for inputs that have not changed.
+    """A trace in parts, so that no costly work is repeated for inputs that have not changed.
+
+    The shared values are the inputs that all rows share, and then the outputs of `shared`. A row's
+    own values are its inputs, and then the outputs of `own`.
 
     Attributes:
-        shared: From the inputs that all fits share, to what the later stages need of them.
-        own: From that and one fit's inputs, to what each step needs of them.
-        step: From those two and the free entries, to the outputs.
+        first: Gives the trace's first output, from the free entries.
+        rest: Gives its other outputs.
     """
 
-    shared: Callable[..., Any]
-    own: Callable[..., Any]
-    step: Callable[..., Any]
+    shared: Part
+    own: Part
+    first: Part
+    rest: Part
 
 
-def split(jaxpr: Any, mapped: Sequence[bool]) -> Stages:
+def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
     """Stage a trace whose first input is the free entries.
 
-    `mapped` says which of the others vary from fit to fit.
+    `mapped` says which of the others vary from row to row.
     """
     entries, inputs = jaxpr.invars[0], jaxpr.invars[1:]
-    stage = {entries: 2} | {var: int(varies) for var, varies in zip(inputs, mapped, strict=True)}
+    often = {var: _Often(varies) for var, varies in zip(inputs, mapped, strict=True)}
+    often[entries] = _Often.EACH_STEP
     for eqn in jaxpr.eqns:
-        latest = max((stage[var] for var in _variables(eqn.invars)), default=0)
-        stage |= dict.fromkeys(eqn.outvars, 2 if eqn.effects else latest)
+        latest = max((often[var] for var in variables(eqn.invars)), default=_Often.ONCE)
+        often |= dict.fromkeys(eqn.outvars, _Often.EACH_STEP if eqn.effects else latest)
 
-    def needed(outputs: Sequence[Any], level: int) -> tuple[list[Any], list[Any]]:
+    def needed(outputs: Sequence[Any], stage: _Often, effects: bool = False) -> Any:
         """The equations that `outputs` need at this stage, and the earlier values they read."""
-        wanted, eqns = dict.fromkeys(_variables(outputs)), []
+        wanted, eqns = dict.fromkeys(variables(outputs)), []
         for eqn in reversed(jaxpr.eqns):
-            here = eqn.primitive.name in _FREE or any(stage[v] == level for v in eqn.outvars)
-            if (eqn.effects and level == 2) or (here and any(v in wanted for v in eqn.outvars)):
+            is_wanted = any(var in wanted for var in eqn.outvars)
+            is_here = is_wanted and (often[eqn.outvars[0]] == stage or _is_cheap(eqn))
+            if is_here or (effects and eqn.effects):
                 eqns.append(eqn)
-                wanted |= dict.fromkeys(_variables(eqn.invars))
+                wanted |= dict.fromkeys(variables(eqn.invars))
         made = {var for eqn in eqns for var in eqn.outvars}
         return eqns[::-1], [var for var in wanted if var not in made and var is not entries]
 
-    def function(eqns: list[Any], groups: list[list[Any]], outputs: Sequence[Any]) -> Any:
-        effects = frozenset(effect for eqn in eqns for effect in eqn.effects)
-        invars = [var for group in groups for var in group]
-        part = jaxpr.replace(
-            constvars=[], invars=invars, outvars=outputs, eqns=eqns, effects=effects
-        )
-        return lambda *values: jax.core.eval_jaxpr(part, [], *(v for vs in values for v in vs))
+    def computed(reads: Sequence[Any], stage: _Often) -> list[Any]:
+        return [var for var in dict.fromkeys(reads) if often[var] == stage and var not in given]
 
-    step_eqns, step_reads = needed(jaxpr.outvars, 2)
-    own = [var for var in step_reads if stage[var] == 1]
-    own_eqns, own_reads = needed(own, 1)
-    shared = [var for var in dict.fromkeys(step_reads + own_reads) if stage[var] == 0]
-    given = [[var for var in inputs if stage[var] == level] for level in (0, 1)]
+    given = set(inputs)
+    first = needed(jaxpr.outvars[:1], _Often.EACH_STEP, effects=True)
+    rest = needed(jaxpr.outvars[1:], _Often.EACH_STEP)
+    made_own = computed(first[1] + rest[1], _Often.EACH_ROW)
+    own = needed(made_own, _Often.EACH_ROW)
+    made_shared = computed(first[1] + rest[1] + own[1], _Often.ONCE)
+    values = [
+        [var for var in inputs if often[var] == stage] + made
+        for stage, made in ((_Often.ONCE, made_shared), (_Often.EACH_ROW, made_own))
+    ]
+
+    def part(found: Any, outputs: Sequence[Any], *last: Any) -> Part:
+        eqns, reads = found[0], set(found[1])
+        places = [[i for i, var in enumerate(group) if var in reads] for group in values]
+        invars = [*(var for group in values for var in group if var in reads), *last]
+        effects = frozenset(effect for eqn in eqns for effect in eqn.effects)
+        changes = {"invars": invars, "outvars": outputs, "eqns": eqns, "effects": effects}
+        return Part(jaxpr.replace(constvars=[], **changes), *places)
+
     return Stages(
-        function(needed(shared, 0)[0], [given[0]], shared),
-        function(own_eqns, [shared, given[1]], own),
-        function(step_eqns, [shared, own, [entries]], jaxpr.outvars),
+        part(needed(made_shared, _Often.ONCE), made_shared),
+        part(own, made_own),
+        part(first, jaxpr.outvars[:1], entries),
+        part(rest, jaxpr.outvars[1:], entries),
     )
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def variables(atoms: Sequence[Any]) -> list[core.Var]:
+    """Those of an equation's inputs that are not literals."""
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _is_cheap(eqn: core.JaxprEqn) -> bool:
+    if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in eqn.outvars):
+        return True  # a random key cannot wait on the host
+    if eqn.primitive.name == "jit":
+        return all(map(_is_cheap, eqn.params["jaxpr"].eqns))
+    return eqn.primitive.name in _CHEAP
+
+
+def largest_array(jaxpr: core.Jaxpr) -> int:
+    """How many entries the largest array that a trace computes or returns has."""
+    made = (*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
+    inner = map(largest_array, core.subjaxprs(jaxpr))
+    return max((*(getattr(var.aval, "size", 1) for var in made), *inner), default=1)

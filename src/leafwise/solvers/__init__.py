@@ -12,6 +12,9 @@ from leafwise.solvers._arrays import (
     norm,
     or_one,
     product,
+    put,
+    take,
+    total,
     transposed,
     weighted,
 )
@@ -25,4 +28,4 @@ from leafwise.solvers._spectral import Spectral
 from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
 from leafwise.solvers._trust_region import is_finite
 
-__all__ = ["Algebra", "Array", "Axes", "CostKind", "Curvature", "Geometry", "Limits", "LogLikelihood", "NEGLIGIBLE", "Noise", "Normal", "Orthogonal", "Quadratic", "Solver", "Spectral", "State", "Stop", "SumOfSquares", "at_edge", "begin", "below_rounding", "cancellation", "choose", "diagonal", "finite_or_zero", "is_exact", "is_finite", "lanes_first", "lanes_last", "matmul", "namespace", "norm", "on_bound", "or_one", "product", "restart", "resume", "run_off", "transposed", "vanished", "weighted"]
+__all__ = ['Algebra', 'Array', 'Axes', 'CostKind', 'Curvature', 'Geometry', 'Limits', 'LogLikelihood', 'NEGLIGIBLE', 'Noise', 'Normal', 'Orthogonal', 'Quadratic', 'Solver', 'Spectral', 'State', 'Stop', 'SumOfSquares', 'at_edge', 'begin', 'below_rounding', 'cancellation', 'choose', 'diagonal', 'finite_or_zero', 'is_exact', 'is_finite', 'lanes_first', 'lanes_last', 'matmul', 'namespace', 'norm', 'on_bound', 'or_one', 'product', 'put', 'restart', 'resume', 'run_off', 'take', 'total', 'transposed', 'vanished', 'weighted']

@@ -4,8 +4,6 @@ Coordinates lie along the first axes. Any further axis holds lanes: fits that st
 never affect each other.
 """
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,24 +16,20 @@ Array: TypeAlias = Any
 
 T = TypeVar("T")
 
-MAX_UNROLLED = 12
-"""XLA fuses a sum of up to this many rows, written out, into its neighbours. It never does so for
-a reduction, but longer sums take too long to compile."""
-
 
 def namespace(array: Array) -> Any:
     """`jax.numpy` for a JAX array, and otherwise `numpy`."""
     return jnp if isinstance(array, jax.Array) else np
 
 
-def _over_coordinates(join: Callable[[Array, Array], Array], name: str, array: Array) -> Array:
-    if isinstance(array, jax.Array) and 0 < len(array) <= MAX_UNROLLED:
-        return functools.reduce(join, (array[i] for i in range(len(array))))
-    return getattr(array, name)(axis=0)
+def total(array: Array) -> Array:
+    """The sum over coordinates."""
+    return array.sum(axis=0)
 
 
-total = functools.partial(_over_coordinates, operator.add, "sum")
-anywhere = functools.partial(_over_coordinates, operator.or_, "any")
+def anywhere(flags: Array) -> Array:
+    """Whether any coordinate is flagged."""
+    return flags.any(axis=0)
 
 
 def length(vector: Array) -> Array:
@@ -122,3 +116,21 @@ def repeat_while(going: Callable[[T], Array], step: Callable[[T], T], carry: T) 
     while more.any():
         more = going(carry := step(carry))
     return carry
+
+
+def take(tree: T, lanes: Array) -> T:
+    """Some lanes of a tree of arrays."""
+    taken: T = jax.tree.map(lambda array: array[..., lanes], tree)
+    return taken
+
+
+def put(tree: T, lanes: Array, values: T) -> T:
+    """A copy of a tree of NumPy arrays, with `values` in these lanes."""
+
+    def replaced(array: Array, new: Array) -> Array:
+        array = array.copy()
+        array[..., lanes] = new
+        return array
+
+    changed: T = jax.tree.map(replaced, tree, values)
+    return changed

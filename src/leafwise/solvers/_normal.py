@@ -31,10 +31,11 @@ class Normal:
     damping_tries: ClassVar[int] = 3
 
     @staticmethod
-    def quadratic(cost: Array, gradient: Array, matrix: Array) -> Quadratic:
-        """From the cost, half its gradient and `H`."""
-        xp = namespace(matrix)
-        return Quadratic(cost, gradient, xp.sqrt(xp.abs(diagonal(matrix))), matrix)
+    def quadratic(bordered: Array) -> Quadratic:
+        """From `H`, with a last row that holds half the gradient and then the cost."""
+        xp, matrix = namespace(bordered), bordered[:-1, :-1]
+        scale = xp.sqrt(xp.abs(diagonal(matrix)))
+        return Quadratic(bordered[-1, -1], bordered[-1, :-1], scale, matrix)
 
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         xp = namespace(scale)

@@ -45,9 +45,9 @@ class Orthogonal:
     damping_tries: ClassVar[int] = 12
 
     @staticmethod
-    def quadratic(cost: Array, matrix: Array) -> Quadratic:
-        """From the cost, and all but the last row of the triangular factor of `[J | r]`."""
-        triangle = matrix[:, :-1]
+    def quadratic(bordered: Array) -> Quadratic:
+        """From the triangular factor of `[J | r]`, with the cost as its last entry."""
+        cost, matrix, triangle = bordered[-1, -1], bordered[:-1], bordered[:-1, :-1]
         return Quadratic(cost, weighted(triangle, matrix[:, -1]), norm(triangle), matrix)
 
     def cutoff(self, size: int) -> float:

@@ -14,6 +14,7 @@ from leafwise.solvers._arrays import (
     total,
     weighted,
 )
+from leafwise.solvers._normal import Normal
 from leafwise.solvers._quadratic import (
     Axes,
     Curvature,
@@ -36,6 +37,8 @@ class Spectral:
     is_accurate: ClassVar[bool] = True
     # One factorisation serves every damping.
     damping_tries: ClassVar[int] = 12
+
+    quadratic = staticmethod(Normal.quadratic)
 
     @property
     def cutoff(self) -> float:

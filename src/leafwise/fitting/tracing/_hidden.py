@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from leafwise.errors import _warn
-from leafwise.fitting._inputs import Inputs
+from leafwise.fitting.tracing._inputs import Inputs
 from leafwise.params import Selection
 from leafwise.plans import LazyCache, classes_in, lazy_caches, uncompiled
 from leafwise.programs import Reached, without_leaks

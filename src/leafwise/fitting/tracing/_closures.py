@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting._inputs import Input, check_leaf
+from leafwise.fitting.tracing._inputs import Input, check_leaf
 from leafwise.programs import Reached
 from leafwise.tree import check_not_narrowed, join, key_step
 

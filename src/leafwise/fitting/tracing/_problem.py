@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._closures import captured, check_none_narrowed
-from leafwise.fitting._hidden import warn_of_caches
-from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting.tracing._closures import captured, check_none_narrowed
+from leafwise.fitting.tracing._hidden import warn_of_caches
+from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.params import (
     Parameterization,
     Selection,

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseError
-from leafwise.fitting._inputs import Input, Inputs
+from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.tree import Meaning, is_instance, join, key_step, meaning_of, quoted
 
 _UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")

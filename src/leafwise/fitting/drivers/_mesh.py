@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._inputs import Input, Inputs
-from leafwise.fitting._placement import automatic, placed, to_host
+from leafwise.fitting.evaluators import automatic, placed
+from leafwise.fitting.tracing import Input, Inputs
+from leafwise.programs import to_host
 from leafwise.tree import quoted
 
 
@@ -25,7 +26,7 @@ def check_mesh(mesh: Any) -> None:
         )
 
 
-class Share:
+class LocalRows:
     """This process's part of a batch.
 
     Attributes:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.fitting._inputs import Input, Inputs
-from leafwise.fitting._problem import Problem
+from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.fitting.tracing._problem import Problem
 from leafwise.params import widened
 from leafwise.programs import varies_with
 from leafwise.tree import kind_name, quoted

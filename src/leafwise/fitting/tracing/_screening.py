@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.fitting._held_starts import held_starts
-from leafwise.fitting._inputs import Input, Inputs
-from leafwise.fitting._problem import Problem, trace
-from leafwise.fitting._unseen import guarding_meaning, name_of
+from leafwise.fitting.tracing._held_starts import held_starts
+from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.fitting.tracing._problem import Problem, trace
+from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
 from leafwise.params import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.programs import crosses_a_row
 from leafwise.tree import quoted

@@ -4,27 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
+from numpy.typing import DTypeLike, NDArray
 
-from leafwise.fitting._inputs import Input
+from leafwise.fitting.tracing import Input
 from leafwise.tree import plain_numpy
 
 
-def on_host(value: Any, dtype: Any) -> np.ndarray[Any, Any]:
+def plain(value: Any, dtype: DTypeLike) -> NDArray[Any]:
     """Host data as a compiled program takes it."""
     return plain_numpy(value).astype(dtype, copy=False)
-
-
-def to_host(array: Any) -> np.ndarray[Any, Any]:
-    """The whole of an array. If other processes hold parts of it, they must all call this too."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        from jax.experimental import multihost_utils
-
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def automatic(mesh: Any) -> Mesh:
@@ -36,7 +25,7 @@ def placed(leaf: Input) -> Any:
     """An unmapped input as a compiled program takes it. A JAX array stays where it is."""
     value = leaf.value
     if not isinstance(value, jax.Array):
-        return on_host(value, leaf.dtype)
+        return plain(value, leaf.dtype)
     sharding = value.sharding
     if isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types:
         shards = [shard.data for shard in value.addressable_shards]
@@ -45,6 +34,13 @@ def placed(leaf: Input) -> Any:
     return value
 
 
-def shard_count(data: Sequence[Any]) -> int:
-    """Over how many devices the data are spread."""
-    return max((len(x.sharding.device_set) for x in data if isinstance(x, jax.Array)), default=1)
+def devices_of(data: Sequence[Any]) -> set[Any]:
+    """The devices that the data are tied to, or else the default one."""
+    arrays = (x for x in data if isinstance(x, jax.Array) and x.committed)
+    devices = {device for array in arrays for device in array.sharding.device_set}
+    chosen = jax.default_device.value
+    if isinstance(chosen, str | None):
+        chosen = jax.local_devices(backend=chosen)[0]
+    return devices or {chosen}
+
+

@@ -1,0 +1,48 @@
+"""Fit the rows of one block by whichever method the task names."""
+
+import numpy as np
+
+from leafwise.fitting.drivers._estimates import Estimates, estimates
+from leafwise.fitting.drivers._first_order import descend
+from leafwise.fitting.drivers._review import solve
+from leafwise.fitting.drivers._search import Search, Stopped
+from leafwise.fitting.drivers._several import best_of_starts
+from leafwise.fitting.drivers._starting import refusal, search_from
+from leafwise.fitting.drivers._task import Task
+from leafwise.fitting.evaluators import Block
+from leafwise.solvers import Array, Axes, State, Stop, put, take
+
+
+def settle(search: Search, rows: Array, state: State) -> Stopped:
+    """Where fits end, with those that cannot begin left as they are."""
+    method = descend if search.task.options.is_first_order else solve
+    is_refused = (state.stop == Stop.INVALID_START) | (search.used(rows) == 0)
+    if not is_refused.any():
+        return method(search, rows, state)
+    size, count = state.x.shape
+    axes = Axes(np.zeros((size, size, count)), np.zeros((size, count), np.int8))
+    if search.task.options.is_first_order and not search.task.options.errors:
+        axes = Axes(None, None)
+    stopped = Stopped(state._replace(at=state.at._replace(matrix=None)), axes, axes, is_refused)
+    if (lanes := np.flatnonzero(~is_refused)).size:
+        stopped = put(stopped, lanes, method(search, rows[lanes], take(state, lanes)))
+    return stopped
+
+
+def fit_block(task: Task, block: Block, entries: Array) -> tuple[Search, Estimates]:
+    """Fit every row. The block has each row once for each start, one after the other."""
+    starts = task.options.starts
+    search, stop = search_from(task, block, entries.repeat(starts, axis=1))
+    if starts > 1:
+        return search, best_of_starts(search, stop, entries, settle)
+    rows = np.arange(block.count)
+    stopped = settle(search, rows, search.begin(rows, search.start)._replace(stop=stop * 1.0))
+    return search, estimates(search, rows, stopped, entries)
+
+
+def fit_one(task: Task, block: Block, entries: Array) -> Estimates:
+    """A single fit, or an error that says why it could not begin."""
+    search, found = fit_block(task, block, entries[:, None])
+    if found.status[0] == Stop.NON_FINITE:
+        raise refusal(search)
+    return Estimates(*(None if array is None else array[0] for array in found))

@@ -1,0 +1,84 @@
+"""What stays the same for all the fits of a call."""
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leafwise.fitting.drivers._stepping import BATCH_LANES, SIZES, CompiledSteps
+from leafwise.fitting.objectives import Objective
+from leafwise.fitting.tracing import Problem
+from leafwise.solvers import Array, Geometry, Limits
+
+MAX_DENSE = 5000
+"""The most coordinates for which a square matrix is formed."""
+
+ERROR_DIGITS = 0.4
+"""The share of their digits that errors must keep under the normal equations."""
+
+
+class Options(NamedTuple):
+    """The user's choices of how to solve.
+
+    Attributes:
+        is_first_order: Whether to step by gradients alone, with `optimizer` or else L-BFGS-B.
+    """
+
+    tolerance: float
+    max_steps: int
+    errors: bool
+    starts: int = 1
+    is_first_order: bool = False
+    optimizer: Any = None
+
+
+class Task:
+    """A problem, how to solve it, and the same in a solver's terms.
+
+    Attributes:
+        held: Which coordinates stay at their starts.
+        cancelled: Set to make every thread give up at its next step.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        objective: Objective,
+        options: Options,
+        sum_dtype: np.dtype[Any],
+        held: Array | None = None,
+    ) -> None:
+        self.problem, self.objective, self.options = problem, objective, options
+        self.chart = chart = problem.selection.solver_chart
+        self.held = np.zeros(chart.size, bool) if held is None else held
+        self.cancelled = threading.Event()
+        eps = np.maximum(chart.per_coordinate(lambda block: block.eps.max()), problem.eps)
+        box = chart.box.astype(problem.dtype).astype(float)
+        columns = *box, self.held, eps, chart.curved, *chart.logarithmic, *chart.open_ended
+        self.geometry = Geometry(*(column[:, None] for column in columns))
+        self.eps, sums = float(eps.max()), np.finfo(sum_dtype)
+        tiny = max(float(sums.tiny), float(np.finfo(problem.dtype).tiny) ** (2 * objective.cost_share))
+        # A step's error is about the condition number times the precision of H.
+        precision = float(sums.eps) if objective.squares_its_columns else self.eps
+        most = min(precision ** (ERROR_DIGITS - 1), self.eps ** (2 * ERROR_DIGITS - 2))
+        most = min(most, options.tolerance / precision)
+        self.limits = Limits(
+            options.tolerance, options.max_steps, self.eps, (objective.terms + chart.size) * tiny, most
+        )
+        self.algebra = objective.algebra(self.eps)
+        self.is_small = chart.size <= SIZES[-1]
+
+    @functools.cached_property
+    def compiled_steps(self) -> CompiledSteps:
+        """The fast way to step, if the problem `is_small`."""
+        width = 1 if self.problem.inputs.rows is None else BATCH_LANES
+        return CompiledSteps(self.objective.kind, self.geometry, self.limits, self.problem.dtype, width)
+
+    @functools.cached_property
+    def unread(self) -> Array:
+        """Which coordinates the function never reads."""
+        selection, unread = self.problem.selection, self.problem.unread
+        paths = [selection.reference.slots[entries.leaf].path for entries in selection.free]
+        flags = np.repeat([path in unread for path in paths], [e.positions.size for e in selection.free])
+        return np.where(self.chart.entry_of >= 0, flags[self.chart.entry_of], False)

@@ -1,0 +1,101 @@
+"""Some rows with their data in memory, ready to be evaluated."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.fitting.evaluators._evaluator import Evaluator, Program
+from leafwise.fitting.objectives import Formula, Reads
+from leafwise.programs import Call
+from leafwise.solvers import Array, lanes_last
+
+
+class Block:
+    """The objectives' `Rows`. Only one thread may use it.
+
+    Args:
+        given: The inputs that vary by row, with the rows first.
+
+    Attributes:
+        keep: Which residuals of each row count, if some may not.
+        is_guarded: Which rows have had a NaN derivative of a finite cost. They keep to the guarded
+            program, so that no row's rounding depends on its neighbours.
+    """
+
+    def __init__(self, evaluator: Evaluator, given: list[NDArray[Any]], count: int) -> None:
+        self.evaluator, self.count, objective = evaluator, count, evaluator.objective
+        self._own = given + evaluator.own_stage(given, count)
+        self.keep = np.ones((count, objective.terms * objective.omits), bool)
+        self.unit, self.is_guarded = np.ones(count), np.zeros(count, bool)
+        self.held = np.zeros(evaluator.problem.selection.solver_chart.size, bool)
+        self._calls: dict[Hashable, Call] = {}
+
+    def run(self, formula: Formula, rows: Array, *inputs: Array) -> list[Array]:
+        """A formula's outputs. Inputs in float64 reach it in the problem's dtype."""
+        dtype, count = self.evaluator.problem.dtype, len(inputs) - bool(formula.reduction)
+        inputs = tuple(
+            array.astype(dtype, copy=False) if i < count and array.dtype == float else array
+            for i, array in enumerate(inputs)
+        )
+        guarded = self.is_guarded[rows]
+        if formula.reads is not Reads.RESULT or not guarded.any():
+            return self._run(formula, rows, inputs)
+        if guarded.all():
+            return self._run(formula._replace(is_guarded=True), rows, inputs)
+        parts = [
+            self.run(formula, rows[some], *(array[..., some] for array in inputs))
+            for some in (guarded, ~guarded)
+        ]
+        axis, order = 0 if formula.is_long else -1, np.argsort(~guarded, kind="stable").argsort()
+        return [np.concatenate(pair, axis).take(order, axis) for pair in zip(*parts, strict=True)]
+
+    def bordered(self, formula: Formula, rows: Array, *inputs: Array, is_symmetric: bool) -> Array:
+        """A bordered matrix in float64, with nothing for the held coordinates."""
+        found = self._without_held(self.run(formula, rows, *inputs)[0], is_symmetric)
+        if np.isnan(sums := found.sum(axis=(0, 1))).any():
+            spoilt = np.isnan(sums) & np.isfinite(found[-1, -1]) & ~self.is_guarded[rows]
+            if spoilt.any():
+                self.is_guarded[rows[spoilt]] = True
+                again = self.run(formula, rows[spoilt], *(array[..., spoilt] for array in inputs))
+                found = found.copy()
+                found[..., spoilt] = self._without_held(again[0], is_symmetric)
+        return found
+
+    def _without_held(self, found: Array, is_symmetric: bool) -> Array:
+        found = found.astype(float, copy=False)
+        if not self.held.any():
+            return found
+        held = np.append(self.held, False)[:, None]
+        return np.where(held | held[:, None] if is_symmetric else held, 0, found)
+
+    def _run(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> list[Array]:
+        evaluator = self.evaluator
+        program = evaluator.program(formula, inputs)
+        if not evaluator.description and formula.reads is Reads.RESULT:
+            evaluator.description = f"XLA, because {program.why_xla}" if program.why_xla else "native"
+        if (key := id(program)) not in self._calls:
+            self._calls[key] = self._bind(formula, program)
+        call = self._calls[key]
+        if formula.reduction is None:
+            return call(rows, *inputs)
+        *inputs_only, settings = inputs
+        if program.reduces:
+            return call(rows, *inputs_only, settings.astype(evaluator.sum_dtype, copy=False))
+        width = evaluator.width if len(rows) > 1 else 1
+        pieces = [
+            formula.reduction(
+                call(rows[at], *(array[..., at] for array in inputs_only))[0],
+                settings[..., at].T,
+                shards=1,
+            )
+            for at in (slice(start, start + width) for start in range(0, len(rows), width))
+        ]
+        return [lanes_last(np.concatenate(pieces), 2)]
+
+    def _bind(self, formula: Formula, program: Program) -> Call:
+        part = self.evaluator.part(formula)
+        shared = self.evaluator.shared(part, on_host=not program.why_xla)
+        keep = [self.keep] * (self.evaluator.objective.omits and formula.reads is Reads.RESULT)
+        return program.code.bind([*shared, *(self._own[i] for i in part.own), *keep])

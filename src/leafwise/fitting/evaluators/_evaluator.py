@@ -1,0 +1,190 @@
+"""One call's problem on one device, and the programs that it has needed."""
+
+import functools
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.fitting.evaluators._placement import devices_of, placed
+from leafwise.fitting.evaluators._tracing import MAX_UNROLLED, Traced, reduced, traced
+from leafwise.fitting.objectives import Formula, Objective, Reads
+from leafwise.fitting.tracing import Problem
+from leafwise.programs import (
+    Cache,
+    NativeProgram,
+    Part,
+    Role,
+    Unsupported,
+    XlaProgram,
+    largest_array,
+    split,
+    to_host,
+)
+from leafwise.tree import is_random_key
+
+MAX_PROGRAMS = 256
+"""A model needs one to four, so this is room for a session's worth of models."""
+
+CPU_BLOCK_BYTES, CPU_LANES = 2**20, 128
+"""The Jacobians of a block should stay in a core's cache."""
+
+DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 256
+"""An accelerator is fed as many lanes as the solver steps together, if it has room."""
+
+_programs = Cache[Any](MAX_PROGRAMS)
+
+
+def forget_programs() -> None:
+    """Drop all compiled code that holds a user's function."""
+    _programs.clear()
+
+
+class Program(NamedTuple):
+    """A compiled formula.
+
+    Attributes:
+        reduces: Whether it includes the formula's reduction.
+        why_xla: Why it is not native, or nothing if it is.
+    """
+
+    code: NativeProgram | XlaProgram
+    reduces: bool
+    why_xla: str
+
+
+class Evaluator:
+    """Runs the formulas of one problem.
+
+    Args:
+        device: Where a batch runs. A single fit runs where its data are.
+
+    Attributes:
+        width: How many lanes to evaluate at once, where each has a long output.
+        description: Which code gave the quadratic, and why.
+    """
+
+    def __init__(self, problem: Problem, objective: Objective, device: Any | None = None) -> None:
+        self.problem, self.objective = problem, objective
+        self._mapped = tuple(leaf.axis is not None for leaf in problem.data)
+        self.stages = split(problem.jaxpr, self._mapped)
+        given = [placed(leaf) for leaf in problem.data if leaf.axis is None]
+        self._is_batch = device is not None
+        if self._is_batch:
+            given = [jax.device_put(x, device) if is_random_key(x) else to_host(x) for x in given]
+        devices = {device} if self._is_batch else devices_of(given)
+        self._shards, some = len(devices), next(iter(devices))
+        self._device = some if self._shards == 1 else None
+        self._is_remote = self._shards > 1 or some.platform != "cpu"
+        self._where = self._device or tuple(getattr(x, "sharding", None) for x in given)
+        self._found: dict[Hashable, Program] = {}
+        self._shared = given + self._shared_stage(given)
+        self.description = ""
+
+    @functools.cached_property
+    def width(self) -> int:
+        size = self.problem.selection.solver_chart.size + 1
+        lane_bytes = 8 * size * (largest_array(self.problem.jaxpr) + size)
+        room, most = CPU_BLOCK_BYTES, CPU_LANES
+        if self._is_remote:
+            room, most = DEVICE_BLOCK_BYTES, DEVICE_LANES
+        return int(min(1 << max(room // lane_bytes, 1).bit_length() - 1, most))
+
+    @property
+    def sum_dtype(self) -> np.dtype[Any]:
+        """That in which squares are added up."""
+        return np.dtype(jax.dtypes.canonicalize_dtype(float) if self._is_remote else float)
+
+    def part(self, formula: Formula) -> Part:
+        """The part of the trace that a formula reads."""
+        return self.stages.rest if formula.reads is Reads.TIES else self.stages.first
+
+    def shared(self, part: Part, *, on_host: bool) -> list[Any]:
+        """The shared values that a part reads, as native code or else as XLA takes them."""
+        values = self._shared if on_host else self._on_device
+        return [values[i] for i in part.shared]
+
+    @functools.cached_property
+    def _on_device(self) -> list[Any]:
+        return jax.device_put(self._shared, self._device) if self._device else self._shared
+
+    def own_stage(self, given: list[NDArray[Any]], count: int) -> list[NDArray[Any]]:
+        """What these rows need of their own data, and need only once."""
+        part = self.stages.own
+        if not part.jaxpr.outvars:
+            return []
+        roles = [Role.SHARED] * len(part.shared) + [Role.ROW] * len(part.own)
+
+        def make() -> XlaProgram:
+            trace = Traced(jax.make_jaxpr(part)(*(var.aval for var in part.jaxpr.invars)), roles)
+            return self._xla(trace, part, True)
+
+        arrays = [*self.shared(part, on_host=False), *(given[i] for i in part.own)]
+        found: list[NDArray[Any]] = self._cached("own", make).bind(arrays)(np.arange(count))
+        return found
+
+    def _shared_stage(self, given: list[Any]) -> list[Any]:
+        part = self.stages.shared
+        if not part.jaxpr.outvars:
+            return []
+        arrays = [given[i] for i in part.shared]
+        with jax.default_device(self._device):
+            compiled = self._cached("shared", lambda: jax.jit(part).lower(*arrays).compile())
+            return list(compiled(*arrays))
+
+    def _cached(self, what: Hashable, make: Any) -> Any:
+        kind = self.objective.omits, self._mapped, self._is_batch, self._where
+        return _programs.get((self.problem.key, kind, what), make)
+
+    def program(self, formula: Formula, inputs: Sequence[NDArray[Any]]) -> Program:
+        """The formula, compiled for lanes with inputs like these."""
+        key = formula, *((array.shape[:-1], array.dtype) for array in inputs)
+        if key not in self._found:
+            like = [jax.ShapeDtypeStruct(*pair) for pair in key[1:]]
+            why_xla = self._why_not_native()
+            program = self._cached((key, why_xla), lambda: self._compile(formula, like, why_xla))
+            self._found[key] = program
+        return self._found[key]
+
+    def _why_not_native(self) -> str:
+        if os.environ.get("LEAFWISE_NATIVE", "").lower() == "off":
+            return "LEAFWISE_NATIVE is off"
+        if self._is_remote:
+            return "the data are not on one CPU device"
+        if self.problem.selection.solver_chart.size > MAX_UNROLLED:
+            return f"there are more than {MAX_UNROLLED} coordinates"
+        return ""
+
+    def _compile(self, formula: Formula, inputs: list[Any], why_xla: str) -> Program:
+        part, reduction = self.part(formula), formula.reduction
+        settings = inputs.pop().shape if reduction else ()
+        trace = functools.cache(lambda: traced(formula, self.problem, self.objective, part, inputs))
+        is_long = formula.is_long or bool(reduction)
+        if not why_xla:
+            try:
+                if not (reduction and reduction.is_pointwise):
+                    return Program(NativeProgram(*trace(), _each_output(trace(), is_long)), False, "")
+                long = trace()
+                with jax.enable_x64(True):
+                    fused = reduced(long, formula, settings, 1)
+                return Program(NativeProgram(*fused, [False]), True, "")
+            except Unsupported as reason:
+                why_xla = str(reason)
+        # On a CPU, BLAS reduces as fast as XLA would, and one program then serves every reduction.
+        if reduction and self._is_remote:
+            fused = reduced(trace(), formula, settings, self._shards)
+            return Program(self._xla(fused, part, False), True, why_xla)
+        key = formula._replace(reduction=None, is_long=is_long), *inputs
+        return Program(self._cached(key, lambda: self._xla(trace(), part, is_long)), False, why_xla)
+
+    def _xla(self, trace: Traced, part: Part, is_long: bool) -> XlaProgram:
+        long = _each_output(trace, is_long)
+        width = self.width if self._is_batch else 1
+        return XlaProgram(*trace, long, width, self.shared(part, on_host=False), self._device)
+
+
+def _each_output(trace: Traced, is_long: bool) -> list[bool]:
+    return [is_long] * len(trace.closed.out_avals)

@@ -1,0 +1,229 @@
+"""The sum of squared residuals, perhaps under a robust loss."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.fitting.objectives._derivatives import Mode
+from leafwise.fitting.objectives._losses import LOSSES
+from leafwise.fitting.objectives._objective import Formula, Row, Rows
+from leafwise.solvers import (
+    Array,
+    Axes,
+    CostKind,
+    Curvature,
+    Orthogonal,
+    Quadratic,
+    SumOfSquares,
+    finite_or_zero,
+    lanes_first,
+    lanes_last,
+    matmul,
+    namespace,
+    or_one,
+)
+
+LEAST_CURVATURE = 0.1
+"""The least weight of a residual under a robust loss, as a share of the loss's slope. Without it
+outliers would bend the cost downwards. The gradient stays exact."""
+
+SANDWICH_BYTES = 2**24
+"""How much of the Jacobians of a batch is held at once."""
+
+
+def _expansion(row: Row, x: jax.Array) -> list[jax.Array]:
+    """The columns of the Jacobian and then the residuals, as the rows of one array."""
+    residuals, columns, _ = row.derivatives.columns(lambda x: (row.at(x), ()), x)
+    return [jnp.concatenate([columns, residuals[None]])]
+
+
+def _residuals(row: Row, x: jax.Array) -> list[jax.Array]:
+    return [row.at(x)[None]]
+
+
+def _widened(expansion: Array) -> Array:
+    """In the widest float at hand, where squares of float32 neither round nor leave the range."""
+    if isinstance(expansion, jax.Array):
+        return expansion.astype(float)
+    return np.asarray(expansion, float)
+
+
+def _reweighted(expansion: Array, loss: str, scale: Array) -> tuple[Array, Array]:
+    """The expansion whose plain least squares matches a robust loss here, and the robust cost."""
+    xp, residuals = namespace(expansion), expansion[..., -1:, :]
+    losses, slopes, curvatures = LOSSES[loss]((residuals / scale[..., None, None]) ** 2)
+    weights = xp.sqrt(xp.maximum(curvatures, LEAST_CURVATURE * slopes))
+    parts = expansion[..., :-1, :] * weights, residuals * slopes / or_one(weights)
+    return xp.concatenate(parts, axis=-2), scale**2 * losses[..., 0, :].sum(axis=-1)
+
+
+def _with_cost(square: Array, cost: Array) -> Array:
+    corner = np.arange(square.shape[-1]) == square.shape[-1] - 1
+    return namespace(square).where(corner & corner[:, None], cost[..., None, None], square)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gram:
+    """`[J | r]' [J | r]`, given the scale of the loss."""
+
+    loss: str
+    is_pointwise: ClassVar[bool] = True
+
+    def __call__(self, expansion: Array, scale: Array, /, *, shards: int) -> Array:
+        expansion = _widened(expansion)
+        if self.loss == "linear":
+            return _products(expansion)
+        expansion, cost = _reweighted(expansion, self.loss, scale)
+        return _with_cost(_products(expansion), cost)
+
+
+def _products(rows: Array) -> Array:
+    if isinstance(rows, jax.Array):
+        return matmul(rows, rows.mT)
+    # NumPy sends a matrix times its own transpose to syrk, which is slow for a few long rows.
+    square = np.empty((*rows.shape[:-1], rows.shape[-2]))
+    np.matmul(rows[..., :-1, :], rows.mT, out=square[..., :-1, :])
+    np.matmul(rows[..., -1:, :], rows.mT, out=square[..., -1:, :])
+    return square
+
+
+@dataclasses.dataclass(frozen=True)
+class _Triangle:
+    """The triangular factor of `[J | r]`, given a weight for each column and the loss's scale."""
+
+    loss: str
+    is_pointwise: ClassVar[bool] = False
+
+    def __call__(self, expansion: Array, settings: Array, /, *, shards: int) -> Array:
+        xp, weights, scale = namespace(expansion), settings[..., :-1, None], settings[..., -1]
+        expansion = xp.where(weights > 0, _widened(expansion) * weights, 0)
+        cost = (expansion[..., -1, :] ** 2).sum(axis=-1)
+        if self.loss != "linear":
+            expansion, cost = _reweighted(expansion, self.loss, scale)
+        *lanes, width, length = expansion.shape
+        tall = expansion.mT
+        if shards > 1 and length % shards == 0:
+            # Each device factors its own rows, so that only triangles travel.
+            tall = xp.linalg.qr(tall.reshape(shards, -1, width), "r").reshape(-1, width)
+        if tall.shape[-2] < width:
+            tall = xp.concatenate([tall, xp.zeros((*lanes, width, width), tall.dtype)], axis=-2)
+        return _with_cost(xp.linalg.qr(tall, "r"), cost)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeastSquares:
+    """The options of `fit`, for a function that returns `terms` residuals."""
+
+    terms: int
+    loss: str
+    loss_scale: float
+    scale_errors: bool
+    omits: bool
+
+    kind: ClassVar[CostKind] = SumOfSquares()
+    # A Jacobian is always exact.
+    modes: ClassVar[Sequence[Mode]] = (Mode.FORWARD, Mode.REVERSE)
+    cost_share: ClassVar[float] = 1.0
+
+    @property
+    def name(self) -> str:
+        return "Sum of squares" if self.loss == "linear" else f"Cost ({self.loss})"
+
+    @property
+    def _is_scaled(self) -> bool:
+        return self.scale_errors and self.loss == "linear"
+
+    def expansion(self, data: Rows, rows: Array, x: Array) -> Array:
+        """The columns of the Jacobian and then the residuals, with the lanes first."""
+        return data.run(Formula(_expansion, is_long=True), rows, x)[0]
+
+    def normal(self, data: Rows, rows: Array, x: Array) -> Array:
+        formula = Formula(_expansion, reduction=_Gram(self.loss))
+        return data.bordered(formula, rows, x, np.full(len(rows), self.loss_scale), is_symmetric=True)
+
+    def cost(self, data: Rows, rows: Array, x: Array) -> Array:
+        settings = np.array([[1.0], [self.loss_scale]]) / data.unit[rows]
+        return data.run(Formula(_residuals, reduction=_Triangle(self.loss)), rows, x, settings)[0][0, 0]
+
+    def algebra(self, eps: float) -> Orthogonal:
+        return Orthogonal(eps, self.terms)
+
+    def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
+        settings = np.append(~data.held, [1, self.loss_scale])[:, None] / data.unit[rows]
+        formula = Formula(_expansion, reduction=_Triangle(self.loss))
+        return Orthogonal.quadratic(data.bordered(formula, rows, x, settings, is_symmetric=False))
+
+    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+        row = np.concatenate([stretch.gradient, stretch.cost[None]])
+        square = np.linalg.qr(lanes_first(np.concatenate([at.matrix, row[None]])), "r")
+        return Orthogonal.quadratic(lanes_last(_with_cost(square, at.cost + stretch.cost**2), 2))
+
+    def covariance_axes(
+        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
+    ) -> Axes:
+        dof, directions = np.where(dof > 0, dof, np.nan), axes.directions
+        size = np.sqrt(cost / dof) if self._is_scaled else 1 / data.unit[rows]
+        if self.loss != "linear":
+            size, directions = np.sqrt(used / dof), np.empty_like(directions)
+            width = max(1, SANDWICH_BYTES // (8 * self.terms * len(x)))
+            for at in (slice(i, i + width) for i in range(0, len(rows), width)):
+                part = Axes(axes.directions[..., at], axes.kinds[..., at])
+                directions[..., at] = self._sandwiched(data, rows[at], x[..., at], part)
+        return Axes(directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1), axes.kinds)
+
+    def _sandwiched(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+        """A factor of Huber's covariance `A^-1 B A^-1`.
+
+        `A` and `B` weight the Jacobian's rows by the loss's curvatures and squared scores. They are
+        formed along the axes, where they are well conditioned.
+        """
+        unit = data.unit[rows, None, None]
+        expansion = finite_or_zero(self.expansion(data, rows, x) / unit)
+        residuals, directions = expansion[:, -1:], finite_or_zero(lanes_first(axes.directions))
+        _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
+        determined = (axes.kinds == Curvature.DETERMINED).T[:, None]
+        kept = np.where(determined, directions, 0)
+        whitened, padding = kept.mT @ expansion[:, :-1], np.eye(len(x)) * ~determined
+        values, basis = np.linalg.eigh(finite_or_zero(whitened * curvatures @ whitened.mT) + padding)
+        scores = np.concatenate([(whitened * (slopes * residuals)).mT, padding], axis=1)
+        root = basis / values[:, None] @ basis.mT @ np.linalg.qr(scores, "r").mT
+        return lanes_last(np.where(determined, kept @ root, directions), 2)
+
+    def dof(self, used: Array, determined: Array) -> Array:
+        return used - determined
+
+    def variance(self, cost: Array, dof: Array) -> Array:
+        if self.loss == "linear" and not self.scale_errors:
+            return np.ones_like(cost)
+        return cost / np.where(dof > 0, dof, np.nan)
+
+    def deviance(self, cost: Array, used: Array) -> Array:
+        return used * np.log(cost / used) if self._is_scaled else cost
+
+    def why_no_profile(self, cost: Array, dof: Array) -> str | None:
+        if self.loss != "linear":
+            return (
+                f"the {self.loss} loss is not a likelihood.\n"
+                "Use the errors, or write the likelihood for minimize."
+            )
+        if self.scale_errors and not np.any((dof > 0) & (cost > 0)):
+            return (
+                "the fit leaves no scatter to scale by.\n"
+                "Divide the residuals by known errors and pass scale_errors=False."
+            )
+        return None
+
+    def lacks_scatter(self, dof: Array) -> Array:
+        return (dof <= 0) & (self.scale_errors or self.loss != "linear")
+
+    def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
+        if omitted := int(np.sum(self.terms - used)):
+            yield f"Omitted as NaN: {omitted:,} residual{'s' * (omitted > 1)}."
+        if has_errors and self.loss != "linear":
+            yield "Errors come from the sandwich covariance."
+        elif has_errors and self.scale_errors:
+            yield "Errors are scaled by the scatter of the residuals."

@@ -1,0 +1,115 @@
+"""A negative log-likelihood. The solver's cost is twice it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.fitting.objectives._derivatives import Mode
+from leafwise.fitting.objectives._objective import Formula, Row, Rows
+from leafwise.solvers import Array, Axes, CostKind, LogLikelihood, Quadratic, Spectral
+
+_Outputs = Callable[[jax.Array], jax.Array]
+
+
+def _bordered(row: Row, outputs: _Outputs, x: jax.Array, along: jax.Array | None) -> jax.Array:
+    """The Hessian, or its products with the rows of `along`, above the gradient and the cost."""
+    gradient, columns, value = row.derivatives.columns(
+        lambda x: row.derivatives.gradient(lambda x: outputs(x)[0], x), x, along
+    )
+    if along is None:  # exactly symmetric, and only half of it need be computed
+        columns = jnp.where(np.tri(len(x), dtype=bool), columns, columns.T)
+    last = jnp.concatenate([gradient, 2 * value[None]])
+    return jnp.concatenate([jnp.pad(columns, ((0, 0), (0, 1))), last[None]])
+
+
+def _hessian(row: Row, x: jax.Array) -> list[jax.Array]:
+    return [_bordered(row, row.at, x, None)]
+
+
+def _hessian_along(row: Row, x: jax.Array, along: jax.Array) -> list[jax.Array]:
+    return [_bordered(row, row.at, x, along)]
+
+
+def _straight_hessian(row: Row, x: jax.Array) -> list[jax.Array]:
+    entries, linear = jax.linearize(row.chart.forward, x)
+    return [_bordered(row, lambda near: row.outputs(entries + linear(near - x)), x, None)]
+
+
+def _gradient(row: Row, x: jax.Array) -> list[jax.Array]:
+    gradient, value = row.derivatives.gradient(lambda x: row.at(x)[0], x)
+    return [jnp.concatenate([gradient, 2 * value[None]])[None]]
+
+
+def _cost(row: Row, x: jax.Array) -> list[jax.Array]:
+    return [2 * row.at(x)[0]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Likelihood:
+    """What `minimize` minimises."""
+
+    kind: ClassVar[CostKind] = LogLikelihood()
+    # A Hessian may come from differences of exact gradients.
+    modes: ClassVar[Sequence[Mode]] = tuple(Mode)
+    cost_share: ClassVar[float] = 0.5
+    name: ClassVar[str] = "Objective"
+    terms: ClassVar[int] = 1
+    omits: ClassVar[bool] = False
+
+    def normal(self, data: Rows, rows: Array, x: Array) -> Array:
+        return data.bordered(Formula(_hessian), rows, x, is_symmetric=True)
+
+    def cost(self, data: Rows, rows: Array, x: Array) -> Array:
+        return data.run(Formula(_cost), rows, x)[0].astype(float)
+
+    def slope(self, data: Rows, rows: Array, x: Array) -> tuple[Array, Array]:
+        """The cost and half its gradient, in memory linear in the coordinates."""
+        (found,) = data.bordered(Formula(_gradient), rows, x, is_symmetric=False)
+        return found[-1], found[:-1]
+
+    def along(self, data: Rows, rows: Array, x: Array, directions: Array) -> Array:
+        """The products of `H` with the rows of `directions`, bordered."""
+        return data.bordered(Formula(_hessian_along), rows, x, directions, is_symmetric=False)
+
+    def algebra(self, eps: float) -> Spectral:
+        return Spectral(eps)
+
+    def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
+        return Spectral.quadratic(self.normal(data, rows, x))
+
+    def straightened(self, data: Rows, rows: Array, x: Array) -> Quadratic:
+        """The quadratic without the curvature that bijectors add wherever a gradient remains."""
+        return Spectral.quadratic(data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True))
+
+    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+        slope = stretch.gradient
+        matrix = at.matrix + slope * slope[:, None] + stretch.cost * stretch.matrix
+        scale = np.sqrt(np.abs(np.einsum("ii...->i...", matrix)))
+        return Quadratic(at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix)
+
+    def covariance_axes(
+        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
+    ) -> Axes:
+        return axes
+
+    def dof(self, used: Array, determined: Array) -> None:
+        return None
+
+    def variance(self, cost: Array, dof: Array) -> Array:
+        return np.full_like(cost, 0.5)
+
+    def deviance(self, cost: Array, used: Array) -> Array:
+        return 2 * cost
+
+    def why_no_profile(self, cost: Array, dof: Array) -> None:
+        return None
+
+    def lacks_scatter(self, dof: Array) -> Array:
+        return np.False_
+
+    def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
+        return iter(())

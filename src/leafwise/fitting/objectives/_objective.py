@@ -1,0 +1,146 @@
+"""What an objective offers, and what it needs of an evaluator.
+
+An objective writes formulas for one row, in JAX. An evaluator runs them for many. A quadratic
+travels as one bordered matrix, whose last entry is the cost.
+"""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple, Protocol
+
+import jax
+
+from leafwise.fitting.objectives._derivatives import Derivatives, Mode
+from leafwise.params import Chart
+from leafwise.solvers import Array, Axes, CostKind, Orthogonal, Quadratic, Spectral
+
+
+class Row(NamedTuple):
+    """One fit, as a formula sees it while it is traced.
+
+    Attributes:
+        outputs: From the free entries to the part of the trace that the formula reads.
+    """
+
+    chart: Chart
+    outputs: Callable[[jax.Array], jax.Array]
+    derivatives: Derivatives
+
+    def at(self, x: jax.Array) -> jax.Array:
+        """The outputs at coordinates `x`."""
+        return self.outputs(self.chart.forward(x))
+
+
+class Reads(enum.Enum):
+    """Which part of a trace a formula needs."""
+
+    RESULT = enum.auto()
+    """The residuals that count, or the objective."""
+    EVERY_RESIDUAL = enum.auto()
+    TIES = enum.auto()
+
+
+class Formula(NamedTuple):
+    """A function of a `Row` and of each lane's inputs. Equal formulas share compiled code.
+
+    Attributes:
+        is_long: Whether its outputs have an entry for each residual. They then come back with the
+            lanes first.
+        reduction: Makes a short output of the one long one, given further inputs. It works in
+            NumPy too, with the lanes first, since some evaluators leave it to the host.
+    """
+
+    function: Callable[..., Sequence[jax.Array]]
+    reads: Reads = Reads.RESULT
+    is_long: bool = False
+    reduction: "Reduction | None" = None
+    is_guarded: bool = False
+
+
+class Reduction(Protocol):
+    """Hashable. `is_pointwise` says that it only adds up a term for each residual."""
+
+    is_pointwise: ClassVar[bool]
+
+    def __call__(self, long: Array, settings: Array, /, *, shards: int) -> Array: ...
+
+
+class Rows(Protocol):
+    """Some fits with their data. Lane `i` of a call is fit `rows[i]`.
+
+    Attributes:
+        unit: What each fit's residuals are divided by, to keep their squares within range.
+        held: Which coordinates count as having no effect.
+    """
+
+    unit: Array
+    held: Array
+
+    def run(self, formula: Formula, rows: Array, *inputs: Array) -> list[Array]:
+        """A formula's outputs, with guarded derivatives for the fits that need them."""
+
+    def bordered(self, formula: Formula, rows: Array, *inputs: Array, is_symmetric: bool) -> Array:
+        """The same for a bordered matrix, finding out which fits need them."""
+
+
+class Objective(Protocol):
+    """A kind of cost. Arrays have the lanes last.
+
+    Attributes:
+        modes: The ways to differentiate that are exact enough.
+        cost_share: The share of the solver's cost that is reported.
+        name: What the reported cost is called.
+    """
+
+    kind: ClassVar[CostKind]
+    modes: ClassVar[Sequence[Mode]]
+    cost_share: ClassVar[float]
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def terms(self) -> int:
+        """How many outputs the function has."""
+
+    @property
+    def omits(self) -> bool:
+        """Whether outputs that are NaN are left out."""
+
+    def normal(self, data: Rows, rows: Array, x: Array) -> Array:
+        """The bordered `H`."""
+
+    def cost(self, data: Rows, rows: Array, x: Array) -> Array:
+        """The cost alone."""
+
+    def algebra(self, eps: float) -> Orthogonal | Spectral:
+        """The accurate way to solve."""
+
+    def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
+        """The quadratic as that algebra holds it."""
+
+    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+        """An accurate quadratic plus the square of a function, given by its value and derivatives."""
+
+    def covariance_axes(
+        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
+    ) -> Axes:
+        """Axes whose determined directions are one standard error long."""
+
+    def dof(self, used: Array, determined: Array) -> Array | None:
+        """The degrees of freedom, if the cost has any."""
+
+    def variance(self, cost: Array, dof: Array) -> Array:
+        """The rise in the reported cost that makes one standard error."""
+
+    def deviance(self, cost: Array, used: Array) -> Array:
+        """-2 log L, up to a constant."""
+
+    def why_no_profile(self, cost: Array, dof: Array) -> str | None:
+        """Why a rise in this cost gives no interval, and what to do; None if it does."""
+
+    def lacks_scatter(self, dof: Array) -> Array:
+        """Which fits have no errors, for want of degrees of freedom."""
+
+    def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
+        """What a report should say of the method."""

@@ -1,0 +1,106 @@
+"""Change what some primitives of a trace do with NaN."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from leafwise.programs._stages import variables
+
+Rule = Callable[..., jax.Array]
+"""From an equation as a function, and its operands, to what it should give."""
+
+_CAN_MAKE_NAN = frozenset(
+    """acos acosh add asin atanh cos digamma div erf_inv lgamma log log1p mul pow rem rsqrt sin
+    sqrt sub tan""".split()  # noqa: SIM905
+)
+
+
+def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
+    """A linear function in which zero times anything, even infinity or NaN, is zero.
+
+    A derivative is a chain of products. Where one link is exactly zero, as when a data point makes
+    a term vanish or a branch is not taken, the others cannot matter.
+    """
+    rules = {"mul": _product, "div": _quotient, "dot_general": _sum_of_products}
+    return functools.partial(_call_rewritten, linear, rules.get)
+
+
+def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
+    """A function whose only NaNs are those that it would have whatever its argument."""
+    return functools.partial(_call_rewritten, function, dict.fromkeys(_CAN_MAKE_NAN, _passed_on).get)
+
+
+def _product(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:
+    product = apply(a, b)
+    return jnp.where(jnp.isnan(product) & ((a == 0) | (b == 0)), 0, product)
+
+
+def _quotient(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:
+    quotient = apply(a, b)
+    return jnp.where(jnp.isnan(quotient) & ((a == 0) | jnp.isinf(b)), 0, quotient)
+
+
+def _sum_of_products(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:
+    def meets(a_flags: jax.Array, b_flags: jax.Array) -> jax.Array:
+        return apply(a_flags.astype(a.dtype), b_flags.astype(b.dtype)) != 0
+
+    is_spoilt = meets(~jnp.isfinite(a), b != 0) | meets(a != 0, ~jnp.isfinite(b))
+    cleaned = (jnp.where(jnp.isfinite(x), x, 0) for x in (a, b))
+    return jnp.where(is_spoilt, jnp.nan, apply(*cleaned))
+
+
+def _passed_on(apply: Rule, *operands: jax.Array) -> jax.Array:
+    result = apply(*operands)
+    inherited = functools.reduce(jnp.logical_or, map(jnp.isnan, operands))
+    return jnp.where(jnp.isnan(result) & ~inherited, 1, result)
+
+
+def _call_rewritten(
+    function: Callable[[jax.Array], Any], rule_for: Callable[[str], Any], argument: jax.Array
+) -> Any:
+    closed, like = jax.make_jaxpr(function, return_shape=True)(argument)
+    jaxpr = _rewritten(closed.jaxpr, rule_for, closed.jaxpr.invars[-1:])
+    outputs = jax.core.eval_jaxpr(jaxpr, closed.consts, argument)
+    return jax.tree.unflatten(jax.tree.structure(like), outputs)
+
+
+def _rewritten(jaxpr: Any, rule_for: Callable[[str], Any], sources: Sequence[Any]) -> Any:
+    """The same trace, with rules in place of the equations that depend on `sources`."""
+    reached, eqns = set(sources), []
+    for eqn in jaxpr.eqns:
+        if reached.intersection(variables(eqn.invars)):
+            rule = rule_for(eqn.primitive.name)
+            if rule and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
+                eqn = _under_rule(eqn, rule)
+            else:
+                inner = functools.partial(_within, eqn, rule_for, reached)
+                eqn = eqn.replace(params={name: inner(x) for name, x in eqn.params.items()})
+            reached.update(eqn.outvars)
+        eqns.append(eqn)
+    return jaxpr.replace(eqns=eqns)
+
+
+def _within(eqn: Any, rule_for: Callable[[str], Any], reached: set[Any], param: Any) -> Any:
+    """A parameter of an equation, rewritten if it is the body of a call, a branch or a loop."""
+    if type(param) is tuple:
+        return tuple(_within(eqn, rule_for, reached, item) for item in param)
+    if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        return param
+    body: Any = getattr(param, "jaxpr", param)
+    sources = body.invars
+    if eqn.primitive.name == "jit":
+        pairs = zip(reversed(body.invars), reversed(eqn.invars), strict=False)
+        sources = [inner for inner, outer in pairs if reached.intersection(variables([outer]))]
+    rewritten = _rewritten(body, rule_for, sources)
+    return rewritten if body is param else param.replace(jaxpr=rewritten)
+
+
+def _under_rule(eqn: Any, rule: Rule) -> Any:
+    apply = functools.partial(eqn.primitive.bind, **eqn.params)
+    call = jax.jit(functools.partial(rule, apply))
+    (ruled,) = jax.make_jaxpr(call)(*(var.aval for var in eqn.invars)).eqns
+    return ruled.replace(invars=eqn.invars, outvars=eqn.outvars)

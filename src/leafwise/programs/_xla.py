@@ -1,0 +1,125 @@
+"""A trace for one row, compiled by XLA for a block of lanes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from numpy.typing import NDArray
+
+from leafwise.programs._roles import Role
+
+Call = Callable[..., list[NDArray[Any]]]
+"""From which row each lane reads, and the lanes' inputs, to the outputs."""
+
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cse_barrier_expander",  # it drops barriers before fusion sees them
+}
+
+
+def compile_for(lowered: Any, platform: str, **options: Any) -> Any:
+    """Compile with options that affect speed on a CPU, and no result."""
+    return lowered.compile(_CPU_OPTIONS | options if platform == "cpu" else {})
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Turn off JAX's aids to debugging. A solver meets NaN on purpose, and mixes ranks and dtypes."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    """The whole of an array. If other processes hold parts of it, they must all call this too."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        from jax.experimental import multihost_utils
+
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+class XlaProgram:
+    """As `NativeProgram`, for any trace and any device.
+
+    Args:
+        width: How many lanes run at once. One lane runs without `vmap`.
+        shared: Arrays like the shared inputs, and placed as they will be.
+        device: Where to run, unless the shared inputs say.
+    """
+
+    def __init__(
+        self,
+        closed: core.ClosedJaxpr,
+        roles: Sequence[Role],
+        long_outputs: Sequence[bool],
+        width: int,
+        shared: Sequence[Any],
+        device: Any | None,
+    ) -> None:
+        self._roles, self._long, self.width = tuple(roles), tuple(long_outputs), width
+        avals = closed.in_avals
+
+        def one(shared: Any, rows: Any, lanes: Any) -> Any:
+            given = {Role.SHARED: iter(shared), Role.ROW: iter(rows), Role.LANE: iter(lanes)}
+            inputs = (
+                next(given[role]) if role in given else jnp.eye(aval.shape[0], dtype=aval.dtype)
+                for role, aval in zip(roles, avals, strict=True)
+            )
+            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+
+        sharding = device and jax.sharding.make_single_device_sharding(device)
+        lead = (width,) * (width > 1)
+        rows, lanes = (
+            [
+                jax.ShapeDtypeStruct((*lead, *aval.shape), aval.dtype, sharding=sharding)
+                for aval, role in zip(avals, roles, strict=True)
+                if role is wanted
+            ]
+            for wanted in (Role.ROW, Role.LANE)
+        )
+        function = jax.vmap(one, (None, 0, 0), axis_size=width) if lead else one
+        lowered = jax.jit(function).lower(list(shared), rows, lanes)
+        self._compiled = compile_for(lowered, device.platform if device else jax.default_backend())
+
+    def bind(self, arrays: Sequence[Any]) -> Call:
+        """The program with its shared and row inputs, given in order."""
+        roles = [role for role in self._roles if role in (Role.SHARED, Role.ROW)]
+        shared, own = (
+            [array for array, role in zip(arrays, roles, strict=True) if role is wanted]
+            for wanted in (Role.SHARED, Role.ROW)
+        )
+        return functools.partial(self._call, shared, own)
+
+    def _call(self, shared: Any, own: Any, rows: NDArray[np.intp], *lanes: Any) -> list[Any]:
+        by_lane = [array.transpose(-1, *range(array.ndim - 1)) for array in lanes]
+        blocks = [
+            self._block(shared, own, rows, by_lane, start)
+            for start in range(0, len(rows), self.width)
+        ]
+        outputs = blocks[0] if len(blocks) == 1 else map(np.concatenate, zip(*blocks, strict=True))
+        return [
+            output if is_long else output.transpose(*range(1, output.ndim), 0)
+            for output, is_long in zip(outputs, self._long, strict=True)
+        ]
+
+    def _block(self, shared: Any, own: Any, rows: Any, lanes: Any, start: int) -> list[Any]:
+        at: Any = start
+        if self.width > 1:
+            at = np.minimum(np.arange(start, start + self.width), len(rows) - 1)
+        found = self._compiled(shared, [x[rows[at]] for x in own], [x[at] for x in lanes])
+        kept = slice(len(rows) - start) if self.width > 1 else None
+        return [to_host(output)[kept] for output in found]
