@@ -12,14 +12,15 @@ from jax.typing import ArrayLike
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes import LeafwiseFrozenError
-from leafwise.params import _choosing, _records
+from leafwise.params import _choosing, _records, _state
 from leafwise.params._calling import prepared_args, real_scalar
+from leafwise.params._ordering import in_order
 from leafwise.params._reference import Reference
 from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
-from leafwise.params._ties import Tie, in_order, links_from
+from leafwise.params._ties import Tie, links_from
 from leafwise.params._values import value_key
-from leafwise.tree import plain_numpy, walk
+from leafwise.tree import StoredClass, plain_numpy, register_stored, walk
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Parameterization:
     """Which entries of a model are free, how they are constrained, and which follow others.
 
     It is immutable, equal and hashed by value, and valid as a static or ordinary `jit` argument.
-    It keeps the model's structure and none of its values.
+    It keeps the model's structure and none of its values. `save` stores it whole.
 
     Args:
         model: Any pytree.
@@ -226,6 +227,17 @@ class Parameterization:
         tied = f", tied={listed(link.target.leaf for link in links)}" if links else ""
         return f"Parameterization(size={self.size}, free={free}{tied})"
 
+
+register_stored(
+    StoredClass(
+        Parameterization,
+        "leafwise.Parameterization",
+        _state.VERSION,
+        state=lambda p: _state.to_state(p._selection),
+        restore=lambda state, _: Parameterization._of(_state.from_state(state)),
+        is_setting=True,
+    )
+)
 
 _recent: dict[Any, Selection] = {}
 

@@ -16,15 +16,16 @@ from leafwise.params._bijectors import (
     Softplus,
 )
 from leafwise.params._bounds import Bounds
+from leafwise.params._ordering import in_order
 from leafwise.params._reference import Entries, Reference, Slot
 from leafwise.params._rules import BOX, INTERVAL, Rules
 from leafwise.params._selection import Selection
-from leafwise.params._ties import Link, in_order
+from leafwise.params._ties import Link
 from leafwise.tree import nearest, quoted, walk
 
 FORMAT = 1
 
-_CONSTRAINTS: dict[str, Any] = {
+CONSTRAINTS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (Bounds, Exp, Identity, Ordered, PositiveDefinite, Sigmoid, Simplex, Softplus)
 }
@@ -32,14 +33,13 @@ _CONSTRAINTS: dict[str, Any] = {
 
 def to_record(selection: Selection) -> dict[str, Any]:
     """The selection as dicts, lists, strings and finite numbers."""
+    check_is_data(selection)
     slots = selection.reference.slots
     leaves, ties = [], []
     for leaf, rules in selection.rules.items():
         slot, constraints = slots[leaf], []
         for family, at in rules.constrained():
             cls = type(family.constraint)
-            if _CONSTRAINTS.get(cls.__name__) is not cls:
-                raise _is_code(slot, f"under {family.constraint!r}", "Use a built-in constraint")
             constraints.append({"type": cls.__name__, "entries": _positions(at, slot)})
             if family in (BOX, INTERVAL):
                 lower, upper = map(_numbers, rules.limits[:, at])
@@ -48,8 +48,7 @@ def to_record(selection: Selection) -> dict[str, Any]:
             free = _positions(np.flatnonzero(rules.free), slot)
             leaves.append(_describe(slot) | {"free": free, "constraints": constraints})
     for link in selection.links:
-        if link.source is None:
-            raise _is_code(slots[link.target.leaf], "tied by a function", "Use a path or a Tie")
+        assert link.source is not None
         target, source = (
             _describe(slots[leaf]) | {"entries": _positions(at, slots[leaf])}
             for leaf, at in (link.target, link.source)
@@ -59,10 +58,23 @@ def to_record(selection: Selection) -> dict[str, Any]:
     return {"format": FORMAT, "leaves": leaves, "ties": ties}
 
 
+def check_is_data(selection: Selection) -> None:
+    """Refuse a selection that holds code, which nothing stored could bring back."""
+    slots = selection.reference.slots
+    for leaf, rules in selection.rules.items():
+        for family, _ in rules.constrained():
+            if type(family.constraint) not in CONSTRAINTS.values():
+                found = f"under {family.constraint!r}"
+                raise _is_code(slots[leaf], found, "Use a built-in constraint")
+    for link in selection.links:
+        if link.source is None:
+            raise _is_code(slots[link.target.leaf], "tied by a function", "Use a path or a Tie")
+
+
 def _is_code(slot: Slot, found: str, fix: str) -> LeafwiseTypeError:
     return LeafwiseTypeError(
         f"{quoted(slot.path)} is {found}, which is code and cannot be stored as data.\n"
-        f"{fix}, or build this Parameterization in code."
+        f"{fix}, or leave this Parameterization out and build it again in code."
     )
 
 
@@ -138,7 +150,7 @@ class _Reader:
         rules = Rules.blank(slot.size)
         rules.free[free] = True
         for stored in record["constraints"]:
-            cls = _CONSTRAINTS[stored["type"]]
+            cls = CONSTRAINTS[stored["type"]]
             sides = (("lower", -np.inf), ("upper", np.inf)) if cls in (Bounds, Sigmoid) else ()
             limits = (np.array(stored[side], float) for side, _ in sides)
             filled = (np.where(np.isnan(x), s[1], x) for x, s in zip(limits, sides, strict=True))

@@ -33,8 +33,17 @@ class Family:
     def key(self) -> Hashable:
         return value_key(self.constraint), self.coordinates
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_family, (self.constraint, self.coordinates)
+
 
 UNCONSTRAINED, BOX, INTERVAL = Family(Identity()), Family(Bounds()), Family(Sigmoid())
+
+
+def shared_family(constraint: Constraint, coordinates: tuple[int, ...] | None) -> Family:
+    """A family from its parts. `BOX` and `INTERVAL` are told by identity, so a copy is itself."""
+    shared: dict[type, Family] = {Bounds: BOX, Sigmoid: INTERVAL}
+    return shared.get(type(constraint)) or Family(constraint, coordinates)
 
 
 @dataclasses.dataclass

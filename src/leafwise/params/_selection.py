@@ -13,7 +13,7 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import float_info
 from leafwise.params._chart import Block, Chart, limits_of, merged
 from leafwise.params._reference import Entries, Reference, floating_dtype
-from leafwise.params._rules import BOX, Rules, partly_free
+from leafwise.params._rules import BOX, Rules, partly_free, shared_family
 from leafwise.params._ties import Link, follow, on_device, put, take
 from leafwise.params._values import value_key
 from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
@@ -42,6 +42,15 @@ class Selection:
         blocks = merged(self._blocks())
         self.chart = Chart(blocks, for_solver=False)
         self.solver_chart = Chart(blocks, for_solver=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The rest is worked out again: a cached key may name objects that a copy does not share.
+        return {"reference": self.reference, "rules": self.rules, "links": self.links}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for rules in state["rules"].values():  # older pickles hold copies of the shared families
+            rules.families = [shared_family(f.constraint, f.coordinates) for f in rules.families]
+        Selection.__init__(self, state["reference"], state["rules"], state["links"])
 
     def _blocks(self) -> list[Block]:
         blocks, coordinate, entry = [], 0, 0
@@ -120,11 +129,17 @@ class Selection:
         parts = jax.lax.split(entries, [e.positions.size for e in self.free]) if self.free else []
         for (leaf, positions), part in zip(self.free, parts, strict=True):
             leaves[leaf] = put(leaves[leaf], slots[leaf], positions, part)
-        for link in self.links:
+        for link in self.links * self._passes:
             tied.append(follow(link, self.reference, leaves))
             leaf, positions = link.target
             leaves[leaf] = put(leaves[leaf], slots[leaf], positions, tied[-1])
-        return leaves, tied
+        return leaves, tied[len(tied) - len(self.links) :]
+
+    @property
+    def _passes(self) -> int:
+        """Enough that no link ends on an old value: each opaque function may cost a pass."""
+        opaque = {id(link.function) for link in self.links if link.is_opaque}
+        return min(1 + len(opaque), len(self.links))
 
     def check_domain(self, entries: np.ndarray[Any, Any]) -> None:
         """Refuse the first free entry that lies outside its domain."""

@@ -1,7 +1,6 @@
 """Entries that follow other entries."""
 
-import graphlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from leafwise.tree import (
     Node,
     check_not_narrowed,
     conversion_factor,
-    entry_name,
     has_wildcard,
     in_unit,
     is_array,
@@ -48,13 +46,19 @@ class Tie(ByValue):
 
 
 class Link(NamedTuple):
-    """Entries of one leaf, and either the function or the flat linear map that sets them."""
+    """Entries of one leaf, and either the function or the flat linear map that sets them.
+
+    Attributes:
+        is_opaque: Whether the function cannot be traced, as when Python's `if` picks its branch.
+            At other values it may then read a link that comes after it.
+    """
 
     target: Entries
     function: Callable[[Any], Any] | None = None
     source: Entries | None = None
     scale: Any = None
     offset: Any = None
+    is_opaque: bool = False
 
 
 def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
@@ -85,7 +89,7 @@ def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
                 f"{selector!r} is tied to {tie!r}.\nUse a path, a Tie or a function of the model. "
                 "To hold it at a number, set it in the model and list it in fixed=."
             )
-    return links
+    return [link for link in links if link.target.positions.size]
 
 
 def _sources(reference: Reference, root: Node, path: str, targets: list[Entries]) -> list[Entries]:
@@ -128,7 +132,7 @@ def _linear(slots: tuple[Slot, ...], target: Entries, source: Entries, tie: Tie)
 
 
 def _without_self(link: Link) -> Link:
-    target, _, source, scale, offset = link
+    target, _, source, scale, offset, _ = link
     if source is None or source.leaf != target.leaf:
         return link
     keep = (target.positions != source.positions) | (scale != 1) | (offset != 0)
@@ -189,80 +193,3 @@ def put(leaf: Any, slot: Slot, positions: Any, values: jax.Array) -> jax.Array:
     if not _is_everything(positions, slot.size):
         values = on_device(leaf, slot.path).ravel().at[positions.ravel()].set(values)
     return values if values.shape == slot.shape else jax.lax.reshape(values, slot.shape)
-
-
-def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> tuple[Link, ...]:
-    """The links, each after those it reads. Refuses circles and entries that are tied twice."""
-    links = sorted(links, key=lambda link: (link.target.leaf, link.target.positions.flat[0]))
-    owners: dict[int, Any] = {}
-    for number, link in enumerate(links):
-        leaf, positions = link.target
-        if leaf not in owners:
-            owners[leaf] = np.full(reference.slots[leaf].size, -1)
-        if (taken := owners[leaf][positions] >= 0).any():
-            name = _name(reference, Entries(leaf, positions[taken]))
-            raise LeafwiseValueError(f"{name} is tied twice.\nNarrow the selectors to one tie.")
-        owners[leaf][positions] = number
-    needs: dict[int, list[int]] = {}
-    for number, link in enumerate(links):
-        if link.source is None:
-            needs[number] = list(_probe(link, links, reference, leaves))
-        else:
-            found = (
-                owners[link.source.leaf][link.source.positions]
-                if link.source.leaf in owners
-                else ()
-            )
-            needs[number] = [int(other) for other in np.unique(found) if other >= 0]
-    try:
-        return tuple(links[i] for i in graphlib.TopologicalSorter(needs).static_order())
-    except graphlib.CycleError as error:
-        circle = " -> ".join(_name(reference, links[i].target) for i in reversed(error.args[1]))
-        raise LeafwiseValueError(
-            f"Ties go in a circle: {circle}.\nLeave one of them free or fixed."
-        ) from None
-
-
-def _name(reference: Reference, entries: Entries) -> str:
-    slot = reference.slots[entries.leaf]
-    if entries.positions.size == slot.size:
-        return quoted(slot.path)
-    return quoted(entry_name(slot.path, slot.shape, entries.positions.item(0)))
-
-
-def _probe(
-    link: Link, links: Sequence[Link], reference: Reference, leaves: list[Any]
-) -> Iterator[int]:
-    """Which links a function reads, found by spoiling half of them at a time.
-
-    A trace would not do: it shows which leaves are read, and a function may well read other
-    entries of the very leaf that it sets.
-    """
-
-    def filled(leaves: list[Any], numbers: range, value: float) -> list[Any]:
-        leaves = list(leaves)
-        for leaf, positions in (links[number].target for number in numbers):
-            values = jnp.full(positions.size, value)
-            leaves[leaf] = put(leaves[leaf], reference.slots[leaf], positions, values)
-        return leaves
-
-    def search(numbers: range) -> Iterator[int]:
-        spoiled = (filled(sound, numbers, value) for value in (np.nan, np.inf, -np.inf))
-        if all(np.array_equal(follow(link, reference, s), usual, equal_nan=True) for s in spoiled):
-            return
-        if len(numbers) == 1:
-            yield numbers[0]
-        else:
-            yield from search(numbers[: len(numbers) // 2])
-            yield from search(numbers[len(numbers) // 2 :])
-
-    def concrete(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-            return jnp.ones(leaf.shape, leaf.dtype)
-        return jnp.asarray(leaf) if type(leaf) is float else leaf
-
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-        sound = filled([concrete(leaf) for leaf in leaves], range(len(links)), 1.0)
-        usual = follow(link, reference, sound)
-        found = list(search(range(len(links))))
-    yield from found

@@ -1,11 +1,12 @@
 """Compare constraints and ties by the values they hold, arrays and quantities included."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
-from leafwise.tree import is_quantity
+from leafwise.tree import is_quantity, is_random_key
 
 
 def value_key(value: Any) -> Any:
@@ -13,8 +14,16 @@ def value_key(value: Any) -> Any:
     if is_quantity(value):
         return value_key(value.value), value.unit
     if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
-        array = np.asarray(value)
-        return array.item() if array.ndim == 0 else (array.shape, array.dtype, array.tobytes())
+        array = np.asarray(jax.random.key_data(value) if is_random_key(value) else value)
+        if array.ndim == 0:
+            return value_key(array.item())
+        return array.shape, array.dtype, array.tobytes()
+    if isinstance(value, float | np.floating) and np.isnan(value):
+        return float, "nan"  # NaN equals itself only by identity, which a copy loses
+    if isinstance(value, set):
+        return frozenset(value)
+    if type(value) is functools.partial:
+        return functools.partial, value_key((value.func, value.args, value.keywords))
     if isinstance(value, list | tuple):
         return tuple(map(value_key, value))
     if isinstance(value, dict):

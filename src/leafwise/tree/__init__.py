@@ -24,6 +24,7 @@ from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
 from leafwise.tree._settings import SETTING_NAMES, current_settings
 from leafwise.tree._statics import PLAIN_TYPES, can_change, check_static, fingerprint, same_static
+from leafwise.tree._stored import StoredClass, register_stored, stored_class, stored_classes
 from leafwise.tree._table import Table, printable
 from leafwise.tree._walk import MAX_DEPTH, Node, flatten, join, key_step, quoted, walk
 from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity, is_wrapper
@@ -40,6 +41,7 @@ __all__ = [
     "Node",
     "Packed",
     "Parts",
+    "StoredClass",
     "Table",
     "_compare_leaves",
     "as_arrays",
@@ -79,12 +81,15 @@ __all__ = [
     "plain_numpy",
     "printable",
     "quoted",
+    "register_stored",
     "registered_classes",
     "release",
     "replace",
     "same_static",
     "select",
     "short_repr",
+    "stored_class",
+    "stored_classes",
     "sum_leaves",
     "walk",
 ]

@@ -1,0 +1,117 @@
+"""Put ties in order, each after those that it reads."""
+
+import graphlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.params._reference import Entries, Reference
+from leafwise.params._ties import Link, follow, put
+from leafwise.programs import entries_read
+from leafwise.tree import entry_name, is_array, is_numeric, quoted
+
+
+def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> tuple[Link, ...]:
+    """The links, each after those it reads. Refuses circles and entries that are tied twice."""
+    links = sorted(links, key=lambda link: (link.target.leaf, link.target.positions.flat[0]))
+    owners: dict[int, Any] = {}
+    for number, link in enumerate(links):
+        leaf, positions = link.target
+        if leaf not in owners:
+            owners[leaf] = np.full(reference.slots[leaf].size, -1)
+        if (taken := owners[leaf][positions] >= 0).any():
+            name = _name(reference, Entries(leaf, positions[taken]))
+            raise LeafwiseValueError(f"{name} is tied twice.\nNarrow the selectors to one tie.")
+        owners[leaf][positions] = number
+    needs: dict[int, list[int]] = {}
+    for number, link in enumerate(links):
+        read = [link.source] if link.source is not None else _traced_reads(link, reference, leaves)
+        if read is None:
+            links[number] = link._replace(is_opaque=True)
+            needs[number] = list(_probe(link, links, reference, leaves))
+        else:
+            found = (np.unique(owners[leaf][at]) for leaf, at in read if leaf in owners)
+            needs[number] = [int(other) for others in found for other in others if other >= 0]
+    try:
+        return tuple(links[i] for i in graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        circle = " -> ".join(_name(reference, links[i].target) for i in reversed(error.args[1]))
+        fix = "Leave one of them free or fixed."
+        if any(links[i].source is None for i in error.args[1]):
+            fix += (
+                " A function reads whatever any of its branches does; if it needs only some "
+                "entries of an array, pick those out before computing with them."
+            )
+        raise LeafwiseValueError(f"Ties go in a circle: {circle}.\n{fix}") from None
+
+
+def _name(reference: Reference, entries: Entries) -> str:
+    slot = reference.slots[entries.leaf]
+    if entries.positions.size == slot.size:
+        return quoted(slot.path)
+    return quoted(entry_name(slot.path, slot.shape, entries.positions.item(0)))
+
+
+def _traced_reads(link: Link, reference: Reference, leaves: list[Any]) -> list[Entries] | None:
+    """The entries that a function reads at any values; None if it cannot be traced."""
+    shapes = {
+        leaf: _abstract(value)
+        for leaf, value in enumerate(leaves)
+        if is_numeric(value) or isinstance(value, jax.ShapeDtypeStruct)
+    }
+
+    def function(numbers: dict[int, jax.Array]) -> jax.Array:
+        return follow(link, reference, [numbers.get(*pair) for pair in enumerate(leaves)])
+
+    try:
+        trace = jax.make_jaxpr(function)(shapes)
+    except Exception:  # the probe calls it with real values, and so raises any error of its own
+        return None
+    masks = zip(shapes, entries_read(trace), strict=True)
+    return [Entries(leaf, np.flatnonzero(mask)) for leaf, mask in masks if mask.any()]
+
+
+def _abstract(value: Any) -> jax.ShapeDtypeStruct:
+    typed = is_array(value) or isinstance(value, jax.ShapeDtypeStruct)
+    dtype = value.dtype if typed else jnp.result_type(type(value))
+    if isinstance(dtype, np.dtype):
+        dtype = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+    return jax.ShapeDtypeStruct(np.shape(value), dtype, weak_type=not typed)
+
+
+def _probe(
+    link: Link, links: Sequence[Link], reference: Reference, leaves: list[Any]
+) -> Iterator[int]:
+    """Which links a function reads at these values, found by spoiling half of them at a time."""
+
+    def filled(leaves: list[Any], numbers: range, value: float) -> list[Any]:
+        leaves = list(leaves)
+        for leaf, positions in (links[number].target for number in numbers):
+            values = jnp.full(positions.size, value)
+            leaves[leaf] = put(leaves[leaf], reference.slots[leaf], positions, values)
+        return leaves
+
+    def search(numbers: range) -> Iterator[int]:
+        spoiled = (filled(sound, numbers, value) for value in (np.nan, np.inf, -np.inf))
+        if all(np.array_equal(follow(link, reference, s), usual, equal_nan=True) for s in spoiled):
+            return
+        if len(numbers) == 1:
+            yield numbers[0]
+        else:
+            yield from search(numbers[: len(numbers) // 2])
+            yield from search(numbers[len(numbers) // 2 :])
+
+    def concrete(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+            return jnp.ones(leaf.shape, leaf.dtype)
+        return jnp.asarray(leaf) if type(leaf) is float else leaf
+
+    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+        sound = filled([concrete(leaf) for leaf in leaves], range(len(links)), 1.0)
+        usual = follow(link, reference, sound)
+        found = list(search(range(len(links))))
+    yield from found

@@ -1,0 +1,150 @@
+"""Which entries of its inputs a trace can read, whichever branches it takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
+_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_REDUCING = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+_ENTRYWISE = frozenset(
+    """abs acos acosh add and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type copy
+    cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le
+    lgamma log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+_MOVING = {
+    **dict.fromkeys(
+        ("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"),
+        slice(None),
+    ),
+    **dict.fromkeys(("stack", "tile", "transpose", "unstack"), slice(None)),
+    **dict.fromkeys(("dynamic_slice", "gather"), slice(1)),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, None, 2),
+    "select_n": slice(1, None),
+}
+"""Primitives that only move entries, with the operands that they move. The others say where."""
+
+
+@dataclass(eq=False)
+class _Value:
+    """An array in a trace whose calls are laid out flat."""
+
+    shape: tuple[int, ...]
+    constant: Any = None
+    made_by: "_Step | None" = None
+    read: Mask = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.read = np.broadcast_to(False, self.shape)
+
+
+@dataclass(eq=False)
+class _Step:
+    equation: core.JaxprEqn
+    inputs: list[_Value]
+    outputs: list[_Value]
+
+
+def entries_read(trace: core.ClosedJaxpr) -> list[Mask]:
+    """For each input, the entries on which the outputs can depend.
+
+    It errs one way: a primitive that is not known here reads all of its operands.
+    """
+    inputs = [_Value(_shape(var)) for var in trace.jaxpr.invars]
+    steps: list[_Step] = []
+    for output in _lay_out(trace, inputs, steps):
+        output.read = np.broadcast_to(True, output.shape)
+    with jax.ensure_compile_time_eval():
+        for step in reversed(steps):
+            if any(output.read.any() for output in step.outputs):
+                for value, mask in zip(step.inputs, _read_by(step), strict=True):
+                    value.read = value.read | mask
+    return [value.read for value in inputs]
+
+
+def _shape(var: Any) -> tuple[int, ...]:
+    return tuple(getattr(var.aval, "shape", ()))
+
+
+def _lay_out(trace: Any, inputs: Sequence[_Value], steps: list[_Step]) -> list[_Value]:
+    """Add the steps of a trace and of those it calls, and return its outputs."""
+    jaxpr = getattr(trace, "jaxpr", trace)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, const in zip(jaxpr.constvars, getattr(trace, "consts", ()), strict=True):
+        values[var] = _Value(_shape(var), None if isinstance(const, jax.core.Tracer) else const)
+
+    def value_of(var: Any) -> _Value:
+        return _Value(_shape(var), var.val) if isinstance(var, core.Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        operands = [value_of(var) for var in equation.invars]
+        if equation.primitive.name in _CALLS:
+            called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            results = _lay_out(called, operands, steps)
+        else:
+            steps.append(_Step(equation, operands, []))
+            results = [_Value(_shape(var), made_by=steps[-1]) for var in equation.outvars]
+            steps[-1].outputs = results
+        values.update(zip(equation.outvars, results, strict=True))
+    return [value_of(var) for var in jaxpr.outvars]
+
+
+def _run(step: _Step, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    primitive = step.equation.primitive
+    results = primitive.bind(*operands, **step.equation.params | changes)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def _is_constant(value: _Value) -> bool:
+    """Whether no input changes it. If so, it is worked out."""
+    if (step := value.made_by) is not None:
+        value.made_by = None
+        if not step.equation.effects and all(map(_is_constant, step.inputs)):
+            results = _run(step, [operand.constant for operand in step.inputs])
+            value.constant = results[step.outputs.index(value)]
+    return value.constant is not None
+
+
+def _read_by(step: _Step) -> list[Any]:
+    """What a step reads of each operand to give the entries that are read of its results."""
+    name, params = step.equation.primitive.name, step.equation.params
+    read = step.outputs[0].read
+    if name in _MOVING:
+        moved = range(len(step.inputs))[_MOVING[name]]
+        if all(i in moved or _is_constant(value) for i, value in enumerate(step.inputs)):
+            return _moved_from(step, moved)
+    if name in _ENTRYWISE:
+        return [_before_broadcast(read, value.shape) for value in step.inputs]
+    if name in _REDUCING:
+        return [np.expand_dims(read, tuple(params["axes"]))]
+    if name in _CUMULATIVE:
+        flipped = () if params["reverse"] else params["axis"]
+        return [np.flip(np.logical_or.accumulate(np.flip(read, flipped), params["axis"]), flipped)]
+    return [True] * len(step.inputs)
+
+
+def _before_broadcast(read: Mask, shape: tuple[int, ...]) -> Any:
+    stretched = tuple(axis for axis, length in enumerate(shape) if length == 1)
+    return read.any(stretched, keepdims=True) if shape else read.any()
+
+
+def _moved_from(step: _Step, moved: range) -> list[Any]:
+    """Number the entries of the operands, move the numbers, and see which arrive."""
+    operands, count = [value.constant for value in step.inputs], 0
+    for i in moved:
+        value = step.inputs[i]
+        operands[i] = np.arange(count, count + value.read.size, dtype=np.int32).reshape(value.shape)
+        count += value.read.size
+    fill = {"fill_value": -1} if "fill_value" in step.equation.params else {}
+    results = zip(_run(step, operands, **fill), step.outputs, strict=True)
+    arrived = np.concatenate([np.asarray(result)[output.read] for result, output in results])
+    return [i in moved and np.isin(operand, arrived) for i, operand in enumerate(operands)]
