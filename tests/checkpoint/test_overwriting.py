@@ -73,12 +73,38 @@ print(interrupted)
 """
 
 
-@pytest.mark.parametrize(("sharded", "kills"), [(False, 50), (True, 12)])
-def test_kills_during_an_overwrite_leave_a_whole_checkpoint(tmp_path, sharded, kills):
+@pytest.mark.parametrize("sharded", [False, True])
+def test_fifty_kills_during_an_overwrite_leave_a_whole_checkpoint(tmp_path, sharded):
+    kills = 50
     interrupted = int(run_python(WRITERS + KILLS, tmp_path / "a", sharded, kills))
     assert interrupted >= kills // 5
     assert not list(tmp_path.rglob(".leafwise-saving-*"))
     assert len(list(tmp_path.glob("a/shards-*"))) == sharded
+
+
+LEFTOVERS = """
+def killed():
+    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    write(1)
+
+for name in range(int(sys.argv[3])):
+    (path.parent / str(name)).touch()
+write(0)
+for job in (killed, killed, lambda: write(2)):
+    succeeds(fork(job))
+print(len(list(path.parent.glob(".*"))))
+succeeds(fork(killed))
+for step in range(4):
+    write(step)
+print(len(list(path.parent.glob(".*"))))
+"""
+
+
+@pytest.mark.parametrize("other_files", [0, 300])
+def test_what_killed_workers_leave_is_removed_by_other_workers_and_by_their_parent(
+    tmp_path, other_files
+):
+    assert run_python(WRITERS + LEFTOVERS, tmp_path / "a", False, other_files) == "0\n0\n"
 
 
 RACE = """
@@ -132,14 +158,14 @@ def test_a_first_save_that_lands_while_a_reader_looks_is_not_called_damaged(
 
 
 FULL = """
-import resource
+import errno, resource
 write(1)
 before = sorted(path.parent.rglob("*"))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 try:
     write(2)
 except lw.LeafwiseError as error:
-    print(isinstance(error, OSError), "too large" in str(error), end=" ")
+    print(error.errno == errno.EFBIG, "too large" in str(error), end=" ")
 print(check(), sorted(path.parent.rglob("*")) == before)
 """
 

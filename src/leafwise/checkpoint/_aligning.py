@@ -1,12 +1,12 @@
 """Set two outlines side by side, by path."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from leafwise.checkpoint._building import is_named
 from leafwise.checkpoint._names import short_name
 from leafwise.checkpoint._outline import Branch, Entry, Leaf, static_path, summary
-from leafwise.checkpoint._values import same_code
+from leafwise.checkpoint._values import was_code_of
 from leafwise.tree import join
 
 
@@ -15,7 +15,8 @@ class Pair(NamedTuple):
 
     Attributes:
         kind: `"leaves"` for two leaves, which may or may not be alike. Otherwise how the sides
-            differ: `"structure"`, `"static"` or `"version"`.
+            differ: `"structure"`, `"static"` or `"version"`; or `"whole"` for what was not
+            looked into.
     """
 
     path: str
@@ -35,11 +36,22 @@ class Pair(NamedTuple):
         return summary(entry)
 
 
-def align(left: Entry, right: Entry, path: str = "", *, any_class: bool = False) -> Iterator[Pair]:
+def align(
+    left: Entry,
+    right: Entry,
+    path: str = "",
+    *,
+    any_class: bool = False,
+    whole: Callable[[Entry], bool] | None = None,
+) -> Iterator[Pair]:
     """Every pair of leaves, and every difference above them.
 
-    With `any_class`, the children of containers of different classes are aligned too.
+    With `any_class`, the children of containers of different classes are aligned too. Where
+    `whole` holds for the right side, the two sides are given as they are.
     """
+    if whole is not None and whole(right):
+        yield Pair(path, "whole", left, right)
+        return
     if not (isinstance(left, Branch) and isinstance(right, Branch)):
         leaves = isinstance(left, Leaf) and isinstance(right, Leaf)
         yield Pair(path, "leaves" if leaves else "structure", left, right)
@@ -52,14 +64,14 @@ def align(left: Entry, right: Entry, path: str = "", *, any_class: bool = False)
         yield Pair(path, "version", left, right)
     for name in left.static | right.static:
         first, second = left.static.get(name), right.static.get(name)
-        if first is None or second is None or not same_code(first.code, second.code):
+        if first is None or second is None or not was_code_of(first.code, second.code):
             yield Pair(static_path(path, name), "static", first, second)
     for step in left.children | right.children:
         one, other = left.children.get(step), right.children.get(step)
         if one is None or other is None:
             yield Pair(join(path, step), "structure", one, other)
         else:
-            yield from align(one, other, join(path, step), any_class=any_class)
+            yield from align(one, other, join(path, step), any_class=any_class, whole=whole)
 
 
 def _same_class(left: Branch, right: Branch) -> bool:

@@ -7,13 +7,14 @@ from typing import Any, TypeVar, overload
 
 import jax
 
+from leafwise.checkpoint._atomic import SCRATCH
 from leafwise.checkpoint._building import Classes, build, obstacles
 from leafwise.checkpoint._errors import explaining_os_errors, named
 from leafwise.checkpoint._matching import Matching
 from leafwise.checkpoint._migrations import arrays_to_migrate, migrate
 from leafwise.checkpoint._names import LeafwiseMissingError
-from leafwise.checkpoint._outline import Array, Entry, arrays_in, outline
-from leafwise.checkpoint._placing import load_arrays, place_for
+from leafwise.checkpoint._outline import Array, Entry, arrays_in, entries, is_setting, outline
+from leafwise.checkpoint._placing import Place, load_arrays, place_for
 from leafwise.checkpoint._reading import Checkpoint, listing, open_checkpoint
 from leafwise.checkpoint._values import decode
 from leafwise.checkpoint._writing import save_file, save_folder
@@ -33,8 +34,9 @@ def save(
     """Write a tree to one safetensors file, or to a folder of shards.
 
     The save is atomic and durable: `path` holds the old checkpoint until all of the new one is on
-    the disk. What cannot be stored is refused before anything is written. Of a function, only the
-    name is recorded, so `load` needs `like` to supply it. Missing parent folders are made.
+    the disk and has been read back. What cannot be stored is refused before anything is written.
+    Of a function, only the name is recorded, so `load` needs `like` to supply it. Missing parent
+    folders are made.
 
     Args:
         path: Where to write. A checkpoint that is there already is replaced.
@@ -51,7 +53,7 @@ def save(
     fix = "Check the path, its permissions and the free space. An earlier checkpoint there is safe."
     with explaining_os_errors("write", target, fix):
         write = save_folder if sharded else save_file
-        write(Path(os.path.realpath(target)), tree, dict(metadata or {}))
+        write(_resolved(target), tree, dict(metadata or {}))
 
 
 @overload
@@ -67,8 +69,9 @@ def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any
         path: A file or a sharded folder. Every process must make the call for a folder.
         like: A tree of the same structure, whose leaves may be `jax.ShapeDtypeStruct`s. It is
             needed for functions, and for nodes other than built-in containers and leafwise classes.
-            Paths, static values, shapes and dtypes must match. Its arrays decide whether each leaf
-            goes to NumPy or JAX, and with which sharding; quantities are converted to its units.
+            Paths, static values, parameterizations, shapes and dtypes must match. Its arrays decide
+            whether each leaf goes to NumPy or JAX, and with which sharding; quantities are
+            converted to its units.
         partial: Keep what `like` has wherever the checkpoint does not match it, and warn with those
             paths instead of refusing.
         device: A `jax.Device` or sharding for every JAX array, overriding those of `like`.
@@ -106,11 +109,30 @@ def _as_path(path: Any) -> Path:
             "The path comes first, as in save('model.safetensors', model)."
         )
     text = os.fsdecode(path)
-    if not text or "://" in text or "\0" in text:
+    if not text or "://" in text or "\0" in text or not _is_encodable(text):
         raise LeafwiseValueError(
             f"{text!r} is not a path on a file system.\nName a local or mounted file."
         )
-    return Path(text).expanduser()
+    # Unlike Path's, this leaves a ~ alone if it names no user.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _resolved(target: Path) -> Path:
+    path = Path(os.path.realpath(target))
+    if any(map(SCRATCH.fullmatch, path.parts)):
+        raise LeafwiseValueError(
+            f"{named(target)} has the name of a save's scratch folder, and the next save would "
+            "remove it.\nChoose another path."
+        )
+    return path
 
 
 def _up_to_date(checkpoint: Checkpoint, classes: Classes, like: Entry | None, device: Any) -> Entry:
@@ -137,6 +159,8 @@ def _load_alone(checkpoint: Checkpoint, stored: Entry, classes: Classes, device:
 def _load_like(
     checkpoint: Checkpoint, stored: Entry, like: Entry, partial: bool, device: Any
 ) -> Any:
+    settings = (entry for _, entry in entries(stored) if is_setting(entry))
+    load_arrays(checkpoint, {a: Place(in_jax=False) for s in settings for a in arrays_in(s)})
     matching = Matching(stored, like, partial=partial)
     file, differences = named(checkpoint.path), _indented(matching.differences)
     if differences and not partial:
@@ -157,4 +181,10 @@ def _load_like(
     load_arrays(checkpoint, places)
     if differences:
         _warn(f"Loading {file} skipped these, keeping what like has:{differences}", depth=2)
+    if matching.unchecked:
+        _warn(
+            f"{file} was written by a leafwise that stored nothing of {listing(matching.unchecked)}"
+            ", so what like has there is kept unchecked.\nSave it again to store it whole.",
+            depth=2,
+        )
     return matching.fill(like)

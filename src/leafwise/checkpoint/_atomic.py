@@ -1,8 +1,8 @@
 """Write beside the target, sync, and rename: the target is always wholly old or wholly new."""
 
 import errno
-import functools
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -14,7 +14,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = ".leafwise-saving-"
+SCRATCH = re.compile(re.escape(_PREFIX) + "[0-9a-f]{8}-[0-9a-f]{16}")
 _ABANDONED_AFTER = 7 * 24 * 3600
+_NAMES_LISTED_PER_SAVE = 100
+"""On average. Listing a large folder on every save would make many saves to it quadratic."""
 
 
 def _host() -> str:
@@ -74,9 +77,19 @@ def _locked(folder: Path, *, wait: bool) -> Iterator[bool]:
         os.close(descriptor)
 
 
-@functools.cache  # Listing the folder on every save would make many saves to it quadratic.
+_saves_until_sweep: dict[tuple[int, Path], int] = {}
+
+
 def _sweep(folder: Path) -> None:
-    for scratch in scratch_folders(folder):
+    """Remove what killed saves have left."""
+    key = os.getpid(), folder  # a forked process inherits the dict, and has swept nothing
+    if _saves_until_sweep.get(key):
+        _saves_until_sweep[key] -= 1
+        return
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []  # noqa: PTH208
+    if skipped := len(names) // _NAMES_LISTED_PER_SAVE:
+        _saves_until_sweep[key] = skipped
+    for scratch in (folder / name for name in names if SCRATCH.fullmatch(name)):
         with suppress(OSError), _locked(scratch, wait=False) as unowned:
             killed = unowned and _host() in scratch.name  # locks may not reach across hosts
             if killed or time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from leafwise.checkpoint._names import LeafwiseMissingError, find_class, short_name
+from leafwise.checkpoint._errors import RESTORE
+from leafwise.checkpoint._names import LeafwiseMissingError, find_class, full_name, short_name
 from leafwise.checkpoint._outline import (
     ABSENT,
     CONTAINERS,
@@ -14,12 +15,23 @@ from leafwise.checkpoint._outline import (
     Maker,
     Value,
     entries,
+    restorer,
     static_path,
 )
 from leafwise.checkpoint._reading import listing
 from leafwise.checkpoint._units import quantity_maker
 from leafwise.checkpoint._values import decode
-from leafwise.tree import ClassInfo, class_info, printable, registered_classes
+from leafwise.errors import LeafwiseValueError
+from leafwise.tree import (
+    ClassInfo,
+    StoredClass,
+    class_info,
+    join,
+    printable,
+    quoted,
+    registered_classes,
+    stored_classes,
+)
 
 
 class Classes:
@@ -49,7 +61,8 @@ class Classes:
 
     def changes(self, info: ClassInfo, branch: Branch) -> list[str]:
         """How the attributes that are stored differ from those that the class has."""
-        key = info.cls, tuple(branch.keys), tuple(branch.static), tuple(branch.undeclared)
+        names = branch.keys, branch.static, branch.undeclared, branch.held_static
+        key = info.cls, *map(tuple, names)
         if key not in self._changes:
             self._changes[key] = list(_changes(info, branch))
         return self._changes[key]
@@ -92,17 +105,19 @@ def _changes(info: ClassInfo, branch: Branch) -> Iterator[str]:
         yield from found
         return
     # A trial instance shows what the class keeps, and in which role.
+    static = dict.fromkeys([*branch.static, *branch.held_static])
+    traced = dict.fromkeys(name for name in branch.keys if name not in static)
     try:
-        trial = info.split(info.build(dict.fromkeys(branch.keys), dict.fromkeys(branch.static)))
+        trial = info.split(info.build(traced, static))
     except AttributeError:
         yield f"{[*branch.keys, *branch.static]} are not all among its __slots__"
         return
     for name in (*branch.keys, *branch.static):
         if name not in trial.traced and name not in trial.static:
             yield not_a_field(name)
-        elif name in branch.static and name in trial.traced:
+        elif name in static and name in trial.traced:
             yield f"{name!r} is no longer static"
-        elif name not in branch.static and (name in trial.static or name in info.static_names):
+        elif name not in static and (name in trial.static or name in info.static_names):
             yield f"{name!r} has become static"
 
 
@@ -122,6 +137,13 @@ def maker(entry: Entry, classes: Classes) -> Maker:
         return entry.make
     if not isinstance(entry, Branch):
         return _only if entry.unit is None else quantity_maker(entry.quantity, entry.unit)
+    if entry.stored is not None:
+        return _state_maker(entry.stored, entry)
+    if any(entry.name == full_name(stored.cls) for stored in stored_classes()):
+        raise LeafwiseMissingError(
+            f"is a {short_name(entry.name)}, of which an earlier leafwise stored nothing. "
+            "Pass like=, a tree that holds it."
+        )
     if entry.kind == "foreign":
         raise LeafwiseMissingError(
             f"is a {printable(entry.name)}, which is not a leafwise class. "
@@ -148,8 +170,28 @@ def _only(children: list[Any]) -> Any:
     return children[0]
 
 
+def _state_maker(stored: StoredClass[Any], branch: Branch) -> Maker:
+    if branch.version > stored.version:
+        raise LeafwiseMissingError(
+            f"is a {stored.cls.__name__} of version {branch.version}, and this leafwise reads "
+            f"versions up to {stored.version}. Upgrade it with: pip install --upgrade leafwise"
+        )
+    return restorer(stored, branch)
+
+
 def _model_maker(branch: Branch, classes: Classes) -> Maker:
     info = classes.find(branch.name)
+    if branch.has_namesake:
+        raise LeafwiseMissingError(
+            f"is one of several classes that were saved as {printable(branch.name)}. "
+            "Pass like=, a tree that holds the right ones."
+        )
+    if branch.version != info.version:  # anywhere else, it has been migrated by now
+        raise LeafwiseMissingError(
+            f"was built for version {branch.version} of {info.cls.__name__}, which is now at "
+            f"version {info.version}, and no migration can say what it should become. Pass like=, "
+            "a tree that holds one built for the new version, and partial=True."
+        )
     if changes := classes.changes(info, branch):
         raise LeafwiseMissingError(
             f"does not fit {info.cls.__name__} as it is now: {'; '.join(changes)}. Give the class "
@@ -157,11 +199,13 @@ def _model_maker(branch: Branch, classes: Classes) -> Maker:
             f"from_version={info.version})."
         )
 
-    keys, stored = branch.keys, branch.static
+    keys, stored, held = branch.keys, branch.static, branch.held_static
 
     def make(children: list[Any]) -> Any:
+        traced = dict(zip(keys, children, strict=True))
         static = {name: value_of(value) for name, value in stored.items()}
-        return info.build(dict(zip(keys, children, strict=True)), static)
+        static |= {name: traced.pop(name) for name in keys if name in held}
+        return info.build(traced, static)
 
     return make
 
@@ -189,8 +233,22 @@ def obstacles(root: Entry, classes: Classes) -> list[str]:
     ]
 
 
-def build(entry: Entry, classes: Classes) -> Any:
+def build(entry: Entry, classes: Classes, path: str = "") -> Any:
     """The tree of an outline that has no obstacles, and whose arrays are loaded."""
     if not isinstance(entry, Branch):
         return maker(entry, classes)([value_of(entry)])
-    return maker(entry, classes)([build(child, classes) for child in entry.children.values()])
+    children = [build(child, classes, join(path, step)) for step, child in entry.children.items()]
+    return assemble(entry, children, classes, path)
+
+
+def assemble(branch: Branch, children: list[Any], classes: Classes, path: str) -> Any:
+    """One container, from its children."""
+    try:
+        return maker(branch, classes)(children)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        if branch.stored is None:
+            raise
+        raise LeafwiseValueError(
+            f"{quoted(path)} is not the state of a {branch.stored.cls.__name__}: "
+            f"{printable(repr(error))[:300]}.\n{RESTORE}"
+        ) from error

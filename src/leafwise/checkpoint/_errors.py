@@ -1,5 +1,7 @@
 """How reading and writing fail."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,14 +10,34 @@ from leafwise.errors import LeafwiseError, LeafwiseValueError
 from leafwise.tree import printable
 
 RESTORE = "Restore it from a backup, or save it again."
+_ERRNO = re.compile(r"[(\[]os error (\d+)", re.IGNORECASE)
 
 
 class LeafwiseOSError(LeafwiseError, OSError):
     """The file system refused."""
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
+        return type(self), self.args, {**vars(self), "errno": self.errno}
+
 
 class LeafwiseFileNotFoundError(LeafwiseOSError, FileNotFoundError):
     """There is nothing at the path."""
+
+
+class LeafwiseFileExistsError(LeafwiseOSError, FileExistsError):
+    """Something is in the way."""
+
+
+class LeafwisePermissionError(LeafwiseOSError, PermissionError):
+    """The path is not this user's to read or write."""
+
+
+class LeafwiseIsADirectoryError(LeafwiseOSError, IsADirectoryError):
+    """A folder is where a file is needed."""
+
+
+class LeafwiseNotADirectoryError(LeafwiseOSError, NotADirectoryError):
+    """A file is where a folder is needed."""
 
 
 class LeafwiseDamageError(LeafwiseValueError):
@@ -40,9 +62,21 @@ def explaining_os_errors(action: str, path: Path, fix: str) -> Iterator[None]:
     except LeafwiseError:
         raise
     except OSError as error:
-        missing = isinstance(error, FileNotFoundError)
-        ours = (LeafwiseFileNotFoundError if missing else LeafwiseOSError)(
-            f"Cannot {action} {named(path)}: {error.strerror or error}.\n{fix}"
-        )
-        ours.errno = error.errno
-        raise ours from error
+        message = f"Cannot {action} {named(path)}: {error.strerror or error}.\n{fix}"
+        raise os_error(error.errno, message) from error
+
+
+def os_error(number: int | None, message: str) -> LeafwiseOSError:
+    """Our error for an `errno`, which is also the built-in that Python raises for it."""
+    builtin = type(OSError(number, message))
+    kinds = (kind for kind in LeafwiseOSError.__subclasses__() if builtin in kind.__bases__)
+    error = next(kinds, LeafwiseOSError)(message)
+    error.errno = number
+    return error
+
+
+def from_library(error: Exception) -> OSError:
+    """The `OSError` behind a failure of safetensors or TensorStore, which keep it only as text."""
+    if found := _ERRNO.search(str(error)):
+        return OSError(int(found[1]), os.strerror(int(found[1])))
+    return OSError(str(error).partition(" [")[0])

@@ -14,7 +14,7 @@ import numpy as np
 from leafwise.checkpoint import _manifest
 from leafwise.checkpoint._atomic import sync
 from leafwise.checkpoint._dtypes import SAFETENSORS, Host, as_bytes, little_endian, parse_dtype
-from leafwise.checkpoint._errors import RESTORE, LeafwiseDamageError, damaged, named
+from leafwise.checkpoint._errors import RESTORE, LeafwiseDamageError, damaged, from_library, named
 from leafwise.checkpoint._manifest import Manifest
 from leafwise.checkpoint._outline import Array, arrays_in
 from leafwise.tree import quoted
@@ -74,7 +74,7 @@ def write_file(file: Path, manifest: str, tensors: dict[str, Host]) -> None:
     try:
         safetensors.numpy.save_file(tensors, file, metadata={_KEY: manifest})
     except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
+        raise from_library(error) from error
     if file.stat().st_mode != mode:
         file.chmod(mode)
     sync(file)

@@ -14,7 +14,7 @@ from leafwise.checkpoint._outline import CONTAINERS, Array, Branch, Entry, Value
 from leafwise.checkpoint._units import check_spellings
 from leafwise.checkpoint._values import expect, symbolic
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree import MAX_DEPTH, join, key_step, quoted
+from leafwise.tree import MAX_DEPTH, join, key_step, quoted, stored_classes
 
 FORMAT = 1
 MAX_MANIFEST = 32_000_000
@@ -79,6 +79,8 @@ def _dump(entry: Entry) -> dict[str, Any]:
             "class": entry.name,
             "version": entry.version,
             "undeclared": entry.undeclared,
+            "held_static": entry.held_static,
+            "namesake": entry.has_namesake,
             "static": {name: value.code for name, value in entry.static.items()},
             "keys": entry.keys,
             "children": children,
@@ -219,6 +221,9 @@ def _branch(node: dict[str, Any], steps: list[str]) -> Branch:
         branch.undeclared = [expect(n, str) for n in expect(node.get("undeclared", []), list)]
         sound &= steps == [key_step(expect(name, str)) for name in branch.keys]
         sound &= static.keys().isdisjoint(branch.keys)
+        branch.held_static = [expect(n, str) for n in expect(node.get("held_static", []), list)]
+        branch.has_namesake = expect(node.get("namesake", False), bool)
+        branch.stored = next((s for s in stored_classes() if s.name == branch.name), None)
     if not sound:
         raise ValueError("its keys do not tell its children apart")
     return branch

@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from leafwise.checkpoint._aligning import Pair, align
 from leafwise.checkpoint._building import value_of
 from leafwise.checkpoint._dtypes import is_number, parse_dtype
-from leafwise.checkpoint._names import LeafwiseMissingError
-from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries
+from leafwise.checkpoint._names import LeafwiseMissingError, full_name
+from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries, is_setting
 from leafwise.checkpoint._units import convert, factor_between
-from leafwise.checkpoint._values import is_function, same_code, symbolic
-from leafwise.tree import PYTHON_NUMBERS, printable, quoted
+from leafwise.checkpoint._values import is_function, same_code, symbolic, was_code_of
+from leafwise.tree import PYTHON_NUMBERS, entry_name, key_step, printable, quoted
 
 
 class Source(NamedTuple):
@@ -29,15 +30,34 @@ class Matching:
     Attributes:
         sources: For each leaf of `like` that has one.
         differences: A line for each thing that does not match.
+        unchecked: The paths of settings of which an earlier release stored nothing.
     """
 
     def __init__(self, stored: Entry, like: Entry, *, partial: bool) -> None:
         self._like = like
         self.sources: dict[Entry, Source] = {}
         self.differences: list[str] = []
-        for pair in align(stored, like, any_class=partial):
-            if pair.kind != "leaves" or not self._match(pair):
+        self.unchecked: list[str] = []
+        _expose_unstored(stored, like)
+        for pair in align(stored, like, any_class=partial, whole=is_setting):
+            if pair.kind == "whole":
+                self._match_setting(pair)
+            elif pair.kind != "leaves" or not self._match(pair):
                 self.differences.append(_describe(pair))
+
+    def _match_setting(self, pair: Pair) -> None:
+        path, _, stored, wanted = pair
+        assert stored is not None
+        assert isinstance(wanted, Branch)
+        assert wanted.stored is not None
+        if isinstance(stored, Branch) and stored.name == full_name(wanted.stored.cls):
+            self.unchecked.append(path)
+        elif wanted.refusal:
+            self.differences.append(
+                f"{quoted(path)} is not the one saved: in like, {wanted.refusal}"
+            )
+        else:
+            self.differences += filter(None, map(_difference, align(stored, wanted, path)))
 
     def _match(self, pair: Pair) -> bool:
         path, _, stored, wanted = pair
@@ -47,7 +67,7 @@ class Matching:
             if stored.unit == wanted.unit and same_code(stored.code, wanted.code):
                 return True
             if is_function(wanted.value) or not _is_decodable(stored):
-                return False
+                return stored.unit == wanted.unit and was_code_of(stored.code, wanted.code)
         if not _is_compatible(stored, wanted):
             return False
         factor = factor_between(stored.unit, wanted.unit)
@@ -76,6 +96,39 @@ class Matching:
         else:
             parts = [entry.value]
         return parts[0] if entry.make is None else entry.make(parts)
+
+
+def _expose_unstored(stored: Entry, like: Entry) -> None:
+    """Where an earlier release only named a static setting, make it a child, as `like` has it."""
+    if not (isinstance(stored, Branch) and isinstance(like, Branch)):
+        return
+    for name in stored.static.keys() & like.held_static:
+        match stored.static[name].code:
+            case {"object": [cls, _]}:
+                del stored.static[name]
+                stored.children[key_step(name)] = Branch("foreign", {}, name=cls)
+    for step in stored.children.keys() & like.children.keys():
+        _expose_unstored(stored.children[step], like.children[step])
+
+
+def _difference(pair: Pair) -> str | None:
+    """How two parts of a setting differ, if they do in any value. Their arrays must be loaded."""
+    path, kind, left, right = pair
+    if kind != "leaves" or type(left) is not type(right):
+        return _describe(pair)
+    assert isinstance(left, Leaf)
+    assert isinstance(right, Leaf)
+    if left.unit != right.unit:
+        return _describe(pair)
+    if isinstance(left, Value) and isinstance(right, Value):
+        return None if same_code(left.code, right.code) else _describe(pair)
+    if left.value.shape != right.value.shape:
+        return _describe(pair)
+    one, other = np.ravel(left.value), np.ravel(right.value)
+    for at in np.flatnonzero((one != other) & ((one == one) | (other == other)))[:1]:
+        name = quoted(entry_name(path, left.value.shape, at))
+        return f"{name} is {one.item(at)!r} in the checkpoint, but {other.item(at)!r} in like"
+    return None
 
 
 def _is_decodable(value: Value) -> bool:

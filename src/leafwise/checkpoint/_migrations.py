@@ -4,9 +4,27 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from leafwise.checkpoint._building import Classes, field_changes, maker, not_a_field, value_of
+from leafwise.checkpoint._building import (
+    Classes,
+    assemble,
+    build,
+    field_changes,
+    maker,
+    not_a_field,
+    obstacles,
+    value_of,
+)
 from leafwise.checkpoint._names import LeafwiseMissingError
-from leafwise.checkpoint._outline import Array, Branch, Entry, Outlined, outline, summary
+from leafwise.checkpoint._outline import (
+    Array,
+    Branch,
+    Entry,
+    Outlined,
+    arrays_in,
+    is_setting,
+    outline,
+    summary,
+)
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import ClassInfo, class_info, join, key_step, quoted
 
@@ -59,11 +77,15 @@ def migration(cls: type, *, from_version: int) -> Callable[[F], F]:
 
 def _outdated(entry: Entry, classes: Classes) -> ClassInfo | None:
     """The class of a stored object, if it is of another version."""
-    if isinstance(entry, Branch) and entry.kind == "model":
+    if isinstance(entry, Branch) and entry.kind == "model" and entry.stored is None:
         with suppress(LeafwiseMissingError):  # an outer migration may yet drop it
             info = classes.find(entry.name)
             return info if info.version != entry.version else None
     return None
+
+
+def _has_old_state(branch: Branch) -> bool:
+    return branch.stored is not None and branch.version < branch.stored.version
 
 
 def arrays_to_migrate(
@@ -72,11 +94,16 @@ def arrays_to_migrate(
     """The arrays that migrations will be given. Refuses a version that none can reach."""
     if isinstance(entry, Array) and inside:
         yield entry
-    if isinstance(entry, Branch):
-        if info := _outdated(entry, classes):
-            _check_chain(info, entry.version, path)
-        for step, child in entry.children.items():
-            yield from arrays_to_migrate(child, classes, join(path, step), inside or bool(info))
+    if not isinstance(entry, Branch):
+        return
+    inside |= _has_old_state(entry)
+    if is_setting(entry):
+        yield from arrays_in(entry) if inside else ()
+        return
+    if info := _outdated(entry, classes):
+        _check_chain(info, entry.version, path)
+    for step, child in entry.children.items():
+        yield from arrays_to_migrate(child, classes, join(path, step), inside or bool(info))
 
 
 def _check_chain(info: ClassInfo, stored: int, path: str) -> None:
@@ -99,8 +126,11 @@ def migrate(entry: Entry, classes: Classes, path: str = "") -> Entry:
     """The outline with every object at its class's version."""
     if not isinstance(entry, Branch):
         return entry
-    for step, child in entry.children.items():
+    for step, child in () if is_setting(entry) else entry.children.items():
         entry.children[step] = migrate(child, classes, join(path, step))
+    if _has_old_state(entry):
+        parts = [_as_built_as_possible(child, classes) for child in entry.children.values()]
+        return outline(assemble(entry, parts, classes, path), path)
     info = _outdated(entry, classes)
     if info is None:
         return entry
@@ -152,6 +182,9 @@ def _instance(info: ClassInfo, fields: dict[str, Any]) -> Any:
 
 
 def _as_built_as_possible(entry: Entry, classes: Classes) -> Any:
+    if isinstance(entry, Branch) and entry.stored is not None:
+        # Restoring reads the state, in which a stand-in would not do.
+        return StandIn(entry, classes) if obstacles(entry, classes) else build(entry, classes)
     try:
         make = maker(entry, classes)
         if not isinstance(entry, Branch):

@@ -18,17 +18,19 @@ import numpy as np
 from leafwise.checkpoint._dtypes import dtype_name, parse_dtype
 from leafwise.checkpoint._names import full_name, short_name
 from leafwise.checkpoint._units import Spellings, quantity_name, spell
-from leafwise.checkpoint._values import encode, is_function, public_attributes, show
-from leafwise.errors import LeafwiseTypeError
+from leafwise.checkpoint._values import check_scalar, encode, is_function, public_attributes, show
+from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.tree import (
     ClassInfo,
     Node,
+    StoredClass,
     class_info,
     is_quantity,
     is_wrapper,
     join,
     key_step,
     quoted,
+    stored_class,
     walk,
 )
 
@@ -116,7 +118,11 @@ class Branch:
         children: By step.
         keys: The codes of a dict's keys, or the names of a model's children.
         undeclared: Attributes of a dataclass that are not among its fields.
+        held_static: Children that are settings, which the class holds as static values.
+        has_namesake: Whether another class in the tree has the same name.
         make: Builds it from its children, when it was in memory.
+        stored: The class of a `"model"` whose children are its state, if it is one.
+        refusal: Why an object in `like` has no state.
     """
 
     kind: str
@@ -126,8 +132,12 @@ class Branch:
     name: str = ""
     version: int = 0
     undeclared: list[str] = field(default_factory=list)
+    held_static: list[str] = field(default_factory=list)
+    has_namesake: bool = False
     make: Maker | None = None
     info: ClassInfo | None = None
+    stored: StoredClass[Any] | None = None
+    refusal: str = ""
 
 
 Entry = Value | Array | Branch
@@ -155,6 +165,11 @@ def arrays_in(root: Entry) -> list[Array]:
     return [entry for _, entry in entries(root) if isinstance(entry, Array)]
 
 
+def is_setting(entry: Entry | None) -> bool:
+    """Whether this is an object that is compared and kept as a whole, as a static value is."""
+    return isinstance(entry, Branch) and entry.stored is not None and entry.stored.is_setting
+
+
 def static_path(path: str, name: str) -> str:
     """The path of a static value of the container at `path`."""
     return join(path, f".{name}" if name == AUXILIARY else key_step(name))
@@ -170,27 +185,55 @@ def summary(entry: Entry) -> str:
         text = f"{entry.visible_dtype}{list(entry.visible_shape)}"
     else:
         text = show(entry.code)
-    return text if entry.unit is None else f"{text} in {entry.unit[0] or 'no unit'}"
+    return text if entry.unit is None else f"{text} in {' = '.join(entry.unit) or 'no unit'}"
 
 
 def outline(tree: Any, path: str = "", *, saving: bool = False) -> Entry:
     """The outline of a tree in memory. When `saving`, a leaf that would be lost is refused."""
 
     def visit(node: Node) -> Entry:
+        if stored := stored_class(node.kind):
+            return _stored_object(stored, node.value, node.path, saving)
         if node.is_leaf:
             return _leaf(node.value, node.path, saving)
         if is_quantity(node.value) and "" in node.children and node.children[""].is_leaf:
             leaf = _leaf(node.children[""].value, node.path, saving)
             if isinstance(leaf, Leaf):
-                leaf.unit, leaf.quantity = spell(node.value.unit), quantity_name(node.value)
+                leaf.unit = spell(node.value.unit, node.path)
+                leaf.quantity = quantity_name(node.value)
                 leaf.make = node.layout.unflatten
             return leaf
-        branch, steps = _branch(node)
+        branch, steps, settings = _branch(node)
         for step in steps:
             branch.children[step] = visit(node.children[step])
+        for name, setting in settings.items():
+            branch.children[key_step(name)] = outline(
+                setting, static_path(node.path, name), saving=saving
+            )
         return branch
 
     return visit(walk(tree, path=path))
+
+
+def _stored_object(stored: StoredClass[Any], value: Any, path: str, saving: bool) -> Branch:
+    branch = Branch("model", {}, name=stored.name, version=stored.version, stored=stored)
+    try:
+        state = stored.state(value)
+    except LeafwiseError as error:
+        if saving or not stored.is_setting:
+            raise type(error)(f"In the {stored.cls.__name__} at {quoted(path)}: {error}") from None
+        state, branch.refusal = {}, str(error).splitlines()[0]
+    branch.keys = list(state)
+    for name, part in state.items():
+        branch.children[key_step(name)] = outline(part, join(path, key_step(name)), saving=saving)
+    branch.make = (lambda _: value) if stored.is_setting else restorer(stored, branch)
+    return branch
+
+
+def restorer(stored: StoredClass[Any], branch: Branch) -> Maker:
+    """The function that makes an object from the parts of its state."""
+    names, version = branch.keys, branch.version
+    return lambda parts: stored.restore(dict(zip(names, parts, strict=True)), version)
 
 
 def _leaf(value: Any, path: str, saving: bool) -> Entry:
@@ -215,6 +258,7 @@ def _numpy_array(value: Any, path: str) -> Entry:
             f"{quoted(path)} is a {type(value).__name__}, of which a checkpoint would keep only "
             f"the numbers.\n{fix}"
         )
+    check_scalar(value, path)
     dtype = np.asarray(value).dtype
     kind = "numpy_scalar" if scalar else "numpy"
     name = _storable(dtype, path)
@@ -249,8 +293,8 @@ def _storable(dtype: Any, path: str) -> str:
     )
 
 
-def _branch(node: Node) -> tuple[Branch, list[str]]:
-    """A container's entry without its children, and the steps of those it is to have."""
+def _branch(node: Node) -> tuple[Branch, list[str], dict[str, Any]]:
+    """A container's entry without children, the steps of its children, and its static settings."""
     value, steps = node.value, list(node.children)
     branch = Branch(_KINDS.get(type(value), "foreign"), {}, make=node.layout.unflatten)
     static: dict[str, Any] = {}
@@ -269,12 +313,27 @@ def _branch(node: Node) -> tuple[Branch, list[str]]:
         branch.keys = [encode(keys[step], join(node.path, step)) for step in steps]
         if isinstance(value, defaultdict):
             static = {"default_factory": value.default_factory}
+    settings = {k: v for k, v in static.items() if k != AUXILIARY and _is_held_setting(v)}
+    if settings:
+        make, count = branch.make, len(steps)
+        assert make is not None
+        branch.make, branch.held_static = (lambda parts: make(parts[:count])), list(settings)
+        branch.keys += list(settings) if info else []
     for name, item in static.items():
+        if name in settings:
+            continue
         if isinstance(item, Outlined) and isinstance(item._entry, Value):
             branch.static[name] = item._entry
         else:
             branch.static[name] = Value(encode(item, static_path(node.path, name)), value=item)
-    return branch, steps
+    return branch, steps, settings
+
+
+def _is_held_setting(value: Any) -> bool:
+    if isinstance(value, Outlined):
+        return is_setting(value._entry)
+    stored = stored_class(type(value))
+    return stored is not None and stored.is_setting
 
 
 def _foreign_statics(node: Node) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.checkpoint._errors import os_error
 from leafwise.errors import LeafwiseValueError
 
 
@@ -20,12 +21,13 @@ def together(step: Callable[[], Any]) -> list[Any]:
     try:
         result = step()
     except Exception as error:
-        _gather({"error": str(error)})
+        _gather({"error": str(error), "errno": getattr(error, "errno", None)})
         raise
     outcomes = _gather({"result": result})
     for index, outcome in enumerate(outcomes):
         if "error" in outcome:
-            raise LeafwiseValueError(f"In process {index}: {outcome['error']}")
+            message, number = f"In process {index}: {outcome['error']}", outcome["errno"]
+            raise LeafwiseValueError(message) if number is None else os_error(number, message)
     return [outcome["result"] for outcome in outcomes]
 
 

@@ -15,7 +15,7 @@ from leafwise.checkpoint._errors import (
 )
 from leafwise.checkpoint._file import FileReader
 from leafwise.checkpoint._outline import Array
-from leafwise.checkpoint._shards import read_shards
+from leafwise.checkpoint._shards import check_shard_path, read_shards
 from leafwise.errors import LeafwiseError
 from leafwise.tree import quoted
 
@@ -68,6 +68,7 @@ class Checkpoint:
                 raise
             except Exception as error:  # Orbax raises many kinds, a bare Exception among them
                 self._check_not_replaced()
+                check_shard_path(self._folder)
                 reason = str(error.__cause__ or error).partition(" [")[0][:300]
                 raise damaged(self.path, f"Orbax cannot read its shards ({reason})") from error
             if worse:

@@ -1,5 +1,6 @@
 """JAX arrays in an Orbax folder, each process writing and reading its own shards."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,14 +10,27 @@ import jax
 import numpy as np
 
 from leafwise.checkpoint._dtypes import SAFETENSORS, DType, parse_dtype
+from leafwise.checkpoint._errors import from_library, named
 from leafwise.checkpoint._file import data_of
 from leafwise.checkpoint._outline import Array
 from leafwise.checkpoint._processes import together
 from leafwise.checkpoint._sum64 import MODULUS, sum64
-from leafwise.errors import _require
+from leafwise.errors import LeafwiseValueError, _require
 
 _CHUNK_BYTES = 64 << 20
 """Orbax reads whole chunks, and by default a chunk is a whole shard."""
+
+_MISREAD = re.compile(
+    r"""
+    \\                  # TensorStore takes it for a separator
+    | \.__lock(?=/)     # and keeps this ending for itself,
+    | [\ud800-\udfff]   # and needs UTF-8.
+    | \*\*              # Orbax refuses to glob it,
+    | (gs|s3):(?=/)     # and takes these for buckets.
+    | ^/(gs|s3|az|hf)/
+    """,
+    re.VERBOSE,
+)
 
 
 def orbax() -> Any:
@@ -24,8 +38,25 @@ def orbax() -> Any:
     return _require("orbax.checkpoint", "sharded")
 
 
-def _checkpointer() -> Any:
-    handler = orbax().PyTreeCheckpointHandler(use_compression=False)
+def check_shard_path(path: Path) -> None:
+    """Refuse an absolute path that Orbax or TensorStore would take for another, or reject."""
+    if found := _MISREAD.search(f"{path.as_posix()}/"):
+        raise LeafwiseValueError(
+            f"{named(path)} cannot hold shards, because Orbax misreads the {found[0]!a} in its "
+            "path.\nUse a path without that, or a single file, with sharded=False."
+        )
+
+
+def _checkpointer(*, ocdbt: bool = True) -> Any:
+    # The handler's own record of each array is found by globbing, and the manifest has it all.
+    handlers = orbax().type_handlers
+    registry = handlers.create_type_handler_registry(
+        (np.ndarray, handlers.NumpyHandler()),
+        (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),
+    )
+    handler = orbax().PyTreeCheckpointHandler(
+        use_compression=False, use_ocdbt=ocdbt, type_handler_registry=registry
+    )
     return closing(orbax().Checkpointer(handler))
 
 
@@ -70,11 +101,12 @@ def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
     for array, checksum in zip(arrays, _checksums(list(items.values())), strict=True):
         array.checksum = checksum
     options = dict.fromkeys(items, orbax().SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    with _checkpointer() as checkpointer:
+    # Orbax finds the parts of its OCDBT store by globbing, which misses a path with brackets.
+    with _checkpointer(ocdbt="[" not in str(folder)) as checkpointer:
         try:
             checkpointer.save(folder, args=orbax().args.PyTreeSave(items, save_args=options))
         except ValueError as error:  # how TensorStore reports a failed write
-            raise OSError(str(error).partition(" [")[0]) from error
+            raise from_library(error) from error
     # Orbax needs only that this exists, and writes the user's absolute path in it.
     if jax.process_index() == 0:
         (folder / "commit_success.txt").write_bytes(b"")

@@ -30,13 +30,38 @@ def is_unit(value: object) -> bool:
     return units is not None and isinstance(value, (units.UnitBase, units.FunctionUnitBase))
 
 
-def spell(unit: Any) -> Spellings:
-    """A unit's text, followed by its value in base units if Astropy does not know it by default."""
+def spell(unit: Any, path: str) -> Spellings:
+    """A unit's text, followed by its value in base units unless the text is enough anywhere."""
     text = _text(unit)
-    with suppress(LeafwiseMissingError):
-        parse_unit((text,))
+    if _is_standard(unit) and _parsed(text) == unit:
         return (text,)
-    return text, _text(unit.decompose())
+    reduced = unit.decompose()
+    # A base unit of the user's own is stored by name, and must not be taken for another.
+    pairs = [(reduced, _text(reduced)), *((base, base.name) for base in _bases(reduced))]
+    for meant, written in pairs:
+        if (read := _parsed(written)) is not None and read != meant:
+            raise LeafwiseValueError(
+                f"{quoted(path)} is in {text!r}, which would be read back as another unit, since "
+                f"{written!r} means something else to Astropy.\nConvert it to a standard unit, or "
+                "give your unit a name of its own."
+            )
+    return text, _text(reduced)
+
+
+def _bases(unit: Any) -> list[Any]:
+    return list(getattr(unit, "physical_unit", unit).bases)
+
+
+def _is_standard(unit: Any) -> bool:
+    """Whether it is made of Astropy's default units, whichever others are enabled just now."""
+    units = sys.modules["astropy.units"]
+    return all(getattr(units, base.name, None) == base for base in _bases(unit))
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, TypeError, ArithmeticError):
+        return _require("astropy.units", "units").Unit(text)
+    return None
 
 
 def _text(unit: Any) -> str:
@@ -55,17 +80,29 @@ def check_spellings(texts: Any) -> Spellings:
     return tuple(texts)
 
 
-@lru_cache(maxsize=256)
 def parse_unit(texts: Spellings) -> Any:
-    """The unit of the first spelling that Astropy knows."""
-    units = _require("astropy.units", "units")
-    for text in texts:
-        with suppress(ValueError, TypeError, ArithmeticError):
-            return units.Unit(text)
-    raise LeafwiseMissingError(
-        f"is in {texts[0]!r}, a unit that Astropy does not know. "
-        "Enable it with astropy.units.add_enabled_units."
-    )
+    """The unit that was saved. Not cached, since the units that are enabled can change."""
+    named = _parsed(texts[0])
+    if len(texts) == 2:
+        if named is not None and _text(named.decompose()) == texts[1]:
+            return named
+        reduced = _parsed(texts[1])
+        named = named if named == reduced else reduced
+    elif named is not None and not _is_standard(named):
+        units = sys.modules["astropy.units"]
+        with units.set_enabled_units(units):
+            usual = _parsed(texts[0])
+        if usual is not None and usual != named:
+            raise LeafwiseMissingError(
+                f"is in {texts[0]!r}, which the units that are now enabled define differently. "
+                "Load it before enabling them."
+            )
+    if named is None:
+        raise LeafwiseMissingError(
+            f"is in {texts[0]!r}, a unit that Astropy does not know. "
+            "Enable it with astropy.units.add_enabled_units."
+        )
+    return named
 
 
 def quantity_name(quantity: Any) -> str:
@@ -73,19 +110,22 @@ def quantity_name(quantity: Any) -> str:
     return type(quantity).__name__.partition("[")[0]
 
 
-@lru_cache(maxsize=256)
 def quantity_maker(name: str, unit: Spellings) -> Callable[[list[Any]], Any]:
     """A function that wraps one value as it is; unxt's constructors would convert it."""
     if name not in _QUANTITIES:
         raise LeafwiseMissingError(f"is a quantity of the class {name!r}. Pass like=.")
+    return _maker(name, parse_unit(unit), unit[0])
+
+
+@lru_cache(maxsize=256)
+def _maker(name: str, unit: Any, text: str) -> Callable[[list[Any]], Any]:
     classes = _require("unxt", "units").quantity
     # From unxt 2 on, Quantity is what BareQuantity was.
     cls = getattr(classes, name if name in classes.__all__ else "Quantity")
-    parsed = parse_unit(unit)
     try:
-        return partial(jax.tree.unflatten, jax.tree.structure(cls(0.0, parsed)))
+        return partial(jax.tree.unflatten, jax.tree.structure(cls(0.0, unit)))
     except (ValueError, TypeError) as error:
-        raise LeafwiseMissingError(f"is a {name} in {unit[0]!r}, which unxt refuses.") from error
+        raise LeafwiseMissingError(f"is a {name} in {text!r}, which unxt refuses.") from error
 
 
 def factor_between(stored: Spellings | None, wanted: Spellings | None) -> float | None:

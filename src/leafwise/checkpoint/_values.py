@@ -12,6 +12,7 @@ import inspect
 import json
 import math
 import pathlib
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,12 +29,27 @@ from leafwise.checkpoint._names import (
     full_name,
     short_name,
 )
-from leafwise.checkpoint._units import check_spellings, is_unit, parse_unit, spell
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree import is_random_key, join, key_step, kind_name, printable, quoted, same_static
+from leafwise.checkpoint._times import DATETIME, decode_datetime, encode_datetime
+from leafwise.checkpoint._units import check_spellings, factor_between, is_unit, parse_unit, spell
+from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree import (
+    is_random_key,
+    join,
+    key_step,
+    kind_name,
+    printable,
+    quoted,
+    same_static,
+    stored_class,
+    walk,
+)
 
 MAX_VALUE_DEPTH = 32
 MAX_INT_BITS = 4096
+
+_HIDDEN = "<hidden>"
+_ADDRESS = re.compile("0x[0-9a-f]{6}", re.IGNORECASE)
+_SPLIT_CHARACTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _BUILTINS: dict[str, Any] = {
@@ -75,6 +91,11 @@ def _encode(value: Any, path: str, depth: int, other: Callable[[Any, str, int], 
         raise LeafwiseValueError(
             f"{quoted(path)} is an integer of more than {MAX_INT_BITS} bits.\nStore it as bytes."
         )
+    if kind is str and not value.isascii() and _SPLIT_CHARACTER.search(value):
+        raise LeafwiseValueError(
+            f"{quoted(path)} holds two surrogates that would be read back as one character.\n"
+            'Store it as bytes, with .encode("utf-8", "surrogatepass").'
+        )
     if value is None or kind in (str, bool, int) or (kind is float and math.isfinite(value)):
         return value
 
@@ -91,35 +112,58 @@ def _encode(value: Any, path: str, depth: int, other: Callable[[Any, str, int], 
         return {kind.__name__: [inner(value.start), inner(value.stop), inner(value.step)]}
     if kind is complex:
         return {"complex": [inner(value.real), inner(value.imag)]}
-    return _encode_atom(value) or other(value, path, depth)
+    return _encode_atom(value, path) or other(value, path, depth)
 
 
-def _encode_atom(value: Any) -> dict[str, Any] | None:
+def _encode_atom(value: Any, path: str) -> dict[str, Any] | None:
     kind = type(value)
     if kind is float:
         return {"float": repr(value)}
     if kind is bytes:
         return {"bytes": value.hex()}
-    if kind in (datetime.date, datetime.datetime):
-        return {kind.__name__: value.isoformat()}
+    if kind is datetime.date:
+        return {"date": value.isoformat()}
+    if kind is datetime.datetime:
+        return encode_datetime(value, path)
     if value is Ellipsis:
         return {"ellipsis": None}
     if isinstance(value, pathlib.Path):
         return {"path": value.as_posix()}
     if isinstance(value, enum.Enum):
-        member = value.value if isinstance(value, enum.Flag) else value.name
-        return {"enum": [full_name(kind), member]}
+        if isinstance(value, enum.Flag):
+            return {"enum": [full_name(kind), value.value]}
+        if kind.__members__.get(value.name) is not value:
+            raise LeafwiseValueError(
+                f"{quoted(path)} is a {kind.__name__} that is not among its members, so no name "
+                "would find it again.\nStore its .value."
+            )
+        return {"enum": [full_name(kind), value.name]}
     if isinstance(value, np.dtype) and (name := dtype_name(value)):
         return {"big_endian_dtype" if value.byteorder == ">" else "dtype": name}
     if isinstance(value, type):
         return _encode_type(value)
     if is_unit(value):
-        return {"unit": list(spell(value))}
+        return {"unit": list(spell(value, path))}
     if (isinstance(value, np.generic) or _is_concrete(value)) and value.ndim == 0:
+        check_scalar(value, path)
         host = little_endian(value)
         if name := dtype_name(host.dtype):
             return {"scalar": [name, host.tobytes().hex()]}
     return None
+
+
+def check_scalar(value: Any, path: str) -> None:
+    """Refuse a NumPy scalar that an array's element would not bring back."""
+    if isinstance(value, np.generic) and type(value) is not value.dtype.type:
+        raise LeafwiseTypeError(
+            f"{quoted(path)} is a {type(value).__name__}, of which a checkpoint would keep only "
+            "the number.\nSave its .item(), and whatever else it carries as other leaves."
+        )
+    if isinstance(value, np.str_ | np.bytes_) and len(value) != len(np.asarray(value).item()):
+        raise LeafwiseValueError(
+            f"{quoted(path)} is NumPy text that ends in NUL, which NumPy drops.\n"
+            "Store it as Python's own str or bytes."
+        )
 
 
 def _is_concrete(value: Any) -> bool:
@@ -148,6 +192,8 @@ def _refuse(value: Any, path: str, depth: int) -> Any:
     fix = (
         "Put arrays in the tree, as leaves of their own."
         if isinstance(value, jax.Array | np.ndarray)
+        else "Put it in the tree, as a leaf of its own."
+        if stored_class(type(value))
         else "Convert it to arrays or plain data. In the tree, its class can be registered "
         "instead, with @leafwise.model or a PytreePolicy."
     )
@@ -160,6 +206,8 @@ def _describe(value: Any, path: str, depth: int) -> Any:
     if is_function(value) and hasattr(value, "__name__"):
         return _by_name(value, path, depth)
     fields, declared = _fields(value)
+    if (hidden := _hidden(value, fields)) is not None:
+        fields = {**fields, _HIDDEN: hidden}
     # Undeclared attributes may lead anywhere, so objects among them are only named.
     other = _describe if declared else _by_name
     codes = {k: _encode(v, join(path, key_step(k)), depth + 1, other) for k, v in fields.items()}
@@ -169,7 +217,34 @@ def _describe(value: Any, path: str, depth: int) -> Any:
 def _by_name(value: Any, path: str, depth: int) -> Any:
     if is_function(value) and hasattr(value, "__name__"):
         return {"function": str(value.__name__)}
-    return {"object": [full_name(type(value)), _digest(value) or {}]}
+    fields = _digest(value) or {}
+    hidden = _hidden(value, fields) if fields or stored_class(type(value)) else None
+    if hidden is not None:
+        fields[_HIDDEN] = _encode(hidden, path, depth + 1, _by_name)
+    return {"object": [full_name(type(value)), fields]}
+
+
+def _hidden(value: Any, fields: dict[str, Any]) -> Any:
+    """What tells an object from others of its class although its `fields` do not."""
+    kind: Any = type(value)
+    if stored := stored_class(kind):
+        try:
+            return {leaf.path: leaf.value for leaf in walk(dict(stored.state(value))).leaves()}
+        except LeafwiseError as error:  # it holds code, which is known only by where it is
+            return str(error).splitlines()[0]
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.getmaskarray(value)
+    if hasattr(kind, "__array__"):
+        unit = getattr(value, "unit", getattr(value, "units", None))
+        return None if unit is None or "unit" in fields else str(unit)
+    if fields or kind.__eq__ is object.__eq__ or dataclasses.is_dataclass(kind):
+        return None
+    # It is compared by value, and all of that value is private, in slots or built in.
+    state: Any = object.__getstate__(value) if hasattr(kind, "__slots__") else None
+    parts = state if isinstance(state, tuple) else (getattr(value, "__dict__", None),)
+    # A cached hash differs from one process to the next.
+    attributes = {k: v for part in parts for k, v in (part or {}).items() if "hash" not in k}
+    return attributes or (None if _ADDRESS.search(text := repr(value)) else text)
 
 
 def _fields(value: Any) -> tuple[dict[str, Any], bool]:
@@ -237,6 +312,28 @@ def same_code(left: Any, right: Any) -> bool:
     return json.dumps(left) == json.dumps(right) or same_static(symbolic(left), symbolic(right))
 
 
+def was_code_of(stored: Any, present: Any) -> bool:
+    """Whether `stored` is the code `present`, or what earlier releases wrote for that value."""
+    return same_code(stored, present) or same_code(stored, _as_first_written(present))
+
+
+def _as_first_written(code: Any) -> Any:
+    match code:
+        case {"object": [name, fields]} if name == DATETIME:
+            return {"datetime": fields["text"]}
+        case {"object": [name, fields]}:
+            kept = {key: _as_first_written(item) for key, item in fields.items() if key != _HIDDEN}
+            return {"object": [name, kept]}
+        case {"unit": [text, reduced]}:
+            same = factor_between((text,), (text, reduced)) == 1
+            return {"unit": [text]} if same else code
+        case dict():
+            return {tag: _as_first_written(body) for tag, body in code.items()}
+        case list():
+            return [_as_first_written(item) for item in code]
+    return code
+
+
 def expect(value: Any, *kinds: type) -> Any:
     """`value`, if JSON gave it one of these types."""
     if type(value) not in kinds:
@@ -295,7 +392,7 @@ def _symbol(tag: str, body: Any, depth: int) -> _Symbol:
         case "enum", [str(name), int(flags)]:
             return _Symbol(f"{short_name(name)}({flags})")
         case "unit", _:
-            return _Symbol(f"Unit({check_spellings(body)[0]!r})")
+            return _Symbol(f"Unit({' = '.join(map(repr, check_spellings(body)))})")
         case "function", str(name):
             return _Symbol(f"<function {name}>")
         case "object", [str(name), dict(fields)]:
@@ -316,6 +413,8 @@ def _resolve(tag: str, body: Any, depth: int) -> Any:
     if tag == "unit":
         return parse_unit(tuple(body))
     text = printable(_symbol(tag, body, depth).text)
+    if tag == "object" and body[0] == DATETIME:
+        return decode_datetime(body[1])
     if tag != "enum":
         raise LeafwiseMissingError(f"holds {text}, which is not data. Pass like=, to supply it.")
     name, member = body

@@ -4,6 +4,8 @@ import itertools
 import json
 import shutil
 import zlib
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +15,13 @@ import jax
 
 from leafwise.checkpoint._atomic import publish, scratch_folders, scratch_in, sync, token_of
 from leafwise.checkpoint._dtypes import Host
-from leafwise.checkpoint._errors import named
-from leafwise.checkpoint._file import tensors_of, write_file
+from leafwise.checkpoint._errors import LeafwiseDamageError, LeafwiseOSError, named
+from leafwise.checkpoint._file import data_of, tensors_of, write_file
 from leafwise.checkpoint._manifest import SHARDS, Manifest, dumps
 from leafwise.checkpoint._outline import Array, Branch, Entry, arrays_in, entries, outline, summary
 from leafwise.checkpoint._processes import together
-from leafwise.checkpoint._reading import INDEX, open_checkpoint
-from leafwise.checkpoint._shards import orbax, write_shards
+from leafwise.checkpoint._reading import INDEX, batches, open_checkpoint
+from leafwise.checkpoint._shards import check_shard_path, orbax, write_shards
 from leafwise.checkpoint._values import encode
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import quoted
@@ -28,9 +30,10 @@ from leafwise.tree import quoted
 def save_file(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:
     """Replace the file at `path`, which has no symbolic links."""
     if path.exists() and not path.is_file():
+        other = ", or pass sharded=True to write a folder" if _is_replaceable(path) else ""
         raise LeafwiseValueError(
             f"{named(path)} is a folder or a device, which a file cannot replace.\n"
-            "Name a file, or pass sharded=True to write a folder."
+            f"Name a file{other}."
         )
     manifest, arrays = _prepare(tree, metadata)
     for array in arrays:
@@ -43,11 +46,32 @@ def save_file(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:
     text = dumps(manifest)
     with scratch_in(path.parent) as scratch:
         write_file(scratch / INDEX, text, tensors)
+        _read_back(scratch / INDEX, path)
         publish(scratch / INDEX, path)
+
+
+def _read_back(written: Path, target: Path, shards: Mapping[str, Any] | None = None) -> None:
+    """Refuse to publish what does not open, or fails a checksum.
+
+    It reads the arrays of the file itself, or else `shards`: the sharding for each Orbax key.
+    """
+    shardings = {"": None} if shards is None else shards
+    try:
+        with open_checkpoint(written) as checkpoint:
+            arrays = [a for a in arrays_in(checkpoint.manifest.tree) if a.orbax in shardings]
+            for batch in batches((array, array.nbytes) for array in arrays):
+                checkpoint.read({array: shardings[array.orbax] for array in batch})
+    except LeafwiseDamageError as error:
+        raise LeafwiseOSError(
+            f"What was written for {named(target)} cannot be read back, so nothing there was "
+            f"replaced: {str(error).splitlines()[0]}\nSave to another path or disk, and let no "
+            "other thread change the arrays meanwhile."
+        ) from error
 
 
 def _prepare(tree: Any, metadata: dict[Any, Any]) -> tuple[Manifest, list[Array]]:
     manifest = Manifest(outline(tree, saving=True), encode(metadata, "metadata", data_only=True))
+    _mark_namesakes(manifest.tree)
     arrays = arrays_in(manifest.tree)
     for array in arrays:
         if isinstance(array.value, jax.core.Tracer | jax.ShapeDtypeStruct):
@@ -63,8 +87,21 @@ def _prepare(tree: Any, metadata: dict[Any, Any]) -> tuple[Manifest, list[Array]
     return manifest, arrays
 
 
+def _mark_namesakes(tree: Entry) -> None:
+    """Classes that one function made share a name, by which `load` would make them all the last."""
+    models = [(e, e.info) for _, e in entries(tree) if isinstance(e, Branch) and e.info]
+    counts = Counter({info.cls: info.name for _, info in models}.values())
+    for branch, info in models:
+        branch.has_namesake = counts[info.name] > 1
+
+
 def _spans_processes(array: Array) -> bool:
     return array.kind == "jax" and not array.value.is_fully_addressable
+
+
+def _read_into(array: Array) -> Any:
+    """Host memory, which spares the devices, unless no one host holds the array."""
+    return data_of(array).sharding if _spans_processes(array) else None
 
 
 def save_folder(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:
@@ -75,9 +112,15 @@ def save_folder(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:
         scratch = Path(together(lambda: save.begin(stack))[0])
         together(lambda: _check_shared(scratch))
         shards = f"shards-{token_of(scratch)}" if save.in_shards else ""
+        # Under its final name, so that it is read back through every part of its final path.
+        draft = scratch / path.name
         if shards:
-            write_shards(scratch / shards, save.in_shards)
-        together(lambda: save.commit(scratch, shards, stack))
+            write_shards(draft / shards, save.in_shards)
+        together(lambda: save.write_index(draft, shards))
+        together(lambda: _read_back(draft, path))
+        if shards:  # Orbax and the checksums keep the processes in step
+            _read_back(draft, path, {array.orbax: _read_into(array) for array in save.in_shards})
+        together(lambda: save.commit(draft, shards, stack))
 
 
 class _FolderSave:
@@ -99,6 +142,8 @@ class _FolderSave:
         self.in_shards = [
             a for a in arrays if a.kind == "jax" and a.nbytes and (alone or _spans_processes(a))
         ]
+        if self.in_shards:
+            check_shard_path(self.path)
         for number, array in enumerate(self.in_shards):
             array.orbax, array.checksum = str(number), "0" * 16
         self.tensors = tensors_of([array for array in arrays if not array.orbax])
@@ -129,22 +174,29 @@ class _FolderSave:
                 f"{named(path)} exists and is not a sharded checkpoint.\n"
                 "Choose another path, or remove it first."
             )
-        return str(stack.enter_context(scratch_in(path if path.is_dir() else path.parent)))
+        scratch = stack.enter_context(scratch_in(path if path.is_dir() else path.parent))
+        (scratch / path.name).mkdir()
+        return str(scratch)
 
-    def commit(self, scratch: Path, shards: str, stack: ExitStack) -> None:
-        """Make the new checkpoint the one at the path, and only then remove the old shards."""
+    def write_index(self, draft: Path, shards: str) -> None:
+        """Complete the draft, on the disk."""
         if jax.process_index():
             return
         text = dumps(replace(self.manifest, shards=shards))
-        for item in scratch.rglob("*"):
+        for item in draft.rglob("*"):
             sync(item)
-        write_file(scratch / INDEX, text, self.tensors)
-        sync(scratch)
-        if not _renamed(scratch, self.path):
+        write_file(draft / INDEX, text, self.tensors)
+        sync(draft)
+
+    def commit(self, draft: Path, shards: str, stack: ExitStack) -> None:
+        """Make the new checkpoint the one at the path, and only then remove the old shards."""
+        if jax.process_index():
+            return
+        if not _renamed(draft, self.path):
             if shards:
-                (scratch / shards).rename(self.path / shards)
+                (draft / shards).rename(self.path / shards)
                 sync(self.path)
-            publish(scratch / INDEX, self.path / INDEX)
+            publish(draft / INDEX, self.path / INDEX)
         stack.close()
         with suppress(OSError, LeafwiseError):  # the save has succeeded; the next one tries again
             _remove_old_shards(self.path)
@@ -173,12 +225,12 @@ def _check_shared(scratch: Path) -> None:
         )
 
 
-def _renamed(scratch: Path, path: Path) -> bool:
+def _renamed(draft: Path, path: Path) -> bool:
     """Make a first checkpoint appear whole, unless another writer has been quicker."""
     if path.exists():
         return False
     try:
-        scratch.rename(path)
+        draft.rename(path)
     except OSError:
         if path.is_dir():
             return False

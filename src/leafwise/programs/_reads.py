@@ -36,7 +36,12 @@ _MOVING = {
 
 @dataclass(eq=False)
 class _Value:
-    """An array in a trace whose calls are laid out flat."""
+    """An array in a trace whose calls are laid out flat.
+
+    Attributes:
+        constant: Its value, if no input changes it and it has been worked out.
+        made_by: The step that works it out, if no input changes it.
+    """
 
     shape: tuple[int, ...]
     constant: Any = None
@@ -54,8 +59,8 @@ class _Step:
     outputs: list[_Value]
 
 
-def entries_read(trace: core.ClosedJaxpr) -> list[Mask]:
-    """For each input, the entries on which the outputs can depend.
+def entries_read(trace: Any) -> list[Mask]:
+    """For each input of a closed jaxpr, the entries on which the outputs can depend.
 
     It errs one way: a primitive that is not known here reads all of its operands.
     """
@@ -92,7 +97,8 @@ def _lay_out(trace: Any, inputs: Sequence[_Value], steps: list[_Step]) -> list[_
             results = _lay_out(called, operands, steps)
         else:
             steps.append(_Step(equation, operands, []))
-            results = [_Value(_shape(var), made_by=steps[-1]) for var in equation.outvars]
+            made_by = None if equation.effects or not all(map(_is_fixed, operands)) else steps[-1]
+            results = [_Value(_shape(var), made_by=made_by) for var in equation.outvars]
             steps[-1].outputs = results
         values.update(zip(equation.outvars, results, strict=True))
     return [value_of(var) for var in jaxpr.outvars]
@@ -104,14 +110,15 @@ def _run(step: _Step, operands: Sequence[Any], **changes: Any) -> list[Any]:
     return list(results) if primitive.multiple_results else [results]
 
 
-def _is_constant(value: _Value) -> bool:
-    """Whether no input changes it. If so, it is worked out."""
-    if (step := value.made_by) is not None:
-        value.made_by = None
-        if not step.equation.effects and all(map(_is_constant, step.inputs)):
-            results = _run(step, [operand.constant for operand in step.inputs])
-            value.constant = results[step.outputs.index(value)]
-    return value.constant is not None
+def _is_fixed(value: _Value) -> bool:
+    return value.constant is not None or value.made_by is not None
+
+
+def _constant(value: _Value) -> Any:
+    if value.constant is None and (step := value.made_by) is not None:
+        results = _run(step, [_constant(operand) for operand in step.inputs])
+        value.constant = results[step.outputs.index(value)]
+    return value.constant
 
 
 def _read_by(step: _Step) -> list[Any]:
@@ -120,7 +127,7 @@ def _read_by(step: _Step) -> list[Any]:
     read = step.outputs[0].read
     if name in _MOVING:
         moved = range(len(step.inputs))[_MOVING[name]]
-        if all(i in moved or _is_constant(value) for i, value in enumerate(step.inputs)):
+        if all(i in moved or _is_fixed(value) for i, value in enumerate(step.inputs)):
             return _moved_from(step, moved)
     if name in _ENTRYWISE:
         return [_before_broadcast(read, value.shape) for value in step.inputs]
@@ -139,7 +146,8 @@ def _before_broadcast(read: Mask, shape: tuple[int, ...]) -> Any:
 
 def _moved_from(step: _Step, moved: range) -> list[Any]:
     """Number the entries of the operands, move the numbers, and see which arrive."""
-    operands, count = [value.constant for value in step.inputs], 0
+    operands = [None if i in moved else _constant(value) for i, value in enumerate(step.inputs)]
+    count = 0
     for i in moved:
         value = step.inputs[i]
         operands[i] = np.arange(count, count + value.read.size, dtype=np.int32).reshape(value.shape)

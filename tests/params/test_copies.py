@@ -1,0 +1,83 @@
+"""A pickled or deep-copied object behaves as the original does."""
+
+import copy
+import functools
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import unxt
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from selections import assert_same_behaviour, entrywise, on_vectors, selections, ties
+
+import leafwise as lw
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+copiers = pytest.mark.parametrize("copier", [pickled, copy.deepcopy])
+
+
+class Scaled(lw.AbstractBijector):
+    def __init__(self, scale, note=None):
+        self.scale, self.note = scale, note
+
+    def forward(self, x):
+        return self.scale * jnp.sinh(x)
+
+    def inverse(self, y):
+        return jnp.arcsinh(y / self.scale)
+
+    def forward_log_det_jacobian(self, x):
+        return jnp.log(self.scale * jnp.cosh(x))
+
+
+def times_height(factor, model):
+    return factor * model["peak"].height
+
+
+own = st.builds(Scaled, st.floats(1, 2), st.sampled_from([None, float("nan"), {"a"}, np.ones(2)]))
+functions = st.builds(functools.partial, st.just(times_height), st.floats(1, 2))
+
+
+@copiers
+@settings(max_examples=20)
+@given(selections(entrywise | own, ties | functions))
+def test_a_parameterization(copier, case):
+    model, p = case
+    hash(p)  # what it has cached must not spoil the copy
+    assert_same_behaviour(copier(p), p, model)
+
+
+@copiers
+@settings(max_examples=20)
+@given(constraint=entrywise | on_vectors | own, tie=ties)
+def test_constraints_and_ties(copier, constraint, tie):
+    model = {"peak": {"height": 0.5, "widths": np.array([0.25, 0.3125, 0.4375])}, "n": 3, "t": 1.0}
+
+    def built(constraint, tie):
+        return lw.Parameterization(model, {"peak.widths": constraint}, tied={"t": tie})
+
+    assert hash(copier((constraint, tie))) == hash((constraint, tie))
+    assert_same_behaviour(built(*copier((constraint, tie))), built(constraint, tie), model)
+
+
+@copiers
+@pytest.mark.parametrize("constraint", [lw.Sigmoid, lw.Bounds])
+def test_a_copy_fits_within_its_limits_and_does_not_spoil_the_original(copier, constraint):
+    model = {"a": unxt.Quantity(0.5, "km")}
+    p = lw.Parameterization(model, {"a": constraint(0, unxt.Quantity(10_000.0, "m"))})
+    for q in (copier(p), p):
+        assert q.from_vector(model, [0.0])["a"].value == pytest.approx(5)
+        result = lw.fit(lambda m: m["a"].value - np.array([3.9, 4.1]), model, q)
+        assert result.values["a"] == pytest.approx(4)
+
+
+def test_a_copy_does_not_share_the_key_of_what_it_no_longer_shares():
+    p = lw.Parameterization({"a": 1.0}, {"a": Scaled(1.0, bytearray(b"counts by identity"))})
+    hash(p)
+    assert copy.deepcopy(p) != p
