@@ -9,9 +9,11 @@ import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import astropy.units as u
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -79,6 +81,13 @@ def released():
     return array
 
 
+def own_key():
+    parts = ("key_shape", "seed", "split", "random_bits", "fold_in")
+    threefry = jax.extend.random.threefry_prng_impl
+    generator = jax.extend.random.define_prng_impl(**{p: getattr(threefry, p) for p in parts})
+    return jax.random.key(0, impl=generator)
+
+
 def chosen(constraint=None, tie="a"):
     return lw.Parameterization({"a": 1.0, "b": 2.0}, {"a": constraint}, tied={"b": tie})
 
@@ -98,9 +107,11 @@ VALUES = [
     (r"its \.item\(\)", lambda: Tagged(1), lambda x: x.item()),
     (r"its \.value", lambda: Open(7), lambda member: member.value),
     (r"astimezone\(datetime.UTC\)", lambda: datetime.datetime(2020, 11, 1, tzinfo=Changing()),
-     lambda when: when.astimezone(datetime.UTC)),
+     lambda when: when.astimezone(datetime.UTC),
+     lambda when: when.replace(tzinfo=ZoneInfo("America/New_York"))),
     ("Convert it to a standard unit", lambda: unxt.Quantity(1.0, u.def_unit("h")),
      lambda q: unxt.Quantity(q.value, u.ct)),
+    ("jax.random.key_data of it", own_key, jax.random.key_data),
     ("flatter form", lambda: Box(1, functools.reduce(lambda x, _: (x,), range(33), 0)),
      lambda _: Box(1, (0,))),
     ("simpler form", lambda: np.ones([1] * 33), np.squeeze),
@@ -168,6 +179,15 @@ def test_paths_that_are_taken():
     Path("empty/a").unlink()
     lw.save("empty", 2, sharded=True)
     assert lw.load("empty") == 2
+
+
+def test_paths_that_hold_no_checkpoint():
+    lw.save("runs/a", 1)
+    Path("runs/notes").write_text("Not a checkpoint, but longer than a header.")
+    for path in ("runs", "runs/notes"):
+        with refused("Pass a path that leafwise.save wrote"):
+            lw.load(path)
+    assert lw.load("runs/a") == 1
 
 
 def test_a_folder_of_other_files_is_not_offered_to_a_sharded_save():
@@ -290,3 +310,17 @@ class Peak:
     assert lw.load("a").kind is module.Kind.NEWER
     renamed = lw.model(name="advised.Peak")(type("Bump", (), {"__annotations__": {"kind": object}}))
     assert type(lw.load("a")) is renamed
+
+
+def test_a_class_from_a_script_that_could_now_be_either_of_two():
+    def define(module):
+        namespace = {"__module__": module, "__annotations__": {"x": float}}
+        return lw.model(type("Wanderer", (), namespace))
+
+    run_python(
+        "import leafwise as lw\n@lw.model\nclass Wanderer: x: float\nlw.save('a', Wanderer(2.0))"
+    )
+    first, _ = define("one"), define("other")
+    with refused("could now be one.Wanderer or other.Wanderer. Pass like="):
+        lw.load("a")
+    assert_identical(lw.load("a", like=first(0.0)), first(2.0))

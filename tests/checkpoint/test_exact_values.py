@@ -60,7 +60,8 @@ def test_like_tells_units_of_one_name_apart(tmp_path):
     double = u.def_unit("kt", 2 * KNOT)
     back = round_trip(tmp_path, unxt.Quantity(6.0, KNOT), like=unxt.Quantity(0.0, double))
     assert back.value == pytest.approx(3)
-    for saved, wanted in ((KNOT, double), (KNOT, u.kt), (u.kt, KNOT)):
+    hand = u.def_unit("h", 4 * imperial.inch)
+    for saved, wanted in ((KNOT, double), (hand, u.h), (u.h, hand)):
         with pytest.raises(ValueError, match="'setting' is static Unit"):
             round_trip(tmp_path, Box(1, saved), like=Box(1, wanted))
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses names that
 
 ODD = ["run[lr=0.1]", "[!a]", "a*?", "a%20#b {c}|", "é\n:", "x.orbax-checkpoint-tmp", "x" * 255]
 MISREAD = ["a\\b", "a**b", "x.__lock", "logs:", "\udcff"]
-NEW = np.arange(4.0) + 0.5
+NEW = np.arange(1000.0) + 0.5  # too long for Orbax to compress it into its index
 
 
 @pytest.mark.parametrize(

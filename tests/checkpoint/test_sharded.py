@@ -157,6 +157,12 @@ assert (lw.load(folder + "/a")["w"] == w).all()
 assert "'w' is spread" in refusal(folder + "/file", tree)
 uneven = {**tree, "step": jax.process_index()}
 assert "'step' differs" in refusal(folder + "/a", uneven, sharded=True)
+steps = np.full(2, jax.process_index(), "int32")
+uneven["step"] = jax.make_array_from_process_local_data(NamedSharding(mesh, P("x")), steps)
+lw.save(folder + "/steps", uneven, sharded=True)
+assert lw.load(folder + "/steps")["step"].tolist() == [0, 0, 1, 1]
+lw.save(folder + "/run[1]/a", tree, sharded=True)
+assert (lw.load(folder + "/run[1]/a")["w"] == w).all()
 assert "cannot store" in refusal(folder + "/a", [object()] * jax.process_index(), sharded=True)
 assert "not a sharded checkpoint" in refusal(folder, tree, sharded=True)
 print("done")

@@ -165,6 +165,14 @@ def test_a_file_that_holds_nothing_of_it_opens_with_a_warning(p):
     assert (first, run.model, run.params, nested.model) == (p, 7, p, 8)
 
 
+def test_saving_such_a_file_again_stores_it_whole(tmp_path):
+    p = params()
+    with pytest.warns(lw.LeafwiseWarning, match="Save it again"):
+        tree = lw.load(FIXTURES / "unstored.safetensors", [p, Run(0, p), Run(0, (p,))])
+    first, run = round_trip(tmp_path, tree[:2])
+    assert first == run.params == p
+
+
 @dataclasses.dataclass
 class Outcome:
     """Not a pytree, and with a function that is left behind."""

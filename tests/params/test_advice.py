@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import unxt
 
 import leafwise as lw
 
@@ -33,6 +34,11 @@ def use(free="**", *, fixed=(), tied=None, **changes):
     return p.from_vector(model(**changes), p.to_vector(model(**changes)))
 
 
+def density(reduce, args):
+    p = P(model(), "a")
+    return p.log_density(lambda m, data: reduce(m["a"] - data), model(), args=args)(jnp.zeros(1))
+
+
 def stored(**changes):
     return P(model(), "a").to_dict() | changes
 
@@ -48,6 +54,20 @@ many = jax.tree.map(lambda x: np.stack([x, x]), model())
 ADVICE = [
     ("Use Bounds, Exp or Softplus", lambda: lw.Sigmoid(0, np.inf),
      lambda: use({"a": lw.Bounds(0, np.inf), "b": lw.Exp(), "w": lw.Softplus()})),
+    ("Pass a number, an array or a quantity", lambda: lw.Bounds("0"),
+     lambda: use({"a": lw.Bounds(0), "w": lw.Bounds(np.zeros(3))}),
+     lambda: use({"a": lw.Bounds(unxt.Quantity(0.0, "m"))}, a=unxt.Quantity(1.0, "km"))),
+    ("must not be NaN.*Pass a number", lambda: lw.Bounds(np.nan), lambda: use({"a": lw.Bounds(0)})),
+    ("Swap them, or use fixed=", lambda: lw.Bounds(1, 0),
+     lambda: use({"a": lw.Bounds(0, 1)}), lambda: use(fixed="a")),
+    ("Give them one shape", lambda: lw.Bounds([0, 0], [1, 1, 1]),
+     lambda: use({"w": lw.Bounds([0, 0, 0], [1, 1, 1])})),
+    ("with the comma", lambda: density(jnp.sum, np.ones(2)),
+     lambda: density(jnp.sum, (np.ones(2),))),
+    (r"Convert it first: \.astype\(float\)", lambda: density(jnp.sum, (np.array(["1"], object),)),
+     lambda: density(jnp.sum, (np.array(["1"], object).astype(float),))),
+    ("Sum its terms with jnp.sum", lambda: density(jnp.square, (np.ones(2),)),
+     lambda: density(lambda terms: jnp.sum(jnp.square(terms)), (np.ones(2),))),
     ("Make it a traced floating field", lambda: use("a.shift", a=Line(1.0)),
      lambda: use("a.width", a=Line(1.0))),
     ("Write it as a float", lambda: use("a", a=1), lambda: use("a", a=1.0),
@@ -128,7 +148,8 @@ ADVICE = [
     ("Use a built-in constraint", lambda: P(pair, {"x": Tanh()}).to_dict(),
      lambda: P(pair, {"x": lw.Sigmoid(-1, 1)}).to_dict()),
     ("Use a path or a Tie", lambda: P(pair, tied={"x": lambda m: m["y"]}).to_dict(),
-     lambda: P(pair, tied={"x": "y"}).to_dict(), lambda: P(pair, tied={"x": lw.Tie("y")}).to_dict()),
+     lambda: P(pair, tied={"x": "y"}).to_dict(),
+     lambda: P(pair, tied={"x": lw.Tie("y")}).to_dict()),
     ("Pass the dict that to_dict returned", lambda: P.from_dict(model(), str(stored())),
      lambda: P.from_dict(model(), stored())),
     ("returned, unchanged", lambda: P.from_dict(model(), stored(ties=None)),

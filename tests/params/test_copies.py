@@ -4,6 +4,8 @@ import copy
 import functools
 import pickle
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,3 +83,18 @@ def test_a_copy_does_not_share_the_key_of_what_it_no_longer_shares():
     p = lw.Parameterization({"a": 1.0}, {"a": Scaled(1.0, bytearray(b"counts by identity"))})
     hash(p)
     assert copy.deepcopy(p) != p
+
+
+@copiers
+def test_a_copy_accepts_the_equinox_module_that_it_was_built_on(copier):
+    model = eqx.nn.Linear(2, 1, key=jax.random.key(0))
+    p = copier(lw.Parameterization(model, {"weight": lw.Exp()}))
+    assert p.from_vector(model, jnp.zeros(2)).weight.tolist() == [[1, 1]]
+
+
+@copiers
+def test_a_copy_still_warns_of_an_int_that_it_passed_over(copier):
+    model = {"slope": 1.0, "offset": 1}
+    x = np.arange(3.0)
+    with pytest.warns(lw.LeafwiseWarning, match="'offset'"):
+        lw.fit(lambda m: m["slope"] * x + m["offset"] - 2, model, copier(lw.Parameterization(model)))

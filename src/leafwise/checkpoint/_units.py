@@ -90,7 +90,8 @@ def parse_unit(texts: Spellings) -> Any:
         named = named if named == reduced else reduced
     elif named is not None and not _is_standard(named):
         units = sys.modules["astropy.units"]
-        with units.set_enabled_units(units):
+        defaults = [unit for unit in vars(units).values() if isinstance(unit, units.NamedUnit)]
+        with units.set_enabled_units(defaults):
             usual = _parsed(texts[0])
         if usual is not None and usual != named:
             raise LeafwiseMissingError(

@@ -1,5 +1,6 @@
 """What a parameterization remembers of its model: structure, shapes and units, but no values."""
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -76,6 +77,17 @@ class Reference(NamedTuple):
     def of(cls, root: Node) -> "Reference":
         return cls(jax.tree.structure(root.value), tuple(map(_slot, root.leaves())))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if copy.deepcopy(self.structure) == self.structure:
+            return Reference, tuple(self)
+        # A structure may hold a marker that is told by identity, as Equinox's and so unxt's do.
+        # Their objects do not, and flattening a copied one puts the real marker back.
+        return _from_blank, (self.blank(), self.slots)
+
+    def blank(self) -> Any:
+        """The model with 0.0 for every leaf, which any class will hold where it held a real one."""
+        return self.structure.unflatten([0.0] * len(self.slots))
+
     def skeleton(self) -> Node:
         """A tree of shapes, on which selectors find what they found on the model."""
         shapes = [jax.ShapeDtypeStruct(slot.shape, np.float32) for slot in self.slots]
@@ -147,3 +159,7 @@ class Reference(NamedTuple):
                     "models at once, use jax.vmap, or in_axes in a fit."
                 )
         return leaves
+
+
+def _from_blank(model: Any, slots: tuple[Slot, ...]) -> Reference:
+    return Reference(jax.tree.structure(model), slots)

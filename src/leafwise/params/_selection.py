@@ -48,19 +48,22 @@ class Selection:
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest is worked out again: a cached key may name objects that a copy does not share.
-        return {"reference": self.reference, "rules": self.rules, "links": self.links}
+        names = "reference", "rules", "links", "passed_over"
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for rules in state["rules"].values():  # older pickles hold copies of the shared families
             rules.families = [shared_family(f.constraint, f.coordinates) for f in rules.families]
         Selection.__init__(self, state["reference"], state["rules"], state["links"])
+        self.passed_over = state.get("passed_over", ())
 
     def _blocks(self) -> list[Block]:
         blocks, coordinate, entry = [], 0, 0
         for leaf, positions in self.free:
             slot, rules = self.reference.slots[leaf], self.rules[leaf]
             which, count = rules.which[positions], positions.size
-            for place in np.unique(which):
+            # By first entry, so that the order in which constraints were given leaves no trace.
+            for place in which[np.sort(np.unique(which, return_index=True)[1])]:
                 family, at = rules.families[place], np.flatnonzero(which == place)
                 limits = limits_of(rules.limits[:, positions[at]], slot.dtype)
                 eps = np.full(at.size, float(float_info(slot.dtype).eps))

@@ -23,7 +23,7 @@ VERSION = 1
 def to_state(selection: Selection) -> dict[str, Any]:
     """All that a selection is, keyed by the model's paths so that a difference names its leaf."""
     check_is_data(selection)
-    structure, slots = selection.reference
+    slots = selection.reference.slots
     ties: dict[str, list[dict[str, Any]]] = {}
     for link in sorted(selection.links, key=lambda link: link.target.positions[0]):
         assert link.source is not None
@@ -37,8 +37,7 @@ def to_state(selection: Selection) -> dict[str, Any]:
             }
         )
     return {
-        # Every leaf is a number, which any class will hold where it held the real one.
-        "model": structure.unflatten([0.0] * len(slots)),
+        "model": selection.reference.blank(),
         "leaves": {s.path: _leaf_state(s, selection.rules.get(i)) for i, s in enumerate(slots)},
         "ties": ties,
     }
