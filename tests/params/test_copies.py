@@ -97,4 +97,6 @@ def test_a_copy_still_warns_of_an_int_that_it_passed_over(copier):
     model = {"slope": 1.0, "offset": 1}
     x = np.arange(3.0)
     with pytest.warns(lw.LeafwiseWarning, match="'offset'"):
-        lw.fit(lambda m: m["slope"] * x + m["offset"] - 2, model, copier(lw.Parameterization(model)))
+        lw.fit(
+            lambda m: m["slope"] * x + m["offset"] - 2, model, copier(lw.Parameterization(model))
+        )

@@ -146,7 +146,7 @@ def _before_broadcast(read: Mask, shape: tuple[int, ...]) -> Any:
 
 def _moved_from(step: _Step, moved: range) -> list[Any]:
     """Number the entries of the operands, move the numbers, and see which arrive."""
-    operands = [None if i in moved else _constant(value) for i, value in enumerate(step.inputs)]
+    operands: list[Any] = [None if i in moved else _constant(v) for i, v in enumerate(step.inputs)]
     count = 0
     for i in moved:
         value = step.inputs[i]
