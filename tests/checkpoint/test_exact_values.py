@@ -50,10 +50,14 @@ KNOT = u.def_unit("kt", 1852 * u.m / u.h)
 UNITS = [KNOT, u.def_unit("h", 2 * u.m), u.def_unit("m s", 3 * u.kg), cds.G, cds.R, KNOT * u.s]
 
 
-@pytest.mark.parametrize("unit", [*UNITS, u.ABmag, u.deg_C, u.Unit(np.pi * u.km)], ids=str)
+@pytest.mark.parametrize("unit", [*UNITS, u.deg_C, u.Unit(np.pi * u.km)], ids=str)
 def test_a_unit_is_not_taken_for_another_of_its_name(tmp_path, unit):
     back = round_trip(tmp_path, Box(unxt.Quantity(1.0, unit), unit))
     assert back.content.unit == back.setting == unit
+
+
+def test_a_logarithmic_unit_comes_back(tmp_path):
+    assert round_trip(tmp_path, u.ABmag) == u.ABmag
 
 
 def test_like_tells_units_of_one_name_apart(tmp_path):

@@ -10,7 +10,7 @@ from leafwise.errors import LeafwiseError, LeafwiseValueError
 from leafwise.tree import printable
 
 RESTORE = "Restore it from a backup, or save it again."
-_ERRNO = re.compile(r"[(\[]os error (\d+)", re.IGNORECASE)
+_ERRNO = re.compile(r"[(\[]os(?: error |_error_code=')(\d+)", re.IGNORECASE)
 
 
 class LeafwiseOSError(LeafwiseError, OSError):
