@@ -15,4 +15,5 @@ from leafwise.programs._store import stored
 from leafwise.programs._xla import Call, XlaProgram, compile_for, to_host, unchecked
 from leafwise.programs.native import NativeProgram
 
+
 __all__ = ['Cache', 'Call', 'NativeProgram', 'Overflow', 'Part', 'Reached', 'Role', 'Stages', 'Unsupported', 'XlaProgram', 'absorbing_zeros', 'compile_for', 'crosses_a_row', 'hoist_constants', 'integer_range', 'largest_array', 'making_no_nan', 'narrowed_copies', 'overflows', 'program_key', 'reachable', 'refresh_narrowed_copies', 'settings_key', 'split', 'stored', 'to_host', 'unchecked', 'used_inputs', 'used_pieces', 'varies_with', 'without_leaks']

@@ -34,6 +34,7 @@ from leafwise.tree._statics import (
     node_data,
     same_static,
 )
+from leafwise.tree._stored import StoredClass, register_stored, stored_class, stored_classes
 from leafwise.tree._table import Table, printable
 from leafwise.tree._walk import MAX_DEPTH, Node, flatten, join, key_step, quoted, walk
 from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity, is_wrapper
@@ -51,6 +52,7 @@ __all__ = [
     "Node",
     "Packed",
     "Parts",
+    "StoredClass",
     "Table",
     "_compare_leaves",
     "as_arrays",
@@ -96,6 +98,7 @@ __all__ = [
     "plain_numpy",
     "printable",
     "quoted",
+    "register_stored",
     "registered_classes",
     "release",
     "replace",
@@ -103,6 +106,8 @@ __all__ = [
     "select",
     "short_repr",
     "slots_of",
+    "stored_class",
+    "stored_classes",
     "sum_leaves",
     "walk",
     "why_a_leaf",
