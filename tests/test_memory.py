@@ -41,6 +41,13 @@ def residuals(model, tree):
     return model["level"] - tree["a"].data
 
 
+def own_and_keep(tree):
+    with lw.owned([tree, jnp.ones(2)], keep=tree) as (_, scratch):
+        assert not scratch.is_deleted()
+    assert scratch.is_deleted()
+    assert not tree["a"].data.is_deleted()
+
+
 CALLS = {
     "save": lambda tree, file: lw.save(file, tree),
     "load": lambda tree, file: (lw.save(file, tree), lw.load(file, tree)),
@@ -48,7 +55,7 @@ CALLS = {
     "diff": lambda tree, _: lw.diff(tree, tree),
     "replace": lambda tree, _: lw.replace(tree, {"a.data": jnp.zeros((2, 3))}),
     "pack": lambda tree, _: lw.pack(tree).unpack(),
-    "owned": lambda tree, _: lw.owned(tree),
+    "owned": lambda tree, _: own_and_keep(tree),
     "as_arrays": lambda tree, _: lw.as_arrays(tree),
     "compile_tree": lambda tree, _: lw.compile_tree(lw.sum_leaves)(tree),
     "to_vector": lambda tree, _: lw.Parameterization(tree).to_vector(tree),

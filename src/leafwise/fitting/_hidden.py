@@ -1,7 +1,10 @@
 """Warn when a fit takes an undeclared cache for a value in its own right."""
 
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 from leafwise.errors import _warn
@@ -69,4 +72,10 @@ def warn_of_caches(
         if not tied.issuperset(cache.leaves)
     ]
     if lines:
-        _warn("\n".join(lines), depth=3)
+        _warn("\n".join(lines), depth=_frames_of_ours())
+
+
+def _frames_of_ours() -> int:
+    """How far above the caller the user's own code is."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+    return sum(1 for _ in takewhile(lambda name: name.startswith("leafwise."), modules))

@@ -123,19 +123,41 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     reached = reachable(function, ((x.path, x.value) for x in every if not x.is_traced))
     copies = narrowed_copies(reached)
     refresh_narrowed_copies(copies)
+    order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     with without_leaks(reached):
         closed = jax.make_jaxpr(flat)(*shapes)
         data = captured(closed.consts)
         jaxpr = hoist_constants(closed)
-        # Least squares needs a Jacobian, and a likelihood a Hessian.
-        program = program_key(jaxpr, order=1 if residuals else 2, varying=1)
+        program = program_key(jaxpr, order=order, varying=1)
     check_none_narrowed(reached, copies, closed.consts)
     data += [every[i] for i in traced]
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
-    key = program, selection.solver_chart.key, residuals, eps
+    key = program, _chart_key(selection, dtype, order), residuals, eps
     warn_of_caches(function, reached, build, shapes, inputs, selection, key)
     outputs = [(path, array.shape) for path, array in returned.items()] if residuals else None
     return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps)
+
+
+def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:
+    """A user's bijector may read more than its attributes, so it is known by its trace too."""
+    chart = selection.solver_chart
+    constraints: list[Any] = [block.family.constraint for block in chart.blocks]
+    written = [c for c in constraints if type(c).__module__.partition(".")[0] != "leafwise"]
+    if not written:
+        return chart.key
+    reached = reachable(None, (("", method) for c in written for method in (c.forward, c.inverse)))
+    refresh_narrowed_copies(narrowed_copies(reached))
+
+    def both_ways(coordinates: jax.Array, entries: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return chart.forward(coordinates), chart.inverse(entries)
+
+    sizes = chart.size, sum(block.entries.size for block in chart.blocks)
+    with without_leaks(reached):
+        try:
+            closed = jax.make_jaxpr(both_ways)(*(jax.ShapeDtypeStruct((n,), dtype) for n in sizes))
+        except (TypeError, ValueError):  # no program is reused, and compiling says what is wrong
+            return object()
+        return chart.key, program_key(closed, order=order, varying=1)
 
 
 def _nothing_free(selection: Selection, leaves: list[Any]) -> LeafwiseValueError:

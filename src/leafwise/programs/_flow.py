@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.extend import core
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    """These operands or results, without the literals."""
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
@@ -15,9 +16,9 @@ def varies_with(jaxpr: Any, position: int) -> bool:
     """Whether an input reaches an output by way of floating or complex values alone."""
     reached = {jaxpr.invars[position]}
     for eqn in jaxpr.eqns:
-        if reached.intersection(_variables(eqn.invars)):
+        if reached.intersection(variables(eqn.invars)):
             reached.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))
-    return bool(reached.intersection(_variables(jaxpr.outvars)))
+    return bool(reached.intersection(variables(jaxpr.outvars)))
 
 
 def crosses_a_row(jaxpr: Any, position: int) -> bool:
@@ -35,7 +36,7 @@ def crosses_a_row(jaxpr: Any, position: int) -> bool:
     columns, turned, squares, totals = {column}, set[Any](), set[Any](), set[Any]()
     grids = set(filter(is_square, jaxpr.invars))
     for eqn in jaxpr.eqns:
-        reads = set(_variables(eqn.invars))
+        reads = set(variables(eqn.invars))
         # A matrix that multiplies the residuals, as weights do, is no grid of data.
         meets_grid = reads & grids and not (reads & squares and eqn.primitive.name == "dot_general")
         for var in eqn.outvars:
@@ -50,5 +51,5 @@ def crosses_a_row(jaxpr: Any, position: int) -> bool:
                 grids.add(var)
             elif reads & (columns | squares):
                 squares.add(var)
-    outputs = set(_variables(jaxpr.outvars))
+    outputs = set(variables(jaxpr.outvars))
     return bool(outputs & squares or any(var.aval.size == 1 for var in outputs & totals))

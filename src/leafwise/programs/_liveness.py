@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from leafwise.programs._flow import variables
 
 
 def used_inputs(closed: Any, outputs: Collection[int] | None = None) -> list[bool]:
@@ -23,7 +24,7 @@ def used_pieces(jaxpr: Any, count: int) -> list[bool]:
     if [(eqn.primitive.name, len(eqn.outvars)) for eqn in readers] != [("split", count)]:
         return [True] * count
     atoms = [*pruned.outvars, *(var for eqn in pruned.eqns for var in eqn.invars)]
-    read = {var for var in atoms if not isinstance(var, core.Literal)}
+    read = set(variables(atoms))
     return [piece in read for piece in readers[0].outvars]
 
 

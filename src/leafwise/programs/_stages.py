@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+
+from leafwise.programs._flow import variables
 
 _FREE = frozenset({"broadcast_in_dim", "iota"})
 """Cheaper to repeat than to store."""
@@ -32,17 +33,17 @@ def split(jaxpr: Any, mapped: Sequence[bool]) -> Stages:
     entries, inputs = jaxpr.invars[0], jaxpr.invars[1:]
     stage = {entries: 2} | {var: int(varies) for var, varies in zip(inputs, mapped, strict=True)}
     for eqn in jaxpr.eqns:
-        latest = max((stage[var] for var in _variables(eqn.invars)), default=0)
+        latest = max((stage[var] for var in variables(eqn.invars)), default=0)
         stage |= dict.fromkeys(eqn.outvars, 2 if eqn.effects else latest)
 
     def needed(outputs: Sequence[Any], level: int) -> tuple[list[Any], list[Any]]:
         """The equations that `outputs` need at this stage, and the earlier values they read."""
-        wanted, eqns = dict.fromkeys(_variables(outputs)), []
+        wanted, eqns = dict.fromkeys(variables(outputs)), []
         for eqn in reversed(jaxpr.eqns):
             here = eqn.primitive.name in _FREE or any(stage[v] == level for v in eqn.outvars)
             if (eqn.effects and level == 2) or (here and any(v in wanted for v in eqn.outvars)):
                 eqns.append(eqn)
-                wanted |= dict.fromkeys(_variables(eqn.invars))
+                wanted |= dict.fromkeys(variables(eqn.invars))
         made = {var for eqn in eqns for var in eqn.outvars}
         return eqns[::-1], [var for var in wanted if var not in made and var is not entries]
 
@@ -64,7 +65,3 @@ def split(jaxpr: Any, mapped: Sequence[bool]) -> Stages:
         function(own_eqns, [shared, given[1]], own),
         function(step_eqns, [shared, own, [entries]], jaxpr.outvars),
     )
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]

@@ -1,0 +1,53 @@
+"""Whoever does what a message about a fit's function says gets their fit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from advice import follow, refusal
+
+import leafwise as lw
+
+Y = np.array([1.0, 2.0, 3.0])
+
+
+def residuals(level):
+    return level - Y
+
+
+@pytest.mark.parametrize(
+    ("bad", "advice", "good"),
+    [
+        ((1.0, residuals), "Pass the function first", (residuals, 1.0)),
+        ((residuals, 1), "write 1.0 rather than 1", (residuals, 1.0)),
+        ((lambda m: np.abs(m) - Y, 1.0), "Use jax.numpy", (lambda m: jnp.abs(m) - Y, 1.0)),
+        (
+            (lambda m: (m if m > 0 else -m) - Y, 1.0),
+            "jnp.where rather than if",
+            (lambda m: jnp.where(m > 0, m, -m) - Y, 1.0),
+        ),
+        ((lambda m: (m - Y, "done"), 1.0), "Return only residuals", (lambda m: (m - Y,), 1.0)),
+        ((lambda m: None, 1.0), "ends with a return", (residuals, 1.0)),
+    ],
+)
+def test_a_mended_call_is_fitted(bad, advice, good):
+    assert follow(lambda call: lw.fit(*call), advice, bad, good).model == pytest.approx(2)
+
+
+def test_a_list_is_passed_in_args():
+    with pytest.raises(TypeError) as caught:
+        lw.fit(lambda m: m - Y.tolist(), 1.0)
+    assert "if it is passed in args" in caught.value.__notes__[0]
+    assert lw.fit(lambda m, y: m - y, 1.0, args=(Y.tolist(),)).model == pytest.approx(2)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1, None)])
+def test_wide_data_are_cast_before_the_fit(rows):
+    def fit(data):
+        return lw.fit(lambda m: m - (data if rows == slice(None) else data[rows]), 1.0).model
+
+    data = Y + 0.1
+    with jax.enable_x64(False):
+        refusal(lambda: fit(data), "'data' is float64")
+        found = follow(fit, "cast it to float32", data, data.astype("float32"))
+    assert found == pytest.approx(data[rows].mean())
