@@ -45,6 +45,15 @@ def test_a_derived_value_is_changed_through_its_source(cls):
     assert lw.replace(obj, {"width": 3.0}).double == 6
 
 
+def test_a_new_attribute_of_a_model_is_declared_or_derived():
+    @lw.model
+    class Declared(Line):
+        height: float = 0.0
+
+    refusal(lambda: setattr(Line(1.0), "height", 2.0), "Declare 'height' as a field, or compute")
+    assert lw.replace(Declared(1.0), {"height": 2.0}).height == 2
+
+
 def test_derived_goes_in_place_of_property():
     def read(method):
         return new_class(value=lw.derived(method))().value

@@ -136,3 +136,19 @@ def test_audit_examines_the_object_that_a_callable_holds(binding):
     found = lw.audit(BINDINGS[binding](square))
     assert [(finding.path, finding.kind) for finding in found] == [("self._area", "stale_cache")]
     assert square._area == 9
+
+
+@pytest.mark.parametrize("register", [lambda cls: cls, lw.PytreePolicy().register])
+@pytest.mark.parametrize("bind", [lambda c: c.step, lambda c: functools.partial(type(c).step, c)])
+def test_audit_sees_a_method_change_its_object_and_leaves_the_object_alone(register, bind):
+    @register
+    class Counter:
+        def step(self, x):
+            self.total = self.total + x
+            return x
+
+    counter = Counter()
+    counter.total = jnp.zeros(())
+    found = lw.audit(bind(counter), jnp.ones(()))
+    assert [f.path for f in found if f.kind == "mutation"] == ["self.total"]
+    assert counter.total == 0

@@ -119,11 +119,10 @@ def test_an_unregistered_subclass_is_fitted_once_it_is_registered(params):
     assert run().model.level == pytest.approx(3)
 
 
-@pytest.mark.parametrize("register", [lw.model, lw.PytreePolicy().register])
-def test_an_unregistered_class_has_paths_once_it_is_registered(register):
+def test_an_unregistered_class_has_paths_once_it_is_registered():
     cls = dataclasses.make_dataclass("Plain", ["level"])
-    refusal(lambda: lw.get(cls(2.0), "level"), "with @leafwise.model or PytreePolicy().register")
-    assert lw.get(register(dataclasses.make_dataclass("Plain", ["level"]))(2.0), "level") == 2
+    refusal(lambda: lw.get(cls(2.0), "level"), "with @leafwise.PytreePolicy().register")
+    assert lw.get(lw.PytreePolicy().register(cls)(2.0), "level") == 2
 
 
 def test_a_subclass_of_dict_has_paths_once_it_is_plain():

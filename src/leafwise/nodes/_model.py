@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform, overload
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.nodes._codegen import StaticRule, layout_of, make_flatten, make_unflatten
+from leafwise.nodes._derived import derived
 from leafwise.nodes._notes import DERIVED
 from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
 from leafwise.tree import class_info
@@ -128,8 +130,16 @@ def _convert_subclasses(cls: Any) -> None:
 
 
 def _refuse_change(self: Any, name: str, value: Any = None) -> None:
+    frozen = f"Cannot change '{name}': a {type(self).__name__} is frozen.\n"
+    if isinstance(inspect.getattr_static(type(self), name, None), derived | property):
+        raise LeafwiseFrozenError(
+            f"{frozen}Change the attributes it is computed from, with leafwise.replace."
+        )
+    if name not in getattr(self, _FIELDS):
+        raise LeafwiseFrozenError(
+            f"{frozen}Declare '{name}' as a field, or compute it in a @leafwise.derived property."
+        )
     raise LeafwiseFrozenError(
-        f"Cannot change '{name}': a {type(self).__name__} is frozen.\n"
-        f"Make a changed copy with leafwise.replace(obj, {{'{name}': value}}). "
+        f"{frozen}Make a changed copy with leafwise.replace(obj, {{'{name}': value}}). "
         f"Inside __post_init__, use object.__setattr__(self, '{name}', value)."
     )

@@ -178,7 +178,10 @@ class _Audit:
             read_closure(fn, {path: pair[side] for path, pair in objects.items()})
             for side, fn in enumerate([self._fn, self._rebound(eager.copies.values)])
         )
-        for path, is_new in (changed | dict.fromkeys(changed_paths(before, after), False)).items():
+        # The function only says which attributes matter. What it holds of a tree is compared above.
+        inside = tuple(path + step for path in objects for step in ".[")
+        written = [p for p in changed_paths(before, after) if p in objects or p.startswith(inside)]
+        for path, is_new in (changed | dict.fromkeys(written, False)).items():
             yield Finding(
                 path,
                 "mutation",

@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 
-_REGISTER = "with @leafwise.model or PytreePolicy().register"
-
 
 @functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> tuple[str, ...]:
@@ -45,4 +43,4 @@ def why_a_leaf(value: Any) -> tuple[str, str] | None:
     if is_function or not has_state or hasattr(value, "__array__"):
         return None
     found = f"a {name}, which is neither an array nor a registered pytree"
-    return found, f"Register its class {_REGISTER}."
+    return found, "Register its class with @leafwise.PytreePolicy().register."
