@@ -1,0 +1,126 @@
+"""Expressions as one LLVM function: a loop over lanes, and in it the loops over points.
+
+    i64 kernel(i64 lanes, (environment, rows, *lane_inputs, *outputs))
+
+It is given a tuple of NumPy arrays. It returns 0, or 1 at a row that is out of range. The
+environment holds 64-bit words: the number of rows, an address for each input, and then lengths,
+offsets, literals and other addresses. Since none of those is in the text, traces that differ only
+in them share their code.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._compile import Kernel, Processor, object_layout
+from leafwise.programs.native._expressions import Array, Node
+from leafwise.programs.native._lane import MAX_INSTRUCTIONS, Lane, needed
+from leafwise.programs.native._loop import Loop
+from leafwise.programs.native._scalarise import Store
+from leafwise.programs.native._values import TOO_LARGE, Value
+
+MIN_COPIED = 16
+"""A short output with fewer elements compiles sooner as separate stores than as a loop."""
+
+
+class Source(NamedTuple):
+    """The text of a kernel, and what it needs to run.
+
+    Attributes:
+        words: The end of the environment, which follows the addresses of the inputs.
+        held: What those words point to, which must be kept alive.
+        libm: The functions that it calls in C's library.
+    """
+
+    text: str
+    words: list[int]
+    held: list[Array | Kernel]
+    libm: frozenset[str]
+
+
+def _write(lane: Lane, stores: Sequence[Store]) -> None:
+    """One loop for each length, and again for the work that needs its results."""
+    nodes = needed(store.node for store in stores)
+    if len(nodes) > MAX_INSTRUCTIONS:
+        raise Unsupported(TOO_LARGE)
+    loops: dict[tuple[int, int], tuple[list[Node], list[Store]]] = {}
+    for node in nodes:
+        if node.op == "reduce":
+            loops.setdefault((node.depth - 1, node.detail[1]), ([], []))[0].append(node)
+    for store in stores:
+        if isinstance(store.turns, Node):
+            loops.setdefault((store.node.depth, store.turns.length), ([], []))[1].append(store)
+    for (_, length), (reductions, looped) in sorted(loops.items(), key=lambda item: item[0][0]):
+        Loop(lane, length).write(reductions, looped)
+    for output, group in itertools.groupby(stores, lambda store: store.output):
+        rest = [store for store in group if not isinstance(store.turns, Node)]
+        if len(rest) >= MIN_COPIED and rest[0].turns is None and rest[0].node.dtype.kind == "f":
+            lane.copy_out(output, [store.node for store in rest])
+        else:
+            for store in rest:
+                lane.store(store)
+
+
+def emit(
+    inputs: Sequence[Value], outputs: Sequence[Value], stores: Sequence[Store], processor: Processor
+) -> Source:
+    """The kernel that makes these stores."""
+    lane = Lane(inputs, outputs, processor)
+    _write(lane, stores)
+    arrays = ["%environment", "%rows"]
+    arrays += [f"%in{k}" for k, value in enumerate(inputs) if value.params["role"] is Role.LANE]
+    arrays += [f"%out{k}" for k in range(len(outputs))]
+    parameters = ", ".join(["i64 %lanes", *(f"ptr noalias {name}" for name in arrays)])
+    items, data = object_layout()
+    unpacking = "\n".join(
+        f"{name}.item = getelementptr i8, ptr %tuple, i64 {items + 8 * k}\n"
+        f"{name}.array = load ptr, ptr {name}.item\n"
+        f"{name}.data = getelementptr i8, ptr {name}.array, i64 {data}\n"
+        f"{name} = load ptr, ptr {name}.data"
+        for k, name in enumerate(arrays)
+    )
+    stack = "\n".join(
+        f"{name} = alloca [{size} x i8], align {8 * processor.width}"
+        for name, size in lane.stack.items()
+    )
+    body, callees = "\n".join(lane.writer.lines), "\n".join(lane.writer.callees.values())
+    # The lanes have their own function so that no arithmetic moves past a change of mode.
+    text = f"""
+define internal i64 @lanes({parameters}) noinline nounwind "denormal-fp-math"="preserve-sign" {{
+entry:
+{stack}
+%count = load i64, ptr %environment
+br label %next
+next:
+%lane = phi i64 [0, %entry], [%following, %finish]
+%more = icmp slt i64 %lane, %lanes
+br i1 %more, label %check, label %done
+check:
+%place = getelementptr i64, ptr %rows, i64 %lane
+%row = load i64, ptr %place
+%valid = icmp ult i64 %row, %count
+br i1 %valid, label %start, label %done
+start:
+{body}
+br label %finish
+finish:
+%following = add i64 %lane, 1
+br label %next
+done:
+%status = zext i1 %more to i64
+ret i64 %status
+}}
+define i64 @kernel(i64 %lanes, ptr %tuple) nounwind {{
+{unpacking}
+{processor.flush.enter}
+%status = call i64 @lanes({parameters})
+{processor.flush.leave}
+ret i64 %status
+}}
+{processor.flush.declarations}
+{callees}
+"""
+    return Source(text, lane.words, lane.held, frozenset(lane.writer.libm))
+
+
