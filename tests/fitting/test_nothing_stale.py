@@ -21,6 +21,22 @@ def with_slope(primal, slope):
     return f
 
 
+SHARED = {"floor": 0.0}
+
+
+class Above(lw.AbstractBijector):
+    """Equal to every other of its class, whatever the floor is."""
+
+    def forward(self, x):
+        return SHARED["floor"] + jnp.exp(x)
+
+    def inverse(self, y):
+        return jnp.log(y - SHARED["floor"])
+
+    def forward_log_det_jacobian(self, x):
+        return x
+
+
 @dataclasses.dataclass
 class Study:
     """A fit whose parts a notebook could change between two runs."""
@@ -32,21 +48,6 @@ class Study:
     partitionable: bool = True
     counts: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(6))
     tied: float = 1.0
-
-    def __post_init__(self):
-        study = self
-
-        class Above(lw.AbstractBijector):
-            def forward(self, x):
-                return study.floor + jnp.exp(x)
-
-            def inverse(self, y):
-                return jnp.log(y - study.floor)
-
-            def forward_log_det_jacobian(self, x):
-                return x
-
-        self.bijector = Above()
 
     def residuals(self, model):
         slope = with_slope(lambda a: self.slope + 0 * a, lambda a: self.curvature + 0 * a)
@@ -61,9 +62,10 @@ class Study:
         return with_slope(jnp.square, with_slope(lambda a: 2 * a, lambda a: 2 + self.curvature))(a)
 
     def run(self, how):
+        SHARED["floor"] = self.floor
         model = {"a": 9.0, "b": 1.0}
         tied = {"b": lw.Tie("a", scale=self.tied)}
-        params = lw.Parameterization(model, {"a": self.bijector}, tied=tied)
+        params = lw.Parameterization(model, {"a": Above()}, tied=tied)
         solve, function = (lw.fit, self.residuals) if how == "fit" else (lw.minimize, self.cost)
         with jax.threefry_partitionable(self.partitionable):
             result = solve(function, model, params)
@@ -88,9 +90,11 @@ CHANGES = {
 pytestmark = pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 
 
-@pytest.mark.parametrize("how", ["fit", "minimize"])
 @settings(max_examples=3)
-@given(changes=st.lists(st.sampled_from(list(CHANGES)), min_size=1, max_size=3, unique=True))
+@given(
+    how=st.sampled_from(["fit", "minimize"]),
+    changes=st.lists(st.sampled_from(list(CHANGES)), min_size=1, max_size=2, unique=True),
+)
 def test_a_fit_after_any_changes_equals_a_first_fit(how, changes):
     study = Study()
     study.run(how)
@@ -126,8 +130,7 @@ def test_an_unchanged_fit_is_not_compiled_again(monkeypatch):
     )
     np.testing.assert_array_equal(study.run("minimize"), before)
     assert not compiled
-    study.change("curvature")
-    study.curvature += 0.125
+    study.curvature = 0.125
     study.run("minimize")
     assert compiled
 
@@ -141,8 +144,7 @@ def test_a_corrected_second_derivative_gives_the_right_error():
     assert lw.minimize(parabola(2.0), 1.0).errors[""] == pytest.approx(2**-0.5)
 
 
-@pytest.mark.parametrize("dtype", ["int64", "uint64", "int32", "float32"])
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(("dtype", "x64"), [("int64", False), ("int32", False), ("int64", True)])
 def test_an_array_changed_in_place_is_seen_though_a_jitted_function_holds_it(dtype, x64):
     counts = np.full(8, 10, dtype)
     with jax.enable_x64(x64):

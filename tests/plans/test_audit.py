@@ -243,14 +243,15 @@ def test_the_object_of_a_compiled_bound_method_is_a_closure():
     assert found(f, jnp.ones(())) == [("self.gain", "closure")]
 
 
-def test_a_change_that_cannot_be_named_is_still_reported():
+@pytest.mark.parametrize("path", ["Config.gain", ""])
+def test_a_changed_class_attribute_is_reported_even_if_it_cannot_be_named(path):
     class Config:
         gain = 1.0
 
-    f = lw.compile_tree(lambda x: x * Config.gain)
+    f = lw.compile_tree((lambda x: x * Config.gain) if path else lambda x: x * vars(Config)["gain"])
     f(jnp.ones(1))
     Config.gain = 2.0
-    assert found(f, jnp.ones(1)) == [("", "closure")]
+    assert found(f, jnp.ones(1)) == [(path, "closure")]
 
 
 def test_donated_arguments_survive_an_audit():

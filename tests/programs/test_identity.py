@@ -40,14 +40,14 @@ PLACES = {
     "jit": lambda f: jax.jit(lambda x: f(x)),
     "scan": lambda f: lambda x: jax.lax.scan(lambda c, _: (f(c), None), x, length=2)[0],
     "cond": lambda f: lambda x: jax.lax.cond(x[0] > 0, lambda x: f(x), jnp.cos, x),
-    "vmap": jax.vmap,
+    "vmap": lambda f: lambda x: jax.vmap(f)(x[None]),
     "checkpoint": lambda f: jax.checkpoint(lambda x: f(x)),
 }
 CHANGES = {
     "float": lambda n: lambda x: x * float(n),
     "signed zero": lambda n: lambda x: x / (0.0 if n == 2 else -0.0),
     "power": lambda n: lambda x: x**n,
-    "int array": lambda n: lambda x: x * np.arange(n, n + 200).sum(),
+    "int array": lambda n: lambda x: x * np.arange(n, n + 3),
     "index": lambda n: lambda x, at=np.array(n - 1): x.at[at].set(0),
     "long constant": lambda n: lambda x, c=np.r_[np.ones(999), n]: x * jnp.sum(c),
     "device constant": lambda n: lambda x, c=jnp.array(n): x * c,
@@ -62,8 +62,6 @@ CHANGES = {
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_key_follows_what_is_computed_and_not_which_function_does_it(change, place):
-    if (change, place) == ("index", "vmap"):
-        pytest.skip("a scalar has no index")
     two, again, three = (key(PLACES[place](CHANGES[change](n))) for n in (2, 2, 3))
     assert two == again
     assert hash(two) == hash(again)
@@ -76,6 +74,14 @@ def test_a_rule_for_the_second_derivative_counts(outer, inner):
     two, again, three = (key(outer(inner(lambda x, n=n: n * x))) for n in (2, 2, 3))
     assert two == again
     assert two != three
+
+
+def test_a_rule_counts_in_a_loop_that_only_runs_forwards():
+    def looped(n):
+        rule = symbolic_rule(lambda x: n * x)
+        return lambda x: jax.lax.while_loop(lambda x: x[0] > 0.5, rule, x)
+
+    assert key(looped(2)) == key(looped(2)) != key(looped(3))
 
 
 def test_rules_beyond_the_order_that_is_needed_do_not_count():

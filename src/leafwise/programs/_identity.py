@@ -157,7 +157,8 @@ def _forward_rule(eqn: Any, order: int) -> _Identity | None:
 def _derivatives(closed: Any, order: int, varying: int | None) -> Iterator[Hashable]:
     """The derivatives of a whole trace, order by order, in the first mode that it supports."""
     for _ in range(order):
-        for mode in (_forward, _reverse):
+        # Forward mode can be traced through a `custom_vjp`, but never runs its backward rule.
+        for mode in (_reverse, _forward):
             with contextlib.suppress(Exception):  # compiling says why, if it needs this one
                 closed = _differentiate(closed, mode, varying)
                 break
