@@ -61,6 +61,16 @@ def test_a_loop_count_in_a_model_is_marked_static():
     assert follow(run, advice, as_model(given), as_model(given, ["steps"])) == [4, 8]
 
 
+@pytest.mark.parametrize(
+    ("make", "static", "how"),
+    [(as_model, {"static": ["steps"]}, "leafwise.static()"), (under_policy, {"static_keys": "steps"}, "static_keys")],
+)
+def test_a_loop_count_among_arrays_moves_to_a_field_of_its_own(make, static, how):
+    given = {"x": X, "steps": 2}
+    advice = f"a field of its own in Thing, and declare that with {how}"
+    assert follow(run, advice, make({"all": given}), make(given, **static)) == [4, 8]
+
+
 def test_a_list_of_sizes_becomes_a_static_tuple():
     f = lw.compile_tree(lambda thing: jnp.ones(thing.sizes))
     bad, good = under_policy({"sizes": [2]}), under_policy({"sizes": (2,)}, static_keys="sizes")

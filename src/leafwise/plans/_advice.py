@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from leafwise.nodes import is_model
-from leafwise.tree import Node, class_info
+from leafwise.tree import Node, class_info, is_array
 
 _CONTAINERS = (dict, list, tuple)
 
@@ -22,6 +22,9 @@ def how_to_make_static(path: str, roots: Sequence[Node], *, is_result: bool = Fa
     cls = owner.kind.__name__
     if class_info(owner.kind):
         name = field.path.removeprefix(owner.path).removeprefix(".")
+        if not field.is_leaf and any(is_array(leaf.value) for leaf in field.leaves()):
+            how = "leafwise.static()" if is_model(owner.kind) else "static_keys"
+            return f"move it to a field of its own in {cls}, and declare that with {how}"
         if is_model(owner.kind):
             fix = f"mark the field {name!r} of {cls} with leafwise.static()"
         else:
