@@ -63,7 +63,10 @@ def test_a_loop_count_in_a_model_is_marked_static():
 
 @pytest.mark.parametrize(
     ("make", "static", "how"),
-    [(as_model, {"static": ["steps"]}, "leafwise.static()"), (under_policy, {"static_keys": "steps"}, "static_keys")],
+    [
+        (as_model, {"static": ["steps"]}, "leafwise.static()"),
+        (under_policy, {"static_keys": "steps"}, "static_keys"),
+    ],
 )
 def test_a_loop_count_among_arrays_moves_to_a_field_of_its_own(make, static, how):
     given = {"x": X, "steps": 2}
