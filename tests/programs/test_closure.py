@@ -39,8 +39,8 @@ WAYS = {
     "keyword": lambda data: functools.partial(lambda keyword: keyword, keyword=data),
     "held.a[1]": lambda data: lambda held={"a": [0, data]}: held,
     "self.data": lambda data: Holder(data).read,
-    "slotted.data": lambda data: lambda slotted=Slotted(data): slotted.data,
-    "space.data": lambda data: lambda space=types.SimpleNamespace(data=data): space.data,
+    "slotted.data": lambda data: (lambda slotted: lambda: slotted.data)(Slotted(data)),
+    "space.data": lambda data: (lambda space: lambda: space.data)(types.SimpleNamespace(data=data)),
     "jitted": lambda data: jax.jit(lambda jitted=data: jitted),
     "compiled": lambda data: lw.compile_tree(lambda compiled=data: compiled),
 }

@@ -1,5 +1,6 @@
 """Two traces have one key exactly when one compiled program serves both."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -48,14 +49,16 @@ CHANGES = {
     "signed zero": lambda n: lambda x: x / (0.0 if n == 2 else -0.0),
     "power": lambda n: lambda x: x**n,
     "int array": lambda n: lambda x: x * np.arange(n, n + 3),
-    "index": lambda n: lambda x, at=np.array(n - 1): x.at[at].set(0),
-    "long constant": lambda n: lambda x, c=np.r_[np.ones(999), n]: x * jnp.sum(c),
-    "device constant": lambda n: lambda x, c=jnp.array(n): x * c,
-    "random key": lambda n: lambda x, k=jax.random.key(n): x * jax.random.normal(k),
+    "index": lambda n: lambda x: x.at[np.array(n - 1)].set(0),
+    "long constant": lambda n: lambda x: x * jnp.sum(np.r_[np.ones(999), n]),
+    "device constant": lambda n: functools.partial(lambda c, x: x * c, jnp.array(n)),
+    "random key": lambda n: functools.partial(
+        lambda k, x: x * jax.random.normal(k), jax.random.key(n)
+    ),
     "first rule": lambda n: forward_rule(lambda x: n * x),
     "reverse rule": lambda n: reverse_rule(lambda x: n * x),
     "symbolic rule": lambda n: symbolic_rule(lambda x: n * x),
-    "array in a rule": lambda n: forward_rule(lambda x, c=np.full(9, n): jnp.sum(c) * x),
+    "array in a rule": lambda n: forward_rule(lambda x: jnp.sum(np.full(9, n)) * x),
 }
 
 

@@ -36,8 +36,9 @@ def read_closure(fn: Any, statics: Mapping[str, Any]) -> dict[str, Hashable]:
     for path, value, is_named, _ in reachable(fn, statics.items()):
         if not is_named or path in summary:
             continue
+        kind: Any = type(value)
         if isinstance(value, _SCALARS):
-            summary[path] = type(value), repr(value) if isinstance(value, float) else value
+            summary[path] = kind, repr(value) if isinstance(value, float) else value
         elif is_array(value):
             is_read = _is_readable(value) and value.nbytes <= bytes_left
             bytes_left -= value.nbytes if is_read else 0
@@ -45,7 +46,7 @@ def read_closure(fn: Any, statics: Mapping[str, Any]) -> dict[str, Hashable]:
         elif isinstance(value, FunctionType) and not hasattr(value, "__wrapped__"):
             summary[path] = value.__code__.co_code, value.__qualname__
         elif path and not callable(value) and not isinstance(value, ModuleType):
-            summary[path] = type(value), len(value) if type(value) in (list, tuple) else None
+            summary[path] = kind, len(value) if kind in (list, tuple) else None
     return summary
 
 

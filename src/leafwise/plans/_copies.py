@@ -82,7 +82,8 @@ def has_state(value: Any) -> bool:
 
     A marker such as `object()` has none, and means its identity.
     """
-    return can_change(value) and (hasattr(value, "__dict__") or bool(slots_of(type(value))))
+    kind: type = type(value)
+    return can_change(value) and (hasattr(value, "__dict__") or bool(slots_of(kind)))
 
 
 def private_state(value: Any) -> Any:

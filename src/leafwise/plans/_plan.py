@@ -126,7 +126,7 @@ class Program:
         """Make the first call, or the first outside any tracing, and fill in the record."""
         start = time.perf_counter()
         try:
-            if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            if not jax.config.values["jax_disable_jit"]:
                 self.unused = unused_leaves(self.jitted, leaves)
             result = self.run(leaves)
         except Exception as error:

@@ -16,6 +16,7 @@ from jax.extend import core
 from leafwise.tree import PLAIN_TYPES, SETTING_NAMES, current_settings, fingerprint, is_random_key
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_lin")
+_TRACES = (core.Jaxpr, core.ClosedJaxpr)  # type: ignore[attr-defined, unused-ignore]
 _DIGEST_BYTES = 64
 """Data no longer than their digest stand for themselves."""
 
@@ -100,12 +101,12 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
         return inner.key if inner else None
 
     def parameter(value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN_TYPES:
             return kind, value
         if isinstance(value, tuple | list):
             return tuple(map(parameter, value))
-        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        if isinstance(value, _TRACES):
             by_order = _known.setdefault(value, {})
             if order not in by_order:
                 by_order[order] = _identify(value, order)

@@ -112,7 +112,7 @@ def _with_static(obj: Any, match: Match, new: Any) -> Any:
     changed = copy.copy(obj)
     object.__setattr__(changed, name, new)
     leaves, structure = jax.tree.flatten(changed)
-    rebuilt = structure.unflatten(leaves)
+    rebuilt = jax.tree.unflatten(structure, leaves)
     if not (hasattr(rebuilt, name) and same_static(getattr(rebuilt, name), new)):
         kind = type(obj).__name__
         raise LeafwiseValueError(
@@ -153,5 +153,5 @@ def _set_entries(old: Any, match: Match, new: Any) -> Any:
 
 
 def _kind_rank(dtype: Any) -> int:
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    kinds: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))

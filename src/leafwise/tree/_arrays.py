@@ -84,7 +84,7 @@ def check_not_narrowed(value: Any, path: str) -> None:
 
 def _narrowed(path: str, found: str, target: str, after: str = "") -> LeafwiseValueError:
     enable = 'Enable x64 with jax.config.update("jax_enable_x64", True), or cast'
-    fix = "Cast" if jax.config.jax_enable_x64 else enable  # type: ignore[attr-defined]
+    fix = "Cast" if jax.enable_x64.value else enable
     return LeafwiseValueError(f"{quoted(path)} is {found}.\n{fix} it to {target} yourself{after}.")
 
 

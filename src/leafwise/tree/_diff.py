@@ -64,8 +64,7 @@ def _first_entry(path: str, left: Any, right: Any) -> str:
     if not (all(map(_can_read, sides)) and any(map(is_array, sides))):
         return ""
     a, b = map(_numbers, sides)
-    wrong = np.flatnonzero(~_equal(a, b)) if a.shape == b.shape else ()
-    if not len(wrong):
+    if a.shape != b.shape or not (wrong := np.flatnonzero(~_equal(a, b))).size:
         return ""
     at = int(wrong[0])
     change = f"{a.flat[at]!s} -> {b.flat[at]!s}"
