@@ -108,7 +108,7 @@ class Delegating:
         (np.array(["a"]), "Convert it to numbers"),
         (np.ones(2, "m8[s]"), "Convert it to numbers"),
         (pd.Series([1.0]), "numpy.asarray"),
-        (Unregistered(), "Register its class with @leafwise.model"),
+        (Unregistered(), "Register its class with @leafwise.PytreePolicy"),
         (Child(1.0, 2.0), "base class Mutable is.\nRegister Child too"),
         (jax.ShapeDtypeStruct((), "f8"), "neither an array"),
         (Delegating(), "Delegating"),
