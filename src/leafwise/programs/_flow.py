@@ -1,10 +1,15 @@
 """Follow an input through a trace, to see what becomes of it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend import core
 
-from leafwise.programs._stages import variables
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    """These operands or results, without the literals."""
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 def varies_with(jaxpr: Any, position: int) -> bool:

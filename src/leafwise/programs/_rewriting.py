@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from leafwise.programs._stages import variables
+from leafwise.programs._flow import variables
 
 Rule = Callable[..., jax.Array]
 """From an equation as a function, and its operands, to what it should give."""

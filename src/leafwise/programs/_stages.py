@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._flow import variables
+
 _CHEAP = frozenset(
     """abs add and broadcast_in_dim convert_element_type copy div eq ge gt integer_pow iota
     is_finite le lt max min mul ne neg not or reshape select_n slice square squeeze sub""".split()  # noqa: SIM905
@@ -107,11 +109,6 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
         part(first, jaxpr.outvars[:1], entries),
         part(rest, jaxpr.outvars[1:], entries),
     )
-
-
-def variables(atoms: Sequence[Any]) -> list[core.Var]:
-    """Those of an equation's inputs that are not literals."""
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 def _is_cheap(eqn: core.JaxprEqn) -> bool:
