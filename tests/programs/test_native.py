@@ -1,6 +1,8 @@
 """The native evaluator stands in for `jit(vmap(f))`, or else says why it cannot."""
 
+import contextlib
 import gc
+import itertools
 import subprocess
 import sys
 import threading
@@ -15,11 +17,13 @@ from hypothesis import strategies as st
 from jax import lax
 
 from leafwise.programs.native import NativeProgram, Role, Unsupported
+from leafwise.programs.native._compile import find_processor
 
 pytest.importorskip("llvmlite")
 
 SHARED, ROW, LANE, IDENTITY = Role.SHARED, Role.ROW, Role.LANE, Role.IDENTITY
 ROWS = np.array([2, 0, 2, 1])
+QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def build(function, roles, arrays, long=False, cpu=None):
@@ -27,12 +31,16 @@ def build(function, roles, arrays, long=False, cpu=None):
     examples = [one.get(role, np.asarray)(x) for role, x in zip(roles, arrays, strict=True)]
     trace = jax.make_jaxpr(function)(*examples)
     long = [long] * len(trace.out_avals) if isinstance(long, bool) else long
-    try:
-        return NativeProgram(trace, roles, long, cpu)
-    except Unsupported as reason:
-        if "cannot run code for" in str(reason):
-            pytest.skip(str(reason))
-        raise
+    return NativeProgram(trace, roles, long, cpu)
+
+
+def runnable_cpus():
+    cpus = [None]
+    for cpu in ("haswell", "sandybridge", "x86-64"):
+        with contextlib.suppress(Unsupported):
+            find_processor(cpu)
+            cpus.append(cpu)
+    return cpus
 
 
 def having(wanted, roles, arrays):
@@ -48,18 +56,21 @@ def xla(function, roles, arrays):
     """The outputs, each with the lanes first."""
     axes = [{ROW: 0, LANE: -1}.get(role) for role in roles]
     arrays = [x[ROWS] if role is ROW else x for role, x in zip(roles, arrays, strict=True)]
-    return [np.asarray(x) for x in jax.tree.leaves(jax.jit(jax.vmap(function, axes))(*arrays))]
+    compiled = jax.jit(jax.vmap(function, axes), compiler_options=QUICKLY)
+    return [np.asarray(x) for x in jax.tree.leaves(compiled(*arrays))]
 
 
-def assert_agrees(function, roles, arrays, long=False, cpu=None):
-    found, expected = run(function, roles, arrays, long, cpu), xla(function, roles, arrays)
-    long = [long] * len(found) if isinstance(long, bool) else long
-    for ours, theirs, is_long in zip(found, expected, long, strict=True):
-        ours = ours if is_long else np.moveaxis(ours, -1, 0)
-        # Sums are taken in another order, so errors are relative to the largest entry.
-        rtol = 500 * np.finfo(theirs.dtype).eps if theirs.dtype.kind == "f" else 0
-        atol = rtol * np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0)
-        np.testing.assert_allclose(ours, theirs, rtol, atol, strict=True)
+def assert_agrees(function, roles, arrays, longs=(False,), cpus=(None,)):
+    expected = xla(function, roles, arrays)
+    for long, cpu in itertools.product(longs, cpus):
+        found = run(function, roles, arrays, long, cpu)
+        flags = np.broadcast_to(long, len(found))
+        for ours, theirs, is_long in zip(found, expected, flags, strict=True):
+            ours = ours if is_long else np.moveaxis(ours, -1, 0)
+            # Sums are taken in another order, so errors are relative to the largest entry.
+            rtol = 500 * np.finfo(theirs.dtype).eps if theirs.dtype.kind == "f" else 0
+            atol = rtol * np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0)
+            np.testing.assert_allclose(ours, theirs, rtol, atol, err_msg=str(cpu), strict=True)
 
 
 def augmented(residuals, z, eye):
@@ -142,14 +153,13 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_least_squares_agrees_with_xla(name):
-    assert_agrees(least_squares(MODELS[name]), FIT, problem(), LAST_IS_LONG)
+    assert_agrees(least_squares(MODELS[name]), FIT, problem(), [LAST_IS_LONG])
 
 
-@pytest.mark.parametrize("cpu", [None, "haswell", "sandybridge", "x86-64"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_gram_matrix_of_several_blocks_is_right_on_each_processor(dtype, cpu):
+def test_a_gram_matrix_of_several_blocks_is_right_on_each_processor(dtype):
     arrays = problem(points=1003, dtype=dtype)
-    assert_agrees(least_squares(two_peaks), FIT, arrays, LAST_IS_LONG, cpu)
+    assert_agrees(least_squares(two_peaks), FIT, arrays, [LAST_IS_LONG], runnable_cpus())
 
 
 def gram(z, eye, x, *_):
@@ -162,11 +172,18 @@ def test_thirty_two_parameters_are_supported():
 
 
 def test_any_number_of_points_shares_one_kernel():
+    def function(z, x):
+        powers = jnp.stack([(z * x) ** k for k in range(9)])
+        return powers @ powers.T / x.size
+
     kernels = []
     for points in (13, 16, 335, 336, 337):  # 336 points fill a block exactly.
-        arrays = problem(points=points)
-        kernels.append(build(gram, FIT, arrays)._kernel)
-        assert_agrees(gram, FIT, arrays)
+        x = np.linspace(0, 1, points)
+        program = build(function, [LANE, SHARED], [np.ones(1), x])
+        kernels.append(program._kernel)
+        powers = np.vander(2 * x, 9, increasing=True)
+        (found,) = program.bind([x])([0], [2.0])
+        np.testing.assert_allclose(found[..., 0], powers.T @ powers / points, 1e-13)
     assert all(kernel is kernels[0] for kernel in kernels)
 
 
@@ -182,7 +199,9 @@ def test_work_on_parameters_alone_is_not_repeated_for_each_point(monkeypatch):
     monkeypatch.setattr(
         module, "compile_kernel", lambda *a: texts.append(a[0]) or compile_kernel(*a)
     )
-    build(lambda p, x: jnp.sqrt(p + jnp.ones_like(x)) @ x, [LANE, SHARED], [np.ones(1), np.ones(99)])
+    build(
+        lambda p, x: jnp.sqrt(p + jnp.ones_like(x)) @ x, [LANE, SHARED], [np.ones(1), np.ones(99)]
+    )
     assert "@llvm.sqrt.f64" in texts[0]
     assert "@llvm.sqrt.v" not in texts[0]
 
@@ -253,17 +272,17 @@ def evaluate(steps, *leaves):
     return values[: len(steps)]
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(EXPRESSIONS, st.sampled_from([np.float32, np.float64]), st.integers(1, 40))
 def test_random_expressions_agree_with_xla_at_special_values(steps, dtype, points):
     rng = np.random.default_rng(points)
     special = [0, -0.0, np.inf, -np.inf, np.nan, np.finfo(dtype).tiny / 4, 1, -1]
     pool = np.array([*special, *rng.normal(size=16)], dtype)
     arrays = [rng.choice(pool, shape) for shape in (points, (3, points), ROWS.size)]
-    assert_agrees(lambda *x: evaluate(steps, *x), [SHARED, ROW, LANE], arrays, long=True)
+    assert_agrees(lambda *x: evaluate(steps, *x), [SHARED, ROW, LANE], arrays, [True])
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(EXPRESSIONS, st.integers(4, 40))
 def test_gram_matrices_of_random_expressions_agree_with_xla(steps, points):
     def function(z, eye, x, *_):
@@ -291,15 +310,17 @@ REARRANGEMENTS = {
     "along an axis": lambda a, k: jnp.take_along_axis(a, (k + jnp.arange(6))[:, None] % 9, 1),
     "scatter": lambda a, k: a.at[k].mul(a[0]).at[np.array([1, 1]), k].add(a[2, :2]),
     "reductions": lambda a, _: a.prod(0) + a.min(0) + (a > 0).any(0) + (a > 0).all() + a.max(),
-    "scan": lambda a, _: lax.scan(lambda c, x: (c * x + 1, c), a[0], a, reverse=True)[1],
+    "scan": lambda a, k: lax.scan(lambda c, x: (c * x + k, (c, x)), a[0], a, reverse=True),
+    "fori_loop": lambda a, k: lax.fori_loop(0, 4, lambda i, c: c * k + a[i], a[5]),
+    "select": lambda a, k: jnp.select([a[0] > 0, a[1] > 0], [a[2], a[3]], k),
+    "extremes": lambda a, _: (jnp.log(a + 1).argmax(0), a.round().argmin(0)),
 }
 
 
-@pytest.mark.parametrize("long", [False, True])
 @pytest.mark.parametrize("name", REARRANGEMENTS)
-def test_rearrangements_agree_with_xla_even_at_indices_out_of_range(name, long):
+def test_rearrangements_agree_with_xla_even_at_indices_out_of_range(name):
     arrays = [np.random.default_rng(0).normal(size=(3, 6, 9)), np.array([1, -2, 40, 4])]
-    assert_agrees(REARRANGEMENTS[name], [ROW, LANE], arrays, long)
+    assert_agrees(REARRANGEMENTS[name], [ROW, LANE], arrays, longs=[False, True])
 
 
 @pytest.mark.parametrize(

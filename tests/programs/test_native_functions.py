@@ -197,7 +197,9 @@ def test_exact_operations_equal_those_of_xla(dtype, cpu):
 def test_division_by_one_number_is_right_at_the_edges(dtype):
     x = edges(dtype)
     trace = jax.make_jaxpr(lax.div)(x, x[0])
-    (found,) = NativeProgram(trace, [Role.SHARED, Role.LANE], [True]).bind([x])(np.arange(x.size), x)
+    (found,) = NativeProgram(trace, [Role.SHARED, Role.LANE], [True]).bind([x])(
+        np.arange(x.size), x
+    )
     with np.errstate(all="ignore"):
         expected = flushed(flushed(x) / flushed(x)[:, None])
     np.testing.assert_allclose(found, expected, 2 * np.finfo(dtype).eps, np.finfo(dtype).tiny)

@@ -1,8 +1,8 @@
 """A stand-in for `jax.jit(jax.vmap(f))` on a CPU, as vectorised loops compiled by LLVM. Private.
 
 A trace is inlined (`_values`), each element of its outputs is written as an expression
-(`_scalarise`), the expressions become loops in LLVM's language (`_emit`), and those are compiled
-(`_compile`) and called (`_program`).
+(`_scalarise`), the expressions become loops in LLVM's language (`_emit`, `_lane`, `_loop`), and
+those are compiled (`_compile`) and called (`_program`).
 """
 
 from leafwise.programs._roles import Role, Unsupported

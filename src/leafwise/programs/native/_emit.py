@@ -122,5 +122,3 @@ ret i64 %status
 {callees}
 """
     return Source(text, lane.words, lane.held, frozenset(lane.writer.libm))
-
-

@@ -45,7 +45,9 @@ class Lane:
         totals: The places of the numbers that are kept on the stack, in `%totals`.
     """
 
-    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value], processor: Processor) -> None:
+    def __init__(
+        self, inputs: Sequence[Value], outputs: Sequence[Value], processor: Processor
+    ) -> None:
         self.inputs, self.outputs, self.processor = inputs, outputs, processor
         self.writer = Writer()
         self.words: list[int] = []
@@ -149,7 +151,9 @@ class Lane:
         self.enter(body)
         writer.lines.append(f"{turn} = phi i64 [0, {before}], [{following}, {body}]")
         place = writer.assign(f"load i64, ptr {self.advance(table, INT64, turn)}")
-        x = writer.write(Type(FLOAT64), f"load double, ptr {self.advance('%totals', FLOAT64, place)}")
+        x = writer.write(
+            Type(FLOAT64), f"load double, ptr {self.advance('%totals', FLOAT64, place)}"
+        )
         x = x if dtype == FLOAT64 else writer.convert(x, dtype)
         writer.lines.append(f"store {x}, ptr {self.across_lanes(f'%out{output}', dtype, turn)}")
         writer.lines.append(f"{following} = add i64 {turn}, 1")
@@ -196,5 +200,3 @@ class Lane:
         if node.op == "call":
             return self.writer.library(node.detail, operands)
         return self.writer.operation(node.op, *operands)
-
-

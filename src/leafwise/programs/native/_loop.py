@@ -60,7 +60,9 @@ class Loop:
             op, old = node.detail[0], Register(Type(node.dtype, self.width), writer.name())
             new = writer.operation(op, old, self.vectors[node.operands[0]])
             totals[node] = writer.operation("select", self.mask, new, old)
-            carried.append((old, constant(neutral(op, node.dtype), old.type).name, totals[node].name))
+            carried.append(
+                (old, constant(neutral(op, node.dtype), old.type).name, totals[node].name)
+            )
         for store in stores:
             self.store(store)
         lines.append(f"{following} = add i64 {self.turn}, {self.width}")
@@ -191,7 +193,9 @@ class _Block:
         waits, multiply = writer.assign(f"and i1 {has_room}, {more}"), writer.name()
         left = writer.assign(f"select i1 {has_room}, i64 {count}, i64 0")
         # The weights keep the saving of registers for the call out of the other turns.
-        lines.append(f'br i1 {waits}, label {latch}, label {multiply}, !prof !{{!"branch_weights", i32 32, i32 1}}')
+        lines.append(
+            f'br i1 {waits}, label {latch}, label {multiply}, !prof !{{!"branch_weights", i32 32, i32 1}}'
+        )
         self.lane.begin(multiply)
         lines += calls
         return left

@@ -169,5 +169,3 @@ def _dense(array: Array, dtype: DType) -> Array:
     if flags.c_contiguous and flags.aligned and array.dtype == dtype:
         return array
     return np.array(array, dtype, order="C")
-
-

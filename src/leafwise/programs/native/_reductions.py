@@ -44,6 +44,8 @@ def combine(
     varying = next((position for position in index if isinstance(position, Node)), None)
     if varying and size >= MIN_LOOPED and size > min(MAX_UNROLLED, varying.length):
         # Loops do not nest, so the one around this is taken apart.
+        if varying.length > MAX_UNROLLED:
+            raise Unsupported("the function is not pointwise: each point sums over many others")
         raise MixedTurns(varying)
     parts = []
     if varying or size < MIN_LOOPED:
@@ -95,10 +97,26 @@ def _cumulative(op: str, _: Positions, value: Value, index: Index) -> Element:
     return node.apply(op, (yield value, with_position(index, axis, before)))
 
 
+def _first_extreme(_: Positions, value: Value, index: Index) -> Element:
+    """The index of the first NaN, or else of the first extreme. `jnp.select` is written with it."""
+    operand, (axis,) = value.operands[0], value.params["axes"]
+    if operand.shape[axis] > MAX_UNROLLED:
+        raise Unsupported(f"the function uses {value.primitive} along a long axis")
+    best = yield operand, (*index[:axis], 0, *index[axis:])
+    place = best.graph.constant(0, value.dtype)
+    for k in range(1, operand.shape[axis]):
+        x = yield operand, (*index[:axis], k, *index[axis:])
+        stays = (x <= best if value.primitive == "argmax" else x >= best) | best.apply("ne", best)
+        best, place = best.where(stays, x), place.where(stays, k)
+    return place
+
+
 _ARITHMETIC = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 REDUCTIONS: dict[str, Rule] = {
     "dot_general": _dot_general,
+    "argmax": _first_extreme,
+    "argmin": _first_extreme,
     **{f"reduce_{op}": functools.partial(_reduce, op) for op in ("and", "or", "xor")},
     **{f"reduce_{name}": functools.partial(_reduce, op) for name, op in _ARITHMETIC.items()},
     **{f"cum{name}": functools.partial(_cumulative, op) for name, op in _ARITHMETIC.items()},

@@ -97,6 +97,10 @@ def _is_float(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "f"
 
 
+def _same_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(var.aval.ndim == aval.ndim for var, aval in zip(outer, inner, strict=True))
+
+
 class _Inliner:
     def __init__(self) -> None:
         self.equations = 0
@@ -132,7 +136,7 @@ class _Inliner:
                 _like(var, "select_n", (operands[0], *cases), {})
                 for var, *cases in zip(eqn.outvars, *branches, strict=True)
             ]
-        if name == "scan" and "num_carry" in params and 0 < params["length"] <= MAX_UNROLLED:
+        if name == "scan" and 0 < params["length"] <= MAX_UNROLLED:
             return self.scan(eqn, operands)
         if name == "call_hi_primitive":
             name = next((type(inner).__name__.lower() for inner in params.values()), name)
@@ -142,14 +146,17 @@ class _Inliner:
         return results
 
     def scan(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        fixed, carried, length = (eqn.params[key] for key in ("num_consts", "num_carry", "length"))
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        # Versions of JAX count the operands differently, but in all the stacked ones gain an axis.
+        carried = _same_ranks(eqn.outvars, body.out_avals)
+        fixed = _same_ranks(eqn.invars, body.in_avals) - carried
         carry, stacked = operands[fixed : fixed + carried], {}
         for turn in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             items = [
                 Value("unstack", (xs,), {"axis": 0}, xs.shape[1:], xs.dtype, turn, xs.tangent)
                 for xs in operands[fixed + carried :]
             ]
-            results = self.call(eqn.params["jaxpr"], [*operands[:fixed], *carry, *items])
+            results = self.call(body, [*operands[:fixed], *carry, *items])
             carry, stacked[turn] = results[:carried], results[carried:]
         return carry + [
             _like(var, "stack", [stacked[turn][k] for turn in range(length)], {"axis": 0})
