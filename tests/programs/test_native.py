@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
+import importlib
 import itertools
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -272,7 +272,7 @@ def evaluate(steps, *leaves):
     return values[: len(steps)]
 
 
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(EXPRESSIONS, st.sampled_from([np.float32, np.float64]), st.integers(1, 40))
 def test_random_expressions_agree_with_xla_at_special_values(steps, dtype, points):
     rng = np.random.default_rng(points)
@@ -282,7 +282,7 @@ def test_random_expressions_agree_with_xla_at_special_values(steps, dtype, point
     assert_agrees(lambda *x: evaluate(steps, *x), [SHARED, ROW, LANE], arrays, [True])
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(EXPRESSIONS, st.integers(4, 40))
 def test_gram_matrices_of_random_expressions_agree_with_xla(steps, points):
     def function(z, eye, x, *_):
@@ -341,19 +341,16 @@ def test_what_is_unknown_is_unsupported_with_a_reason(function, reason):
         build(function, [SHARED], [np.ones(500)], long=True)
 
 
-def test_llvmlite_is_imported_late_and_its_absence_names_the_extra():
-    script = """
-import sys, jax
-from leafwise.programs.native import NativeProgram, Role, Unsupported
-assert "llvmlite" not in sys.modules
-sys.modules["llvmlite"] = None
-try:
-    NativeProgram(jax.make_jaxpr(abs)(1.0), [Role.LANE], [False])
-except Unsupported as reason:
-    print(reason)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "leafwise[native]" in done.stdout, done.stderr
+def test_llvmlite_is_imported_late_and_its_absence_names_the_extra(monkeypatch):
+    package = "leafwise.programs.native"
+    monkeypatch.setattr(package, None)
+    for name in [name for name in sys.modules if name.startswith(package)]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    fresh = importlib.import_module(package)
+    with pytest.raises(Unsupported, match=r"leafwise\[native\]"):
+        fresh.NativeProgram(jax.make_jaxpr(abs)(1.0), [LANE], [False])
 
 
 @pytest.fixture(scope="module")

@@ -163,7 +163,7 @@ def test_infinities_nan_and_subnormals_give_what_xla_gives(dtype):
     x, y = np.array(list(itertools.product(edges(dtype), repeat=2))).T
     found, tiny = native(apply, x, y), np.finfo(dtype).tiny
     # XLA passes these to C's library, where what a subnormal gives depends on the library.
-    from_c = {"cbrt", "pow", "atan2"}
+    from_c = {"cbrt", "pow", "power", "atan2"}
     is_normal = np.logical_and(*((np.abs(a) >= tiny) | (a == 0) | np.isnan(a) for a in (x, y)))
     for name, expected in jax.jit(apply)(x, y).items():
         where = is_normal if name in from_c else ...

@@ -15,6 +15,9 @@ from leafwise.programs.native._scalarise import Store
 BLOCK_BYTES = 24 * 1024
 """The factors of a block of points take this much, and so stay in a first-level cache of 32 KiB."""
 
+_RARELY = '!{!"branch_weights", i32 32, i32 1}'
+"""Marks a branch as rare, so that registers are saved for its call there and not in every turn."""
+
 
 def _first_of_run(node: Node) -> int | None:
     """The first of a table of positions, if they are consecutive."""
@@ -86,7 +89,7 @@ class Loop:
         self, varying: Sequence[Node], roots: Sequence[Node], stores: Sequence[Store]
     ) -> None:
         """Write what does not change in the loop: its scalars as vectors, and its addresses."""
-        for node in [*(operand for node in varying for operand in node.operands), *roots]:
+        for node in [*(operand for user in varying for operand in user.operands), *roots]:
             if node.length or node in self.vectors:
                 continue
             if node.value is not None and node.op != "literal":
@@ -179,7 +182,7 @@ class _Block:
     def append(
         self, filled: Register, factors: Sequence[Sequence[Register]], more: str, latch: str
     ) -> str:
-        """Add a turn's factors, and multiply if it fills the block or is last. Gives what is left."""
+        """Add a turn's factors, multiply if the block is full or last, and give its new size."""
         writer, lines = self.writer, self.writer.lines
         turn, first, calls = self.at("%block", filled.name), 0, []
         count = writer.assign(f"add {filled}, {self.stride}")
@@ -192,10 +195,7 @@ class _Block:
         has_room = writer.assign(f"icmp slt i64 {count}, {self.capacity}")
         waits, multiply = writer.assign(f"and i1 {has_room}, {more}"), writer.name()
         left = writer.assign(f"select i1 {has_room}, i64 {count}, i64 0")
-        # The weights keep the saving of registers for the call out of the other turns.
-        lines.append(
-            f'br i1 {waits}, label {latch}, label {multiply}, !prof !{{!"branch_weights", i32 32, i32 1}}'
-        )
+        lines.append(f"br i1 {waits}, label {latch}, label {multiply}, !prof {_RARELY}")
         self.lane.begin(multiply)
         lines += calls
         return left

@@ -9,7 +9,7 @@ from jax.extend import core
 from numpy.typing import ArrayLike
 
 from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs._roles import Role
 from leafwise.programs.native._compile import compile_kernel, find_processor
 from leafwise.programs.native._emit import emit
 from leafwise.programs.native._expressions import INT64, Array, DType, Graph

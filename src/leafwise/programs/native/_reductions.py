@@ -23,7 +23,7 @@ MIN_LOOPED = 4
 
 
 def _widened(term: Node, dtype: DType) -> Node:
-    """A term in the dtype of its sum. A product stays one, since a Gram matrix is found by those."""
+    """A term in the dtype of its sum. Products stay products, by which Gram matrices are found."""
     if term.op == "mul" and term.dtype != dtype:
         return term.operands[0].astype(dtype) * term.operands[1].astype(dtype)
     return term.astype(dtype)
