@@ -163,7 +163,7 @@ def test_infinities_nan_and_subnormals_give_what_xla_gives(dtype):
     x, y = np.array(list(itertools.product(edges(dtype), repeat=2))).T
     found, tiny = native(apply, x, y), np.finfo(dtype).tiny
     # XLA passes these to C's library, where what a subnormal gives depends on the library.
-    from_c = {"cbrt", "pow", "atan2"}
+    from_c = {"cbrt", "pow", "power", "atan2"}
     is_normal = np.logical_and(*((np.abs(a) >= tiny) | (a == 0) | np.isnan(a) for a in (x, y)))
     for name, expected in jax.jit(apply)(x, y).items():
         where = is_normal if name in from_c else ...
@@ -197,7 +197,9 @@ def test_exact_operations_equal_those_of_xla(dtype, cpu):
 def test_division_by_one_number_is_right_at_the_edges(dtype):
     x = edges(dtype)
     trace = jax.make_jaxpr(lax.div)(x, x[0])
-    (found,) = NativeProgram(trace, [Role.SHARED, Role.LANE], [True]).bind([x])(np.arange(x.size), x)
+    (found,) = NativeProgram(trace, [Role.SHARED, Role.LANE], [True]).bind([x])(
+        np.arange(x.size), x
+    )
     with np.errstate(all="ignore"):
         expected = flushed(flushed(x) / flushed(x)[:, None])
     np.testing.assert_allclose(found, expected, 2 * np.finfo(dtype).eps, np.finfo(dtype).tiny)
