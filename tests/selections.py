@@ -45,7 +45,7 @@ def assert_same_behaviour(copy, original, model):
         assert (q, hash(q), q.names, repr(q)) == (p, hash(p), p.names, repr(p))
         charts = q._selection.solver_chart, p._selection.solver_chart
         assert charts[0].key == charts[1].key
-        for aspect in ("box", "domain", "curved", "logarithmic_below"):
+        for aspect in ("box", "domain", "curved", "logarithmic"):
             np.testing.assert_array_equal(*(getattr(chart, aspect) for chart in charts))
     vector = np.linspace(-1, 2, p.size)
 

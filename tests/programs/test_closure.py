@@ -84,6 +84,9 @@ TRACERS = {
     "compile_tree of a closure": lambda method: lw.compile_tree(lambda: method())(),
     "audit": lw.audit,
     "fit": lambda method: lw.fit(lambda m: m - method() * jnp.array([1.0, 2.0]), 1.0),
+    "fit with a held int": lambda method: lw.fit(
+        lambda m: m["a"] - method() * jnp.arange(m["n"]), {"a": 1.0, "n": 3}
+    ),
 }
 
 

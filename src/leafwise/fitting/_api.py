@@ -9,19 +9,28 @@ import numpy as np
 from jax.sharding import Mesh
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._inputs import take_apart
-from leafwise.fitting._losses import LOSSES
-from leafwise.fitting._mesh import check_mesh
-from leafwise.fitting._objective import MAX_DENSE, Method
-from leafwise.fitting._problem import Problem
-from leafwise.fitting._result import FitResult
-from leafwise.fitting._run import is_large, run
-from leafwise.fitting._screening import screened
-from leafwise.fitting._solver import Settings
+from leafwise.fitting._run import run
+from leafwise.fitting.drivers import MAX_DENSE, Options, check_mesh
+from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
+from leafwise.fitting.results import FitResult
+from leafwise.fitting.tracing import Problem, screened, take_apart
 from leafwise.params import Free, Parameterization
 from leafwise.tree import quoted
 
 T = TypeVar("T")
+
+STEPS, FIRST_ORDER_STEPS = 5000, 20_000
+"""Several times what the hardest certified problems take."""
+
+SINGLE_TOLERANCE, BATCH_TOLERANCE, NARROW_TOLERANCE, FIRST_ORDER_TOLERANCE = 1e-8, 1e-5, 3e-4, 1e-3
+"""In standard errors. The last digits cost a single fit little, but a batch a step in six. They are
+beyond float32, and would take a first-order method far too long."""
+
+MAX_NEWTON = 200
+"""The most coordinates for which a single `minimize` takes Newton steps from the start."""
+
+MAX_STARTS = 100_000
+"""The ends of all the starts of one fit are held together, to be compared."""
 
 
 def fit(
@@ -40,6 +49,7 @@ def fit(
     in_axes: Any = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    starts: int = 1,
 ) -> FitResult[T]:
     """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
 
@@ -56,7 +66,7 @@ def fit(
         loss_scale: The size of residual at which a robust loss sets in.
         scale_errors: Multiply the covariance by `cost / dof`. Turn it off when the residuals are
             already divided by known errors.
-        nan_policy: `"omit"` drops the residuals that are NaN at the start.
+        nan_policy: `"omit"` drops the residuals that missing data make NaN.
         max_steps: 5,000 by default.
         tolerance: Stop this many standard errors from the optimum, or where rounding ends progress.
             By default 1e-8; 1e-5 in a batch; 3e-4 in float32.
@@ -64,17 +74,21 @@ def fit(
         in_axes: As for `jax.vmap(residuals)`, model first. Makes a batch of independent fits.
         mesh: Spreads a batch over devices and processes.
         progress: None shows a bar for long work in a terminal or notebook.
+        starts: Try the given start and this many less one others, the same on every run, and keep
+            the best. They fill finite bounds, and otherwise surround the start on its own scale.
     """
-    _check_choice("loss", loss, list(LOSSES))
+    _check_choice("loss", loss, ["linear", *LOSSES])
     _check_choice("nan_policy", nan_policy, ["raise", "omit"])
     _check_positive("loss_scale", loss_scale)
-    scaled = bool(scale_errors) and loss == "linear"
-    method = Method(loss, nan_policy == "omit", bool(errors), scaled)
-    _check_limits(max_steps, tolerance, mesh)
+    _check_limits(max_steps, tolerance, starts, mesh)
     problem = screened(residuals, take_apart(model, args, in_axes), params, residuals=True)
     _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
-    settings = _settings(problem, max_steps, tolerance, loss_scale)
-    return run(problem, method, settings, mesh, progress)
+    objective = LeastSquares(
+        problem.size, loss, float(loss_scale), bool(scale_errors), nan_policy == "omit"
+    )
+    return run(
+        problem, objective, _options(problem, max_steps, tolerance, errors, starts), mesh, progress
+    )
 
 
 def minimize(
@@ -90,6 +104,7 @@ def minimize(
     in_axes: Any = None,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    starts: int = 1,
 ) -> FitResult[T]:
     """Minimise the real scalar `negative_log_likelihood(model, *args)`, within bounds.
 
@@ -104,7 +119,7 @@ def minimize(
         tolerance: As for `fit`, but 1e-3 by default for a first-order method.
         errors: With False, memory is linear in the number of free values.
     """
-    _check_limits(max_steps, tolerance, mesh)
+    _check_limits(max_steps, tolerance, starts, mesh)
     if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
         raise LeafwiseTypeError(
             f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
@@ -116,21 +131,27 @@ def minimize(
         _check_size(problem, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         _check_size(problem, "a batch forms their Hessian", "Pass an optimizer, or loop.")
-    if optimizer is not None or is_large(problem):
-        max_steps = 20_000 if max_steps is None else max_steps
-        tolerance = tolerance or 1e-3
-    settings = _settings(problem, max_steps, tolerance, 1.0)
-    return run(problem, Method(errors=bool(errors), optimizer=optimizer), settings, mesh, progress)
+    is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
+    is_first_order = optimizer is not None or is_large
+    if is_first_order:
+        max_steps = FIRST_ORDER_STEPS if max_steps is None else max_steps
+        tolerance = tolerance or FIRST_ORDER_TOLERANCE
+    options = _options(problem, max_steps, tolerance, errors, starts)
+    options = options._replace(is_first_order=is_first_order, optimizer=optimizer)
+    return run(problem, Likelihood(), options, mesh, progress)
 
 
-def _settings(problem: Problem, max_steps: Any, tolerance: Any, loss_scale: Any) -> Settings:
-    chart, real = problem.selection.solver_chart, problem.dtype.type
+def _options(
+    problem: Problem, max_steps: int | None, tolerance: float | None, errors: bool, starts: int
+) -> Options:
     if tolerance is None:
-        narrow = max(problem.eps, *(block.eps.max() for block in chart.blocks)) > 1e-10
-        tolerance = 3e-4 if narrow else 1e-8 if problem.inputs.rows is None else 1e-5
-    steps = np.int32(5000 if max_steps is None else min(max_steps, 2**31 - 2))
-    lower, upper = chart.box.astype(problem.dtype)
-    return Settings(lower, upper, real(tolerance), steps, real(loss_scale))
+        eps = max(
+            problem.eps, *(block.eps.max() for block in problem.selection.solver_chart.blocks)
+        )
+        tolerance = SINGLE_TOLERANCE if problem.inputs.rows is None else BATCH_TOLERANCE
+        tolerance = NARROW_TOLERANCE if eps > np.finfo(float).eps else tolerance
+    steps = STEPS if max_steps is None else min(int(max_steps), np.iinfo(np.int32).max)
+    return Options(float(tolerance), steps, bool(errors), int(starts))
 
 
 def _check_size(problem: Problem, because: str, fix: str) -> None:
@@ -159,10 +180,18 @@ def _check_positive(name: str, value: Any) -> None:
         raise LeafwiseValueError(f"{name} is {value!r}.\nPass a positive, finite number.")
 
 
-def _check_limits(max_steps: Any, tolerance: Any, mesh: Any) -> None:
-    whole = isinstance(max_steps, numbers.Integral) and not isinstance(max_steps, bool)
-    if max_steps is not None and not (whole and max_steps >= 0):
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check_limits(max_steps: Any, tolerance: Any, starts: Any, mesh: Any) -> None:
+    if max_steps is not None and not (_is_whole(max_steps) and max_steps >= 0):
         raise LeafwiseValueError(f"max_steps is {max_steps!r}.\nPass a whole number from 0 up.")
+    if not (_is_whole(starts) and 1 <= starts <= MAX_STARTS):
+        raise LeafwiseValueError(
+            f"starts is {starts!r}.\nPass how many to try, from 1 to {MAX_STARTS:,}. For starts of your "
+            "own, give the model a row for each and use in_axes."
+        )
     if tolerance is not None:
         _check_positive("tolerance", tolerance)
     check_mesh(mesh)

@@ -12,12 +12,45 @@ from leafwise.params._bijectors import (
 )
 from leafwise.params._bounds import Bounds, float_info, just_inside
 from leafwise.params._calling import as_data, label_doubts, real_scalar, widened
-from leafwise.params._chart import Chart
+from leafwise.params._chart import Chart, is_users
 from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.params._parameterization import Free, Parameterization, selection_for
-from leafwise.params._reference import Entries, floating_dtype
+from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX
 from leafwise.params._selection import Selection
-from leafwise.params._ties import Tie, on_device
+from leafwise.params._ties import Tie, follow, on_device, put
 
-__all__ = ['AbstractBijector', 'BOX', 'Bounds', 'Chart', 'Entries', 'Exp', 'Free', 'Identity', 'IntegerData', 'Ordered', 'Parameterization', 'PositiveDefinite', 'Selection', 'Sigmoid', 'Simplex', 'Softplus', 'Tie', 'as_data', 'float_info', 'floating_dtype', 'just_inside', 'label_doubts', 'needed_as_integers', 'on_device', 'real_scalar', 'safer_dtypes', 'selection_for', 'widened']
+__all__ = [
+    "BOX",
+    "AbstractBijector",
+    "Bounds",
+    "Chart",
+    "Entries",
+    "Exp",
+    "Free",
+    "Identity",
+    "IntegerData",
+    "Ordered",
+    "Parameterization",
+    "PositiveDefinite",
+    "Reference",
+    "Selection",
+    "Sigmoid",
+    "Simplex",
+    "Softplus",
+    "Tie",
+    "as_data",
+    "float_info",
+    "floating_dtype",
+    "follow",
+    "is_users",
+    "just_inside",
+    "label_doubts",
+    "needed_as_integers",
+    "on_device",
+    "put",
+    "real_scalar",
+    "safer_dtypes",
+    "selection_for",
+    "widened",
+]

@@ -55,7 +55,10 @@ class AbstractBijector(ByValue, abc.ABC):
 
     def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
         """Which entries of a whole leaf are at an edge, if these coordinates have run to one."""
-        return jnp.zeros(self.forward(x).shape, bool)
+        moves = jnp.abs(jax.jacfwd(self.forward)(x))
+        each = tuple(range(-x.ndim, 0))
+        most = moves.max(axis=tuple(range(moves.ndim - x.ndim)))
+        return jnp.any(spent & (moves > most / 2), axis=each)
 
 
 def _floating(x: ArrayLike) -> jax.Array:

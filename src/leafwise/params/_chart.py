@@ -21,6 +21,7 @@ from leafwise.params._bijectors import (
     innermost,
 )
 from leafwise.params._bounds import just_inside
+from leafwise.params._ends import End, probed
 from leafwise.params._rules import BOX, INTERVAL, Family
 
 
@@ -71,6 +72,7 @@ class Chart:
         self.blocks = blocks
         self.for_solver = for_solver
         self.size = sum(block.coordinates.size for block in blocks)
+        self._probes: dict[int, tuple[End, End]] = {}
 
     @cached_property
     def key(self) -> Hashable:
@@ -172,27 +174,51 @@ class Chart:
         return np.asarray(self.per_coordinate(self._is_curved, bool))
 
     @cached_property
-    def logarithmic_below(self) -> NDArray[np.float64]:
-        """Below what value each coordinate acts as the log of a distance from an edge."""
+    def _ends(self) -> list[NDArray[np.float64]]:
+        """For each block, `logarithmic` and then `open_ended`, as four rows."""
+        return [
+            np.array(np.broadcast_arrays(*self._ends_of(b), b.coordinates)[:4], float)
+            for b in self.blocks
+        ]
 
-        def read(block: Block) -> Any:
-            if block.family is BOX:
-                return -np.inf
-            below = self._bijector(block)._logarithmic_below(block.family.coordinates or ())
-            return np.resize(below, block.coordinates.size)
+    def _ends_of(self, block: Block) -> Sequence[Any]:
+        if not self._is_curved(block):
+            return 0, 0, True, True
+        shape, count = block.family.coordinates, block.coordinates.size
+        if is_users(block.family.constraint):
+            low, high = self._probed(block)
+            ends = (
+                np.where(low.is_logarithmic, -np.inf, 0),
+                np.where(high.is_logarithmic, np.inf, 0),
+            )
+            return [np.resize(end, count) for end in (*ends, low.is_open, high.is_open)]
+        below = np.resize(self._bijector(block)._logarithmic_below(shape or ()), count)
+        has_top = (
+            np.isfinite(block.limits[1])
+            if shape is None
+            else isinstance(block.family.constraint, Simplex)
+        )
+        return -np.inf, below, below == -np.inf, np.logical_not(has_top)
 
-        return np.asarray(self.per_coordinate(read))
+    def _probed(self, block: Block) -> tuple[End, End]:
+        if (key := int(block.entries[0])) not in self._probes:
+            forward, shape = self._bijector(block).forward, block.family.coordinates or ()
+            self._probes[key] = probed(forward, shape, -1), probed(forward, shape, 1)
+        return self._probes[key]
+
+    def _gathered(self, rows: slice) -> NDArray[np.float64]:
+        order = np.argsort(np.concatenate([block.coordinates for block in self.blocks]))
+        return np.concatenate([ends[rows] for ends in self._ends], axis=1)[:, order]
 
     @cached_property
-    def open_above(self) -> NDArray[np.bool_]:
-        """Which coordinates reach infinity, rather than an edge, as they grow."""
+    def logarithmic(self) -> NDArray[np.float64]:
+        """From where to where each coordinate acts as the log of a distance from an edge."""
+        return self._gathered(slice(2))
 
-        def read(block: Block) -> Any:
-            if block.family.coordinates is None:
-                return block.limits[1] == np.inf
-            return not isinstance(block.family.constraint, Simplex)
-
-        return np.asarray(self.per_coordinate(read, bool))
+    @cached_property
+    def open_ended(self) -> NDArray[np.bool_]:
+        """Which coordinates reach infinity, rather than an edge, as they fall; and as they grow."""
+        return self._gathered(slice(2, 4)).astype(bool)
 
     @cached_property
     def box(self) -> NDArray[np.float64]:
@@ -205,13 +231,38 @@ class Chart:
     def domain(self) -> NDArray[np.float64]:
         """The lower and upper limits of the entries, where they have limits of their own."""
         order = np.argsort(np.concatenate([block.entries for block in self.blocks]))
-        return np.concatenate([block.limits[:2] for block in self.blocks], axis=1)[:, order]
+        return np.concatenate([self._limits(block) for block in self.blocks], axis=1)[:, order]
+
+    def _limits(self, block: Block) -> NDArray[np.float64]:
+        if block.family.coordinates is not None or not is_users(block.family.constraint):
+            return block.limits[:2]
+        ends = self._probed(block)
+        values = np.array([end.last.item() for end in ends])
+        limits = np.where(
+            [end.is_open.item() for end in ends], np.sign(values - values[::-1]) * np.inf, values
+        )
+        return np.sort(limits)[:, None].repeat(block.entries.size, axis=1)
+
+    @cached_property
+    def nearest_entry(self) -> NDArray[np.intp]:
+        """The entry that each coordinate sets, or within a whole leaf one that it moves."""
+
+        def read(block: Block) -> Any:
+            places = np.linspace(0, block.entries.size - 1, block.coordinates.size)
+            return block.entries[np.round(places).astype(int)]
+
+        return np.asarray(self.per_coordinate(read, int))
 
     @cached_property
     def entry_of(self) -> NDArray[np.intp]:
         """The one entry that each coordinate sets, or -1 where it is part of a whole leaf."""
         own = self.per_coordinate(lambda b: b.entries if b.family.coordinates is None else -1, int)
         return np.asarray(own)
+
+
+def is_users(constraint: object) -> bool:
+    """Whether a constraint is of a class that leafwise does not define."""
+    return type(constraint).__module__.partition(".")[0] != "leafwise"
 
 
 def _through_limits(method: str, block: Block, values: jax.Array) -> jax.Array:

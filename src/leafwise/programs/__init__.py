@@ -1,5 +1,6 @@
 """Traces and compiled code: all that depends on the details of jaxprs or XLA. Private."""
 
+from leafwise.programs._cache import Cache
 from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
 from leafwise.programs._flow import crosses_a_row, varies_with
@@ -7,13 +8,46 @@ from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._leaks import without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
 from leafwise.programs._ranges import Overflow, integer_range, overflows
-from leafwise.programs._cache import Cache
+from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import stored
-from leafwise.programs._xla import Call, XlaProgram, compile_for, to_host, unchecked
+from leafwise.programs._xla import Call, XlaProgram, compile_for, same_settings, to_host, unchecked
 from leafwise.programs.native import NativeProgram
 
-
-__all__ = ['Cache', 'Call', 'NativeProgram', 'Overflow', 'Part', 'Reached', 'Role', 'Stages', 'Unsupported', 'XlaProgram', 'absorbing_zeros', 'compile_for', 'crosses_a_row', 'hoist_constants', 'integer_range', 'largest_array', 'making_no_nan', 'narrowed_copies', 'overflows', 'program_key', 'reachable', 'refresh_narrowed_copies', 'settings_key', 'split', 'stored', 'to_host', 'unchecked', 'used_inputs', 'used_pieces', 'varies_with', 'without_leaks']
+__all__ = [
+    "Cache",
+    "Call",
+    "NativeProgram",
+    "Overflow",
+    "Part",
+    "Reached",
+    "Role",
+    "Stages",
+    "Unsupported",
+    "XlaProgram",
+    "absorbing_zeros",
+    "compile_for",
+    "crosses_a_row",
+    "entries_read",
+    "hoist_constants",
+    "integer_range",
+    "largest_array",
+    "making_no_nan",
+    "narrowed_copies",
+    "overflows",
+    "program_key",
+    "reachable",
+    "refresh_narrowed_copies",
+    "same_settings",
+    "settings_key",
+    "split",
+    "stored",
+    "to_host",
+    "unchecked",
+    "used_inputs",
+    "used_pieces",
+    "varies_with",
+    "without_leaks",
+]

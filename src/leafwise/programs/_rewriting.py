@@ -31,7 +31,9 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
 
 def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
     """A function whose only NaNs are those that it would have whatever its argument."""
-    return functools.partial(_call_rewritten, function, dict.fromkeys(_CAN_MAKE_NAN, _passed_on).get)
+    return functools.partial(
+        _call_rewritten, function, dict.fromkeys(_CAN_MAKE_NAN, _passed_on).get
+    )
 
 
 def _product(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:

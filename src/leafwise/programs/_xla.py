@@ -41,6 +41,21 @@ def unchecked() -> Iterator[None]:
         yield
 
 
+def same_settings() -> Callable[[], contextlib.ExitStack]:
+    """A way for another thread to enter the settings that context managers have made in this one."""
+    kinds = type(jax.enable_x64)
+    options = [(option, option.value) for option in vars(jax).values() if isinstance(option, kinds)]
+
+    def enter() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for option, value in options:
+            if option.value != value:
+                stack.enter_context(option(value))
+        return stack
+
+    return enter
+
+
 def to_host(array: Any) -> NDArray[Any]:
     """The whole of an array. If other processes hold parts of it, they must all call this too."""
     if isinstance(array, jax.Array) and not (

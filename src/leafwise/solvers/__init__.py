@@ -7,6 +7,7 @@ from leafwise.solvers._arrays import (
     finite_or_zero,
     lanes_first,
     lanes_last,
+    length,
     matmul,
     namespace,
     norm,
@@ -18,7 +19,7 @@ from leafwise.solvers._arrays import (
     transposed,
     weighted,
 )
-from leafwise.solvers._edges import at_edge, below_rounding, is_exact, on_bound, run_off, vanished
+from leafwise.solvers._edges import at_edge, below_rounding, on_bound, run_off, vanished
 from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, SumOfSquares
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
@@ -28,4 +29,49 @@ from leafwise.solvers._spectral import Spectral
 from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
 from leafwise.solvers._trust_region import is_finite
 
-__all__ = ['Algebra', 'Array', 'Axes', 'CostKind', 'Curvature', 'Geometry', 'Limits', 'LogLikelihood', 'NEGLIGIBLE', 'Noise', 'Normal', 'Orthogonal', 'Quadratic', 'Solver', 'Spectral', 'State', 'Stop', 'SumOfSquares', 'at_edge', 'begin', 'below_rounding', 'cancellation', 'choose', 'diagonal', 'finite_or_zero', 'is_exact', 'is_finite', 'lanes_first', 'lanes_last', 'matmul', 'namespace', 'norm', 'on_bound', 'or_one', 'product', 'put', 'restart', 'resume', 'run_off', 'take', 'total', 'transposed', 'vanished', 'weighted']
+__all__ = [
+    "NEGLIGIBLE",
+    "Algebra",
+    "Array",
+    "Axes",
+    "CostKind",
+    "Curvature",
+    "Geometry",
+    "Limits",
+    "LogLikelihood",
+    "Noise",
+    "Normal",
+    "Orthogonal",
+    "Quadratic",
+    "Solver",
+    "Spectral",
+    "State",
+    "Stop",
+    "SumOfSquares",
+    "at_edge",
+    "begin",
+    "below_rounding",
+    "cancellation",
+    "choose",
+    "diagonal",
+    "finite_or_zero",
+    "is_finite",
+    "lanes_first",
+    "lanes_last",
+    "length",
+    "matmul",
+    "namespace",
+    "norm",
+    "on_bound",
+    "or_one",
+    "product",
+    "put",
+    "restart",
+    "resume",
+    "run_off",
+    "take",
+    "total",
+    "transposed",
+    "vanished",
+    "weighted",
+]

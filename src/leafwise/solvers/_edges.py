@@ -1,7 +1,7 @@
 """Which coordinates can still move, and which have reached a limit or lost their effect."""
 
 from leafwise.solvers._arrays import Array, anywhere, namespace
-from leafwise.solvers._noise import Noise
+from leafwise.solvers._noise import EXACT, Noise
 from leafwise.solvers._state import Geometry, State
 
 EDGE_GAIN = 1e-11
@@ -11,9 +11,6 @@ standard errors, the edge has been reached."""
 EDGE_FADING = 1e-2
 """A coordinate at an edge has at most this share of the effect that it had on the way there."""
 
-EXACT = 100
-"""A cost within this factor of its rounding is that of an exact fit."""
-
 
 def on_bound(x: Array, geometry: Geometry) -> Array:
     """Which coordinates lie on a side of their box."""
@@ -21,10 +18,11 @@ def on_bound(x: Array, geometry: Geometry) -> Array:
 
 
 def at_edge(state: State, geometry: Geometry, noise: Noise) -> Array:
-    """Which logarithmic coordinates are heading for infinity, with nothing left to gain."""
+    """Which bijectors' coordinates are heading for infinity, with nothing left to gain."""
     xp, at = namespace(state.x), state.at
     pull = xp.abs(at.gradient)
-    outward = geometry.logarithmic(state.x) & (at.gradient * state.x <= 0)
+    has_edge = ~xp.where(state.x > 0, geometry.open_above, geometry.open_below) & geometry.curved
+    outward = (geometry.logarithmic(state.x) | has_edge) & (at.gradient * state.x <= 0)
     spent = pull <= xp.maximum(EDGE_GAIN * noise.unit, noise.resolution)
     faded = (at.scale <= EDGE_FADING * state.region.scale) & (state.history.largest_scale > 0)
     # A minimum close to the edge has a Newton step that shrinks. One beyond it never does.
@@ -67,4 +65,4 @@ def below_rounding(state: State, geometry: Geometry, noise: Noise) -> Array:
     scale = state.at.scale
     slight = (scale * geometry.size(state.x)) ** 2 <= EXACT**2 * noise.floor
     faded = scale <= geometry.eps**0.5 * state.history.largest_scale
-    return is_exact(state, noise) & slight & faded & ~at_edge(state, geometry, noise)
+    return noise.is_least & slight & faded & ~at_edge(state, geometry, noise)

@@ -12,6 +12,9 @@ NEGLIGIBLE = 1e-4
 SUM_ROUNDING = 16
 """Units in the last place that are lost in adding up a cost."""
 
+EXACT = 100
+"""A cost within this factor of its rounding is that of an exact fit."""
+
 WELL_CONDITIONED = 1e3
 """Below this condition number, no direction can be a flat one that a small gradient has bent."""
 
@@ -23,11 +26,13 @@ class Noise(NamedTuple):
         unit: That of moving by one standard error.
         floor: That of rounding the coordinates, or of underflow.
         resolution: The smallest that can be measured.
+        is_least: Whether the cost is, but for rounding, as low as one of its kind can be.
     """
 
     unit: Array
     floor: Array
     resolution: Array
+    is_least: Array
 
 
 class CostKind(Protocol):
@@ -62,7 +67,8 @@ class SumOfSquares:
         unit = cost / xp.maximum(state.dof, 1)
         # Each residual's rounding is multiplied by the residual itself. This is four deviations.
         crossed = 8 * xp.sqrt(floor) * xp.sqrt(unit)
-        return Noise(unit, floor, SUM_ROUNDING * limits.eps * cost + 4 * floor + crossed)
+        resolution = SUM_ROUNDING * limits.eps * cost + 4 * floor + crossed
+        return Noise(unit, floor, resolution, cost <= EXACT * floor)
 
     def curvature_is_settled(self, condition: Array) -> Array:
         return namespace(condition).ones_like(condition, bool)
@@ -79,9 +85,8 @@ class LogLikelihood:
 
     def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
         xp, floor = namespace(state.x), _floor(state, geometry, limits)
-        return Noise(
-            self._unit(state), floor, SUM_ROUNDING * limits.eps * xp.abs(state.at.cost) + 4 * floor
-        )
+        resolution = SUM_ROUNDING * limits.eps * xp.abs(state.at.cost) + 4 * floor
+        return Noise(self._unit(state), floor, resolution, xp.zeros_like(floor, bool))
 
     def curvature_is_settled(self, condition: Array) -> Array:
         return condition < WELL_CONDITIONED

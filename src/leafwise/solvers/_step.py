@@ -114,8 +114,12 @@ def _search_damping(solve: Solve, region: Region, steepness: Array, most_tries: 
             indefinite, tries < 3 * most_tries, misfit & (tries < most_tries)
         )
         newton = choose(first, found, last.newton)
-        step, damping = choose(indefinite & ~first, (last.step, last.damping), (found.step, damping))
-        return choose(last.going, _Search(step, damping, newton, least, following, tries, going), last)
+        step, damping = choose(
+            indefinite & ~first, (last.step, last.damping), (found.step, damping)
+        )
+        return choose(
+            last.going, _Search(step, damping, newton, least, following, tries, going), last
+        )
 
     nothing, zero = xp.zeros_like(region.scale), xp.zeros_like(radius)
     start = _Search(nothing, zero, Damped(nothing, zero, zero, zero), zero, zero, zero, zero == 0)

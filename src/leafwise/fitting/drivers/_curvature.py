@@ -53,7 +53,9 @@ class Finding(enum.IntEnum):
     ABOVE = 2
 
 
-def conjugate_gradients(times: Times, vector: Array, enough: Array, flat: float, most: int) -> Array:
+def conjugate_gradients(
+    times: Times, vector: Array, enough: Array, flat: float, most: int
+) -> Array:
     """Whether `vector . H^-1 . vector` is below `enough`, taking no eigenvalue as below `flat`.
 
     The iterates give only a lower bound, which may stall for many steps. What is left is at most

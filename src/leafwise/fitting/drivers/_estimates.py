@@ -34,10 +34,10 @@ class Estimates(NamedTuple):
         used: How many residuals counted.
         lost: How many were left out because the model, and not the data, made them NaN.
         determined: How many directions the data determine.
-        culprit: The coordinate that has run off, or along which the cost falls; or -1.
+        culprit: The entry that has run off, or along which the cost falls; or -1.
         agreeing: How many starts reached this minimum.
         rival: How much higher the cost of the best clearly different solution is; or infinity.
-        factor: With `kinds`, the `Spread` of the free entries.
+        factor: With `kinds`, the `Spread` of the entries.
     """
 
     values: Array
@@ -59,7 +59,9 @@ class Estimates(NamedTuple):
     kinds: Array = None
 
 
-def _values(row: Row, x: jax.Array, pinned: jax.Array, given: jax.Array, is_given: jax.Array) -> list[jax.Array]:
+def _values(
+    row: Row, x: jax.Array, pinned: jax.Array, given: jax.Array, is_given: jax.Array
+) -> list[jax.Array]:
     """The free and tied entries, and which lie on a bound, in memory linear in their number."""
     entries = jnp.where(is_given, given, row.chart.forward(x))
     at_bound, tied = row.chart.on_edge(x, pinned), row.outputs(entries)
@@ -85,7 +87,9 @@ def physical(search: Search, rows: Array, x: Array) -> Array:
     return _described(search, rows, x, np.zeros(x.shape, bool), entries, entries != 0)[0]
 
 
-def _described(search: Search, rows: Array, x: Array, pinned: Array, given: Array, is_given: Array) -> list[Array]:
+def _described(
+    search: Search, rows: Array, x: Array, pinned: Array, given: Array, is_given: Array
+) -> list[Array]:
     problem = search.task.problem
     if search.task.chart.is_flat and not problem.selection.links:
         return [np.where(is_given, given, x).astype(problem.dtype), pinned]
@@ -139,30 +143,38 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
         determined=determined.astype(np.int32),
         steps=state.steps.astype(np.int32),
         status=status,
-        culprit=culprit,
+        culprit=np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]).astype(np.int32),
         agreeing=np.ones(len(rows), np.int32),
         rival=np.full(len(rows), np.inf),
     )
     if not task.options.errors:
         return found
     dof = objective.dof(used, determined)
-    directions, kinds = objective.covariance_axes(search.block, rows, state.x, axes, cost, used, dof)
+    directions, kinds = objective.covariance_axes(
+        search.block, rows, state.x, axes, cost, used, dof
+    )
     if not began.all() or task.held.any():
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, kinds, np.int8(Curvature.DETERMINED))
-    return _with_errors(search, rows, state.x, found, Spread(lanes_first(directions), kinds.T, pinned.T))
+    return _with_errors(
+        search, rows, state.x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
+    )
 
 
 def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) -> Axes:
     """The axes of the covariance. Where a gradient remains, a bijector adds curvature of its own."""
     task, axes = search.task, stopped.axes
-    if task.chart.is_flat or axes.kinds is None or search.objective.squares_its_columns:
+    if task.chart.is_flat or axes.kinds is None:
         return axes
-    is_doubtful = (axes.kinds != Curvature.DETERMINED).any(axis=0) | (stopped.state.stop != 0)
+    is_doubtful = (axes.kinds != Curvature.DETERMINED).any(axis=0) | (
+        stopped.state.stop != Status.CONVERGED
+    )
     if not (lanes := np.flatnonzero(pinned.any(axis=0) | is_doubtful)).size:
         return axes
-    at = search.objective.straightened(search.block, rows[lanes], stopped.state.x[:, lanes])
-    return put(axes, lanes, task.algebra.axes(at, np.isfinite(at.scale) & ~search.geometry.held))
+    x, some = take((stopped.state.x, axes), lanes)
+    return put(
+        axes, lanes, search.objective.straightened(search.block, rows[lanes], x, some, task.eps)
+    )
 
 
 def _switched_off(search: Search, stopped: Stopped, pinned: Array, count: int) -> Array:
@@ -180,11 +192,15 @@ def _lost(search: Search, rows: Array, x: Array) -> Array:
     return counts
 
 
-def _with_errors(search: Search, rows: Array, x: Array, found: Estimates, spread: Spread) -> Estimates:
+def _with_errors(
+    search: Search, rows: Array, x: Array, found: Estimates, spread: Spread
+) -> Estimates:
     chart, problem = search.task.chart, search.task.problem
     factor = every = spread.factor
     if not chart.is_flat or problem.selection.links:
-        of_free, of_tied = map(lanes_first, search.block.run(Formula(_jacobians, Reads.TIES), rows, x))
+        of_free, of_tied = map(
+            lanes_first, search.block.run(Formula(_jacobians, Reads.TIES), rows, x)
+        )
         if not chart.is_flat:
             factor = spread.through(of_free).factor
         free = Spread(factor, spread.kinds, found.at_bound[:, : factor.shape[1]])
@@ -193,6 +209,6 @@ def _with_errors(search: Search, rows: Array, x: Array, found: Estimates, spread
     return found._replace(
         errors=spread.errors().astype(problem.dtype, copy=False),
         undetermined=spread.undetermined(),
-        factor=factor.astype(problem.dtype, copy=False),
+        factor=every.astype(problem.dtype, copy=False),
         kinds=spread.kinds,
     )

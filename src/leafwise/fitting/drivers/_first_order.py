@@ -7,10 +7,23 @@ from typing import Protocol
 
 import numpy as np
 
-from leafwise.fitting.drivers._curvature import Finding, Times, balancing, conjugate_gradients, signs, way_down
+from leafwise.fitting.drivers._curvature import (
+    Finding,
+    Times,
+    balancing,
+    conjugate_gradients,
+    signs,
+    way_down,
+)
 from leafwise.fitting.drivers._lbfgs import Lbfgs
 from leafwise.fitting.drivers._optax import OptaxSteps
-from leafwise.fitting.drivers._probes import IN_ERRORS, both_ways, lowest_along, off_the_bounds, significant
+from leafwise.fitting.drivers._probes import (
+    IN_ERRORS,
+    both_ways,
+    lowest_along,
+    off_the_bounds,
+    significant,
+)
 from leafwise.fitting.drivers._review import solve
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._task import Task
@@ -42,18 +55,26 @@ class Method(Protocol):
 def descend(search: Search, rows: Array, state: State) -> Stopped:
     """As `solve`, for a likelihood."""
     options = search.task.options
-    state = _evaluated(search, rows, state._replace(at=state.at._replace(scale=np.ones_like(state.x))), state.x)
+    state = _evaluated(
+        search, rows, state._replace(at=state.at._replace(scale=np.ones_like(state.x))), state.x
+    )
     if (is_stuck := state.stop == Stop.NON_FINITE).any():
         state = _evaluated(search, rows, state, off_the_bounds(search, rows, state.x, is_stuck))
     state = state._replace(history=state.history._replace(first_cost=state.at.cost))
-    method: Method = Lbfgs(search, rows) if options.optimizer is None else OptaxSteps(search, rows, state.x)
+    method: Method = (
+        Lbfgs(search, rows) if options.optimizer is None else OptaxSteps(search, rows, state.x)
+    )
     is_spent = np.zeros(len(rows), bool)
     while (lanes := np.flatnonzero(state.stop == Stop.RUNNING)).size:
         some = _judged(search, rows[lanes], take(state, lanes), is_spent[lanes], method, lanes)
         if (going := np.flatnonzero(some.stop == Stop.RUNNING)).size:
             part = take(some, going)
-            x, steps, is_spent[lanes[going]] = method.round(lanes[going], part, _enough(search, part))
-            part = _evaluated(search, rows[lanes[going]], part._replace(steps=part.steps + steps), x)
+            x, steps, is_spent[lanes[going]] = method.round(
+                lanes[going], part, _enough(search, part)
+            )
+            part = _evaluated(
+                search, rows[lanes[going]], part._replace(steps=part.steps + steps), x
+            )
             some = put(some, going, part)
         state = put(state, lanes, some)
     if options.errors:
@@ -80,17 +101,27 @@ def _enough(search: Search, state: State) -> Array:
     return np.maximum(search.task.limits.tolerance**2 * noise.unit, noise.resolution)
 
 
-def _judged(search: Search, rows: Array, state: State, is_spent: Array, method: Method, lanes: Array) -> State:
+def _judged(
+    search: Search, rows: Array, state: State, is_spent: Array, method: Method, lanes: Array
+) -> State:
     """The state with its verdict and its scales, moved off any saddle."""
     task, enough = search.task, _enough(search, state)
+    enough = np.where(is_spent, np.maximum(enough, significant(search, state)), enough)
     x, gradient, geometry = state.x, state.at.gradient, search.geometry
-    free = ~((x <= geometry.lower) & (gradient > 0) | (x >= geometry.upper) & (gradient < 0) | geometry.held)
+    free = ~(
+        (x <= geometry.lower) & (gradient > 0)
+        | (x >= geometry.upper) & (gradient < 0)
+        | geometry.held
+    )
 
     def times(scale: Array) -> Times:
         def product(vector: Array) -> Array:
             search.check()
             along = np.where(free, vector / scale, 0)[None]
-            return np.where(free, _likelihood(search).along(search.block, rows, x, along)[0, :-1], 0) / scale
+            return (
+                np.where(free, _likelihood(search).along(search.block, rows, x, along)[0, :-1], 0)
+                / scale
+            )
 
         return product
 
@@ -118,7 +149,9 @@ def _judged(search: Search, rows: Array, state: State, is_spent: Array, method: 
     if not (at := np.flatnonzero((is_near | is_spent) & direction.any(axis=0))).size:
         return state
     some = take(state, at)
-    cost, lower = lowest_along(search, rows[at], some.x, direction[:, at], both_ways(IN_ERRORS / 16))
+    cost, lower = lowest_along(
+        search, rows[at], some.x, direction[:, at], both_ways(IN_ERRORS / 16)
+    )
     has_fallen = cost < some.at.cost - significant(search, some)
     lower = np.where(has_fallen, lower, some.x)
     method.move(lanes[at], lower)
@@ -130,17 +163,32 @@ def _judged(search: Search, rows: Array, state: State, is_spent: Array, method: 
 def _polished(search: Search, rows: Array, state: State) -> Stopped:
     """Confirm by Newton steps where a first-order method ended, and give the axes there."""
     task, stopped = search.task, None
-    is_confirmed = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED) & (task.options.optimizer is None)
-    for lanes, steps in ((np.flatnonzero(is_confirmed), NEWTON_STEPS), (np.flatnonzero(~is_confirmed), 0)):
+    is_confirmed = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED) & (
+        task.options.optimizer is None
+    )
+    for lanes, steps in (
+        (np.flatnonzero(is_confirmed), NEWTON_STEPS),
+        (np.flatnonzero(~is_confirmed), 0),
+    ):
         if not lanes.size:
             continue
-        options = task.options._replace(max_steps=steps, tolerance=min(NEWTON_TOLERANCE, task.options.tolerance), is_first_order=False)
-        newton = Task(task.problem, task.objective, options, search.block.evaluator.sum_dtype, task.held)
+        options = task.options._replace(
+            max_steps=steps,
+            tolerance=min(NEWTON_TOLERANCE, task.options.tolerance),
+            is_first_order=False,
+        )
+        newton = Task(
+            task.problem, task.objective, options, search.block.evaluator.sum_dtype, task.held
+        )
         newton.cancelled = task.cancelled
         some = take(state, lanes)
         fresh = restart(some, some.x)._replace(steps=0 * some.steps)
         found = solve(Search(newton, search.block, search.start), rows[lanes], fresh)
-        found = found._replace(state=found.state._replace(steps=some.steps, stop=found.state.stop if steps else some.stop))
+        found = found._replace(
+            state=found.state._replace(
+                steps=some.steps, stop=found.state.stop if steps else some.stop
+            )
+        )
         stopped = put(stopped or take(found, np.zeros(len(rows), int)), lanes, found)
     assert stopped is not None
     return stopped

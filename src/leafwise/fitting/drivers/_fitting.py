@@ -7,9 +7,10 @@ from leafwise.fitting.drivers._first_order import descend
 from leafwise.fitting.drivers._review import solve
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._several import best_of_starts
+from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._starting import refusal, search_from
 from leafwise.fitting.drivers._task import Task
-from leafwise.fitting.evaluators import Block
+from leafwise.fitting.evaluators import Block, Evaluator
 from leafwise.solvers import Array, Axes, State, Stop, put, take
 
 
@@ -40,9 +41,9 @@ def fit_block(task: Task, block: Block, entries: Array) -> tuple[Search, Estimat
     return search, estimates(search, rows, stopped, entries)
 
 
-def fit_one(task: Task, block: Block, entries: Array) -> Estimates:
-    """A single fit, or an error that says why it could not begin."""
-    search, found = fit_block(task, block, entries[:, None])
+def fit_one(task: Task, evaluator: Evaluator, source: RowSource) -> Estimates:
+    """A single fit as a batch of one, or an error that says why it could not begin."""
+    search, found = fit_block(task, *source.read(evaluator, np.zeros(1, int), task.options.starts))
     if found.status[0] == Stop.NON_FINITE:
         raise refusal(search)
-    return Estimates(*(None if array is None else array[0] for array in found))
+    return found

@@ -46,7 +46,10 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         trials = search.inside((x + step[:, None] * SHARES[:, None]).reshape(len(x), -1))
         costs, gradients = search.slope(np.tile(rows[lanes], len(SHARES)), trials)
         trials, gradients = (a.reshape(len(x), len(SHARES), -1) for a in (trials, gradients))
-        falls, each = np.nan_to_num(cost - costs.reshape(len(SHARES), -1), nan=-np.inf), np.arange(len(lanes))
+        falls, each = (
+            np.nan_to_num(cost - costs.reshape(len(SHARES), -1), nan=-np.inf),
+            np.arange(len(lanes)),
+        )
         has_fallen = falls.max(axis=0) > small[lanes]
         best[:, lanes[has_fallen]] = trials[:, falls.argmax(axis=0), each][:, has_fallen]
         is_minimum[lanes[has_fallen]] = False
@@ -54,7 +57,9 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         errors = np.abs(falls) + np.abs(falls - 2 * total(gradients * (x - trials)))
         is_close = errors <= small[lanes]
         new = np.zeros_like(bundle[:1])
-        new[0][:, lanes] = weighted(directions[..., lanes], gradients[:, is_close.argmax(axis=0), each])
+        new[0][:, lanes] = weighted(
+            directions[..., lanes], gradients[:, is_close.argmax(axis=0), each]
+        )
         is_news = total(new[0][:, lanes] * least) < total(least**2) / 2
         bundle = np.concatenate([bundle, new])
         lanes = lanes[is_close.any(axis=0) & is_news & ~has_fallen & ~is_minimum[lanes]]
@@ -72,5 +77,7 @@ def _least_average(vectors: Array) -> Array:
         return vectors[0] * lengths.all()
     # Lawson and Hanson's least-distance problem, with columns of like size.
     matrix = np.vstack([vectors.T, np.full(len(vectors), lengths.min())]) / lengths
-    weights = optimize.nnls(matrix, np.eye(len(matrix))[-1], maxiter=100 * len(vectors))[0] / lengths
+    weights = (
+        optimize.nnls(matrix, np.eye(len(matrix))[-1], maxiter=100 * len(vectors))[0] / lengths
+    )
     return weights @ vectors / weights.sum()

@@ -44,7 +44,9 @@ class Lbfgs:
         def function(z: Array) -> tuple[float, Array]:
             nonlocal last, best
             search.check()
-            cost, gradient = objective.slope(search.block, self._rows[lane, None], (z / scale)[:, None])
+            cost, gradient = objective.slope(
+                search.block, self._rows[lane, None], (z / scale)[:, None]
+            )
             if not (np.isfinite(cost[0]) and np.isfinite(gradient).all()):
                 # The line search gives up on NaN, but backs away from a rise.
                 return max(state.at.cost, last[1]) + abs(state.at.cost) + 1, -2 * last[2]

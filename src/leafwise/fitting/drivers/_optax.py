@@ -30,19 +30,30 @@ class _Optimizer:
     def init(self, x: jax.Array) -> list[jax.Array]:
         return _stored(self.optax.init(x))
 
-    def update(self, stored: list[jax.Array], x: jax.Array, gradient: jax.Array, now: jax.Array, value: Any) -> Any:
+    def update(
+        self, stored: list[jax.Array], x: jax.Array, gradient: jax.Array, now: jax.Array, value: Any
+    ) -> Any:
         like, structure = jax.tree.flatten(self.optax.init(x))
         state = structure.unflatten(
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(first)) if is_random_key(first) else array
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(first))
+            if is_random_key(first)
+            else array
             for array, first in zip(stored, like, strict=True)
         )
-        step, state = self.optax.update(gradient, state, x, value=now, grad=gradient, value_fn=value)
-        return step.astype(x.dtype), [new.astype(old.dtype) for new, old in zip(_stored(state), stored, strict=True)]
+        step, state = self.optax.update(
+            gradient, state, x, value=now, grad=gradient, value_fn=value
+        )
+        return step.astype(x.dtype), [
+            new.astype(old.dtype) for new, old in zip(_stored(state), stored, strict=True)
+        ]
 
 
 def _stored(state: Any) -> list[jax.Array]:
     """A state as arrays that the host can hold."""
-    return [jax.random.key_data(x) if is_random_key(x) else jnp.asarray(x) for x in jax.tree.leaves(state)]
+    return [
+        jax.random.key_data(x) if is_random_key(x) else jnp.asarray(x)
+        for x in jax.tree.leaves(state)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +70,15 @@ class _Steps:
 
     optimizer: _Optimizer
 
-    def __call__(self, row: Row, best: jax.Array, box: jax.Array, count: jax.Array, x: jax.Array, *stored: jax.Array) -> list[jax.Array]:
+    def __call__(
+        self,
+        row: Row,
+        best: jax.Array,
+        box: jax.Array,
+        count: jax.Array,
+        x: jax.Array,
+        *stored: jax.Array,
+    ) -> list[jax.Array]:
         def value(x: jax.Array) -> jax.Array:
             return row.at(x)[0]
 
@@ -70,7 +89,9 @@ class _Steps:
             change, stored = self.optimizer.update(stored, x, gradient, now, value)
             return best, lowest, jnp.clip(x + change, *box), stored
 
-        best, lowest, x, state = jax.lax.fori_loop(0, count, step, (best, value(best), x, list(stored)))
+        best, lowest, x, state = jax.lax.fori_loop(
+            0, count, step, (best, value(best), x, list(stored))
+        )
         # On a tie in rounding, the later point is the better one.
         now = value(x)
         is_later = jnp.isfinite(now) & (now <= lowest + 4 * row.derivatives.eps * jnp.abs(lowest))
@@ -114,7 +135,12 @@ class OptaxSteps:
         count = np.minimum(ROUND, search.task.limits.max_steps - state.steps).astype(np.int32)
         box = np.stack([np.where(geometry.held, state.x, limit) for limit in geometry[:2]])
         best, *new = search.block.run(
-            Formula(_Steps(self._optimizer)), self._rows[lanes], state.x, box, count, *take(self._state, lanes)
+            Formula(_Steps(self._optimizer)),
+            self._rows[lanes],
+            state.x,
+            box,
+            count,
+            *take(self._state, lanes),
         )
         self._state = put(self._state, lanes, new)
         return best.astype(float), count, ~np.isfinite(new[0]).all(axis=0)

@@ -11,7 +11,6 @@ from leafwise.solvers import (
     Curvature,
     State,
     Stop,
-    is_exact,
     norm,
     on_bound,
     or_one,
@@ -53,7 +52,9 @@ def lowest_along(
     lowest, best, lanes = np.full(len(rows), np.inf), x, np.arange(len(rows))
     together = max(1, MAX_TRIAL_ENTRIES // x.size)
     for some in np.split(distances, range(together, len(distances), together)):
-        trials = search.inside((x[:, None] + direction[:, None] * some[:, None]).reshape(len(x), -1))
+        trials = search.inside(
+            (x[:, None] + direction[:, None] * some[:, None]).reshape(len(x), -1)
+        )
         costs = search.cost(np.tile(rows, len(some)), trials).reshape(len(some), -1)
         costs = np.where(np.isfinite(costs), costs, np.inf)
         places = costs.argmin(axis=0) * len(rows) + lanes
@@ -87,8 +88,7 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
     state, (directions, kinds), geometry = stopped.state, stopped.loose, search.geometry
     noise, scale = search.noise(state), state.at.scale
     can_fall = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED)
-    if search.objective.squares_its_columns:
-        can_fall &= ~is_exact(state, noise)
+    can_fall &= ~noise.is_least
     inert = scale == 0
     directions = np.where(inert[:, None] & (kinds == Curvature.FLAT), 0, directions)
     lengths = norm(directions * or_one(scale)[:, None])
@@ -105,7 +105,10 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
         unknown &= ~search.task.unread[:, None]
         size = geometry.size(state.x)
         units = np.eye(len(size))[..., None] * or_one(size)
-        for active, distances in ((unknown & (size > 0), IN_OWN_SIZE), (unknown & (size == 0), ANY_SIZE)):
+        for active, distances in (
+            (unknown & (size > 0), IN_OWN_SIZE),
+            (unknown & (size == 0), ANY_SIZE),
+        ):
             for lanes, direction in _each_and_mixed(units, active):
                 yield lanes, direction, distances
 
@@ -115,7 +118,9 @@ def leave_flat_places(search: Search, rows: Array, stopped: Stopped) -> tuple[Ar
     state = stopped.state
     lowest, best = state.at.cost - significant(search, state), state.x.copy()
     for lanes, direction, distances in _lines(search, rows, stopped):
-        cost, x = lowest_along(search, rows[lanes], state.x[:, lanes], direction, both_ways(distances))
+        cost, x = lowest_along(
+            search, rows[lanes], state.x[:, lanes], direction, both_ways(distances)
+        )
         lower = cost < lowest[lanes]
         lowest[lanes[lower]], best[:, lanes[lower]] = cost[lower], x[:, lower]
     return restarted(search, rows, stopped, best)
@@ -126,7 +131,9 @@ def restarted(search: Search, rows: Array, stopped: Stopped, x: Array) -> tuple[
     lanes = np.flatnonzero((x != stopped.state.x).any(axis=0))
     if not lanes.size:
         return lanes, stopped
-    return lanes, put(stopped, lanes, search.again(rows[lanes], take(stopped.state, lanes), x[:, lanes]))
+    return lanes, put(
+        stopped, lanes, search.again(rows[lanes], take(stopped.state, lanes), x[:, lanes])
+    )
 
 
 def off_the_bounds(search: Search, rows: Array, x: Array, is_stuck: Array) -> Array:
@@ -138,7 +145,9 @@ def off_the_bounds(search: Search, rows: Array, x: Array, is_stuck: Array) -> Ar
         width = geometry.upper - geometry.lower
         size = np.where(np.isfinite(width), width / 2, or_one(np.abs(x[:, lanes])))
         distances = ANY_SIZE[ANY_SIZE <= 1]
-        x[:, lanes] = lowest_along(search, rows[lanes], x[:, lanes], inward[:, lanes] * size, distances)[1]
+        x[:, lanes] = lowest_along(
+            search, rows[lanes], x[:, lanes], inward[:, lanes] * size, distances
+        )[1]
     return x
 
 

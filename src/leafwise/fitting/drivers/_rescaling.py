@@ -14,7 +14,7 @@ def _largest(row: Row, x: Array) -> list[Array]:
 def rescale(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Carry on in units of the largest residual."""
     state, block = stopped.state, search.block
-    lanes = np.flatnonzero(search.is_out_of_range(state) & ~np.isnan(state.at.cost))
+    lanes = np.flatnonzero(search.is_out_of_range(state))
     if lanes.size:
         (largest,) = block.run(Formula(_largest), rows[lanes], state.x[:, lanes])
         # A power of two rounds nothing.

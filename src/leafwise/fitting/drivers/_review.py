@@ -38,4 +38,6 @@ def solve(search: Search, rows: Array, state: State) -> Stopped:
         if not lanes.size:
             return stopped
     unsure = lanes[stopped.state.stop[lanes] == Stop.CONVERGED]
-    return stopped._replace(state=stopped.state._replace(stop=put(stopped.state.stop, unsure, Stop.STALLED)))
+    return stopped._replace(
+        state=stopped.state._replace(stop=put(stopped.state.stop, unsure, Stop.STALLED))
+    )

@@ -4,7 +4,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._probes import significant
 from leafwise.fitting.drivers._search import FADED, Search, Stopped
-from leafwise.solvers import Array, State, Stop, is_exact, put, run_off, take
+from leafwise.solvers import Array, State, Stop, put, run_off, take
 
 
 def switched_off(search: Search, state: State) -> Array:
@@ -19,7 +19,7 @@ def revive(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stoppe
     noise = search.noise(state)
     lost = switched_off(search, state) | run_off(state, search.geometry, noise)
     has_ended = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED)
-    x = np.where(lost & has_ended & ~is_exact(state, noise), search.start[:, rows], state.x)
+    x = np.where(lost & has_ended & ~noise.is_least, search.start[:, rows], state.x)
     return if_lower(search, rows, stopped, x)
 
 

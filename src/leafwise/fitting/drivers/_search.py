@@ -85,7 +85,9 @@ class Search:
 
     def inside(self, x: Array) -> Array:
         """The nearest point that the function can be given."""
-        return rounded(np.clip(x, self.geometry.lower, self.geometry.upper), self.task.problem.dtype)
+        return rounded(
+            np.clip(x, self.geometry.lower, self.geometry.upper), self.task.problem.dtype
+        )
 
     def check(self) -> None:
         """Give up if the call has been interrupted in another thread."""
@@ -107,7 +109,7 @@ class Search:
 
     def cost(self, rows: Array, x: Array) -> Array:
         """The cost, or infinity where it is NaN."""
-        if self.spring or self.task.is_small and not self.task.options.is_first_order:
+        if self.spring or (self.task.is_small and not self.task.options.is_first_order):
             cost = self.slope(rows, x)[0]
         else:
             self.check()
@@ -123,7 +125,9 @@ class Search:
 
     def quickly(self, rows: Array, state: State, pause: float = math.inf) -> tuple[State, Stopped]:
         """Step by the normal equations. The state can be resumed; only plain fits are final."""
-        state = self.task.compiled_steps(lambda lanes, x: self._bordered(rows[lanes], x), state, pause)
+        state = self.task.compiled_steps(
+            lambda lanes, x: self._bordered(rows[lanes], x), state, pause
+        )
         axes, condition = Normal().axes(state.at)
         task, at, history = self.task, state.at, state.history
         is_plain = (state.stop == Stop.CONVERGED) & (condition <= task.limits.most_condition)
@@ -141,8 +145,8 @@ class Search:
 
     def is_out_of_range(self, state: State) -> Array:
         """Which fits have terms that underflow or overflow when they are squared."""
-        limit = self.task.limits.underflow / self.task.eps**4
-        return ~((limit < state.at.cost) & (state.at.cost < np.inf)) & self.objective.squares_its_columns
+        least = self.task.limits.underflow / self.task.eps**4
+        return self.objective.is_out_of_range(state.at.cost, least)
 
     def is_singular(self, rows: Array, state: State) -> Array:
         """Which coordinates sit where the rule for zero times infinity may have hidden a slope."""
@@ -186,9 +190,7 @@ class Search:
     def examined(self, state: State) -> Stopped:
         """The axes of fits whose quadratics are accurate."""
         algebra, geometry, noise = self.task.algebra, self.geometry, self.noise(state)
-        live = is_finite(state.at) & ~geometry.held
-        if self.objective.squares_its_columns:
-            live = live & ~below_rounding(state, geometry, noise)
+        live = is_finite(state.at) & ~geometry.held & ~below_rounding(state, geometry, noise)
         axes = loose = algebra.axes(state.at, live)
         movable = self.movable(state)
         if (some := np.flatnonzero((live & ~movable).any(axis=0))).size:

@@ -48,14 +48,26 @@ def _other_starts(search: Search, rows: Array, count: int) -> Array:
         reach = np.sqrt(np.abs(at.cost)[:, None]) / at.scale[..., None]
     reach = np.where(np.isfinite(reach) & (reach > 0), reach, or_one(size))
     size = np.where(size > 0, size, reach)
-    kinds = [np.where(x != 0, x * 10.0**swing, size * swing), x + 3 * np.minimum(size, reach) * swing, x + 3 * size * swing]
+    kinds = [
+        np.where(x != 0, x * 10.0**swing, size * swing),
+        x + 3 * np.minimum(size, reach) * swing,
+        x + 3 * size * swing,
+    ]
     points = np.choose(np.arange(count) % len(kinds), kinds)
-    points = np.where(points < lower, 2 * lower - points, np.where(points > upper, 2 * upper - points, points))
-    boxed = np.where((lower > 0) & (upper > WIDE_BOX * lower), lower * (upper / lower) ** share, lower + (upper - lower) * share)
+    points = np.where(
+        points < lower, 2 * lower - points, np.where(points > upper, 2 * upper - points, points)
+    )
+    boxed = np.where(
+        (lower > 0) & (upper > WIDE_BOX * lower),
+        lower * (upper / lower) ** share,
+        lower + (upper - lower) * share,
+    )
     points = np.where(np.isfinite(upper - lower), boxed, points)
     is_log = geometry.logarithmic(x[..., 0])[..., None]
     has_two_edges = (geometry.curved & ~geometry.open_below & ~geometry.open_above)[..., None]
-    points = np.where(is_log, np.where(has_two_edges, np.log(share / (1 - share)), x + np.log(10) * swing), points)
+    points = np.where(
+        is_log, np.where(has_two_edges, np.log(share / (1 - share)), x + np.log(10) * swing), points
+    )
     return np.where(geometry.held[..., None], x, points)
 
 
@@ -70,11 +82,15 @@ def best_of_starts(
     search.start[:, is_other] = search.inside(others)
     if search.objective.omits:
         omit_gaps(search, rows, search.start)
-    stop = np.where(stop == Stop.INVALID_START, stop, np.where(search.used(rows), Stop.RUNNING, Stop.NON_FINITE))
+    stop = np.where(
+        stop == Stop.INVALID_START, stop, np.where(search.used(rows), Stop.RUNNING, Stop.NON_FINITE)
+    )
     states, statuses = [], []
     width = max(1, MAX_STARTS_TOGETHER // size**2)
     for some in np.split(rows, range(width, len(rows), width)):
-        stopped = settle(search, some, search.begin(some, search.start[:, some])._replace(stop=stop[some] * 1.0))
+        stopped = settle(
+            search, some, search.begin(some, search.start[:, some])._replace(stop=stop[some] * 1.0)
+        )
         states.append(stopped.state)
         statuses.append(verdicts(search, stopped)[0])
     state: State = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=-1), *states)
@@ -100,12 +116,19 @@ def _ranked(search: Search, state: State, status: Array) -> tuple[Array, Array]:
     unit, used = (x.reshape(status.shape) for x in (search.block.unit, search.used(rows)))
     ratio = (unit / unit.min(axis=1, keepdims=True)) ** 2
     noise = search.noise(state)
-    cost, size = (x.reshape(status.shape) * ratio for x in (state.at.cost, np.maximum(noise.unit, noise.resolution / SAME_MINIMUM * 10)))
+    cost, size = (
+        x.reshape(status.shape) * ratio
+        for x in (state.at.cost, np.maximum(noise.unit, noise.resolution / SAME_MINIMUM * 10))
+    )
     began = (status != Stop.NON_FINITE) & (status != Stop.INVALID_START) & np.isfinite(cost)
     # A start at which the model drops points has a lower cost for that alone.
-    cost = np.where(began & (used == np.where(began, used, 0).max(axis=1, keepdims=True)), cost, np.inf)
+    cost = np.where(
+        began & (used == np.where(began, used, 0).max(axis=1, keepdims=True)), cost, np.inf
+    )
     lowest = cost.argmin(axis=1)[:, None]
-    rises = np.nan_to_num((cost - cost[groups, lowest]) / size[groups, lowest], nan=np.inf, posinf=np.inf)
+    rises = np.nan_to_num(
+        (cost - cost[groups, lowest]) / size[groups, lowest], nan=np.inf, posinf=np.inf
+    )
     # Of those that agree, the first that converged keeps the user's order of components.
     ties = rises <= SAME_MINIMUM
     return (2 * (ties & (status == Stop.CONVERGED)) + ties).argmax(axis=1), rises

@@ -18,7 +18,9 @@ def _entry(row: Row, x: jax.Array, place: jax.Array) -> list[jax.Array]:
         every = jnp.concatenate([entries, row.outputs(entries)])
         return jnp.where(jnp.arange(len(every), dtype=place.dtype) == place, every, 0).sum()
 
-    gradient, hessian, found = row.derivatives.columns(lambda x: row.derivatives.gradient(value, x), x)
+    gradient, hessian, found = row.derivatives.columns(
+        lambda x: row.derivatives.gradient(value, x), x
+    )
     return [found, gradient, hessian]
 
 

@@ -29,7 +29,10 @@ def coordinates(task: Task, block: Block, rows: Array, entries: Array) -> tuple[
         x, inside = entries.astype(float), np.isfinite(entries)
     else:
         x, inside = block.run(Formula(_located, Reads.TIES), rows, entries)
-        x, inside = np.nan_to_num(x.astype(float), nan=np.nan, posinf=FAR, neginf=-FAR), inside.copy()
+        x, inside = (
+            np.nan_to_num(x.astype(float), nan=np.nan, posinf=FAR, neginf=-FAR),
+            inside.copy(),
+        )
         inside[task.chart.entry_of[task.held]] = True
     geometry = task.geometry
     return x, inside.all(axis=0) & ((geometry.lower <= x) & (x <= geometry.upper)).all(axis=0)
@@ -61,10 +64,14 @@ def refusal(search: Search) -> LeafwiseValueError:
         )
     ((outputs,),) = search.block.run(Formula(_outputs, is_long=True), rows, x)
     if (bad := np.flatnonzero(~np.isfinite(outputs))).size:
-        said, fix = search.objective.not_finite(problem.residual_name(int(bad[0])), outputs[bad[0]], bad.size)
+        said, fix = search.objective.not_finite(
+            problem.residual_name(int(bad[0])), outputs[bad[0]], bad.size
+        )
         return LeafwiseValueError(f"{said}{found}\n{fix}")
     search.block.is_guarded[:] = True
-    slopes = search.objective.derivatives(search.block, rows, x, not search.task.options.is_first_order)
+    slopes = search.objective.derivatives(
+        search.block, rows, x, not search.task.options.is_first_order
+    )
     if np.isfinite(slopes).all():
         return LeafwiseValueError(
             "The cost or its derivatives overflow at the start.\nStart closer, or rescale them."

@@ -95,7 +95,9 @@ def _advance(kind: CostKind, packed: Array, found: Array, geometry: Array, limit
     state = _layout(len(found) - 1).unpack(packed)
     state = state._replace(trial=state.trial._replace(blocked=state.trial.blocked != 0))
     known = Geometry(*geometry)
-    flags = {name: getattr(known, name) != 0 for name in ("held", "curved", "open_below", "open_above")}
+    flags = {
+        name: getattr(known, name) != 0 for name in ("held", "curved", "open_below", "open_above")
+    }
     state = Solver(Normal(), kind).advance(
         state, Normal.quadratic(found), known._replace(**flags), Limits(*limits)
     )
@@ -123,7 +125,9 @@ def _compiled(kind: CostKind, size: int, width: int) -> Any:
         def make() -> Any:
             lowered = jax.jit(functools.partial(_advance, kind)).lower(*like)
             # With one lane the time goes in calling the kernels, not in running them.
-            return compile_for(lowered, "cpu", **{"xla_backend_optimization_level": 1} if width == 1 else {})
+            return compile_for(
+                lowered, "cpu", **{"xla_backend_optimization_level": 1} if width == 1 else {}
+            )
 
         with jax.enable_x64(True), jax.default_device(None):
             return stored(repr((kind, size, width, _source_digest())), device, make)

@@ -57,14 +57,17 @@ class Task:
         box = chart.box.astype(problem.dtype).astype(float)
         columns = *box, self.held, eps, chart.curved, *chart.logarithmic, *chart.open_ended
         self.geometry = Geometry(*(column[:, None] for column in columns))
-        self.eps, sums = float(eps.max()), np.finfo(sum_dtype)
-        tiny = max(float(sums.tiny), float(np.finfo(problem.dtype).tiny) ** (2 * objective.cost_share))
+        self.eps, kinds = float(eps.max()), (np.finfo(problem.dtype), np.finfo(sum_dtype))
+        precision, tiny = objective.precision(self.eps, *kinds)
         # A step's error is about the condition number times the precision of H.
-        precision = float(sums.eps) if objective.squares_its_columns else self.eps
         most = min(precision ** (ERROR_DIGITS - 1), self.eps ** (2 * ERROR_DIGITS - 2))
         most = min(most, options.tolerance / precision)
         self.limits = Limits(
-            options.tolerance, options.max_steps, self.eps, (objective.terms + chart.size) * tiny, most
+            options.tolerance,
+            options.max_steps,
+            self.eps,
+            (objective.terms + chart.size) * tiny,
+            most,
         )
         self.algebra = objective.algebra(self.eps)
         self.is_small = chart.size <= SIZES[-1]
@@ -73,12 +76,16 @@ class Task:
     def compiled_steps(self) -> CompiledSteps:
         """The fast way to step, if the problem `is_small`."""
         width = 1 if self.problem.inputs.rows is None else BATCH_LANES
-        return CompiledSteps(self.objective.kind, self.geometry, self.limits, self.problem.dtype, width)
+        return CompiledSteps(
+            self.objective.kind, self.geometry, self.limits, self.problem.dtype, width
+        )
 
     @functools.cached_property
     def unread(self) -> Array:
         """Which coordinates the function never reads."""
         selection, unread = self.problem.selection, self.problem.unread
         paths = [selection.reference.slots[entries.leaf].path for entries in selection.free]
-        flags = np.repeat([path in unread for path in paths], [e.positions.size for e in selection.free])
+        flags = np.repeat(
+            [path in unread for path in paths], [e.positions.size for e in selection.free]
+        )
         return np.where(self.chart.entry_of >= 0, flags[self.chart.entry_of], False)

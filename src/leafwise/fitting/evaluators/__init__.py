@@ -4,4 +4,4 @@ from leafwise.fitting.evaluators._block import Block
 from leafwise.fitting.evaluators._evaluator import Evaluator, forget_programs
 from leafwise.fitting.evaluators._placement import automatic, placed, plain
 
-__all__ = ['Block', 'Evaluator', 'automatic', 'forget_programs', 'placed', 'plain']
+__all__ = ["Block", "Evaluator", "automatic", "forget_programs", "placed", "plain"]

@@ -74,7 +74,9 @@ class Block:
         evaluator = self.evaluator
         program = evaluator.program(formula, inputs)
         if not evaluator.description and formula.reads is Reads.RESULT:
-            evaluator.description = f"XLA, because {program.why_xla}" if program.why_xla else "native"
+            evaluator.description = (
+                f"XLA, because {program.why_xla}" if program.why_xla else "native"
+            )
         if (key := id(program)) not in self._calls:
             self._calls[key] = self._bind(formula, program)
         call = self._calls[key]

@@ -166,7 +166,9 @@ class Evaluator:
         if not why_xla:
             try:
                 if not (reduction and reduction.is_pointwise):
-                    return Program(NativeProgram(*trace(), _each_output(trace(), is_long)), False, "")
+                    return Program(
+                        NativeProgram(*trace(), _each_output(trace(), is_long)), False, ""
+                    )
                 long = trace()
                 with jax.enable_x64(True):
                     fused = reduced(long, formula, settings, 1)

@@ -42,5 +42,3 @@ def devices_of(data: Sequence[Any]) -> set[Any]:
     if isinstance(chosen, str | None):
         chosen = jax.local_devices(backend=chosen)[0]
     return devices or {chosen}
-
-

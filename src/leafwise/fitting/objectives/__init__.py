@@ -7,4 +7,16 @@ from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Row, Rows
 from leafwise.fitting.objectives._spread import Spread
 
-__all__ = ['Derivatives', 'Formula', 'LOSSES', 'LeastSquares', 'Likelihood', 'Mode', 'Objective', 'Reads', 'Row', 'Rows', 'Spread']
+__all__ = [
+    "LOSSES",
+    "Derivatives",
+    "Formula",
+    "LeastSquares",
+    "Likelihood",
+    "Mode",
+    "Objective",
+    "Reads",
+    "Row",
+    "Rows",
+    "Spread",
+]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from leafwise.solvers import (
     namespace,
     or_one,
 )
+from leafwise.tree import quoted
 
 LEAST_CURVATURE = 0.1
 """The least weight of a residual under a robust loss, as a share of the loss's slope. Without it
@@ -143,11 +144,32 @@ class LeastSquares:
 
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
         formula = Formula(_expansion, reduction=_Gram(self.loss))
-        return data.bordered(formula, rows, x, np.full(len(rows), self.loss_scale), is_symmetric=True)
+        return data.bordered(
+            formula, rows, x, np.full(len(rows), self.loss_scale), is_symmetric=True
+        )
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         settings = np.array([[1.0], [self.loss_scale]]) / data.unit[rows]
-        return data.run(Formula(_residuals, reduction=_Triangle(self.loss)), rows, x, settings)[0][0, 0]
+        return data.run(Formula(_residuals, reduction=_Triangle(self.loss)), rows, x, settings)[0][
+            0, 0
+        ]
+
+    def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
+        return float(sums.eps), max(float(sums.tiny), float(own.tiny) ** 2)
+
+    def is_out_of_range(self, cost: Array, least: float) -> Array:
+        return (cost < least) | (cost == np.inf)
+
+    def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
+        return self.expansion(data, rows, x)[0, :-1]
+
+    def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
+        omit = ", or pass nan_policy='omit' to drop NaN residuals" * bool(np.isnan(value))
+        said = f"{quoted(name)} is {value} at the start; {count} of {self.terms} are not finite."
+        return said, f"Correct the data or the start{omit}."
+
+    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+        return axes  # J'J has no second derivatives in it
 
     def algebra(self, eps: float) -> Orthogonal:
         return Orthogonal(eps, self.terms)
@@ -188,7 +210,9 @@ class LeastSquares:
         determined = (axes.kinds == Curvature.DETERMINED).T[:, None]
         kept = np.where(determined, directions, 0)
         whitened, padding = kept.mT @ expansion[:, :-1], np.eye(len(x)) * ~determined
-        values, basis = np.linalg.eigh(finite_or_zero(whitened * curvatures @ whitened.mT) + padding)
+        values, basis = np.linalg.eigh(
+            finite_or_zero(whitened * curvatures @ whitened.mT) + padding
+        )
         scores = np.concatenate([(whitened * (slopes * residuals)).mT, padding], axis=1)
         root = basis / values[:, None] @ basis.mT @ np.linalg.qr(scores, "r").mT
         return lanes_last(np.where(determined, kept @ root, directions), 2)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -81,15 +81,35 @@ class Likelihood:
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         return Spectral.quadratic(self.normal(data, rows, x))
 
-    def straightened(self, data: Rows, rows: Array, x: Array) -> Quadratic:
-        """The quadratic without the curvature that bijectors add wherever a gradient remains."""
-        return Spectral.quadratic(data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True))
+    def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
+        return eps, float(own.tiny)
+
+    def is_out_of_range(self, cost: Array, least: float) -> Array:
+        return np.zeros(cost.shape, bool)
+
+    def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
+        gradient = self.slope(data, rows, x)[1]
+        if not is_dense or not np.isfinite(gradient).all():
+            return gradient
+        return self.accurate(data, rows, x).scale
+
+    def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
+        said = f"The objective is {value} at the start."
+        return said, "Start where it is finite, and drop any missing data."
+
+    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+        at = Spectral.quadratic(
+            data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True)
+        )
+        return Spectral(eps).axes(at, np.isfinite(at.scale) & ~data.held[:, None])
 
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         slope = stretch.gradient
         matrix = at.matrix + slope * slope[:, None] + stretch.cost * stretch.matrix
         scale = np.sqrt(np.abs(np.einsum("ii...->i...", matrix)))
-        return Quadratic(at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix)
+        return Quadratic(
+            at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix
+        )
 
     def covariance_axes(
         self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array

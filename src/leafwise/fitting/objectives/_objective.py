@@ -6,9 +6,10 @@ travels as one bordered matrix, whose last entry is the cost.
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from leafwise.fitting.objectives._derivatives import Derivatives, Mode
 from leafwise.params import Chart
@@ -112,6 +113,21 @@ class Objective(Protocol):
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         """The cost alone."""
+
+    def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
+        """That of `H`, and the least term of the cost, from the outputs' and the sums' types."""
+
+    def is_out_of_range(self, cost: Array, least: float) -> Array:
+        """Which costs could be computed better in another `unit`."""
+
+    def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
+        """For one fit, numbers by coordinate and output that are finite if its derivatives are."""
+
+    def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
+        """What to say of outputs that are not finite at the start, and the fix."""
+
+    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+        """The axes without the curvature that bijectors add wherever a gradient remains."""
 
     def algebra(self, eps: float) -> Orthogonal | Spectral:
         """The accurate way to solve."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import _require
-from leafwise.fitting._profile import Profile
+from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._profile import Curve
 from leafwise.tree import printable
 
 
@@ -38,25 +39,36 @@ def correlation(matrix: Any, names: Sequence[str], ax: Any) -> Any:
     return ax
 
 
-def profile(curve: Profile, unit: str, level: float, rise: float, ax: Any) -> Any:
+def _label(layout: EntryLayout, place: int) -> str:
+    name, unit = layout.name(place), layout.unit_name(place)
+    return _literal(f"{name} ({unit})" if unit else name)
+
+
+def profile(
+    curve: Curve, layout: EntryLayout, place: int, level: float, rise: float, ax: Any
+) -> Any:
     """A profile, its interval, and the parabola that the symmetric error assumes."""
-    ax, best = _axes(ax), curve.best.value
-    ends = [curve.end(side, rise) for side in (-1, 1)]
-    points = [curve.best]
-    for side, end, limit in zip((-1, 1), ends, curve.limits, strict=True):
-        reach = 2 * abs(end - best) if math.isfinite(end) else 6 * curve.width
-        reach = min(reach, abs(limit - best) * (0.999 if curve.is_open else 1))
-        points += [curve.at(best + side * d) for d in np.linspace(0, reach, 21)[1:] if d]
-    values, rises = np.array(sorted(point[:2] for point in points)).T
-    (line,) = ax.plot(values, rises, label="profile")
+    ax, values = _axes(ax), curve.values
+    (line,) = ax.plot(values, curve.rises, label="profile")
     if math.isfinite(curve.error):
-        ax.plot(
-            values, ((values - best) / curve.error) ** 2, "--", color="0.4", label="symmetric error"
-        )
-    shaded = np.clip(ends, values[0], values[-1])
+        parabola = ((values - curve.best) / curve.error) ** 2
+        ax.plot(values, parabola, "--", color="0.4", label="symmetric error")
+    shaded = np.clip(curve.ends, values[0], values[-1])
     ax.axvspan(*shaded, color=line.get_color(), alpha=0.15, lw=0, label=f"{level:.1%} interval")
     ax.axhline(rise, color="0.6", lw=0.8)
-    label = _literal(f"{curve.name} ({unit})" if unit else curve.name)
-    ax.set(xlabel=label, ylabel="Δχ²", ylim=(min(0, rises.min()), 4.5 * rise))
+    ax.set(xlabel=_label(layout, place), ylabel="Δχ²", ylim=(min(0, curve.rises.min()), 4.5 * rise))
     ax.legend(loc="upper center")
+    return ax
+
+
+def contour(
+    points: Any, best: Any, layout: EntryLayout, places: Sequence[int], level: float, ax: Any
+) -> Any:
+    """A region of confidence, and the best fit within it."""
+    ax = _axes(ax)
+    (line,) = ax.plot(*points.T, label=f"{level:.1%}")
+    ax.fill(*points.T, color=line.get_color(), alpha=0.15, lw=0)
+    ax.plot(*best, "+", color="black")
+    ax.set(xlabel=_label(layout, places[0]), ylabel=_label(layout, places[1]))
+    ax.legend()
     return ax

@@ -1,146 +1,124 @@
-"""A solution with the names, shapes and units of the model put back."""
+"""A fit's numbers, with the names, shapes and units of the model put back."""
 
 import dataclasses
-from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.errors import LeafwiseValueError
-from leafwise.fitting._objective import Method
-from leafwise.fitting._quadratic import DETERMINED, DOWNHILL
-from leafwise.fitting._solution import Solution
-from leafwise.params import Entries, Selection, floating_dtype
-from leafwise.tree import entry_name, nearest, plain_numpy
+from leafwise.fitting.drivers import Estimates
+from leafwise.fitting.objectives import Objective
+from leafwise.fitting.results._layout import EntryLayout
+from leafwise.params import floating_dtype
+from leafwise.solvers import Array, Curvature
+from leafwise.tree import plain_numpy
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """One fit or a batch of them.
+@dataclasses.dataclass(frozen=True, eq=False)
+class FitRecord:
+    """One fit or a batch of them: all that a result holds, apart from the function and the data.
 
     Attributes:
         leaves: Those of the starting model.
         mapped: Which of them have a row for each fit, along their first axis.
-        residuals: How many the function returns; None for a likelihood.
+        estimates: Always with one leading axis, which for a single fit has length 1.
+        shape: What that axis stands for: nothing, or the shape of a batch.
+        evaluator: Which code evaluated the function, and why.
         doubts: Warnings of the call's model and data.
+        unread: The paths of the free leaves that the function never reads.
     """
 
-    selection: Selection
+    layout: EntryLayout
     leaves: list[Any]
     mapped: frozenset[int]
-    solution: Solution
-    method: Method
-    residuals: int | None
-    doubts: tuple[str, ...] = ()
+    estimates: Estimates
+    shape: tuple[int, ...]
+    objective: Objective
+    starts: int
+    evaluator: str
+    doubts: tuple[str, ...]
+    unread: tuple[str, ...]
 
     @property
-    def batch(self) -> tuple[int, ...]:
-        """The leading shape of everything that varies by fit."""
-        return tuple(np.shape(self.solution.status))
+    def count(self) -> int:
+        """How many fits there are."""
+        return len(self.estimates.status)
 
     @property
-    def cost(self) -> Any:
-        return self.solution.cost * np.asarray(self.solution.unit, float) ** 2
+    def has_errors(self) -> bool:
+        return self.estimates.errors is not None
 
     @property
-    def dof(self) -> Any:
-        size = self.selection.solver_chart.size
-        return None if self.residuals is None else self.solution.used - size
+    def cost(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.estimates.cost * self.estimates.unit**2
 
     @property
-    def free_count(self) -> int:
-        return sum(entries.positions.size for entries in self.selection.free)
-
-    @cached_property
-    def groups(self) -> list[tuple[Entries, slice]]:
-        """The free entries and then the tied ones, each with its place in a solution's vectors."""
-        groups, start = [], 0
-        for leaf, positions in (*self.selection.free, *(k.target for k in self.selection.links)):
-            groups.append((Entries(leaf, positions.ravel()), slice(start, start + positions.size)))
-            start += positions.size
-        return groups
-
-    @cached_property
-    def _places(self) -> NDArray[np.intp]:
-        """The leaf and the position within it, for each place in a solution's vectors."""
-        pairs = [np.stack(np.broadcast_arrays(*entries)) for entries, _ in self.groups]
-        return np.concatenate(pairs, axis=1)
+    def dof(self) -> Array:
+        return self.objective.dof(self.estimates.used, self.estimates.determined)
 
     @property
-    def in_model_order(self) -> NDArray[np.intp]:
-        """The places of a solution's vectors, in leaf order and then C order."""
-        return np.lexsort(self._places[::-1])
+    def deviance(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.objective.deviance(self.cost, self.estimates.used)
 
-    def name(self, place: Any) -> str:
-        """The name of a free or tied entry."""
-        slot = self.selection.reference.slots[self._places[0, place]]
-        return entry_name(slot.path, slot.shape, self._places[1, place])
+    def shaped(self, array: Array) -> Array:
+        """An array with a row for each fit, as the user sees it."""
+        return array.reshape(self.shape + array.shape[1:])
 
-    def unit(self, place: Any) -> str:
-        """Its unit, or nothing."""
-        unit = self.selection.reference.slots[self._places[0, place]].unit
-        return "" if unit is None else str(unit)
-
-    def place(self, name: str) -> int:
-        """Where the one free or tied entry that `name` selects is in a solution's vectors."""
-        reference = self.selection.reference
-        found = reference.floating(reference.skeleton(), name, "fixed")
-        if sum(entries.positions.size for entries in found) == 1:
-            wanted = [[found[0].leaf], [found[0].positions.item()]]
-            for place in np.flatnonzero(np.all(self._places == wanted, axis=0)):
-                return int(place)
-        names = [self.name(place) for place in range(min(self._places.shape[1], 1000))]
-        raise LeafwiseValueError(
-            f"{name!r} is not a single free or tied entry of this fit.\n{nearest(name, names)}"
-        )
-
-    def by_path(self, vector: Any, *, over_model: bool = False) -> dict[str, NDArray[Any]]:
+    def by_path(self, vector: Array, *, over_model: bool = False) -> dict[str, NDArray[Any]]:
         """A vector's entries in the shapes of their leaves, over zeros or the starting model."""
-        slots, flat = self.selection.reference.slots, {}
-        for (leaf, positions), places in self.groups:
+        slots, flat = self.layout.reference.slots, {}
+        for (leaf, positions), places in self.layout.groups:
             if leaf not in flat:
                 dtype = floating_dtype(self.leaves[leaf]) if over_model else vector.dtype
-                flat[leaf] = np.zeros((*self.batch, slots[leaf].size), dtype)
+                flat[leaf] = np.zeros((self.count, slots[leaf].size), dtype)
                 if over_model and positions.size < slots[leaf].size:
-                    lead = self.batch if leaf in self.mapped else ()
-                    flat[leaf][...] = plain_numpy(self.leaves[leaf]).reshape(
-                        *lead, slots[leaf].size
-                    )
-            flat[leaf][..., positions] = vector[..., places]
-        return {slots[i].path: flat[i].reshape(self.batch + slots[i].shape) for i in sorted(flat)}
+                    flat[leaf][...] = plain_numpy(self.leaves[leaf]).reshape(-1, slots[leaf].size)
+            flat[leaf][:, positions if positions.size > 1 else positions.item()] = vector[
+                :, places if positions.size > 1 else places.start
+            ]
+        return {slots[i].path: flat[i].reshape(self.shape + slots[i].shape) for i in sorted(flat)}
+
+    def leaf(self, number: int) -> Any:
+        """A leaf of the starting model, as the user sees it."""
+        return self.shaped(self.leaves[number]) if number in self.mapped else self.leaves[number]
 
     def model(self, values: dict[str, NDArray[Any]]) -> Any:
         """The fitted tree."""
-        leaves = list(self.leaves)
+        leaves = list(map(self.leaf, range(len(self.leaves))))
         with jax.enable_x64(True):  # the values already have the dtypes that the fit used
             arrays = jax.device_put(list(values.values()))
-        for leaf, array in zip(self.selection.varying, arrays, strict=True):
+        for leaf, array in zip(self.layout.varying, arrays, strict=True):
             leaves[leaf] = array
-        return self.selection.reference.structure.unflatten(leaves)
+        return self.layout.reference.structure.unflatten(leaves)
 
     def covariance(self) -> NDArray[np.float64]:
         """Over the free entries. An entry with no finite error has no covariances either."""
-        kinds = self.solution.kinds[..., None, :]
-        factor = np.where(kinds == DETERMINED, self.solution.factor, 0).astype(float, copy=False)
-        covariance: NDArray[np.float64] = factor @ np.swapaxes(factor, -1, -2)
-        errors = self.solution.errors[..., : self.free_count]
+        found, count = self.estimates, self.layout.free_count
+        is_determined = found.kinds[:, None] == Curvature.DETERMINED
+        factor = np.where(is_determined, found.factor[:, :count], 0).astype(float, copy=False)
+        with np.errstate(all="ignore"):
+            covariance: NDArray[np.float64] = factor @ factor.mT
+        errors = found.errors[:, :count]
         lacking = ~np.isfinite(errors)
-        covariance[lacking[..., None] | lacking[..., None, :]] = np.nan
+        covariance[lacking[..., None] | lacking[:, None]] = np.nan
         diagonal = np.einsum("...ii->...i", covariance)
         diagonal[lacking] = errors[lacking]
         return covariance
 
-    def indefinite(self) -> Any:
-        """Which fits have a Hessian that curves downwards."""
-        if self.solution.kinds is None:
-            return np.zeros(self.batch, bool)
-        return np.any(self.solution.kinds == DOWNHILL, axis=-1)
-
-    def rows(self, index: Any) -> "Outcome":
-        """Some fits of a batch, or one."""
-        leaves = [x[index] if i in self.mapped else x for i, x in enumerate(self.leaves)]
-        solution = jax.tree.map(lambda array: array[index], self.solution)
-        mapped = self.mapped if np.ndim(solution.status) else frozenset()
-        return dataclasses.replace(self, leaves=leaves, mapped=mapped, solution=solution)
+    def rows(self, positions: NDArray[np.intp]) -> "FitRecord":
+        """The fits at these positions, in their shape."""
+        at = positions.ravel()
+        leaves = [
+            x[at if positions.ndim else at[0]] if i in self.mapped else x
+            for i, x in enumerate(self.leaves)
+        ]
+        return dataclasses.replace(
+            self,
+            leaves=leaves,
+            mapped=self.mapped if positions.ndim else frozenset(),
+            estimates=jax.tree.map(lambda array: array[at], self.estimates),
+            shape=positions.shape,
+        )

@@ -1,6 +1,7 @@
 """What a fit returns."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
@@ -8,12 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError, _warn
-from leafwise.fitting import _plots, _report
-from leafwise.fitting._fixed import fixed_values
-from leafwise.fitting._outcome import Outcome
-from leafwise.fitting._profile import Profile, Rerun, check_level
-from leafwise.fitting._propagation import propagate
 from leafwise.fitting._status import Status
+from leafwise.fitting.drivers import Refitter
+from leafwise.fitting.results import _plots, _profile, _report
+from leafwise.fitting.results._contour import contour
+from leafwise.fitting.results._fixed import fixed_values
+from leafwise.fitting.results._propagation import propagate
+from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._refit import refit
+from leafwise.fitting.results._surface import check_profilable, rise_for
+from leafwise.fitting.results._warnings import message, warn_of_faults
 
 T = TypeVar("T")
 
@@ -25,61 +30,85 @@ class FitResult(Generic[T]):
     With `errors=False`, `errors`, `undetermined`, `covariance` and `correlation` are None.
     """
 
-    def __init__(self, outcome: Outcome, rerun: Callable[[int], Rerun] | None, rows: Any) -> None:
-        self._outcome, self._rerun, self._rows = outcome, rerun, rows
-        self._values = outcome.by_path(outcome.solution.values, over_model=True)
+    def __init__(self, record: FitRecord, refitter: Refitter | None) -> None:
+        self._record, self._refitter = record, refitter
+        self._values = record.by_path(record.estimates.values, over_model=True)
 
     def _per_fit(self, value: Any) -> Any:
-        return value if self._outcome.batch or value is None else np.asarray(value).item()
+        if value is None:
+            return None
+        return self._record.shaped(value) if self._record.shape else value.item()
 
     def _by_path(self, vector: Any) -> Any:
-        return None if vector is None else self._outcome.by_path(vector)
+        return None if vector is None else self._record.by_path(vector)
 
     @cached_property
     def model(self) -> T:
         """The fitted tree, of the same classes, with ties applied."""
-        return cast(T, self._outcome.model(self._values))
+        return cast(T, self._record.model(self._values))
 
     @property
     def model_axes(self) -> Any:
         """The `in_axes` of `model`, for `jax.vmap` or another fit. None for a single fit."""
-        outcome = self._outcome
-        if not outcome.batch:
+        record = self._record
+        if not record.shape:
             return None
-        varying = outcome.mapped.union(outcome.selection.varying)
-        axes = [0 if leaf in varying else None for leaf in range(len(outcome.leaves))]
-        return outcome.selection.reference.structure.unflatten(axes)
+        varying = record.mapped.union(record.layout.varying)
+        axes = [0 if leaf in varying else None for leaf in range(len(record.leaves))]
+        return record.layout.reference.structure.unflatten(axes)
 
     @property
     def success(self) -> Any:
         """Whether the fit converged: a bool, or an array of them."""
-        return self._per_fit(self._outcome.solution.status == Status.CONVERGED)
+        return self._per_fit(self._record.estimates.status == Status.CONVERGED)
 
     @property
     def status(self) -> Any:
         """A `Status`, or an integer array of them."""
-        status = self._outcome.solution.status
-        return status if self._outcome.batch else Status(int(status))
+        status = self._record.estimates.status
+        return self._record.shaped(status) if self._record.shape else Status(status.item())
 
     @property
     def message(self) -> str:
         """How the fit ended and what to try; for a batch, a summary."""
-        return _report.message(self._outcome)
+        return message(self._record)
 
     @property
     def steps(self) -> Any:
         """How many steps were tried."""
-        return self._per_fit(self._outcome.solution.steps)
+        return self._per_fit(self._record.estimates.steps)
 
     @property
     def cost(self) -> Any:
         """The sum of squares (twice SciPy's `cost`), or the objective of `minimize`."""
-        return self._per_fit(self._outcome.cost)
+        return self._per_fit(self._record.cost)
 
     @property
     def dof(self) -> Any:
-        """The residuals used, less the free coordinates. None for `minimize`."""
-        return self._per_fit(self._outcome.dof)
+        """The residuals used, less the directions that they determine. None for `minimize`."""
+        return self._per_fit(self._record.dof)
+
+    @property
+    def aic(self) -> Any:
+        """Akaike's criterion, -2 log L + 2k, where k counts the directions that the data determine.
+
+        -2 log L is `N ln(cost / N)` if errors are scaled, `cost` if not, and twice `cost` for
+        `minimize`.
+        """
+        return self._per_fit(self._record.deviance + 2 * self._record.estimates.determined)
+
+    @property
+    def bic(self) -> Any:
+        """As `aic`, with k ln N for 2k. None for `minimize`, which does not know N."""
+        record, found = self._record, self._record.estimates
+        if record.dof is None:
+            return None
+        return self._per_fit(record.deviance + found.determined * np.log(np.maximum(found.used, 1)))
+
+    @property
+    def evaluator(self) -> str:
+        """`"native"`, or `"XLA, because ..."`: which code evaluated the function."""
+        return self._record.evaluator
 
     @cached_property
     def values(self) -> dict[str, NDArray[Any]]:
@@ -89,40 +118,42 @@ class FitResult(Generic[T]):
     @property
     def fixed(self) -> dict[str, NDArray[Any]]:
         """Each numeric leaf that the fit held still, by path: those that `values` leaves out."""
-        return fixed_values(self._outcome)
+        return fixed_values(self._record)
 
     @cached_property
     def errors(self) -> dict[str, NDArray[Any]]:
         """Standard errors, like `values`: 0 if fixed, NaN on a bound, inf if undetermined."""
-        errors: dict[str, NDArray[Any]] = self._by_path(self._outcome.solution.errors)
+        errors: dict[str, NDArray[Any]] = self._by_path(self._record.estimates.errors)
         return errors
 
     @cached_property
     def at_bound(self) -> dict[str, NDArray[np.bool_]]:
         """Which entries lie on a bound, or have run to the edge of their bijector's domain."""
-        return self._outcome.by_path(self._outcome.solution.at_bound)
+        return self._record.by_path(self._record.estimates.at_bound)
 
     @cached_property
     def undetermined(self) -> dict[str, NDArray[np.bool_]]:
         """Which entries can change, alone or together, without changing the cost."""
-        flags: dict[str, NDArray[np.bool_]] = self._by_path(self._outcome.solution.undetermined)
+        flags: dict[str, NDArray[np.bool_]] = self._by_path(self._record.estimates.undetermined)
         return flags
 
     @property
     def names(self) -> tuple[str, ...]:
         """The free entries, which label `covariance` and `correlation`."""
-        return self._outcome.selection.entry_names
+        return self._record.layout.free_names
 
     @cached_property
     def covariance(self) -> NDArray[np.float64]:
         """Over `names`. Its diagonal is the squared errors; NaN beside any that is not finite."""
-        covariance: Any = self._outcome.covariance() if self._outcome.method.errors else None
+        covariance: Any = (
+            self._record.shaped(self._record.covariance()) if self._record.has_errors else None
+        )
         return covariance  # type: ignore[no-any-return]
 
     @cached_property
     def correlation(self) -> NDArray[np.float64]:
         """Over `names`."""
-        if not self._outcome.method.errors:
+        if not self._record.has_errors:
             return self.covariance
         errors = np.sqrt(np.einsum("...ii->...i", self.covariance))
         with np.errstate(invalid="ignore", divide="ignore"):
@@ -137,30 +168,85 @@ class FitResult(Generic[T]):
         entries has a finite error if the data determine it.
         """
         self._needs_errors("propagate")
-        return propagate(self._outcome, fn)
+        return propagate(self._record, self._refitter, fn)
 
-    def profile(self, name: str, level: float = 0.6827) -> tuple[float, float]:
+    def profile(self, name: str, level: float = 0.6827) -> tuple[Any, Any]:
         """`(lower, upper)` for one free or tied entry, with all the others fitted again.
 
         The ends are where the cost has risen by the chi-square quantile of one degree of freedom.
         An end that never gets there is the entry's bound, or infinite. Warns if it comes upon a
-        better minimum.
+        better minimum. A batch gives two arrays, with NaN for fits that never began.
         """
-        rise = check_level(level)
-        curve = self._profile(name)
-        ends = curve.end(-1, rise), curve.end(1, rise)
-        if curve.warnings:
-            _warn(" ".join(curve.warnings.values()), depth=1)
-        return ends
+        rise, record = rise_for(level, 1), self._record
+        place = record.layout.place(name)
+        refitter = check_profilable(record, self._refitter, name)
+        (lower, upper), warnings = _profile.intervals(record, refitter, place, rise)
+        _warn_of(warnings)
+        return self._per_fit(lower), self._per_fit(upper)
 
     def plot_profile(self, name: str, ax: Any = None, *, level: float = 0.6827) -> Any:
         """Draw one entry's profile on Matplotlib axes, new ones by default, and return them."""
-        rise = check_level(level)
-        curve = self._profile(name)
-        ax = _plots.profile(curve, self._outcome.unit(curve.place), level, rise, ax)
-        if curve.warnings:
-            _warn(" ".join(curve.warnings.values()), depth=1)
-        return ax
+        self._needs_one("plot_profile")
+        rise, record = rise_for(level, 1), self._record
+        place = record.layout.place(name)
+        curve = _profile.curve(record, check_profilable(record, self._refitter, name), place, rise)
+        _warn_of(curve.warnings)
+        return _plots.profile(curve, record.layout, place, level, rise, ax)
+
+    def contour(self, a: str, b: str, level: float = 0.6827) -> NDArray[np.float64]:
+        """A closed curve of shape (points, 2) around the region of confidence of two entries.
+
+        On it the cost, with all the others fitted again, has risen by the chi-square quantile of
+        two degrees of freedom. Where a bound cuts the region, it follows the bound.
+        """
+        points, _, warnings = self._contour("contour", a, b, level)
+        _warn_of(warnings)
+        return points
+
+    def plot_contour(self, a: str, b: str, ax: Any = None, *, level: float = 0.6827) -> Any:
+        """Draw `contour` on Matplotlib axes, new ones by default, and return them."""
+        points, places, warnings = self._contour("plot_contour", a, b, level)
+        _warn_of(warnings)
+        best = self._record.estimates.values[0, places]
+        return _plots.contour(points, best, self._record.layout, places, level, ax)
+
+    def _contour(
+        self, what: str, a: str, b: str, level: float
+    ) -> tuple[NDArray[np.float64], list[int], list[str]]:
+        self._needs_one(what)
+        rise, record = rise_for(level, 2), self._record
+        places = [record.layout.place(a), record.layout.place(b)]
+        if places[0] == places[1]:
+            raise LeafwiseValueError(
+                f"{a!r} and {b!r} are the same entry.\nName two, or use profile."
+            )
+        points, warnings = contour(
+            record, check_profilable(record, self._refitter, a), places, rise
+        )
+        return points, places, warnings
+
+    def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
+        """The fit with some free entries held at these values, and the rest fitted again from here.
+
+        The keys are selectors. In a batch, a value may have a row for each fit.
+        """
+        record, refitter = refit(self._record, self._refitter, held)
+        warn_of_faults(record, depth=1)
+        return FitResult(record, refitter)
+
+    def reshape(self, *shape: int) -> "FitResult[T]":
+        """The same batch with several leading axes, so that `result[i, j]` is one fit."""
+        len(self)
+        try:
+            positions = np.arange(self._record.count).reshape(*shape)
+        except (TypeError, ValueError):
+            positions = np.zeros((), int)
+        if not positions.ndim:
+            raise LeafwiseValueError(
+                f"A batch of {self._record.count:,} fits cannot take the shape {shape}.\n"
+                "Give lengths whose product is that many; one of them may be -1."
+            )
+        return FitResult(dataclasses.replace(self._record, shape=positions.shape), self._refitter)
 
     def plot_correlation(self, ax: Any = None) -> Any:
         """Draw the correlations on Matplotlib axes, new ones by default, and return them."""
@@ -170,66 +256,66 @@ class FitResult(Generic[T]):
 
     def to_pandas(self) -> Any:
         """A data frame with a row for each entry, or for each fit of a batch."""
-        return _report.data_frame(self._outcome)
-
-    def _profile(self, name: str) -> Profile:
-        self._needs_one("profile")
-        if self._rerun is None:
-            raise LeafwiseValueError(
-                f"{name!r} cannot be profiled, because a pickled result holds neither function nor "
-                "data.\nFit again, starting from result.model."
-            )
-        return Profile(self._outcome, self._rerun(self._rows), name)
+        return _report.data_frame(self._record)
 
     def _needs_one(self, what: str) -> None:
-        if self._outcome.batch:
+        if self._record.shape:
             raise LeafwiseValueError(
                 f"{what} takes one fit, but this is a batch of {len(self)}.\nUse result[i].{what}."
             )
 
     def _needs_errors(self, what: str) -> None:
-        if not self._outcome.method.errors:
+        if not self._record.has_errors:
             raise LeafwiseValueError(
                 f"{what} needs a covariance, but this fit ran with errors=False.\n"
                 "Fit again with errors=True."
             )
 
     def __len__(self) -> int:
-        if not self._outcome.batch:
+        if not self._record.shape:
             raise LeafwiseTypeError(
                 "This is a single fit, which has no rows.\n"
                 "Read result.model, result.values[path] or result.errors[path]."
             )
-        return self._outcome.batch[0]
+        return self._record.shape[0]
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, index: Any) -> "FitResult[T]":
         """One fit of a batch; or, for a slice, mask or list, a smaller batch."""
-        count = len(self)
+        len(self)
         try:
-            rows = self._rows[index]
+            positions = np.asarray(self._positions[index])
         except IndexError:
-            rows = None
-        if rows is None or np.ndim(rows) > 1 or isinstance(index, tuple):
+            shape = " by ".join(map(str, self._record.shape))
             raise LeafwiseIndexError(
-                f"{index!r} does not pick rows from a batch of {count} fits.\n"
+                f"{index!r} does not pick rows from a batch of {shape} fits.\n"
                 "Use a row number, slice or mask. For a parameter, use result.values[path]."
-            )
-        return FitResult(self._outcome.rows(index), self._rerun, rows)
+            ) from None
+        refitter = self._refitter and self._refitter.rows(positions.ravel())
+        return FitResult(self._record.rows(positions), refitter)
+
+    @cached_property
+    def _positions(self) -> NDArray[np.intp]:
+        return np.arange(self._record.count).reshape(self._record.shape)
 
     def __iter__(self) -> Iterator["FitResult[T]"]:
         return (self[row] for row in range(len(self)))
 
     def __reduce__(self) -> Any:
-        return FitResult, (self._outcome, None, self._rows)
+        return FitResult, (self._record, None)
 
     def __repr__(self) -> str:
-        return repr(_report.table(self._outcome))
+        return repr(_report.table(self._record))
 
     def __rich__(self) -> Any:
-        return _report.table(self._outcome)
+        return _report.table(self._record)
 
     def _repr_html_(self) -> str:
-        return _report.table(self._outcome)._repr_html_()
+        return _report.table(self._record)._repr_html_()
+
+
+def _warn_of(warnings: list[str]) -> None:
+    if warnings:
+        _warn(" ".join(warnings), depth=2)

@@ -9,7 +9,7 @@ import numpy as np
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.fitting.tracing._problem import Problem
 from leafwise.params import widened
-from leafwise.programs import varies_with
+from leafwise.programs import reachable, varies_with, without_leaks
 from leafwise.tree import kind_name, quoted
 
 _MOST_TRIED = 16
@@ -64,8 +64,10 @@ def _could_vary(function: Callable[..., Any], inputs: Inputs, tried: int) -> boo
         return function(model, *inputs.args_structure.unflatten(values[own:]))
 
     shapes = [jax.ShapeDtypeStruct(every[i].row_shape, every[i].dtype) for i in traced[1:]]
+    static = [(leaf.path, leaf.value) for leaf in every if not leaf.is_traced]
     try:
-        closed = jax.make_jaxpr(call)(_as_inexact(every[tried]), *shapes)
+        with without_leaks(reachable(function, static)):
+            closed = jax.make_jaxpr(call)(_as_inexact(every[tried]), *shapes)
     except Exception:  # it traced with the leaf as given, so any failure means it needs an integer
         return False
     return varies_with(closed.jaxpr, 0)

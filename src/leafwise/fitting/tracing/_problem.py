@@ -20,6 +20,7 @@ from leafwise.params import (
     Parameterization,
     Selection,
     float_info,
+    is_users,
     real_scalar,
     selection_for,
     widened,
@@ -142,7 +143,7 @@ def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:
     """A user's bijector may read more than its attributes, so it is known by its trace too."""
     chart = selection.solver_chart
     constraints: list[Any] = [block.family.constraint for block in chart.blocks]
-    written = [c for c in constraints if type(c).__module__.partition(".")[0] != "leafwise"]
+    written = [c for c in constraints if is_users(c)]
     if not written:
         return chart.key
     reached = reachable(None, (("", method) for c in written for method in (c.forward, c.inverse)))

@@ -4,9 +4,7 @@ A function may hold a quantity and use only its `.value`, and a trace looks the 
 when one is within reach, the function is watched, to see if it hands the quantity itself to JAX.
 """
 
-import collections
 import contextlib
-import functools
 import itertools
 import sys
 import traceback
@@ -14,17 +12,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseError
 from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.programs import reachable
 from leafwise.tree import Meaning, is_instance, join, key_step, meaning_of, quoted
 
 _UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")
-
-_MOST_OBJECTS = 200
-"""How far the search goes, nearest first. More would be felt in a fit that takes 2 ms."""
 
 _MOST_ITEMS = 50
 """How many are taken from one container, so that a long list does not use up the search."""
@@ -128,50 +123,7 @@ def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
 def _reachable(function: Callable[..., Any], inputs: Inputs) -> Iterator[tuple[str, Any]]:
     """What the function can read besides its traced arguments, by name."""
     static = [(x.path, x.value) for x in (*inputs.model, *inputs.args) if not x.is_traced]
-    queue = collections.deque([*static, ("", function)])
-    seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
-        name, value = queue.popleft()
-        if id(value) not in seen and not isinstance(value, _OPAQUE):
-            seen[id(value)] = value
-            yield name, value
-            if not isinstance(value, np.ndarray | jax.Array) and meaning_of(value) is None:
-                queue.extend(itertools.islice(_parts(name, value), _MOST_ITEMS))
-
-
-_OPAQUE = (str, int, float, type, types.ModuleType, types.NoneType)
-
-
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, functools.partial):
-        yield from (("", value.func), ("partial.args", value.args), *value.keywords.items())
-    elif isinstance(value, types.MethodType):
-        yield from (("self", value.__self__), ("", value.__func__))
-    elif isinstance(value, types.FunctionType):
-        yield from _variables(value)
-    elif isinstance(value, list | tuple):
-        yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
-    elif not type(value).__module__.startswith(("jax", "pandas", "unxt", "pint", "astropy.units")):
-        items = value.columns if is_instance(value, "astropy.table", "Table") else value
-        items = items if isinstance(items, dict) else getattr(items, "__dict__", {})
-        yield from ((join(name, key_step(key)), item) for key, item in items.items())
-
-
-def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    if str(function.__module__).startswith(("jax", "numpy", "scipy", *_UNIT_LIBRARIES)):
-        return
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            yield name, cell.cell_contents
-    positional = reversed(code.co_varnames[: code.co_argcount])
-    yield from zip(positional, reversed(function.__defaults__ or ()), strict=False)
-    yield from (function.__kwdefaults__ or {}).items()
-    yield from ((n, function.__globals__[n]) for n in _names(code) if n in function.__globals__)
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+    for path, value, _, _ in reachable(function, static):
+        yield path, value
+        if is_instance(value, "astropy.table", "Table"):
+            yield from ((join(path, key_step(name)), x) for name, x in value.columns.items())

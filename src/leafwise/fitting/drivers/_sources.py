@@ -1,0 +1,66 @@
+"""Read some rows of a batch's data, and their starting entries."""
+
+import copy
+import itertools
+from typing import Any
+
+import numpy as np
+
+from leafwise.fitting.drivers._mesh import LocalRows
+from leafwise.fitting.evaluators import Block, Evaluator, plain
+from leafwise.fitting.tracing import Problem
+from leafwise.solvers import Array
+
+
+def as_index(rows: Array) -> Array:
+    """A slice where one will do, so that nothing is copied."""
+    is_run = rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all()
+    return slice(rows[0], rows[-1] + 1) if is_run else rows
+
+
+class RowSource:
+    """The rows that this process fits. A single fit is one row, with no data of its own."""
+
+    def __init__(self, problem: Problem, local: LocalRows | None) -> None:
+        self._problem, self.count = problem, 1 if local is None else local.rows
+        self._mapped: list[tuple[Any, Any]] = []
+        self._models: dict[int, Any] = {}
+        self._numbers: Array = None
+        self._entries: Array = None
+        if local is not None:
+            self._mapped = [(local.local(x), x.dtype) for x in problem.data if x.axis is not None]
+            models = ((e.leaf, problem.inputs.model[e.leaf]) for e in problem.selection.free)
+            self._models = {leaf: local.local(x) for leaf, x in models if x.axis is not None}
+
+    def picking(self, numbers: Array, entries: Array) -> "RowSource":
+        """Only these rows, starting from other entries, which have the rows first."""
+        picked = copy.copy(self)
+        picked._numbers, picked._entries, picked.count = numbers, entries, len(numbers)
+        return picked
+
+    def read(self, evaluator: Evaluator, rows: Array, repeats: int = 1) -> tuple[Block, Array]:
+        """A block with each row `repeats` times over, and the rows' entries with the lanes last."""
+        at = as_index(rows if self._numbers is None else self._numbers[rows])
+        given = [plain(array[at], dtype) for array, dtype in self._mapped]
+        if repeats > 1:
+            given = [array.repeat(repeats, axis=0) for array in given]
+        entries = self._starts(at, len(rows)) if self._entries is None else self._entries[rows].T
+        return Block(evaluator, given, repeats * len(rows)), entries
+
+    def blank(self, evaluator: Evaluator, repeats: int) -> tuple[Block, Array]:
+        """As `read`, for a row that cannot begin."""
+        given = [np.zeros((repeats, *rows.shape[1:]), dtype) for rows, dtype in self._mapped]
+        size = sum(entries.positions.size for entries in self._problem.selection.free)
+        return Block(evaluator, given, repeats), np.full((size, 1), np.nan, self._problem.dtype)
+
+    def _starts(self, at: Array, count: int) -> Array:
+        selection, dtype = self._problem.selection, self._problem.dtype
+        entries = (
+            selection.gather(self._problem.leaves).astype(dtype)[:, None].repeat(count, axis=1)
+        )
+        ends = itertools.accumulate(e.positions.size for e in selection.free)
+        for (leaf, positions), end in zip(selection.free, ends, strict=True):
+            if leaf in self._models:
+                rows = plain(self._models[leaf][at], dtype).reshape(count, -1)
+                entries[end - positions.size : end] = rows[:, positions].T
+        return entries

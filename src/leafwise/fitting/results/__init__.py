@@ -1,0 +1,8 @@
+"""What a fit returns: values by path, reports, propagation, profiles and plots."""
+
+from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._result import FitResult
+from leafwise.fitting.results._warnings import warn_of_faults
+
+__all__ = ["EntryLayout", "FitRecord", "FitResult", "warn_of_faults"]

@@ -1,0 +1,101 @@
+"""Contours: where the lowest cost at each value of two entries reaches a level."""
+
+import math
+
+import jax
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.fitting.drivers import Holder, Refitter
+from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._surface import Points, Surface
+from leafwise.solvers import Array, Curvature, take
+from leafwise.tree import quoted
+
+RAYS = 48
+"""The chords of an ellipse with this many points lie within 0.3% of it."""
+
+MAX_SAG = 0.02
+"""A side is split if the level at its middle, in standard errors, is out by more than this share."""
+
+MAX_SPLITS = 12
+"""Rounds of splitting. Each halves the sides that cut a corner, or follows a bend further."""
+
+
+def contour(
+    record: FitRecord, refitter: Refitter, places: list[int], rise: float
+) -> tuple[Array, list[str]]:
+    """The points of a single fit's contour, anticlockwise and closed, and any warnings."""
+
+    def work(fits: Array, holder: Holder) -> tuple[Array, list[str]]:
+        surface = Surface(record, refitter, places, fits.repeat(RAYS), holder)
+        root = _root(record, places, surface.widths[:, 0]) * math.sqrt(rise)
+        angles = 2 * np.pi * np.arange(RAYS) / RAYS
+        directions = root @ [np.cos(angles), np.sin(angles)]
+        points = surface.crossing(np.arange(RAYS), surface.best, directions, rise)
+        is_rough = np.ones(RAYS, bool)
+        for _ in range(MAX_SPLITS):
+            _check_closed(record, places, points)
+            if not is_rough.any():
+                break
+            points, is_rough = _split(surface, points, is_rough, root, rise)
+        at = points.at[:, (points.at != np.roll(points.at, 1, axis=1)).any(axis=0)].T
+        return np.concatenate([at, at[:1]]), list(surface.warnings.values())
+
+    return refitter.holding(record.layout.origins[places], work, RAYS)[0]
+
+
+def _root(record: FitRecord, places: list[int], widths: Array) -> Array:
+    """A factor of the two entries' covariance, with a positive determinant."""
+    correlation = 0.0
+    if record.has_errors:
+        found = record.estimates
+        a, b = found.factor[0, places][:, found.kinds[0] == Curvature.DETERMINED] / widths[:, None]
+        correlation = float(np.nan_to_num(a @ b / np.sqrt((a @ a) * (b @ b))))
+    across = math.sqrt(max(1 - correlation**2, np.finfo(float).eps))
+    return widths[:, None] * np.array([[1, 0], [correlation, across]])
+
+
+def _check_closed(record: FitRecord, places: list[int], points: Points) -> None:
+    if not np.isfinite(points.at).all():
+        a, b = (quoted(record.layout.name(place)) for place in places)
+        raise LeafwiseValueError(
+            f"The contour of {a} and {b} does not close: in some direction the cost never rises that "
+            "far.\nLower the level, or give them Bounds."
+        )
+
+
+def _split(
+    surface: Surface, points: Points, is_rough: Array, root: Array, rise: float
+) -> tuple[Points, Array]:
+    """Add a point across the middle of each rough side, which also follows a contour that bends back.
+
+    Side `i` runs from point `i` to the next.
+    """
+    chords = np.roll(points.at, -1, axis=1) - points.at
+    sides = np.flatnonzero(is_rough & chords.any(axis=0))[:RAYS]
+    is_rough = is_rough & (
+        np.arange(len(is_rough)) > sides.max(initial=len(is_rough)) if sides.size == RAYS else False
+    )
+    if not sides.size:
+        return points, is_rough
+    lanes, near = np.arange(len(sides)), take(points, sides)
+    middles = surface.at(lanes, near.at + chords[:, sides] / 2, near)
+    sag = np.sqrt(np.clip(middles.rise / rise, 0, 4)) - 1
+    along = np.linalg.solve(root, chords[:, sides])
+    outward = root @ [along[1], -along[0]] / 4
+    is_blocked = (
+        (middles.at <= surface.limits[0]) & (outward < 0)
+        | (middles.at >= surface.limits[1]) & (outward > 0)
+    ).any(axis=0)
+    if not (some := np.flatnonzero((np.abs(sag) > MAX_SAG) & ~(is_blocked & (sag < 0)))).size:
+        return points, is_rough
+    new = surface.crossing(
+        lanes[some], take(middles, some), (outward * -np.sign(sag))[:, some], rise
+    )
+    # From outside, a line may miss the region altogether.
+    is_found = (sag[some] < 0) | (np.abs(new.rise / rise - 1) < MAX_SAG)
+    sides, new = sides[some[is_found]], take(new, is_found)
+    is_rough[sides] = True
+    points = jax.tree.map(lambda old, added: np.insert(old, sides + 1, added, axis=-1), points, new)
+    return points, np.insert(is_rough, sides + 1, True)

@@ -1,0 +1,106 @@
+"""Hold some entries of a result at given values, and fit the rest again."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting.drivers import Estimates, Refitter
+from leafwise.fitting.results._record import FitRecord
+from leafwise.solvers import Array
+from leafwise.tree import in_unit, quoted
+
+
+def refit(
+    record: FitRecord, refitter: Refitter | None, held: Mapping[str, Any]
+) -> tuple[FitRecord, Refitter]:
+    """The record of the new fit, in which the held entries are fixed."""
+    if not isinstance(held, Mapping) or not all(isinstance(name, str) for name in held):
+        raise LeafwiseTypeError(
+            f"refit takes a dict from names to values, but got {held!r}.\n"
+            "For example: result.refit({'signal': 0.0})."
+        )
+    if refitter is None:
+        raise LeafwiseValueError(
+            "A saved or pickled result holds neither function nor data, so it cannot be refitted.\n"
+            "Fit again, starting from result.model."
+        )
+    layout, values = record.layout, record.estimates.values.copy()
+    is_held = np.zeros(values.shape[1], bool)
+    for name, value in held.items():
+        for places in layout.selected(name) or [np.full((), -1)]:
+            _check_holdable(record, refitter, name, places.ravel())
+            values[:, places.ravel()] = _targets(record, name, places, value)
+            is_held[places] = True
+    places = np.flatnonzero(is_held)
+    refitter, found = refitter.refit(layout.origins[places], values[:, places])
+    smaller, leaves = layout.without(places), list(record.leaves)
+    changed = set(layout.leaves[places].tolist())
+    for leaf, array in zip(
+        layout.varying, record.by_path(values, over_model=True).values(), strict=True
+    ):
+        if leaf in changed:
+            leaves[leaf] = (
+                array.reshape(-1, *array.shape[len(record.shape) :]) if record.shape else array
+            )
+    mapped = record.mapped | changed if record.shape else record.mapped
+    estimates = _only(found, smaller.origins)
+    return dataclasses.replace(
+        record, layout=smaller, leaves=leaves, mapped=mapped, estimates=estimates
+    ), refitter
+
+
+def _check_holdable(record: FitRecord, refitter: Refitter, name: str, places: Array) -> None:
+    layout = record.layout
+    if (places < 0).any():
+        raise LeafwiseValueError(
+            f"{name!r} is not among the free entries of this fit.\n{layout.suggestion(name)} To "
+            "change a fixed value, fit again."
+        )
+    is_own = np.isin(layout.origins[places], refitter.problem.selection.solver_chart.entry_of)
+    for place in places[~is_own][:1]:
+        why = (
+            "is tied"
+            if place >= layout.free_count
+            else "is constrained together with its whole leaf"
+        )
+        raise LeafwiseValueError(
+            f"{quoted(layout.name(place))} {why}, so it cannot be held on its own.\n"
+            "Use profile for its interval, or fit again with other params."
+        )
+
+
+def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
+    """A row of values for each fit."""
+    layout, shape = record.layout, record.shape + places.shape
+    number = in_unit(value, layout.unit(places.flat[0]), f"The value for {name!r}")
+    try:
+        if np.asarray(number).dtype.kind not in "iuf":
+            raise TypeError(number)
+        targets = np.broadcast_to(np.ma.filled(np.ma.asarray(number, float), np.nan), shape)
+    except (TypeError, ValueError):
+        raise LeafwiseValueError(
+            f"{name!r} cannot be held at {value!r}.\nGive a real number, or an array of shape {shape}."
+        ) from None
+    targets = targets.reshape(record.count, places.size)
+    lower, upper = layout.domain[:, places.ravel()]
+    for row, column in np.argwhere(
+        ~((lower <= targets) & (targets <= upper) & np.isfinite(targets))
+    )[:1]:
+        raise LeafwiseValueError(
+            f"{quoted(layout.name(places.flat[column]))} cannot be held at {targets[row, column]}, outside "
+            f"its limits [{lower[column]:.15g}, {upper[column]:.15g}].\nHold it inside them, or fit "
+            "again with wider ones."
+        )
+    return targets
+
+
+def _only(found: Estimates, places: Array) -> Estimates:
+    by_entry = ("values", "at_bound", "switched_off", "errors", "undetermined", "factor")
+    kept = {
+        name: array[:, places] for name in by_entry if (array := getattr(found, name)) is not None
+    }
+    culprit = np.where(found.culprit < 0, -1, np.searchsorted(places, found.culprit))
+    return found._replace(**kept, culprit=culprit.astype(np.int32))

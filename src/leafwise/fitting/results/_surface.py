@@ -1,0 +1,305 @@
+"""The lowest cost as a function of one or two entries, and where it reaches a level."""
+
+import math
+import numbers
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.fitting.drivers import MAX_DENSE, Holder, Refitter
+from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._warnings import row_name
+from leafwise.solvers import Array, choose, put, take
+from leafwise.tree import quoted
+
+STRIDES = np.concatenate(
+    [np.arange(0.6, 4, 0.5), 2.0 ** np.arange(2.5, 12), 4.0 ** np.arange(7, 26)]
+)
+"""Multiples of the expected distance. Short at first, so as not to step over another well."""
+
+APPROACH = np.array([0.3, 0.03, 1e-4, 1e-12])
+"""Shares of the way still left to a limit. Models degenerate there, so look on the way."""
+
+STIFFNESS = 30.0
+"""A spring of this many standard errors for each one of stretch comes to rest within 0.1%."""
+
+BEYOND_REACH = 1e3
+"""A spring stretched this many times as far as its entry has moved is pulling on a wall."""
+
+CLOSE = 1e-7
+"""A crossing is found to this share of its distance."""
+
+MAX_REFINEMENTS = 60
+"""Bisection, which a cliff forces, has reached the last digit by then."""
+
+
+def check_level(level: object) -> float:
+    """A level of confidence as a float."""
+    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+        raise LeafwiseValueError(
+            f"level must lie strictly between 0 and 1, but got {level!r}.\n"
+            "Use 0.6827 for one standard error, or 0.95 for 95%."
+        )
+    return float(level)
+
+
+def rise_for(level: object, entries: int) -> float:
+    """The chi-square quantile of one or two degrees of freedom."""
+    rest = 1 - check_level(level)
+    return statistics.NormalDist().inv_cdf(rest / 2) ** 2 if entries == 1 else -2 * math.log(rest)
+
+
+class Points(NamedTuple):
+    """The best fits at some values of the entries, with the lanes last.
+
+    Attributes:
+        at: Those values. On springs, they are where the entries came to rest.
+        rise: How far the cost is above the fit's, in squared standard errors.
+        values: All the free and tied entries there.
+    """
+
+    at: Array
+    rise: Array
+    values: Array
+    has_converged: Array
+
+
+def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) -> Refitter:
+    """Refuse a result whose cost cannot be followed along an entry."""
+    if refitter is None:
+        raise LeafwiseValueError(
+            f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
+            "result holds neither function nor data.\nFit again, starting from result.model."
+        )
+    reason = None
+    if record.count and not np.isfinite(record.cost).any():
+        reason = "this fit never began.\nSee its message."
+    elif refitter.problem.selection.solver_chart.size > MAX_DENSE:
+        reason = f"there are more than {MAX_DENSE} free coordinates.\nFix some of them."
+    elif record.count:
+        reason = record.objective.why_no_profile(record.cost, record.dof)
+    if reason:
+        raise LeafwiseValueError(f"{quoted(name)} has no profile, because {reason}")
+    return refitter
+
+
+class Surface:
+    """The profiled cost of some fits of a record. Lane `i` is fit `fits[i]`, and row `i` of `holder`.
+
+    Attributes:
+        widths: The standard error of each entry, or a stand-in for it.
+        warnings: What has been noticed so far, by kind.
+    """
+
+    def __init__(
+        self,
+        record: FitRecord,
+        refitter: Refitter,
+        places: Sequence[int],
+        fits: Array,
+        holder: Holder,
+    ) -> None:
+        self._record, self._fits, self._holder = record, fits, holder
+        layout, found, chart = (
+            record.layout,
+            record.estimates,
+            refitter.problem.selection.solver_chart,
+        )
+        self._origins, self._eps = layout.origins[list(places)], refitter.problem.eps
+        self._name = " and ".join(quoted(layout.name(place)) for place in places)
+        self._cost = record.cost[fits]
+        dof = None if record.dof is None else record.dof[fits]
+        self._variance = record.objective.variance(self._cost, dof)
+        values = refitter.values[fits].T.astype(float)
+        self.is_sound = np.isfinite(self._cost) & (self._variance > 0)
+        self.best = Points(values[self._origins], 0 * self._cost, values, self.is_sound)
+        self.errors = np.full(self.best.at.shape, np.nan)
+        if record.has_errors:
+            errors, at_bound, factor = (
+                x[fits][:, places] for x in (found.errors, found.at_bound, found.factor)
+            )
+            self.errors = np.where(at_bound, np.linalg.norm(factor, axis=-1), errors).T.astype(
+                float
+            )
+        stand_in = np.where(self.best.at != 0, np.abs(self.best.at), 1) / 10
+        self.widths = np.where((self.errors > 0) & np.isfinite(self.errors), self.errors, stand_in)
+        is_own = np.isin(self._origins, chart.entry_of)
+        limits = chart.domain[:, np.where(is_own, self._origins, 0)]
+        self.limits = np.where(is_own, limits, [[-np.inf], [np.inf]])[..., None]
+        self.is_open = np.isin(self._origins, chart.entry_of[chart.curved])[:, None]
+        self.warnings: dict[str, str] = {}
+        self._lowest = 0.0
+        slack = 1e-3 * self._variance + self._eps**0.7 * np.abs(self._cost)
+        if np.any(self.is_sound & ~(np.abs(holder.cost_at_start() - self._cost) <= slack)):
+            raise LeafwiseValueError(
+                f"The data have changed since this fit, so {self._name} cannot be profiled."
+                "\nFit again, or pass a copy of arrays that you go on to change."
+            )
+
+    def _where(self, points: Points, lanes: Array, flags: Array) -> str:
+        first = int(flags.argmax())
+        row = (
+            f" in {row_name(self._record, self._fits[lanes[first]])}" if self._record.shape else ""
+        )
+        return f"{self._name} = {', '.join(f'{x:.8g}' for x in points.at[:, first])}{row}"
+
+    def at(self, lanes: Array, targets: Array, near: Points) -> Points:
+        """The points at, or on springs very near, `targets`."""
+        variance, share = self._variance[lanes], self._record.objective.cost_share
+        stiffness = STIFFNESS * np.sqrt(variance / share) / self.widths[:, lanes]
+        fits = self._holder.at(lanes, near.values, targets, stiffness)
+        rise = (fits.cost - self._cost[lanes]) / variance
+        is_lost = np.isinf(rise)
+        points = Points(
+            np.where(is_lost, targets, fits.values[self._origins]),
+            rise,
+            np.where(is_lost, near.values, fits.values),
+            fits.has_converged,
+        )
+        noise = 1e-2 + 100 * self._eps * np.abs(self._cost[lanes]) / variance
+        if (is_better := (rise < -noise) & (rise < self._lowest) & (rise == rise.min())).any():
+            self._lowest = rise.min()
+            self.warnings["better"] = (
+                f"The profile found a better minimum, at {self._where(points, lanes, is_better)}, "
+                f"lower by {-self._lowest:.3g} in chi-square. Fit again from there."
+            )
+        return points
+
+    def crossing(self, lanes: Array, start: Points, direction: Array, rise: float) -> Points:
+        """Where the cost first passes `rise`, going from `start` about as far as `direction`.
+
+        If it never does, that is the limit of the entries, or infinitely far.
+        """
+        if (
+            noise := np.max(self._eps * np.abs(self._cost[lanes]) / self._variance[lanes])
+        ) > 0.02 * rise:
+            self.warnings["rounding"] = (
+                f"Rounding blurs the cost by about {noise:.2g} in chi-square, so the profile of "
+                f"{self._name} is unreliable. Use float64, or subtract each term's constant."
+            )
+        ray = _Ray(self, lanes, start, direction, rise)
+        inner, outer, has_crossed = ray.bracket()
+        points = inner.points
+        if (some := np.flatnonzero(has_crossed)).size:
+            near, far = ray.refine(some, take(inner, some), take(outer, some))
+            closer = choose(np.abs(far.excess) < np.abs(near.excess), far.points, near.points)
+            points = put(points, some, closer)
+            if (is_cliff := np.isinf(far.points.rise) | np.isinf(near.points.rise)).any():
+                self.warnings[f"cliff {np.sign(direction.flat[0])}"] = (
+                    f"The function is not finite beyond {self._where(closer, lanes[some], is_cliff)}, so "
+                    "the interval ends there, short of its level. If it is a limit, use Bounds."
+                )
+            if (is_unsure := ~closer.has_converged & ~is_cliff).any():
+                self.warnings["unsure"] = (
+                    f"The fit at {self._where(closer, lanes[some], is_unsure)} did not converge, so that "
+                    "end of the interval may be too close. Raise max_steps."
+                )
+        return points
+
+
+class _Stop(NamedTuple):
+    """A place on a ray. `excess` is negative before the crossing, and nearly linear in distance."""
+
+    distance: Array
+    excess: Array
+    points: Points
+
+
+class _Ray:
+    def __init__(
+        self, surface: Surface, lanes: Array, start: Points, direction: Array, rise: float
+    ) -> None:
+        self.surface, self.lanes, self.start, self.direction, self.rise = (
+            surface,
+            lanes,
+            start,
+            direction,
+            rise,
+        )
+        self.sense = np.where(start.rise < rise, 1, -1)
+        limit = np.where(direction < 0, *surface.limits)
+        room = np.where(direction == 0, np.inf, (limit - start.at) / direction)
+        self.reach = np.maximum(room.min(axis=0), 0)
+        self.is_open = ((room == room.min(axis=0)) & surface.is_open).any(axis=0)
+        moved = np.where(direction == 0, start.at, start.at + self.reach * direction)
+        self.end = np.where((room == room.min(axis=0)) & (direction != 0), limit, moved)
+
+    def _excess(self, some: Array, rise: Array) -> Array:
+        return self.sense[some] * (
+            np.sqrt(np.clip(rise, 0, 100 * self.rise)) - math.sqrt(self.rise)
+        )
+
+    def _visit(self, some: Array, distance: Array, near: Points) -> _Stop:
+        targets = self.start.at[:, some] + distance * self.direction[:, some]
+        targets = np.where(
+            distance >= self.reach[some], self.end[:, some], np.clip(targets, *self.surface.limits)
+        )
+        points = self.surface.at(self.lanes[some], targets, near)
+        return _Stop(distance, self._excess(some, points.rise), points)
+
+    def bracket(self) -> tuple[_Stop, _Stop, Array]:
+        """The last stop before each crossing and the first after it, and which lanes have one."""
+        count = len(self.lanes)
+        inner = outer = _Stop(
+            np.zeros(count), self._excess(np.arange(count), self.start.rise), self.start
+        )
+        has_crossed, is_walled = np.zeros(count, bool), np.zeros(count, bool)
+        strides = np.searchsorted(STRIDES, self.reach)
+        left = self.reach - np.append(0, STRIDES)[strides]
+        last = strides + np.where(np.isfinite(self.reach) & (self.reach > 0), len(APPROACH), 0)
+        for number in range(last.max()):
+            if not (some := np.flatnonzero((number < last) & ~has_crossed & ~is_walled)).size:
+                break
+            share = APPROACH[np.clip(number - strides[some], 0, len(APPROACH) - 1)]
+            share = np.where((share == APPROACH[-1]) & ~self.is_open[some], 0, share)
+            distance = np.where(
+                number < strides[some],
+                STRIDES[min(number, len(STRIDES) - 1)],
+                self.reach[some] - share * left[some],
+            )
+            stop = self._visit(some, distance, take(inner.points, some))
+            has_crossed[some] = is_past = stop.excess >= 0
+            inner, outer = put(inner, some[~is_past], take(stop, ~is_past)), put(outer, some, stop)
+            moved = np.abs(
+                (stop.points.at - self.start.at[:, some]) / self.surface.widths[:, self.lanes[some]]
+            ).max(axis=0)
+            asked = np.abs(
+                distance * self.direction[:, some] / self.surface.widths[:, self.lanes[some]]
+            ).max(axis=0)
+            is_walled[some] = asked > BEYOND_REACH * (moved + 1)
+        at = np.where(has_crossed | is_walled, inner.points.at, self.end)
+        return inner._replace(points=inner.points._replace(at=at)), outer, has_crossed
+
+    def refine(self, some: Array, near: _Stop, far: _Stop) -> tuple[_Stop, _Stop]:
+        """Narrow each bracket, by the Illinois form of false position."""
+        close = max(CLOSE, 10 * self.surface._eps)
+        weights, side = np.ones((2, len(some))), np.zeros(len(some))
+        for _ in range(MAX_REFINEMENTS):
+            gap = far.distance - near.distance
+            is_loose = (gap > close * far.distance) & (
+                np.minimum(-near.excess, far.excess) > close * math.sqrt(self.rise)
+            )
+            if not (at := np.flatnonzero(is_loose)).size:
+                break
+            low, high = -near.excess * weights[0], far.excess * weights[1]
+            share = np.where(
+                np.maximum(near.points.rise, far.points.rise) < 100 * self.rise,
+                low / (low + high),
+                0.5,
+            )
+            stop = self._visit(some[at], (near.distance + share * gap)[at], take(near.points, at))
+            is_past = stop.excess >= 0
+            now = np.where(is_past, 1, -1)
+            kept = np.where(now == side[at], weights[1 - is_past, at] / 2, 1)
+            weights[:, at], side[at] = (
+                np.where(is_past == np.array([[True], [False]]), kept, 1),
+                now,
+            )
+            near, far = (
+                put(near, at[~is_past], take(stop, ~is_past)),
+                put(far, at[is_past], take(stop, is_past)),
+            )
+        return near, far

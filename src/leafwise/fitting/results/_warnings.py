@@ -1,0 +1,168 @@
+"""Say how a fit ended, and what is suspect about it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from leafwise.errors import _warn
+from leafwise.fitting._status import ADVICE, Status
+from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._record import FitRecord
+from leafwise.solvers import Array, Curvature
+from leafwise.tree import quoted
+
+MAX_NAMED = 8
+"""How many entries one sentence names. An array with more is long, and is listed last."""
+
+ABOUT_AS_WELL = 4.0
+"""A solution whose chi-square is higher by less than this is within two standard errors."""
+
+
+def counted(number: int, noun: str) -> str:
+    """A number and its noun."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def row_name(record: FitRecord, position: int) -> str:
+    """What indexes one fit of a batch."""
+    index = tuple(map(int, np.unravel_index(position, record.shape)))
+    return f"row {index[0] if len(index) == 1 else index}"
+
+
+def message(record: FitRecord) -> str:
+    """How the fit ended and what to try, or a summary of a batch."""
+    found = record.estimates
+    if record.shape:
+        converged = np.count_nonzero(found.status == Status.CONVERGED)
+        sentences = [f"{converged:,} of {record.count:,} fits converged."]
+        for status in (Status.WEAK_SIGNAL, *(s for s in ADVICE if s != Status.WEAK_SIGNAL)):
+            if (rows := np.flatnonzero(found.status == status)).size:
+                how = "found nothing there and ended" if status == Status.WEAK_SIGNAL else "ended"
+                first = row_name(record, rows[0])
+                sentences.append(
+                    f"{rows.size:,} {how} {status.name}, the first in {first}: {ADVICE[status]}"
+                )
+        return " ".join(sentences)
+    status, steps = Status(found.status[0]), counted(found.steps[0], "step")
+    if status == Status.CONVERGED:
+        return f"Converged in {steps}."
+    advice = ADVICE[status]
+    if found.culprit[0] >= 0 and status in (Status.STALLED, Status.SADDLE):
+        name = quoted(record.layout.name(found.culprit[0]))
+        advice += f" The objective falls most along {name}."
+        if status == Status.STALLED:
+            advice = (
+                f"{name} has run off to where it no longer affects the result. Start it closer, "
+                "give it bounds, or fix it."
+            )
+    how = "stopped" if status == Status.WEAK_SIGNAL else "failed"
+    return f"The fit {how} ({status.name}) after {steps}. {advice}"
+
+
+def names(record: FitRecord, flags: Array) -> str:
+    """The entries flagged in any fit, and for a batch, in how many."""
+    return listed(record.layout, flags.any(axis=0)) + _in_how_many(record, flags.any(axis=-1))
+
+
+def listed(layout: EntryLayout, flags: Array) -> str:
+    """The names of some entries."""
+    places = foremost(layout, np.flatnonzero(flags), MAX_NAMED)
+    rest = np.count_nonzero(flags) - places.size
+    named = ", ".join(quoted(layout.name(place)) for place in places)
+    return f"{named} and {rest:,} more" if rest else named
+
+
+def foremost(layout: EntryLayout, places: Array, most: int) -> Array:
+    """At most `most` of these places, in their order but with long arrays last.
+
+    The leaves take turns, smallest first, so that none crowds out another.
+    """
+    leaves = layout.leaves[places]
+    sizes = np.bincount(leaves)[leaves]
+    by_leaf = np.argsort(leaves, kind="stable")
+    turns = np.empty_like(leaves)
+    turns[by_leaf] = np.arange(len(leaves)) - np.searchsorted(leaves[by_leaf], leaves[by_leaf])
+    is_long = sizes > MAX_NAMED
+    kept = np.sort(np.lexsort((sizes, turns))[:most])
+    return places[kept[np.argsort(is_long[kept], kind="stable")]]
+
+
+def _in_how_many(record: FitRecord, fits: Array) -> str:
+    return f" (in {counted(int(np.count_nonzero(fits)), 'fit')})" if record.shape else ""
+
+
+def warn_of_faults(record: FitRecord, *, depth: int) -> None:
+    """Warn once, `depth` frames above the caller."""
+    if found := list(faults(record)):
+        _warn("\n".join(found), depth=depth + 1)
+
+
+def faults(record: FitRecord) -> Iterator[str]:
+    """What the call itself warns of."""
+    found = record.estimates
+    yield from record.doubts
+    if np.any(found.status != Status.CONVERGED):
+        yield message(record)
+    if found.lost.any():
+        yield (
+            f"The function itself, and not missing data, makes {counted(found.lost.sum(), 'residual')} "
+            f"NaN{_in_how_many(record, found.lost)}, so good points may have been omitted. Start "
+            "where it is finite for every point, and add bounds that keep it so."
+        )
+    if np.any(is_ambiguous := found.rival < ABOUT_AS_WELL):
+        yield (
+            f"A clearly different solution fits about as well{_in_how_many(record, is_ambiguous)}: its "
+            f"chi-square is higher by {found.rival.min():.2f}, which the errors do not allow for. Add "
+            "bounds that choose between them."
+        )
+    if record.has_errors:
+        yield from _undetermined(record)
+        yield from _lacking_errors(record)
+
+
+def _undetermined(record: FitRecord) -> Iterator[str]:
+    found, layout = record.estimates, record.layout
+    if not (found.undetermined.any() or found.switched_off.any()):
+        return
+    paths = np.array([slot.path in record.unread for slot in layout.reference.slots])
+    is_unread = found.undetermined & paths[layout.leaves]
+    is_dead = found.switched_off.any(axis=1, keepdims=True)
+    if (flags := found.undetermined & ~found.switched_off).any():
+        who = "fit leaves" if is_unread.any() else "data leave"
+        fix = " Fix or tie what the model uses only in combination." * bool(
+            (flags & ~is_unread).any()
+        )
+        yield f"The {who} {names(record, flags)} undetermined.{fix}"
+    if is_unread.any():
+        yield (
+            f"The function never reads {listed(layout, is_unread.any(axis=0))}. If a class computes "
+            "from it in __init__, free what it computes, or compute in a method; otherwise fix it."
+        )
+    if is_dead.any():
+        yield (
+            f"A component has died: with {listed(layout, (found.at_bound & is_dead).any(axis=0))} on a "
+            f"bound, it leaves {names(record, found.switched_off)} undetermined. If it should be "
+            f"there, try {'more starts' if record.starts > 1 else 'starts=8'}."
+        )
+    if (flags & ~is_unread).any() and found.values.dtype == np.float32:
+        yield (
+            "In float32, very strongly correlated parameters look the same. Centre the data, or "
+            "use float64."
+        )
+
+
+def _lacking_errors(record: FitRecord) -> Iterator[str]:
+    found = record.estimates
+    is_indefinite = (found.kinds == Curvature.DOWNHILL).any(axis=-1) & (
+        found.status != Status.SADDLE
+    )
+    if is_indefinite.any():
+        yield (
+            f"The Hessian is not positive definite{_in_how_many(record, is_indefinite)}, so some "
+            "errors are NaN. On a bound, use profile."
+        )
+    if np.any(few := record.objective.lacks_scatter(record.dof) & np.isfinite(found.cost)):
+        yield (
+            f"There are no degrees of freedom (dof <= 0){_in_how_many(record, few)}, so the errors are "
+            "NaN. Add data, or divide the residuals by known errors and pass scale_errors=False."
+        )

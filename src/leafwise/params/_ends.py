@@ -1,0 +1,50 @@
+"""What a user's bijector does far out along each coordinate, found by trying it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+DISTANCES = 2.0 ** np.arange(41)
+
+LEVELLED = 1e-3
+"""A map has an edge if its last change is below this share of its largest."""
+
+EXPONENTIAL_BY = 6
+"""The rung, 64, by which an exponential has lost every digit or grown by `STEEP` in one rung."""
+
+STEEP = 1e4
+
+
+class End(NamedTuple):
+    """One side of each coordinate.
+
+    Attributes:
+        is_open: Whether the values grow without limit, rather than approach an edge.
+        is_logarithmic: Whether they do either exponentially.
+        last: The farthest finite values, as rows.
+    """
+
+    is_open: NDArray[np.bool_]
+    is_logarithmic: NDArray[np.bool_]
+    last: NDArray[np.float64]
+
+
+def probed(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], side: int) -> End:
+    """The lower (-1) or upper (1) end of each coordinate of this shape, with the others at zero."""
+    size = int(np.prod(shape))
+    points = (side * DISTANCES[:, None, None] * np.eye(size)).reshape(-1, *shape)
+    with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
+        found = jax.jit(jax.vmap(forward))(jnp.asarray(points, float))
+        values = np.asarray(found, float).reshape(len(DISTANCES), size, -1)
+        changes = np.abs(np.diff(values, axis=0)).max(axis=-1)
+        finite = np.logical_and.accumulate(np.isfinite(changes), axis=0)
+        changes, rungs, each = np.where(finite, changes, 0), finite.sum(axis=0), np.arange(size)
+        largest, early = changes.max(axis=0), changes[: EXPONENTIAL_BY + 1]
+        is_open = changes[np.maximum(rungs - 1, 0), each] > LEVELLED * largest
+        is_steep = ((early[1:] > STEEP * early[:-1]) & (early[:-1] > 0)).any(axis=0)
+        is_spent = early[-1] <= np.finfo(float).eps * largest
+    return End(is_open, np.where(is_open, is_steep, is_spent), values[rungs, each])
