@@ -1,11 +1,13 @@
 """Tests run in float64 on four CPU devices, with seeded property tests."""
 
 import os
+from pathlib import Path
 
 import jax
 from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["LEAFWISE_CACHE"] = str(Path(__file__).parents[1] / ".cache" / "tests")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_enable_x64", True)

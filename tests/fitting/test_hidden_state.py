@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise.fitting._inputs import take_apart
-from leafwise.fitting._problem import trace
+from leafwise.fitting.tracing._inputs import take_apart
+from leafwise.fitting.tracing._problem import trace
 
 X = np.linspace(0, 1, 20)
 Y = 4 * X + 2 * X**2 + 1 + 1e-4 * np.sin(40 * X)

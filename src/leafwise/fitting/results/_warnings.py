@@ -20,7 +20,7 @@ ABOUT_AS_WELL = 4.0
 
 def counted(number: int, noun: str) -> str:
     """A number and its noun."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def row_name(record: FitRecord, position: int) -> str:
