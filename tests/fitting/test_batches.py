@@ -179,8 +179,8 @@ def test_a_batch_is_indexed_printed_and_tabulated():
     for index in (100, "width"):
         with pytest.raises(IndexError, match="batch of 100"):
             batch[index]
-    with pytest.raises(ValueError, match=r"result\[i\].profile"):
-        batch.profile("width")
+    with pytest.raises(ValueError, match=r"result\[i\].contour"):
+        batch.contour("width", "height")
 
 
 @pytest.mark.parametrize(

@@ -104,8 +104,7 @@ def test_undetermined_entries_are_named_and_the_rest_are_right():
         result = lw.fit(residuals, start)
     assert [warning.filename for warning in caught] == [__file__]
     values, errors, _ = scipy_peak(Y)
-    errors *= np.sqrt(60 / 58)
-    assert result.success
+    assert (result.success, result.dof) == (True, 60)
     assert result.model["ignored"] == 7
     assert [result.errors[name] for name in ("a", "b", "ignored")] == [np.inf] * 3
     np.testing.assert_allclose(result.errors["rest"], errors[1:], rtol=1e-6)
@@ -238,10 +237,10 @@ def test_a_parameter_that_runs_off_is_named():
 def test_a_model_that_has_collapsed_is_never_a_silent_success(start):
     x = np.linspace(50, 125, 16)
     y = 0.0056 * np.exp(6181 / (x + 345)) + np.sin(x)
-    with pytest.warns(lw.LeafwiseWarning, match=r"The fit failed \(STALLED\)"):
-        result = lw.fit(lambda b: b[0] * jnp.exp(b[1] / (x + b[2])) - y, np.array(start))
+    with pytest.warns(lw.LeafwiseWarning, match=r"The fit failed \((STALLED|MAX_STEPS)\)"):
+        result = lw.fit(lambda b: b[0] * jnp.exp(b[1] / (x + b[2])) - y, np.array(start), max_steps=200)
     assert not result.success
-    assert result.cost == pytest.approx(np.sum(y**2))  # the model is zero throughout
+    assert result.cost > 10 * np.sum(np.sin(x) ** 2)
 
 
 def test_errors_can_be_skipped():

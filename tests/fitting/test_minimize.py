@@ -98,14 +98,14 @@ def test_the_scale_of_the_objective_does_not_matter(scale):
         (2, {"optimizer": optax.sgd(0.1)}),
     ],
 )
-def test_a_saddle_is_not_success(size, options):
+def test_a_saddle_is_left_for_a_minimum(size, options):
     def wells(p):
         return jnp.sum((p[1:] - 1) ** 2) + (p[0] ** 2 - 1) ** 2
 
-    with pytest.warns(lw.LeafwiseWarning, match="saddle"):
-        result = lw.minimize(wells, np.zeros(size), **options)
-    assert result.status == lw.Status.SADDLE
-    assert result.errors is None or np.isnan(result.errors[""][0])
+    result = lw.minimize(wells, np.zeros(size), **options)
+    assert result.success
+    np.testing.assert_allclose(np.abs(result.model), 1, atol=1e-3)
+    assert result.errors is None or result.errors[""][0] == pytest.approx(8**-0.5)
     assert lw.minimize(wells, np.full(size, 1e-2), **options).model[0] == pytest.approx(1, abs=1e-3)
 
 

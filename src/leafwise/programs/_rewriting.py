@@ -13,6 +13,10 @@ from leafwise.programs._flow import variables
 Rule = Callable[..., jax.Array]
 """From an equation as a function, and its operands, to what it should give."""
 
+HEADROOM = 8
+"""Derivatives are computed this share of the exponent's range smaller, and then scaled back. The
+slope of an exponential overflows before the exponential does."""
+
 _CAN_MAKE_NAN = frozenset(
     """acos acosh add asin atanh cos digamma div erf_inv lgamma log log1p mul pow rem rsqrt sin
     sqrt sub tan""".split()  # noqa: SIM905
@@ -26,7 +30,12 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     a term vanish or a branch is not taken, the others cannot matter.
     """
     rules = {"mul": _product, "div": _quotient, "dot_general": _sum_of_products}
-    return functools.partial(_call_rewritten, linear, rules.get)
+
+    def guarded(vector: jax.Array) -> Any:
+        small = 2.0 ** -(jnp.finfo(vector.dtype).maxexp // HEADROOM)
+        return _call_rewritten(linear, rules.get, vector * small) * (1 / small)
+
+    return guarded
 
 
 def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:

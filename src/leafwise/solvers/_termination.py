@@ -61,7 +61,7 @@ def conclude(
     stuck |= ~xp.isfinite(state.trial.predicted)
     review = state.steps % REVIEW_STEPS == 0
     hopeless = review & _is_hopeless(kind, state, gain, noise)
-    converged = _is_near(kind, state, limits, newton, noise)
+    converged = _is_near(kind, state, limits, free, newton, noise)
     converged |= (stuck | hopeless) & _is_as_near_as_can_be(limits, gain, noise)
 
     # Scales left over from a far start can make live directions look flat, or block them.
@@ -83,12 +83,13 @@ def conclude(
     return state._replace(region=region, trial=trial, history=history, stop=stop.astype(gain.dtype))
 
 
-def _is_near(kind: CostKind, state: State, limits: Limits, newton: Damped, noise: Noise) -> Array:
+def _is_near(kind: CostKind, state: State, limits: Limits, free: Array, newton: Damped, noise: Noise) -> Array:
     """Whether the optimum is within the tolerance."""
     # Any gradient left over bends a flat direction of a Hessian, and would hide it. The bend is
     # about the root of the gain, and must be well below what is taken for rounding.
     spent = (newton.gain <= limits.eps**1.75 * noise.unit) | (state.history.idle > 0)
-    settled = kind.curvature_is_settled(newton.condition) | spent
+    fading = namespace(state.x).where(free, state.region.scale / state.at.scale, 0).max(axis=0)
+    settled = kind.curvature_is_settled(newton.condition + fading**2) | spent
     return (newton.gain <= limits.tolerance**2 * noise.unit) & settled
 
 

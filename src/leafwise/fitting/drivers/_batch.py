@@ -123,7 +123,7 @@ class Batch:
         search, stop = search_from(self.task, block, entries)
         lanes = np.arange(len(rows))
         state = search.begin(lanes, search.start)._replace(stop=stop)
-        state, stopped = search.quickly(lanes, state, FIRST_STEPS)
+        state, stopped = search.quickly(lanes, state, np.full(len(rows), FIRST_STEPS))
         done, rest = np.flatnonzero(stopped.is_plain), np.flatnonzero(~stopped.is_plain)
         if done.size:
             stopped = take(stopped, done) if rest.size else stopped

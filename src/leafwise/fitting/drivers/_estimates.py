@@ -10,7 +10,7 @@ from leafwise.fitting._status import Status
 from leafwise.fitting.drivers._omitting import find_gaps
 from leafwise.fitting.drivers._reviving import switched_off
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.fitting.objectives import Formula, Reads, Row, Spread
+from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Spread
 from leafwise.solvers import (
     Array,
     Axes,
@@ -121,6 +121,7 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     """`given` holds the starting entries, which stand wherever the fit has not moved them."""
     task, state, objective = search.task, stopped.state, search.objective
     status, culprit, pinned = verdicts(search, stopped)
+    status = _told_from_noise(search, rows, state.x, status, culprit)
     began = (status != Status.INVALID_START) & (status != Status.NON_FINITE)
     is_given = np.zeros(given.shape, bool) | ~began
     is_given[task.chart.entry_of[task.held]] = True
@@ -159,6 +160,16 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     return _with_errors(
         search, rows, state.x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
     )
+
+
+def _told_from_noise(search: Search, rows: Array, x: Array, status: Array, culprit: Array) -> Array:
+    """The statuses, with "nothing there" told from failure by what the fit leaves unexplained."""
+    has_run_off = (status == Status.STALLED) & (culprit >= 0)
+    if not (lanes := np.flatnonzero(has_run_off | (status == Status.WEAK_SIGNAL))).size:
+        return status
+    left = search.remainder(rows[lanes], x[:, lanes])
+    kinds = [left == Remainder.NOISE, left == Remainder.SIGNAL]
+    return put(status, lanes, np.select(kinds, [Status.WEAK_SIGNAL, Status.STALLED], status[lanes]))
 
 
 def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) -> Axes:

@@ -43,6 +43,7 @@ class Holder:
 
     def __init__(self, search: Search, places: Sequence[int]) -> None:
         self._search, self._places = search, np.array(places)
+        search.may_scan[:] = False  # a profile follows one valley
         self._is_exact = np.isin(places, search.task.chart.entry_of)
 
     def cost(self, rows: Array, x: Array) -> Array:

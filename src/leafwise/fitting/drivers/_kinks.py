@@ -7,12 +7,9 @@ the point is a minimum; if not, the smallest average points along the kink, and 
 
 import numpy as np
 
-from leafwise.fitting.drivers._probes import restarted, significant
+from leafwise.fitting.drivers._probes import OF_NEWTON_STEP, restarted, significant
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.solvers import Array, Curvature, Stop, take, total, transposed, weighted
-
-SHARES = 4.0 ** -np.arange(28)
-"""Shares of the Newton step, down to the last digit."""
 
 MAX_GRADIENTS = 12
 """Kinks that meet at a minimum take one gradient each. More are seldom resolved by adding more."""
@@ -43,11 +40,11 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         is_minimum[lanes] = total(least**2) <= small[lanes]
         step = -weighted(transposed(directions[..., lanes]), least)
         x, cost = state.x[:, None, lanes], state.at.cost[lanes]
-        trials = search.inside((x + step[:, None] * SHARES[:, None]).reshape(len(x), -1))
-        costs, gradients = search.slope(np.tile(rows[lanes], len(SHARES)), trials)
-        trials, gradients = (a.reshape(len(x), len(SHARES), -1) for a in (trials, gradients))
+        trials = search.inside((x + step[:, None] * OF_NEWTON_STEP[:, None]).reshape(len(x), -1))
+        costs, gradients = search.slope(np.tile(rows[lanes], len(OF_NEWTON_STEP)), trials)
+        trials, gradients = (a.reshape(len(x), len(OF_NEWTON_STEP), -1) for a in (trials, gradients))
         falls, each = (
-            np.nan_to_num(cost - costs.reshape(len(SHARES), -1), nan=-np.inf),
+            np.nan_to_num(cost - costs.reshape(len(OF_NEWTON_STEP), -1), nan=-np.inf),
             np.arange(len(lanes)),
         )
         has_fallen = falls.max(axis=0) > small[lanes]
@@ -60,7 +57,8 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         new[0][:, lanes] = weighted(
             directions[..., lanes], gradients[:, is_close.argmax(axis=0), each]
         )
-        is_news = total(new[0][:, lanes] * least) < total(least**2) / 2
+        # On a plateau the gradient fades, but never turns.
+        is_news = total(new[0][:, lanes] * least) < 0
         bundle = np.concatenate([bundle, new])
         lanes = lanes[is_close.any(axis=0) & is_news & ~has_fallen & ~is_minimum[lanes]]
         if not lanes.size:

@@ -29,6 +29,9 @@ IN_OWN_SIZE = 4.0 ** np.arange(-10, 8)
 ANY_SIZE = 10.0 ** np.arange(-33, 34, 1.5)
 """Distances for a coordinate that is zero as well, so that nothing at all tells its unit."""
 
+OF_NEWTON_STEP = 4.0 ** -np.arange(28)
+"""Shares of a Newton step, down to its last digit."""
+
 MAX_SINGLY = 8
 """How many directions of one fit are tried one by one. Mixtures stand for the rest."""
 
@@ -96,6 +99,13 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
     directions = directions * (np.sqrt(or_one(noise.unit)) / or_one(lengths))
     for lanes, direction in _each_and_mixed(directions, active):
         yield lanes, direction, IN_ERRORS
+
+    # A step that fails as a whole may work for one coordinate, such as an amplitude.
+    alone = (state.stop == Stop.STALLED) & search.movable(state) & ~inert & can_fall
+    if alone.any():
+        newton = np.eye(len(scale))[..., None] * (-state.at.gradient / or_one(scale) / or_one(scale))
+        for lanes, direction in _each_and_mixed(newton, alone):
+            yield lanes, direction, OF_NEWTON_STEP
 
     # What a bound has switched off stays so wherever it goes. That is a matter for `revive`.
     is_dead = vanished(state) & on_bound(state.x, geometry).any(axis=0)

@@ -7,15 +7,25 @@ import numpy as np
 from leafwise.fitting.drivers._kinks import cross_kinks
 from leafwise.fitting.drivers._omitting import admit
 from leafwise.fitting.drivers._probes import leave_flat_places, start_inside
+from leafwise.fitting.drivers._rebasing import rebase
 from leafwise.fitting.drivers._rescaling import rescale
 from leafwise.fitting.drivers._reviving import revive
-from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.solvers import Array, State, Stop, put, take
+from leafwise.fitting.drivers._scanning import scan
+from leafwise.fitting.drivers._search import SUSPICIOUS_STEPS, Search, Stopped
+from leafwise.solvers import Array, State, Stop, put, resume, take
 
 Look = Callable[[Search, Array, Stopped], tuple[Array, Stopped]]
 """Gives the lanes that it has moved, and where all of them now stand."""
 
-LOOKS: tuple[Look, ...] = (rescale, start_inside, admit, leave_flat_places, cross_kinks, revive)
+
+def _persist(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
+    """Let slow fits, for which nothing better has turned up, take the rest of their steps."""
+    if not (lanes := np.flatnonzero(stopped.state.stop == Stop.RUNNING)).size:
+        return lanes, stopped
+    return lanes, put(stopped, lanes, search.converge(rows[lanes], resume(take(stopped.state, lanes)), np.inf))
+
+
+LOOKS: tuple[Look, ...] = (rescale, start_inside, admit, rebase, leave_flat_places, cross_kinks, revive, scan, _persist)
 
 MAX_ROUNDS = 16
 """A fit that has been moved is looked at afresh. Each saddle or kink on its way takes a round."""
@@ -23,7 +33,7 @@ MAX_ROUNDS = 16
 
 def solve(search: Search, rows: Array, state: State) -> Stopped:
     """Step until each fit stops, and make sure of those that did not stop plainly."""
-    stopped = search.converge(rows, state)
+    stopped = search.converge(rows, state, SUSPICIOUS_STEPS)
     lanes = np.flatnonzero(~stopped.is_plain)
     for _ in range(MAX_ROUNDS):
         is_moved = np.zeros(len(rows), bool)
@@ -37,7 +47,7 @@ def solve(search: Search, rows: Array, state: State) -> Stopped:
         lanes = np.flatnonzero(is_moved & ~stopped.is_plain)
         if not lanes.size:
             return stopped
-    unsure = lanes[stopped.state.stop[lanes] == Stop.CONVERGED]
+    unsure = lanes[np.isin(stopped.state.stop[lanes], (Stop.CONVERGED, Stop.RUNNING))]
     return stopped._replace(
         state=stopped.state._replace(stop=put(stopped.state.stop, unsure, Stop.STALLED))
     )

@@ -1,7 +1,6 @@
 """Take some fits from a point to where the solver stops."""
 
 import concurrent.futures
-import math
 from typing import NamedTuple
 
 import jax
@@ -16,8 +15,10 @@ from leafwise.solvers import (
     Axes,
     Noise,
     Normal,
+    Orthogonal,
     Quadratic,
     Solver,
+    Spectral,
     State,
     Stop,
     at_edge,
@@ -33,6 +34,9 @@ from leafwise.solvers import (
 
 FADED = 1e-6
 """A coordinate left with this share of the effect that it once had has been switched off."""
+
+SUSPICIOUS_STEPS = 256
+"""Few sound fits take more. One that does is looked at before it carries on."""
 
 MAX_MATRIX_ENTRIES = 2**21
 """How many entries the matrices of the fits that step together on the host may have in all."""
@@ -59,6 +63,7 @@ class Search:
     Attributes:
         start: The coordinates that each row began at.
         is_provisional: Which rows omit residuals that only the model has made NaN.
+        may_scan: Which rows have yet to be given a better start by a scan.
         spring: What draws one entry towards a value, for a profile.
     """
 
@@ -66,6 +71,7 @@ class Search:
         self.task, self.block, self.start = task, block, start
         self.objective, self.geometry = task.objective, task.geometry
         self.is_provisional = np.zeros(block.count, bool)
+        self.may_scan = np.ones(block.count, bool)
         self.spring: Spring | None = None
         block.held = task.held
 
@@ -82,6 +88,10 @@ class Search:
     def noise(self, state: State) -> Noise:
         """The sizes of a change in cost that matter."""
         return self.objective.kind.noise(state, self.geometry, self.task.limits)
+
+    def remainder(self, rows: Array, x: Array) -> Array:
+        """What each fit leaves unexplained."""
+        return self.objective.remainder(self.block, rows, x, self.used(rows))
 
     def inside(self, x: Array) -> Array:
         """The nearest point that the function can be given."""
@@ -102,8 +112,8 @@ class Search:
 
     def slope(self, rows: Array, x: Array) -> tuple[Array, Array]:
         """The cost and half its gradient, from a program that is compiled already."""
-        if self._is_quick(rows).all():
-            last = self._bordered(rows, x)[-1]
+        if self.is_quick(rows).all():
+            last = self.bordered(rows, x)[-1]
             return last[-1], last[:-1]
         return self.quadratic(rows, x)[:2]
 
@@ -116,17 +126,19 @@ class Search:
             cost = self.objective.cost(self.block, rows, x)
         return np.where(np.isnan(cost), np.inf, cost)
 
-    def _is_quick(self, rows: Array) -> Array:
+    def is_quick(self, rows: Array) -> Array:
+        """Which rows can step by the normal equations."""
         return (self.block.unit[rows] == 1) & (self.task.is_small and not self.spring)
 
-    def _bordered(self, rows: Array, x: Array) -> Array:
+    def bordered(self, rows: Array, x: Array) -> Array:
+        """The bordered `H` of rows that are quick."""
         self.check()
         return self.objective.normal(self.block, rows, x)
 
-    def quickly(self, rows: Array, state: State, pause: float = math.inf) -> tuple[State, Stopped]:
+    def quickly(self, rows: Array, state: State, pause: Array) -> tuple[State, Stopped]:
         """Step by the normal equations. The state can be resumed; only plain fits are final."""
         state = self.task.compiled_steps(
-            lambda lanes, x: self._bordered(rows[lanes], x), state, pause
+            lambda lanes, x: self.bordered(rows[lanes], x), state, pause
         )
         axes, condition = Normal().axes(state.at)
         task, at, history = self.task, state.at, state.history
@@ -153,29 +165,30 @@ class Search:
         special = on_bound(state.x, self.geometry) | (state.x == self.start[:, rows])
         return special & self.block.is_guarded[rows] & ~self.geometry.held
 
-    def converge(self, rows: Array, state: State) -> Stopped:
-        """Step until each fit stops, as accurately as it needs."""
-        quick = self._is_quick(rows)
+    def converge(self, rows: Array, state: State, pause: Array = None) -> Stopped:
+        """Step until each fit stops or its steps reach `pause`, as accurately as it needs."""
+        quick = self.is_quick(rows)
+        pause = np.broadcast_to(state.steps + SUSPICIOUS_STEPS if pause is None else pause, len(rows))
         if not quick.any():
-            return self.accurately(rows, resume(state))
+            return self._accurately(rows, resume(state), pause)
         state = state._replace(stop=np.where(quick, state.stop, Stop.NEEDS_ACCURACY))
-        state, stopped = self.quickly(rows, state)
+        state, stopped = self.quickly(rows, state, pause)
         rest = np.flatnonzero(~stopped.is_plain)
         if not rest.size:
             return stopped
-        return put(stopped, rest, self.accurately(rows[rest], resume(take(stopped.state, rest))))
+        return put(stopped, rest, self._accurately(rows[rest], resume(take(stopped.state, rest)), pause[rest]))
 
     def again(self, rows: Array, state: State, x: Array) -> Stopped:
         """The same, from another point."""
         return self.converge(rows, restart(state, x))
 
-    def accurately(self, rows: Array, state: State) -> Stopped:
+    def _accurately(self, rows: Array, state: State, pause: Array) -> Stopped:
         """Step by the objective's own algebra."""
         width = max(1, MAX_MATRIX_ENTRIES // len(state.x) ** 2)
         pieces = [slice(start, start + width) for start in range(0, len(rows), width)]
-        return joined([self._accurately(rows[at], take(state, at)) for at in pieces])
+        return joined([self._on_host(rows[at], take(state, at), pause[at]) for at in pieces])
 
-    def _accurately(self, rows: Array, state: State) -> Stopped:
+    def _on_host(self, rows: Array, state: State, pause: Array) -> Stopped:
         task, geometry = self.task, self.geometry
         state = step_on_host(
             Solver(task.algebra, self.objective.kind),
@@ -184,12 +197,13 @@ class Search:
             geometry,
             task.limits,
             task.problem.dtype,
+            pause,
         )
-        return self.examined(state)
+        return self.examined(state, task.algebra)
 
-    def examined(self, state: State) -> Stopped:
+    def examined(self, state: State, algebra: Orthogonal | Spectral) -> Stopped:
         """The axes of fits whose quadratics are accurate."""
-        algebra, geometry, noise = self.task.algebra, self.geometry, self.noise(state)
+        geometry, noise = self.geometry, self.noise(state)
         live = is_finite(state.at) & ~geometry.held & ~below_rounding(state, geometry, noise)
         axes = loose = algebra.axes(state.at, live)
         movable = self.movable(state)

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,13 +44,17 @@ def step_on_host(
     geometry: Geometry,
     limits: Limits,
     dtype: np.dtype[Any],
+    pause: Array,
 ) -> State:
-    """Step each lane until it stops, in NumPy. `quadratic` takes some lanes and their points."""
+    """Step each lane in NumPy, until it stops or its steps reach `pause`.
+
+    `quadratic` takes some lanes and their points.
+    """
     lanes, ended = np.arange(len(state.stop)), None
     while True:
         state = state._replace(trial=state.trial._replace(x=rounded(state.trial.x, dtype)))
         state = solver.advance(state, quadratic(lanes, state.trial.x), geometry, limits)
-        going = state.stop == Stop.RUNNING
+        going = (state.stop == Stop.RUNNING) & (state.steps < pause[lanes])
         if not going.all():
             ended = state if ended is None else put(ended, lanes[~going], take(state, ~going))
             if not going.any():
@@ -150,9 +153,9 @@ class CompiledSteps:
         self._limits = np.array(limits, float)
 
     def __call__(
-        self, bordered: Callable[[Array, Array], Array], state: State, pause: float = math.inf
+        self, bordered: Callable[[Array, Array], Array], state: State, pause: Array
     ) -> State:
-        """Step each lane until it stops, or has taken `pause` steps."""
+        """Step each lane until it stops, or its steps reach `pause`."""
         size, layout, start = self._size, self._layout, self._layout.start
         every = np.zeros((layout.rows, len(state.stop)))
         views = jax.tree.map(lambda x: _leading(x, size), layout.unpack(every))
@@ -167,7 +170,7 @@ class CompiledSteps:
             trial[...] = x = trial.astype(self._dtype)
             pool = self._advance(pool, self._padded_into(found, bordered(lanes, x)))
             stops, steps = pool[start.stop, :count], pool[start.steps, :count]
-            done = np.flatnonzero((stops != Stop.RUNNING) | (steps >= pause))
+            done = np.flatnonzero((stops != Stop.RUNNING) | (steps >= pause[lanes]))
             if not done.size:
                 continue
             every[:, lanes[done]] = pool[:, done]

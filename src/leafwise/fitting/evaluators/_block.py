@@ -20,7 +20,7 @@ class Block:
 
     Attributes:
         keep: Which residuals of each row count, if some may not.
-        is_guarded: Which rows have had a NaN derivative of a finite cost. They keep to the guarded
+        is_guarded: Which rows have had a finite cost with derivatives that are not. They keep to the guarded
             program, so that no row's rounding depends on its neighbours.
     """
 
@@ -54,8 +54,8 @@ class Block:
     def bordered(self, formula: Formula, rows: Array, *inputs: Array, is_symmetric: bool) -> Array:
         """A bordered matrix in float64, with nothing for the held coordinates."""
         found = self._without_held(self.run(formula, rows, *inputs)[0], is_symmetric)
-        if np.isnan(sums := found.sum(axis=(0, 1))).any():
-            spoilt = np.isnan(sums) & np.isfinite(found[-1, -1]) & ~self.is_guarded[rows]
+        if not np.isfinite(sums := found.sum(axis=(0, 1))).all():
+            spoilt = ~np.isfinite(sums) & np.isfinite(found[-1, -1]) & ~self.is_guarded[rows]
             if spoilt.any():
                 self.is_guarded[rows[spoilt]] = True
                 again = self.run(formula, rows[spoilt], *(array[..., spoilt] for array in inputs))

@@ -10,7 +10,7 @@ import numpy as np
 
 from leafwise.fitting.objectives._derivatives import Mode
 from leafwise.fitting.objectives._losses import LOSSES
-from leafwise.fitting.objectives._objective import Formula, Row, Rows
+from leafwise.fitting.objectives._objective import Formula, Remainder, Row, Rows
 from leafwise.solvers import (
     Array,
     Axes,
@@ -24,6 +24,7 @@ from leafwise.solvers import (
     lanes_last,
     matmul,
     namespace,
+    norm,
     or_one,
 )
 from leafwise.tree import quoted
@@ -32,7 +33,11 @@ LEAST_CURVATURE = 0.1
 """The least weight of a residual under a robust loss, as a share of the loss's slope. Without it
 outliers would bend the cost downwards. The gradient stays exact."""
 
-SANDWICH_BYTES = 2**24
+UNUSUAL, MOST_CORRELATION = 4.0, 0.5
+"""Residuals are not noise if their mean, their largest or the correlation of neighbours is this
+many deviations from what noise gives. A few points cannot be, so the correlation is capped too."""
+
+JACOBIAN_BYTES = 2**22
 """How much of the Jacobians of a batch is held at once."""
 
 
@@ -44,6 +49,11 @@ def _expansion(row: Row, x: jax.Array) -> list[jax.Array]:
 
 def _residuals(row: Row, x: jax.Array) -> list[jax.Array]:
     return [row.at(x)[None]]
+
+
+def _pieces(count: int, entries: int) -> Iterator[slice]:
+    width = max(1, JACOBIAN_BYTES // (8 * entries))
+    return (slice(start, start + width) for start in range(0, count, width))
 
 
 def _widened(expansion: Array) -> Array:
@@ -171,6 +181,18 @@ class LeastSquares:
     def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
         return axes  # J'J has no second derivatives in it
 
+    def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
+        found = np.empty(len(rows), int)
+        for at in _pieces(len(rows), self.terms * len(x)):
+            residuals = self.expansion(data, rows[at], x[:, at])[:, -1].astype(float)
+            unit, count = residuals / norm(residuals, axis=1)[:, None], used[at]
+            neighbours = np.einsum("ij,ij->i", unit[:, 1:], unit[:, :-1])
+            is_noise = neighbours < np.minimum(UNUSUAL / np.sqrt(count), MOST_CORRELATION)
+            is_noise &= np.abs(unit.sum(axis=1)) < np.minimum(UNUSUAL, MOST_CORRELATION * count**0.5)
+            is_noise &= count * np.square(unit).max(axis=1) < UNUSUAL**2 + 2 * np.log(count)
+            found[at] = np.where(is_noise, Remainder.NOISE, Remainder.SIGNAL)
+        return found
+
     def algebra(self, eps: float) -> Orthogonal:
         return Orthogonal(eps, self.terms)
 
@@ -191,8 +213,7 @@ class LeastSquares:
         size = np.sqrt(cost / dof) if self._is_scaled else 1 / data.unit[rows]
         if self.loss != "linear":
             size, directions = np.sqrt(used / dof), np.empty_like(directions)
-            width = max(1, SANDWICH_BYTES // (8 * self.terms * len(x)))
-            for at in (slice(i, i + width) for i in range(0, len(rows), width)):
+            for at in _pieces(len(rows), self.terms * len(x)):
                 part = Axes(axes.directions[..., at], axes.kinds[..., at])
                 directions[..., at] = self._sandwiched(data, rows[at], x[..., at], part)
         return Axes(directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1), axes.kinds)

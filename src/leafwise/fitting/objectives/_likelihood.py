@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.objectives._derivatives import Mode
-from leafwise.fitting.objectives._objective import Formula, Row, Rows
-from leafwise.solvers import Array, Axes, CostKind, LogLikelihood, Quadratic, Spectral
+from leafwise.fitting.objectives._objective import Formula, Remainder, Row, Rows
+from leafwise.solvers import Array, Axes, CostKind, LogLikelihood, Quadratic, Spectral, finite_or_zero, lanes_first, lanes_last, or_one
+
+WHITENINGS = 4
+"""Each resolves a further `eps**-0.6` of the condition number, which together pass `eps**-2`."""
 
 _Outputs = Callable[[jax.Array], jax.Array]
 
@@ -75,11 +78,32 @@ class Likelihood:
         """The products of `H` with the rows of `directions`, bordered."""
         return data.bordered(Formula(_hessian_along), rows, x, directions, is_symmetric=False)
 
+    def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
+        return np.full(len(rows), Remainder.UNKNOWN)
+
     def algebra(self, eps: float) -> Spectral:
         return Spectral(eps)
 
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         return Spectral.quadratic(self.normal(data, rows, x))
+
+    def root(self, data: Rows, rows: Array, x: Array, eps: float) -> Quadratic:
+        """The quadratic as `Orthogonal` holds it, to the precision of a Jacobian."""
+        at = self.accurate(data, rows, x)
+        scale, is_live = or_one(at.scale).T, (at.scale > 0).T[:, None]
+        unit = np.eye(len(x))
+        # The rows of `basis` come ever closer to unit curvature, and `root` stays its inverse.
+        basis, root = unit * is_live / scale[:, None], unit * is_live * scale[:, None]
+        curvature = basis @ lanes_first(at.matrix) @ basis.mT
+        for number in range(WHITENINGS):
+            if number:
+                products = lanes_first(self.along(data, rows, x, lanes_last(basis, 2))[:-1, :-1])
+                curvature = (products @ basis.mT + basis @ products.mT) / 2
+            values, vectors = np.linalg.eigh(finite_or_zero(curvature))
+            sizes = np.sqrt(np.maximum(np.abs(values), eps**0.6))[..., None]
+            basis, root = vectors.mT @ basis / sizes, vectors.mT @ root * sizes
+        matrix = np.concatenate([root, basis @ at.gradient.T[..., None]], axis=-1)
+        return at._replace(matrix=lanes_last(matrix, 2))
 
     def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
         return eps, float(own.tiny)

@@ -41,6 +41,14 @@ class Reads(enum.Enum):
     TIES = enum.auto()
 
 
+class Remainder(enum.IntEnum):
+    """What a fit leaves unexplained."""
+
+    UNKNOWN = 0
+    NOISE = 1
+    SIGNAL = 2
+
+
 class Formula(NamedTuple):
     """A function of a `Row` and of each lane's inputs. Equal formulas share compiled code.
 
@@ -128,6 +136,9 @@ class Objective(Protocol):
 
     def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
         """The axes without the curvature that bijectors add wherever a gradient remains."""
+
+    def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
+        """The `Remainder` of each fit."""
 
     def algebra(self, eps: float) -> Orthogonal | Spectral:
         """The accurate way to solve."""

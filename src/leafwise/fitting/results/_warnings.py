@@ -47,10 +47,10 @@ def message(record: FitRecord) -> str:
     if status == Status.CONVERGED:
         return f"Converged in {steps}."
     advice = ADVICE[status]
-    if found.culprit[0] >= 0 and status in (Status.STALLED, Status.SADDLE):
+    if found.culprit[0] >= 0 and status != Status.MAX_STEPS:
         name = quoted(record.layout.name(found.culprit[0]))
         advice += f" The objective falls most along {name}."
-        if status == Status.STALLED:
+        if status != Status.SADDLE:
             advice = (
                 f"{name} has run off to where it no longer affects the result. Start it closer, "
                 "give it bounds, or fix it."
