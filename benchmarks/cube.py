@@ -47,12 +47,16 @@ class Cube:
     def leafwise(self, rows=slice(None), **options):
         args = self.velocity, self.spectra[rows], self.noise[rows]
         free = {"": lw.Bounds(*self.bounds)}
-        return lw.fit(residuals, self.starts[rows], free, args=args, in_axes=(0, None, 0, 0), **options)
+        return lw.fit(
+            residuals, self.starts[rows], free, args=args, in_axes=(0, None, 0, 0), **options
+        )
 
     def scipy(self, rows):
         def solve(row):
             args = self.velocity, self.spectra[row], self.noise[row]
-            found = least_squares(lambda p: misfit(np, p, *args), self.starts[row], bounds=self.bounds)
+            found = least_squares(
+                lambda p: misfit(np, p, *args), self.starts[row], bounds=self.bounds
+            )
             return 2 * found.cost
 
         return np.array([solve(row) for row in rows])

@@ -133,13 +133,17 @@ def summarise(label, found):
         cells = [f"{n} {best / len(chosen):6.1%} ({false})" for n, (best, false) in totals.items()]
         best, false = totals.pop("leafwise")
         is_met = not false and all(best >= peer for peer, _ in totals.values())
-        print(f"  {kind:14} {len(chosen):4} runs  {'  '.join(cells)}  {'met' if is_met else 'MISSED'}")
+        print(
+            f"  {kind:14} {len(chosen):4} runs  {'  '.join(cells)}  {'met' if is_met else 'MISSED'}"
+        )
     behind = collections.Counter(
         f"{run.model.name}, {run.kind}"
         for run, result in found
         if result["leafwise"][1] or any(best > result["leafwise"][0] for best, _ in result.values())
     )
-    print("  behind a peer, or false:", "; ".join(f"{k} ({n})" for k, n in behind.items()) or "none")
+    print(
+        "  behind a peer, or false:", "; ".join(f"{k} ({n})" for k, n in behind.items()) or "none"
+    )
 
 
 if __name__ == "__main__":

@@ -238,7 +238,9 @@ def test_a_model_that_has_collapsed_is_never_a_silent_success(start):
     x = np.linspace(50, 125, 16)
     y = 0.0056 * np.exp(6181 / (x + 345)) + np.sin(x)
     with pytest.warns(lw.LeafwiseWarning, match=r"The fit failed \((STALLED|MAX_STEPS)\)"):
-        result = lw.fit(lambda b: b[0] * jnp.exp(b[1] / (x + b[2])) - y, np.array(start), max_steps=200)
+        result = lw.fit(
+            lambda b: b[0] * jnp.exp(b[1] / (x + b[2])) - y, np.array(start), max_steps=200
+        )
     assert not result.success
     assert result.cost > 10 * np.sum(np.sin(x) ** 2)
 

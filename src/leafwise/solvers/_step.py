@@ -18,7 +18,7 @@ from leafwise.solvers._state import Geometry, Region, State, Trial
 TOO_LONG, TOO_SHORT = 1.1, 0.7
 """A damped step between these shares of the radius is as good as one that fits it exactly."""
 
-APPROACH = 0.9
+APPROACH = 0.5
 """The share of the way to a bound that the first step towards it goes. Models degenerate on their
 bounds, so only a second such step lands there."""
 

@@ -83,7 +83,9 @@ def conclude(
     return state._replace(region=region, trial=trial, history=history, stop=stop.astype(gain.dtype))
 
 
-def _is_near(kind: CostKind, state: State, limits: Limits, free: Array, newton: Damped, noise: Noise) -> Array:
+def _is_near(
+    kind: CostKind, state: State, limits: Limits, free: Array, newton: Damped, noise: Noise
+) -> Array:
     """Whether the optimum is within the tolerance."""
     # Any gradient left over bends a flat direction of a Hessian, and would hide it. The bend is
     # about the root of the gain, and must be well below what is taken for rounding.

@@ -13,6 +13,10 @@ ACCEPT, SHRINK, GROW = 1e-4, 0.25, 0.75
 """The shares of the predicted fall above which a step is taken, below which the region shrinks to
 a quarter of that step, and above which it grows to twice that step."""
 
+CAUTION = 0.1
+"""The share of the usual first radius which a bounded fit starts with. A bold first step flattens a component
+against a bound, from where it seldom recovers."""
+
 NEAR_ZERO = 1e-4
 """A start this small beside the first gradient step says nothing about the parameters' sizes."""
 
@@ -62,4 +66,8 @@ def _first_radius(x: Array, at: Quadratic, scale: Array, geometry: Geometry) -> 
     xp = namespace(x)
     own = length(scale * xp.where(geometry.logarithmic(x), 1, x))
     descent = length(at.gradient / or_one(scale))
-    return xp.where(own > NEAR_ZERO * descent, own, descent)
+    is_bounded = anywhere(
+        (geometry.upper > geometry.lower)
+        & (xp.isfinite(geometry.lower) | xp.isfinite(geometry.upper))
+    )
+    return xp.where(own > NEAR_ZERO * descent, xp.where(is_bounded, CAUTION * own, own), descent)

@@ -42,7 +42,9 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         x, cost = state.x[:, None, lanes], state.at.cost[lanes]
         trials = search.inside((x + step[:, None] * OF_NEWTON_STEP[:, None]).reshape(len(x), -1))
         costs, gradients = search.slope(np.tile(rows[lanes], len(OF_NEWTON_STEP)), trials)
-        trials, gradients = (a.reshape(len(x), len(OF_NEWTON_STEP), -1) for a in (trials, gradients))
+        trials, gradients = (
+            a.reshape(len(x), len(OF_NEWTON_STEP), -1) for a in (trials, gradients)
+        )
         falls, each = (
             np.nan_to_num(cost - costs.reshape(len(OF_NEWTON_STEP), -1), nan=-np.inf),
             np.arange(len(lanes)),

@@ -103,7 +103,9 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
     # A step that fails as a whole may work for one coordinate, such as an amplitude.
     alone = (state.stop == Stop.STALLED) & search.movable(state) & ~inert & can_fall
     if alone.any():
-        newton = np.eye(len(scale))[..., None] * (-state.at.gradient / or_one(scale) / or_one(scale))
+        newton = np.eye(len(scale))[..., None] * (
+            -state.at.gradient / or_one(scale) / or_one(scale)
+        )
         for lanes, direction in _each_and_mixed(newton, alone):
             yield lanes, direction, OF_NEWTON_STEP
 

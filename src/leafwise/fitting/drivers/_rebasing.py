@@ -36,8 +36,12 @@ AGREEMENT = 0.25
 def rebase(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Solve again with a root of the Hessian, and keep the fits in which that proves right."""
     state, task = stopped.state, search.task
-    is_unresolved = (stopped.loose.kinds != Curvature.DETERMINED).sum(axis=0) > (state.at.scale == 0).sum(axis=0)
-    lanes = np.flatnonzero(is_unresolved & (state.stop != Stop.NON_FINITE) & (task.limits.max_steps > 0))
+    is_unresolved = (stopped.loose.kinds != Curvature.DETERMINED).sum(axis=0) > (
+        state.at.scale == 0
+    ).sum(axis=0)
+    lanes = np.flatnonzero(
+        is_unresolved & (state.stop != Stop.NON_FINITE) & (task.limits.max_steps > 0)
+    )
     if not lanes.size or search.spring or not isinstance(objective := search.objective, Likelihood):
         return lanes[:0], stopped
     rows, before = rows[lanes], take(state, lanes)
@@ -50,7 +54,9 @@ def rebase(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stoppe
     fresh = restart(before, before.x)._replace(steps=0 * before.steps)
     limits = task.limits._replace(max_steps=min(MAX_STEPS, task.limits.max_steps))
     solver = Solver(algebra, search.objective.kind)
-    after = step_on_host(solver, quadratic, fresh, search.geometry, limits, task.problem.dtype, fresh.steps + np.inf)
+    after = step_on_host(
+        solver, quadratic, fresh, search.geometry, limits, task.problem.dtype, fresh.steps + np.inf
+    )
     found = search.examined(after._replace(steps=before.steps + after.steps), algebra)
     is_right = (after.stop == Stop.CONVERGED) & _is_borne_out(search, rows, found)
     is_right &= after.at.cost <= before.at.cost + significant(search, before)
@@ -65,7 +71,9 @@ def _is_borne_out(search: Search, rows: Array, found: Stopped) -> Array:
     is_right, resolution = np.ones(len(rows), bool), search.noise(state).resolution
     distance = np.sqrt(np.maximum(PROBE**2, 10 * resolution / AGREEMENT))
     for axis, kind in zip(directions.swapaxes(0, 1), kinds, strict=True):
-        ends = (search.cost(rows, search.inside(state.x + side * distance * axis)) for side in (-1, 1))
+        ends = (
+            search.cost(rows, search.inside(state.x + side * distance * axis)) for side in (-1, 1)
+        )
         rise = sum(ends) / 2 - state.at.cost
         is_right &= (kind != Curvature.DETERMINED) | (np.abs(rise / distance**2 - 1) <= AGREEMENT)
     return is_right

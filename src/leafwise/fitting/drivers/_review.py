@@ -22,10 +22,22 @@ def _persist(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stop
     """Let slow fits, for which nothing better has turned up, take the rest of their steps."""
     if not (lanes := np.flatnonzero(stopped.state.stop == Stop.RUNNING)).size:
         return lanes, stopped
-    return lanes, put(stopped, lanes, search.converge(rows[lanes], resume(take(stopped.state, lanes)), np.inf))
+    return lanes, put(
+        stopped, lanes, search.converge(rows[lanes], resume(take(stopped.state, lanes)), np.inf)
+    )
 
 
-LOOKS: tuple[Look, ...] = (rescale, start_inside, admit, rebase, leave_flat_places, cross_kinks, revive, scan, _persist)
+LOOKS: tuple[Look, ...] = (
+    rescale,
+    start_inside,
+    admit,
+    rebase,
+    leave_flat_places,
+    cross_kinks,
+    revive,
+    scan,
+    _persist,
+)
 
 MAX_ROUNDS = 16
 """A fit that has been moved is looked at afresh. Each saddle or kink on its way takes a round."""

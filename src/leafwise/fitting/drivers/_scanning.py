@@ -55,9 +55,13 @@ def _is_lost(search: Search, rows: Array, stopped: Stopped) -> Array:
     can_scan &= task.limits.max_steps - state.steps >= SWEEPS * len(FACTORS)
     if not can_scan.any():
         return can_scan
-    is_flat = (stopped.axes.kinds != Curvature.DETERMINED).sum(axis=0) > (task.held | task.unread).sum()
+    is_flat = (stopped.axes.kinds != Curvature.DETERMINED).sum(axis=0) > (
+        task.held | task.unread
+    ).sum()
     is_flat &= state.stop == Stop.CONVERGED
-    return can_scan & (is_flat | np.isin(state.stop, (Stop.RUNNING, Stop.STALLED, Stop.WEAK_SIGNAL)))
+    return can_scan & (
+        is_flat | np.isin(state.stop, (Stop.RUNNING, Stop.STALLED, Stop.WEAK_SIGNAL))
+    )
 
 
 def _scanned(search: Search, rows: Array) -> Array:
@@ -84,7 +88,14 @@ def _scanned(search: Search, rows: Array) -> Array:
 def _places(search: Search) -> Array:
     """Values from the data, as a column. A position, such as a peak's, lies among them."""
     data = (leaf.value for leaf in search.task.problem.data if leaf.axis is None)
-    arrays = [x for x in data if np.size(x) > 2 and np.isrealobj(x) and getattr(x, "is_fully_addressable", True) and not is_random_key(x)]
+    arrays = [
+        x
+        for x in data
+        if np.size(x) > 2
+        and np.isrealobj(x)
+        and getattr(x, "is_fully_addressable", True)
+        and not is_random_key(x)
+    ]
     found = [np.zeros(0)]
     for array in arrays[:MAX_ARRAYS]:
         values = np.unique(plain_numpy(array).astype(float))
@@ -97,7 +108,11 @@ def _linear(search: Search, rows: Array, start: Array) -> Array:
     """Coordinates that can all move without changing each other's columns."""
     geometry, close = search.geometry, SAME_COLUMN * search.task.eps
     # At the start itself a column may be all zeros, which stays so whatever moves.
-    x = np.where(geometry.curved | geometry.held, start, np.where(start == 0, 1, start) * VANTAGES[:, None, None])
+    x = np.where(
+        geometry.curved | geometry.held,
+        start,
+        np.where(start == 0, 1, start) * VANTAGES[:, None, None],
+    )
     x, rows = search.inside(np.concatenate(x, axis=1)), np.tile(rows, len(VANTAGES))
     before = Normal.quadratic(search.bordered(rows, x)).scale
     is_linear = np.zeros(start.shape, bool)
@@ -108,7 +123,9 @@ def _linear(search: Search, rows: Array, start: Array) -> Array:
         after = Normal.quadratic(search.bordered(rows, moved)).scale
         has_changed = (tried & (np.abs(after - before) > close * before)).any(axis=0)
         is_seen = (before[i] > 0) & np.isfinite(before[i] + after[i]) & (moved[i] != x[i])
-        has_changed, is_seen = (flags.reshape(len(VANTAGES), -1).any(axis=0) for flags in (has_changed, is_seen))
+        has_changed, is_seen = (
+            flags.reshape(len(VANTAGES), -1).any(axis=0) for flags in (has_changed, is_seen)
+        )
         is_linear[i] = is_seen & ~has_changed
     return is_linear
 

@@ -168,7 +168,9 @@ class Search:
     def converge(self, rows: Array, state: State, pause: Array = None) -> Stopped:
         """Step until each fit stops or its steps reach `pause`, as accurately as it needs."""
         quick = self.is_quick(rows)
-        pause = np.broadcast_to(state.steps + SUSPICIOUS_STEPS if pause is None else pause, len(rows))
+        pause = np.broadcast_to(
+            state.steps + SUSPICIOUS_STEPS if pause is None else pause, len(rows)
+        )
         if not quick.any():
             return self._accurately(rows, resume(state), pause)
         state = state._replace(stop=np.where(quick, state.stop, Stop.NEEDS_ACCURACY))
@@ -176,7 +178,11 @@ class Search:
         rest = np.flatnonzero(~stopped.is_plain)
         if not rest.size:
             return stopped
-        return put(stopped, rest, self._accurately(rows[rest], resume(take(stopped.state, rest)), pause[rest]))
+        return put(
+            stopped,
+            rest,
+            self._accurately(rows[rest], resume(take(stopped.state, rest)), pause[rest]),
+        )
 
     def again(self, rows: Array, state: State, x: Array) -> Stopped:
         """The same, from another point."""

@@ -119,7 +119,9 @@ class Evaluator:
         roles = [Role.SHARED] * len(part.shared) + [Role.ROW] * len(part.own)
 
         def make() -> XlaProgram:
-            trace = Traced(jax.make_jaxpr(lambda *x: part(*x))(*(var.aval for var in part.jaxpr.invars)), roles)
+            trace = Traced(
+                jax.make_jaxpr(lambda *x: part(*x))(*(var.aval for var in part.jaxpr.invars)), roles
+            )
             return self._xla(trace, part, True)
 
         arrays = [*self.shared(part, on_host=False), *(given[i] for i in part.own)]
@@ -132,7 +134,9 @@ class Evaluator:
             return []
         arrays = [given[i] for i in part.shared]
         with jax.default_device(self._device):
-            compiled = self._cached("shared", lambda: jax.jit(lambda *x: part(*x)).lower(*arrays).compile())
+            compiled = self._cached(
+                "shared", lambda: jax.jit(lambda *x: part(*x)).lower(*arrays).compile()
+            )
             return list(compiled(*arrays))
 
     def _cached(self, what: Hashable, make: Any) -> Any:

@@ -7,4 +7,17 @@ from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Remainder, Row, Rows
 from leafwise.fitting.objectives._spread import Spread
 
-__all__ = ['Derivatives', 'Formula', 'LOSSES', 'LeastSquares', 'Likelihood', 'Mode', 'Objective', 'Reads', 'Remainder', 'Row', 'Rows', 'Spread']
+__all__ = [
+    "LOSSES",
+    "Derivatives",
+    "Formula",
+    "LeastSquares",
+    "Likelihood",
+    "Mode",
+    "Objective",
+    "Reads",
+    "Remainder",
+    "Row",
+    "Rows",
+    "Spread",
+]

@@ -188,7 +188,9 @@ class LeastSquares:
             unit, count = residuals / norm(residuals, axis=1)[:, None], used[at]
             neighbours = np.einsum("ij,ij->i", unit[:, 1:], unit[:, :-1])
             is_noise = neighbours < np.minimum(UNUSUAL / np.sqrt(count), MOST_CORRELATION)
-            is_noise &= np.abs(unit.sum(axis=1)) < np.minimum(UNUSUAL, MOST_CORRELATION * count**0.5)
+            is_noise &= np.abs(unit.sum(axis=1)) < np.minimum(
+                UNUSUAL, MOST_CORRELATION * count**0.5
+            )
             is_noise &= count * np.square(unit).max(axis=1) < UNUSUAL**2 + 2 * np.log(count)
             found[at] = np.where(is_noise, Remainder.NOISE, Remainder.SIGNAL)
         return found

@@ -10,7 +10,18 @@ import numpy as np
 
 from leafwise.fitting.objectives._derivatives import Mode
 from leafwise.fitting.objectives._objective import Formula, Remainder, Row, Rows
-from leafwise.solvers import Array, Axes, CostKind, LogLikelihood, Quadratic, Spectral, finite_or_zero, lanes_first, lanes_last, or_one
+from leafwise.solvers import (
+    Array,
+    Axes,
+    CostKind,
+    LogLikelihood,
+    Quadratic,
+    Spectral,
+    finite_or_zero,
+    lanes_first,
+    lanes_last,
+    or_one,
+)
 
 WHITENINGS = 4
 """Each resolves a further `eps**-0.6` of the condition number, which together pass `eps**-2`."""

@@ -19,6 +19,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._surface import check_profilable, rise_for
 from leafwise.fitting.results._warnings import message, warn_of_faults
+from leafwise.tree import Table
 
 T = TypeVar("T")
 
@@ -232,7 +233,7 @@ class FitResult(Generic[T]):
         """
         record, refitter = refit(self._record, self._refitter, held)
         warn_of_faults(record, depth=1)
-        return FitResult(record, refitter)
+        return self._derived(record, refitter, self._positions)
 
     def reshape(self, *shape: int) -> "FitResult[T]":
         """The same batch with several leading axes, so that `result[i, j]` is one fit."""
@@ -246,7 +247,8 @@ class FitResult(Generic[T]):
                 f"A batch of {self._record.count:,} fits cannot take the shape {shape}.\n"
                 "Give lengths whose product is that many; one of them may be -1."
             )
-        return FitResult(dataclasses.replace(self._record, shape=positions.shape), self._refitter)
+        record = dataclasses.replace(self._record, shape=positions.shape)
+        return self._derived(record, self._refitter, positions)
 
     def plot_correlation(self, ax: Any = None) -> Any:
         """Draw the correlations on Matplotlib axes, new ones by default, and return them."""
@@ -294,7 +296,16 @@ class FitResult(Generic[T]):
                 "Use a row number, slice or mask. For a parameter, use result.values[path]."
             ) from None
         refitter = self._refitter and self._refitter.rows(positions.ravel())
-        return FitResult(self._record.rows(positions), refitter)
+        return self._derived(self._record.rows(positions), refitter, positions)
+
+    def _derived(
+        self, record: FitRecord, refitter: Refitter | None, positions: NDArray[np.intp]
+    ) -> "FitResult[T]":
+        """A result of this kind for the fits at `positions`, picked, reshaped or refitted."""
+        return FitResult(record, refitter)
+
+    def _table(self) -> Table:
+        return _report.table(self._record)
 
     @cached_property
     def _positions(self) -> NDArray[np.intp]:
@@ -307,13 +318,13 @@ class FitResult(Generic[T]):
         return FitResult, (self._record, None)
 
     def __repr__(self) -> str:
-        return repr(_report.table(self._record))
+        return repr(self._table())
 
     def __rich__(self) -> Any:
-        return _report.table(self._record)
+        return self._table()
 
     def _repr_html_(self) -> str:
-        return _report.table(self._record)._repr_html_()
+        return self._table()._repr_html_()
 
 
 def _warn_of(warnings: list[str]) -> None:
