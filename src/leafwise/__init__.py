@@ -34,12 +34,15 @@ from leafwise.tree import (
     describe,
     diff,
     get,
+    labels,
     owned,
     pack,
     paths,
     release,
     replace,
+    stack,
     sum_leaves,
+    unstack,
 )
 
 __version__ = "0.1.0"
@@ -76,6 +79,7 @@ __all__ = [
     "fit",
     "flatten_func",
     "get",
+    "labels",
     "load",
     "make_pytree_flatteners",
     "migration",
@@ -88,7 +92,9 @@ __all__ = [
     "release",
     "replace",
     "save",
+    "stack",
     "static",
     "sum_leaves",
     "unflatten_func_class",
+    "unstack",
 ]

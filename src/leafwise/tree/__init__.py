@@ -20,12 +20,14 @@ from leafwise.tree._arrays import (
 from leafwise.tree._classes import ClassInfo, Parts, class_info, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._labels import labels
 from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
 from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
 from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
 from leafwise.tree._settings import SETTING_NAMES, current_settings
+from leafwise.tree._stack import stack, unstack
 from leafwise.tree._statics import (
     PLAIN_TYPES,
     can_change,
@@ -88,6 +90,7 @@ __all__ = [
     "join",
     "key_step",
     "kind_name",
+    "labels",
     "match_path",
     "meaning_of",
     "nearest",
@@ -106,9 +109,11 @@ __all__ = [
     "select",
     "short_repr",
     "slots_of",
+    "stack",
     "stored_class",
     "stored_classes",
     "sum_leaves",
+    "unstack",
     "walk",
     "why_a_leaf",
 ]

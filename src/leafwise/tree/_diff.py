@@ -1,5 +1,6 @@
 """Compare two trees by path."""
 
+import functools
 import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ from leafwise.tree._arrays import (
 from leafwise.tree._select import entry_name
 from leafwise.tree._statics import same_static
 from leafwise.tree._table import printable
+from leafwise.tree._tolerance import EXACT, Tolerance
 from leafwise.tree._walk import Node, join, key_step, walk
 
 _SHORT = reprlib.Repr()
@@ -50,21 +52,24 @@ class Difference:
     left: Any
     right: Any
 
+    _tolerance = EXACT  # no field: it only decides which entries are shown
+
     def __str__(self) -> str:
         if self.kind not in ("static", "value"):
             change = f"{self.left} -> {self.right}"
         else:
-            change = _first_entry(self.path, self.left, self.right) or _apart(self.left, self.right)
+            change = _first_entry(self.path, self.left, self.right, self._tolerance)
+            change = change or _apart(self.left, self.right)
         return printable(f"{self.path or '(root)'}: {self.kind} {' '.join(change.splitlines())}")
 
 
-def _first_entry(path: str, left: Any, right: Any) -> str:
+def _first_entry(path: str, left: Any, right: Any, tolerance: Tolerance) -> str:
     """Where two arrays of one shape first differ, with every digit; nothing for other values."""
     sides = left, right
     if not (all(map(_can_read, sides)) and any(map(is_array, sides))):
         return ""
     a, b = map(_numbers, sides)
-    if a.shape != b.shape or not (wrong := np.flatnonzero(~_equal(a, b))).size:
+    if a.shape != b.shape or not (wrong := np.flatnonzero(~tolerance.agree(a, b))).size:
         return ""
     at = int(wrong[0])
     change = f"{a.flat[at]!s} -> {b.flat[at]!s}"
@@ -94,13 +99,15 @@ def _apart(left: Any, right: Any) -> str:
     return f"{a} -> {b}"
 
 
-def diff(a: Any, b: Any) -> list[Difference]:
+def diff(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> list[Difference]:
     """Every difference between two trees; empty when they hold the same.
 
-    Values compare exactly, and NaN equals NaN. A leaf reports its shape, else its dtype, else its
-    value. Where an array lives makes no difference.
+    Floating and complex entries are the same if `|a - b| <= atol + rtol * |b|`, in their leaf's
+    unit, and NaN equals NaN. All else compares exactly, static values included. A leaf reports its
+    shape, else its dtype, else its value. Where an array lives makes no difference.
     """
-    return list(compare(walk(a), walk(b), _compare_leaves))
+    leaves = functools.partial(_compare_leaves, tolerance=Tolerance.checked(rtol, atol))
+    return list(compare(walk(a), walk(b), leaves))
 
 
 def compare(
@@ -157,7 +164,7 @@ def _dtype(value: Any) -> Any:
     return dtype.newbyteorder("=") if isinstance(dtype, np.dtype) else dtype
 
 
-def _compare_leaves(left: Node, right: Node) -> Iterator[Difference]:
+def _compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> Iterator[Difference]:
     a, b = left.value, right.value
     for value in (a, b):
         check_not_released(value, left.path)
@@ -168,19 +175,17 @@ def _compare_leaves(left: Node, right: Node) -> Iterator[Difference]:
         yield Difference(left.path, "shape", np.shape(a), np.shape(b))
     elif _dtype(a) != _dtype(b):
         yield Difference(left.path, "dtype", _dtype(a), _dtype(b))
-    elif a is not b and not _same_values(a, b):
-        yield Difference(left.path, "value", a, b)
+    elif a is not b and not _same_values(a, b, tolerance):
+        difference = Difference(left.path, "value", a, b)
+        vars(difference)["_tolerance"] = tolerance
+        yield difference
 
 
-def _same_values(a: Any, b: Any) -> bool:
+def _same_values(a: Any, b: Any, tolerance: Tolerance) -> bool:
     if isinstance(a, jax.ShapeDtypeStruct) or isinstance(b, jax.ShapeDtypeStruct):
         return True
-    return bool(np.all(_equal(_numbers(a), _numbers(b))))
+    return bool(np.all(tolerance.agree(_numbers(a), _numbers(b))))
 
 
 def _numbers(value: Any) -> np.ndarray[Any, Any]:
     return plain_numpy(jax.random.key_data(value) if is_random_key(value) else value)
-
-
-def _equal(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    return np.asarray((a == b) | ((a != a) & (b != b)))
