@@ -292,7 +292,7 @@ def test_format_one_is_written_and_read():
         ({"a": np.ones(4), "b": 1.0}, STORED, r"'a' has shape \[4\]"),
         ({"a": u.Quantity(np.ones(3), "m"), "b": 1.0}, STORED, "'a' has unit m"),
         ({"a": np.ones(3)}, STORED, "names 'b', which this model lacks"),
-        ({}, {"format": 2}, "Upgrade"),
+        ({}, {"format": 3}, "Upgrade"),
         ({}, {"format": 1, "leaves": [3]}, "damaged"),
         ({}, [], "not a stored"),
     ],

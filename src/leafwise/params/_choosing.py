@@ -6,19 +6,17 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.params._reference import Entries, Reference, whole
+from leafwise.params._reference import Picked, Reference, whole
 from leafwise.params._rules import Rules, broadcasts
 from leafwise.tree import Node, join, quoted, walk
 
 
-def _rules(reference: Reference, chosen: Iterable[tuple[Entries, Any]]) -> dict[int, Rules]:
+def _rules(reference: Reference, chosen: Iterable[tuple[Picked, Any]]) -> dict[int, Rules]:
     rules: dict[int, Rules] = {}
-    for (leaf, positions), constraint in chosen:
-        slot = reference.slots[leaf]
-        if leaf not in rules:
-            rules[leaf] = Rules.blank(slot.size)
-        rules[leaf].free[positions] = True
-        rules[leaf].constrain(slot, positions, constraint)
+    for picked, constraint in chosen:
+        slot = reference.slots[picked.leaf]
+        freed = (rules.get(picked.leaf) or Rules.blank(slot)).switched(picked.mask(), free=True)
+        rules[picked.leaf] = freed.constrained(slot, picked, constraint)
     return rules
 
 
@@ -35,7 +33,7 @@ def by_selectors(reference: Reference, root: Node, free: Any) -> dict[int, Rules
         found = reference.floating(root, selector, "free")
         if not found and selector != "**":
             reference.refuse_unfloating(root, selector)
-        chosen += [(entries, constraint) for entries in found]
+        chosen += [(picked, constraint) for picked in found]
     return _rules(reference, chosen)
 
 
@@ -43,13 +41,12 @@ def switched(
     rules: Mapping[int, Rules], reference: Reference, root: Node, selectors: Any, *, free: bool
 ) -> dict[int, Rules]:
     """A copy of the rules with some entries freed or fixed."""
-    changed = {leaf: old.with_free(old.free.copy()) for leaf, old in rules.items()}
+    changed = dict(rules)
     for selector in _listed(selectors):
-        for leaf, positions in reference.floating(root, selector, "free" if free else "fixed"):
-            if free and leaf not in changed:
-                changed[leaf] = Rules.blank(reference.slots[leaf].size)
-            if leaf in changed:
-                changed[leaf].free[positions] = free
+        for picked in reference.floating(root, selector, "free" if free else "fixed"):
+            if free or picked.leaf in changed:
+                old = changed.get(picked.leaf) or Rules.blank(reference.slots[picked.leaf])
+                changed[picked.leaf] = old.switched(picked.mask(), free=free)
     return changed
 
 
@@ -93,7 +90,7 @@ def by_filter(reference: Reference, root: Node, spec: Any, transforms: Any) -> d
     return _rules(reference, _paired(list(_marked(reference, root, walk(spec))), transforms))
 
 
-def _marked(reference: Reference, node: Node, spec: Node) -> Iterator[Entries]:
+def _marked(reference: Reference, node: Node, spec: Node) -> Iterator[Picked]:
     node, spec = node.unwrapped, spec.unwrapped
     if spec.value is None:
         return
@@ -119,9 +116,8 @@ def _marked(reference: Reference, node: Node, spec: Node) -> Iterator[Entries]:
         reference.check_floating(node.start, "free")
     for leaf in node.leaves():
         if reference.slots[leaf.start].dtype is not None:
-            every = whole(reference.slots, leaf.start)
-            some = every.positions if mask.all() else every.positions[np.broadcast_to(mask, shape)]
-            yield Entries(leaf.start, some)
+            indices = () if mask.all() else ((np.broadcast_to(mask, shape),),)
+            yield Picked(leaf.start, reference.slots[leaf.start].shape, indices)
 
 
 def _paired(items: Sequence[Any], transforms: Any) -> Iterable[tuple[Any, Any]]:

@@ -9,24 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.params._reference import Entries, Reference
-from leafwise.params._ties import Link, follow, put
+from leafwise.params._reference import Entries, Picked, Reference
+from leafwise.params._ties import Link, follow, put_tied
 from leafwise.programs import entries_read
 from leafwise.tree import entry_name, is_array, is_numeric, quoted
 
 
 def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> tuple[Link, ...]:
     """The links, each after those it reads. Refuses circles and entries that are tied twice."""
-    links = sorted(links, key=lambda link: (link.target.leaf, link.target.positions.flat[0]))
-    owners: dict[int, Any] = {}
-    for number, link in enumerate(links):
-        leaf, positions = link.target
-        if leaf not in owners:
-            owners[leaf] = np.full(reference.slots[leaf].size, -1)
-        if (taken := owners[leaf][positions] >= 0).any():
-            name = _name(reference, Entries(leaf, positions[taken]))
-            raise LeafwiseValueError(f"{name} is tied twice.\nNarrow the selectors to one tie.")
-        owners[leaf][positions] = number
+    links = sorted(links, key=lambda link: (link.target.leaf, link.first))
+    owners = _owners(links, reference)
     needs: dict[int, list[int]] = {}
     for number, link in enumerate(links):
         read = [link.source] if link.source is not None else _traced_reads(link, reference, leaves)
@@ -34,12 +26,12 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
             links[number] = link._replace(is_opaque=True)
             needs[number] = list(_probe(link, links, reference, leaves))
         else:
-            found = (np.unique(owners[leaf][at]) for leaf, at in read if leaf in owners)
+            found = (_owners_of(end, owners[end.leaf]) for end in read if end.leaf in owners)
             needs[number] = [int(other) for others in found for other in others if other >= 0]
     try:
         return tuple(links[i] for i in graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
-        circle = " -> ".join(_name(reference, links[i].target) for i in reversed(error.args[1]))
+        circle = " -> ".join(_name(reference, links[i]) for i in reversed(error.args[1]))
         fix = "Leave one of them free or fixed."
         if any(links[i].source is None for i in error.args[1]):
             fix += (
@@ -49,11 +41,37 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
         raise LeafwiseValueError(f"Ties go in a circle: {circle}.\n{fix}") from None
 
 
-def _name(reference: Reference, entries: Entries) -> str:
-    slot = reference.slots[entries.leaf]
-    if entries.positions.size == slot.size:
+def _owners(links: Sequence[Link], reference: Reference) -> dict[int, Any]:
+    """The link that sets each entry of each tied leaf, or -1. One number may stand for a leaf."""
+    owners: dict[int, Any] = {}
+    for number, link in enumerate(links):
+        leaf, slot = link.target.leaf, reference.slots[link.target.leaf]
+        if leaf not in owners and link.size == slot.size and link.mask(slot).all():
+            owners[leaf] = np.array([number])
+            continue
+        known = owners.get(leaf, np.array([-1]))
+        known = owners[leaf] = known.repeat(slot.size) if known.size < slot.size else known
+        positions = link.target.positions.ravel()
+        if (taken := known[positions] >= 0).any():
+            position = positions[taken][0]
+            is_whole = taken.sum() == slot.size
+            name = slot.path if is_whole else entry_name(slot.path, slot.shape, position)
+            raise LeafwiseValueError(
+                f"{quoted(name)} is tied twice.\nNarrow the selectors to one tie."
+            )
+        known[positions] = number
+    return owners
+
+
+def _owners_of(entries: Entries | Picked, owners: Any) -> Any:
+    return owners if owners.size == 1 else np.unique(owners[entries.positions])
+
+
+def _name(reference: Reference, link: Link) -> str:
+    slot = reference.slots[link.target.leaf]
+    if link.size == slot.size:
         return quoted(slot.path)
-    return quoted(entry_name(slot.path, slot.shape, entries.positions.item(0)))
+    return quoted(entry_name(slot.path, slot.shape, link.first))
 
 
 def _traced_reads(link: Link, reference: Reference, leaves: list[Any]) -> list[Entries] | None:
@@ -90,9 +108,9 @@ def _probe(
 
     def filled(leaves: list[Any], numbers: range, value: float) -> list[Any]:
         leaves = list(leaves)
-        for leaf, positions in (links[number].target for number in numbers):
-            values = jnp.full(positions.size, value)
-            leaves[leaf] = put(leaves[leaf], reference.slots[leaf], positions, values)
+        for other in (links[number] for number in numbers):
+            values = jnp.full(other.size, value)
+            leaves[other.target.leaf] = put_tied(leaves, reference.slots, other, values)
         return leaves
 
     def search(numbers: range) -> Iterator[int]:

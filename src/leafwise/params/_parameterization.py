@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes import LeafwiseFrozenError
-from leafwise.params import _choosing, _records, _state
+from leafwise.params import _choosing, _records, _shaped, _state
 from leafwise.params._calling import prepared_args, real_scalar
 from leafwise.params._ordering import in_order
 from leafwise.params._passed_over import passed_over
@@ -101,7 +101,7 @@ class Parameterization:
     @property
     def size(self) -> int:
         """The length of the vector."""
-        return self._selection.chart.size
+        return self._selection.size
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -113,9 +113,9 @@ class Parameterization:
         """A tree like the model: a bool for each leaf, or a mask where it is partly free."""
         reference = self._selection.reference
         marks: list[Any] = [False] * len(reference.slots)
-        for leaf, _ in self._selection.free:
-            mask = self._selection.rules[leaf].free
-            marks[leaf] = True if mask.all() else mask.reshape(reference.slots[leaf].shape).copy()
+        for leaf in self._selection.free_leaves:
+            mask, shape = self._selection.rules[leaf].mask, reference.slots[leaf].shape
+            marks[leaf] = True if mask.all() else np.broadcast_to(mask, shape).copy()
         return reference.structure.unflatten(marks)
 
     def fix(self, *selectors: str) -> Self:
@@ -132,6 +132,22 @@ class Parameterization:
             old.rules, old.reference, old.reference.skeleton(), selectors, free=free
         )
         return self._of(Selection(old.reference, rules, old.links))
+
+    def unconstrain(self, model: Any) -> Any:
+        """A tree like `model`, with unconstrained values at its free leaves and None elsewhere.
+
+        Each is a new array in its leaf's dtype. A partly free leaf keeps its shape, with zeros for
+        the entries that are not free. A bijector that takes a whole leaf decides its own shape.
+        Values outside their domains, or on an edge, are treated as by `to_vector`.
+        """
+        return _shaped.unconstrain(self._selection, model)
+
+    def constrain(self, model: T, u: Any) -> T:
+        """A copy of `model` with its free entries set from `u`, and its ties applied.
+
+        `u` is a tree such as `unconstrain` returns. Its entries that are not free are ignored.
+        """
+        return cast(T, _shaped.constrain(self._selection, model, u))
 
     def to_vector(self, model: Any) -> jax.Array:
         """The unconstrained coordinates of the free entries, in leaf order and then C order.
@@ -227,7 +243,7 @@ class Parameterization:
             paths = [repr(slots[leaf].path) for leaf in sorted(set(leaves))]
             return f"[{', '.join(paths[:12])}{', ...' * (len(paths) > 12)}]"
 
-        free = listed(entries.leaf for entries in self._selection.free)
+        free = listed(self._selection.free_leaves)
         tied = f", tied={listed(link.target.leaf for link in links)}" if links else ""
         return f"Parameterization(size={self.size}, free={free}{tied})"
 

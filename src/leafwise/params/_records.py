@@ -1,5 +1,6 @@
 """A selection as JSON-ready data. The format is specified in the manual, and only ever grows."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,14 +17,17 @@ from leafwise.params._bijectors import (
     Softplus,
 )
 from leafwise.params._bounds import Bounds
+from leafwise.params._compact import Mask, flat
 from leafwise.params._ordering import in_order
-from leafwise.params._reference import Entries, Reference, Slot
-from leafwise.params._rules import BOX, INTERVAL, Rules
+from leafwise.params._reference import Picked, Reference, Slot, whole
+from leafwise.params._rules import BOX, INTERVAL, Given, Rules
 from leafwise.params._selection import Selection
-from leafwise.params._ties import Link
+from leafwise.params._slices import as_slices, from_slices
+from leafwise.params._ties import Link, at_positions, linear_link
 from leafwise.tree import nearest, quoted, walk
 
-FORMAT = 1
+FORMAT = 2
+"""The latest. It adds slices to format 1, which is still written wherever none are needed."""
 
 CONSTRAINTS: dict[str, Any] = {
     cls.__name__: cls
@@ -35,34 +39,48 @@ def to_record(selection: Selection) -> dict[str, Any]:
     """The selection as dicts, lists, strings and finite numbers."""
     check_is_data(selection)
     slots = selection.reference.slots
-    leaves, ties = [], []
+    leaves: list[dict[str, Any]] = []
+    ties = []
     for leaf, rules in selection.rules.items():
-        slot, constraints = slots[leaf], []
-        for family, at in rules.constrained():
-            cls = type(family.constraint)
-            constraints.append({"type": cls.__name__, "entries": _positions(at, slot)})
-            if family in (BOX, INTERVAL):
-                lower, upper = map(_numbers, rules.limits[:, at])
-                constraints[-1] |= {"lower": lower, "upper": upper}
-        if rules.key():
-            free = _positions(np.flatnonzero(rules.free), slot)
+        if rules.says_anything:
+            slot = slots[leaf]
+            constraints = [_constraint(given, slot) for given in rules.given]
+            free = _marked(rules.mask, slot)
             leaves.append(_describe(slot) | {"free": free, "constraints": constraints})
     for link in selection.links:
         assert link.source is not None
         target, source = (
-            _describe(slots[leaf]) | {"entries": _positions(at, slots[leaf])}
-            for leaf, at in (link.target, link.source)
+            _describe(slots[end.leaf])
+            | {
+                "entries": "all"
+                if isinstance(end, Picked)
+                else _listed(end.positions, slots[end.leaf])
+            }
+            for end in (link.target, link.source)
         )
         scale, offset = _numbers(link.scale), _numbers(link.offset)
         ties.append({"target": target, "source": source, "scale": scale, "offset": offset})
-    return {"format": FORMAT, "leaves": leaves, "ties": ties}
+    marks = (m for r in leaves for m in (r["free"], *(c["entries"] for c in r["constraints"])))
+    has_slices = any(isinstance(mark, dict) for mark in marks)
+    return {"format": FORMAT if has_slices else 1, "leaves": leaves, "ties": ties}
+
+
+def _constraint(given: Given, slot: Slot) -> dict[str, Any]:
+    record = {"type": type(given.family.constraint).__name__, "entries": _marked(given.mask, slot)}
+    if given.family in (BOX, INTERVAL):
+        for side, limit in (("lower", given.lower), ("upper", given.upper)):
+            each = (
+                flat(limit, slot.shape)[flat(given.mask, slot.shape)] if limit.size > 1 else limit
+            )
+            record[side] = _numbers(each.ravel())
+    return record
 
 
 def check_is_data(selection: Selection) -> None:
     """Refuse a selection that holds code, which nothing stored could bring back."""
     slots = selection.reference.slots
     for leaf, rules in selection.rules.items():
-        for family, _ in rules.constrained():
+        for family in rules.families:
             if type(family.constraint) not in CONSTRAINTS.values():
                 found = f"under {family.constraint!r}"
                 raise _is_code(slots[leaf], found, "Use a built-in constraint")
@@ -83,7 +101,13 @@ def _describe(slot: Slot) -> dict[str, Any]:
     return {"path": slot.path, "shape": list(slot.shape), "unit": unit}
 
 
-def _positions(at: Any, slot: Slot) -> Any:
+def _marked(mask: Mask, slot: Slot) -> Any:
+    if mask.size == 1:
+        return "all" if mask.item() else []
+    return as_slices(mask, slot.shape) or np.flatnonzero(flat(mask, slot.shape)).tolist()
+
+
+def _listed(at: Any, slot: Slot) -> Any:
     return "all" if np.array_equal(at, np.arange(slot.size)) else at.tolist()
 
 
@@ -95,10 +119,10 @@ def _numbers(values: Any) -> Any:
 def from_record(model: Any, data: Any) -> Selection:
     """The selection that a record describes, on `model`."""
     version = data.get("format") if isinstance(data, Mapping) else None
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         newer = type(version) is int and version > FORMAT
         raise LeafwiseValueError(
-            f"This selection has format {version}, and this release reads {FORMAT}.\n"
+            f"This selection has format {version}, and this release reads up to {FORMAT}.\n"
             "Upgrade leafwise."
             if newer
             else "This is not a stored Parameterization.\nPass the dict that to_dict returned."
@@ -123,14 +147,15 @@ class _Reader:
         self.reference = reference
         self.by_path = {slot.path: leaf for leaf, slot in enumerate(reference.slots)}
 
-    def entries(self, record: Any, listed: Any) -> Entries:
+    def entries(self, record: Any, listed: Any) -> Picked:
         path = record["path"]
         if path not in self.by_path:
             raise LeafwiseValueError(
                 f"The stored selection names {quoted(str(path))}, which this model lacks.\n"
                 + nearest(str(path), list(self.by_path))
             )
-        slot = self.reference.slots[self.by_path[path]]
+        leaf = self.by_path[path]
+        slot = self.reference.slots[leaf]
         for aspect, value in _describe(slot).items():
             if record[aspect] != value:
                 raise LeafwiseValueError(
@@ -138,32 +163,36 @@ class _Reader:
                     f"{aspect} {record[aspect]}.\nPass a model like the original one."
                 )
         if listed == "all":
-            return Entries(self.by_path[path], np.arange(slot.size))
+            return whole(self.reference.slots, leaf)
+        if isinstance(listed, Mapping):
+            return Picked(leaf, slot.shape, ((from_slices(listed, slot.shape),),))
         if not all(type(i) is int and 0 <= i < slot.size for i in listed):
             raise IndexError(f"bad positions in {quoted(path)}")
-        return Entries(self.by_path[path], np.array(listed, np.intp))
+        return at_positions(self.reference.slots, leaf, np.array(listed, np.intp))
 
     def rules(self, record: Any) -> tuple[int, Rules]:
-        leaf, free = self.entries(record, record["free"])
-        self.reference.check_floating(leaf, "free")
-        slot = self.reference.slots[leaf]
-        rules = Rules.blank(slot.size)
-        rules.free[free] = True
+        free = self.entries(record, record["free"])
+        self.reference.check_floating(free.leaf, "free")
+        slot = self.reference.slots[free.leaf]
+        rules = Rules.blank(slot).switched(free.mask(), free=True)
         for stored in record["constraints"]:
             cls = CONSTRAINTS[stored["type"]]
             sides = (("lower", -np.inf), ("upper", np.inf)) if cls in (Bounds, Sigmoid) else ()
             limits = (np.array(stored[side], float) for side, _ in sides)
             filled = (np.where(np.isnan(x), s[1], x) for x, s in zip(limits, sides, strict=True))
-            rules.constrain(slot, self.entries(record, stored["entries"]).positions, cls(*filled))
-        return leaf, rules
+            picked = self.entries(record, stored["entries"])
+            shaped = (limit.reshape(picked.shape) if limit.size > 1 else limit for limit in filled)
+            rules = rules.constrained(slot, picked, cls(*shaped))
+        return free.leaf, rules
 
     def link(self, record: Any) -> Link:
         target, source = (
             self.entries(record[e], record[e]["entries"]) for e in ("target", "source")
         )
         self.reference.check_floating(target.leaf, "tied")
-        shape = target.positions.shape
-        scale, offset = (np.full(shape, record[name], float) for name in ("scale", "offset"))
-        if shape in [(0,)] or source.positions.shape != shape or np.isnan(scale + offset).any():
+        size = math.prod(target.shape)
+        terms = [np.array(record[name], float) for name in ("scale", "offset")]
+        are_sound = all(t.shape in ((), (1,), (size,)) and not np.isnan(t).any() for t in terms)
+        if not (size and math.prod(source.shape) == size and are_sound):
             raise ValueError(f"bad tie of {quoted(record['target']['path'])}")
-        return Link(target, None, source, scale, offset)
+        return linear_link(self.reference.slots, target, source, *terms)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.params._compact import Mask, Shape, compact, everywhere, mask_at
 from leafwise.tree import (
+    Indices,
     Node,
     compare,
     has_wildcard,
@@ -19,6 +22,8 @@ from leafwise.tree import (
     is_numeric,
     kind_name,
     match_path,
+    picked_positions,
+    picked_shape,
     quoted,
     select,
     walk,
@@ -46,6 +51,39 @@ class Entries(NamedTuple):
     positions: NDArray[np.intp]
 
 
+@dataclass(frozen=True)
+class Picked:
+    """Some entries of one leaf, held as the indices that pick them. None picks the whole leaf.
+
+    It reads as `Entries` do, but lists its positions only when asked.
+    """
+
+    leaf: int
+    leaf_shape: Shape
+    indices: Indices = ()
+
+    @property
+    def shape(self) -> Shape:
+        return picked_shape(self.leaf_shape, self.indices)
+
+    @property
+    def positions(self) -> NDArray[np.intp]:
+        return picked_positions(self.leaf_shape, self.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.leaf, self.positions))
+
+    def mask(self) -> Mask:
+        """The compact mask of these entries."""
+        if not self.indices or 0 in self.leaf_shape:
+            return everywhere(self.leaf_shape)
+        if len(self.indices) > 1:
+            return mask_at(self.leaf_shape, self.positions)
+        mask = np.zeros(self.leaf_shape, bool)
+        mask[self.indices[0]] = True
+        return compact(mask, self.leaf_shape)
+
+
 def floating_dtype(value: Any) -> Any:
     """The dtype in which JAX holds a real floating leaf; None for any other leaf."""
     if is_array(value) or isinstance(value, jax.ShapeDtypeStruct):
@@ -62,9 +100,9 @@ def _slot(leaf: Node) -> Slot:
     return Slot(leaf.path, shape, dtype, leaf.unit, kind)
 
 
-def whole(slots: tuple[Slot, ...], leaf: int) -> Entries:
+def whole(slots: tuple[Slot, ...], leaf: int) -> Picked:
     """Every entry of a leaf."""
-    return Entries(leaf, np.arange(slots[leaf].size).reshape(slots[leaf].shape))
+    return Picked(leaf, slots[leaf].shape)
 
 
 class Reference(NamedTuple):
@@ -93,7 +131,7 @@ class Reference(NamedTuple):
         shapes = [jax.ShapeDtypeStruct(slot.shape, np.float32) for slot in self.slots]
         return walk(self.structure.unflatten(shapes))
 
-    def floating(self, root: Node, selector: str, use: str) -> list[Entries]:
+    def floating(self, root: Node, selector: str, use: str) -> list[Picked]:
         """The floating entries that a selector names. `use` says what they are to be."""
         found = []
         for match in select(root, selector):
@@ -109,9 +147,7 @@ class Reference(NamedTuple):
             if node.is_leaf and outright:
                 self.check_floating(node.start, use)
             found += [
-                Entries(leaf.start, match.entries())
-                if node.is_leaf
-                else whole(self.slots, leaf.start)
+                Picked(leaf.start, self.slots[leaf.start].shape, match.indices)
                 for leaf in node.leaves()
                 if self.slots[leaf.start].dtype is not None
             ]

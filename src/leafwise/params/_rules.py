@@ -1,8 +1,10 @@
 """Which entries of a leaf are free, and what constrains each."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +13,19 @@ from numpy.typing import NDArray
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._bijectors import AbstractBijector, Exp, Identity, Sigmoid, Softplus
 from leafwise.params._bounds import Bounds
-from leafwise.params._reference import Slot
+from leafwise.params._compact import (
+    Mask,
+    Shape,
+    compact,
+    everywhere,
+    first_marked,
+    flat,
+    key_of,
+    mask_at,
+    value_at,
+    within,
+)
+from leafwise.params._reference import Picked, Slot
 from leafwise.params._values import value_key
 from leafwise.tree import entry_name, in_unit, quoted
 
@@ -46,70 +60,146 @@ def shared_family(constraint: Constraint, coordinates: tuple[int, ...] | None) -
     return shared.get(type(constraint)) or Family(constraint, coordinates)
 
 
-@dataclasses.dataclass
-class Rules:
-    """Flat arrays over the entries of one leaf. Changed only while a selection is being built.
+class Given(NamedTuple):
+    """The entries of a leaf that are under one family, and their limits, as compact arrays.
 
-    Attributes:
-        which: Each entry's place in `families`. Place 0 means that no constraint was given.
-        limits: Lower and upper, in the leaf's unit; infinite where there are none.
+    The limits are in the leaf's unit, and infinite where there are none.
     """
 
-    free: NDArray[np.bool_]
-    which: NDArray[np.int32]
-    limits: NDArray[np.float64]
-    families: list[Family]
+    family: Family
+    mask: Mask
+    lower: NDArray[np.float64]
+    upper: NDArray[np.float64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rules:
+    """The entries of one leaf that are free, and the constraints on its entries, free or not.
+
+    Attributes:
+        mask: The free entries, as a compact array.
+        given: In the order of their first entries.
+    """
+
+    shape: Shape
+    mask: Mask
+    given: tuple[Given, ...] = ()
 
     @classmethod
-    def blank(cls, size: int) -> "Rules":
-        limits = np.repeat([[-np.inf], [np.inf]], size, axis=1)
-        return cls(np.zeros(size, bool), np.zeros(size, np.int32), limits, [UNCONSTRAINED])
+    def blank(cls, slot: Slot) -> "Rules":
+        return cls(slot.shape, everywhere(slot.shape, False))
 
-    def with_free(self, free: NDArray[np.bool_]) -> "Rules":
-        return dataclasses.replace(self, free=free)
+    @classmethod
+    def from_flat(cls, shape: Shape, old: Mapping[str, Any]) -> "Rules":
+        """Rules from their flat arrays, which is what older pickles hold."""
+        rules = cls(shape, mask_at(shape, np.flatnonzero(old["free"])))
+        lower, upper = (limit.reshape(shape) for limit in old["limits"])
+        for place, family in enumerate(old["families"][1:], 1):
+            mask = mask_at(shape, np.flatnonzero(old["which"] == place))
+            family = shared_family(family.constraint, family.coordinates)
+            rules = rules._with(Given(family, mask, lower, upper))
+        return rules
 
-    def constrained(self) -> list[tuple[Family, NDArray[np.intp]]]:
-        """Each family that was given, with its positions, in the order of their first entries."""
-        found = [(f, np.flatnonzero(self.which == i)) for i, f in enumerate(self.families) if i]
-        return sorted((pair for pair in found if pair[1].size), key=lambda pair: pair[1][0])
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "mask": self.mask, "given": self.given}
+
+    def switched(self, mask: Mask, *, free: bool) -> "Rules":
+        """A copy with these entries freed or fixed."""
+        changed = self.mask | mask if free else self.mask & ~mask
+        return Rules(self.shape, compact(changed, self.shape), self.given)
+
+    def constrained(self, slot: Slot, picked: Picked, constraint: Any) -> "Rules":
+        """A copy with these entries under a constraint. None yields to any other."""
+        if constraint is None:
+            return self
+        family, mask = _family(constraint, slot), picked.mask()
+        new = Given(family, mask, *_limits(constraint, slot, picked, mask))
+        if family.coordinates is not None and slot.size and not mask.all():
+            raise partly_free(slot, family)
+        for old in self.given:
+            clash = old.mask & mask
+            if old.family.key == family.key and clash.any():
+                clash = clash & ((old.lower != new.lower) | (old.upper != new.upper))
+            if clash.any():
+                position = first_marked(clash, slot.shape)
+                raise LeafwiseValueError(
+                    f"{quoted(entry_name(slot.path, slot.shape, position))} is given two different "
+                    f"constraints, {self.describe(position)} and {constraint!r}.\n"
+                    "Narrow the selectors so that only one applies."
+                )
+        return self._with(new)
+
+    def _with(self, new: Given) -> "Rules":
+        family, mask, lower, upper = new
+        if not mask.any():
+            return self
+        others = []
+        for old in self.given:
+            if old.family.key != family.key:
+                others.append(old)
+                continue
+            lower, upper = (
+                ours if np.array_equal(ours, theirs) else np.where(mask, ours, theirs)
+                for ours, theirs in ((lower, old.lower), (upper, old.upper))
+            )
+            mask = compact(mask | old.mask, self.shape)
+        new = Given(family, mask, within(lower, mask, self.shape), within(upper, mask, self.shape))
+        given = sorted([*others, new], key=lambda g: first_marked(g.mask, self.shape))
+        return Rules(self.shape, self.mask, tuple(given))
+
+    @property
+    def says_anything(self) -> bool:
+        return bool(self.given or self.mask.any())
+
+    @property
+    def whole_leaf(self) -> Family | None:
+        """The family that takes the whole leaf, if there is one."""
+        return next((g.family for g in self.given if g.family.coordinates is not None), None)
 
     def key(self) -> Hashable:
-        given = tuple(
-            (family.key, at.tobytes(), self.limits[:, at].tobytes())
-            for family, at in self.constrained()
-        )
-        return (self.free.tobytes(), given) if given or self.free.any() else None
+        return key_of(self.mask), *((g.family.key, *map(key_of, g[1:])) for g in self.given)
 
-    def constrain(self, slot: Slot, positions: NDArray[np.intp], constraint: Any) -> None:
-        """Put entries under a constraint. None yields to any other."""
-        if constraint is None:
-            return
-        family = _family(constraint, slot)
-        limits = _limits(constraint, slot, positions)
-        at = positions.ravel()
-        if family.coordinates is not None and np.unique(at).size < slot.size:
-            raise partly_free(slot, family)
-        keys = [known.key for known in self.families[1:]]
-        if family.key not in keys:
-            keys.append(family.key)
-            self.families.append(family)
-        place = keys.index(family.key) + 1
-        differs = (self.which[at] != place) | (self.limits[:, at] != limits).any(axis=0)
-        for position in at[differs & (self.which[at] > 0)][:1]:
-            raise LeafwiseValueError(
-                f"{quoted(entry_name(slot.path, slot.shape, position))} is given two different "
-                f"constraints, {self.describe(position)} and {constraint!r}.\n"
-                "Narrow the selectors so that only one applies."
-            )
-        self.which[at], self.limits[:, at] = place, limits
+    def at(self, position: int) -> tuple[Family, float, float]:
+        """The family and limits of one entry."""
+        for family, *arrays in self.given:
+            is_under, lower, upper = (value_at(a, self.shape, position) for a in arrays)
+            if is_under:
+                return family, lower, upper
+        return UNCONSTRAINED, -np.inf, np.inf
 
     def describe(self, position: int) -> str:
         """The constraint on one entry, as it would be written."""
-        family = self.families[self.which[position]]
+        family, lower, upper = self.at(position)
         if family not in (BOX, INTERVAL):
             return repr(family.constraint)
-        lower, upper = self.limits[:, position]
         return f"{type(family.constraint).__name__}({lower:.15g}, {upper:.15g})"
+
+    # The same entry by entry, in C order. Only the vector needs them, and they are large.
+
+    @property
+    def families(self) -> list[Family]:
+        return [UNCONSTRAINED, *(given.family for given in self.given)]
+
+    @cached_property
+    def free(self) -> Mask:
+        return flat(self.mask, self.shape)
+
+    @cached_property
+    def which(self) -> NDArray[np.int32]:
+        """Each entry's place in `families`. Place 0 means that no constraint was given."""
+        which = np.zeros(self.shape, np.int32)
+        for place, given in enumerate(self.given, 1):
+            np.copyto(which, place, where=given.mask)
+        return which.ravel()
+
+    @cached_property
+    def limits(self) -> NDArray[np.float64]:
+        """Each entry's lower and upper limit, as two rows."""
+        limits = np.repeat([[-np.inf], [np.inf]], math.prod(self.shape), axis=1)
+        for given in self.given:
+            for row, limit in zip(limits, (given.lower, given.upper), strict=True):
+                np.copyto(row.reshape(self.shape), limit, where=given.mask)
+        return limits
 
 
 def partly_free(slot: Slot, family: Family) -> LeafwiseValueError:
@@ -153,7 +243,9 @@ def _family(constraint: Any, slot: Slot) -> Family:
     return Family(constraint, coordinates.shape)
 
 
-def _limits(constraint: Constraint, slot: Slot, positions: NDArray[np.intp]) -> Any:
+def _limits(
+    constraint: Constraint, slot: Slot, picked: Picked, mask: Mask
+) -> list[NDArray[np.float64]]:
     if isinstance(constraint, Bounds):
         given = constraint.lower, constraint.upper
     elif type(constraint) is Sigmoid:
@@ -161,15 +253,28 @@ def _limits(constraint: Constraint, slot: Slot, positions: NDArray[np.intp]) -> 
     else:
         given = (0.0 if type(constraint) in (Exp, Softplus) else -np.inf), np.inf
     what = f"A limit of {quoted(slot.path)}"
-    limits = np.stack([spread(in_unit(x, slot.unit, what), slot, positions, what) for x in given])
+    limits = [_placed(in_unit(x, slot.unit, what), slot, picked, what) for x in given]
     with np.errstate(over="ignore"):
-        limits = limits.astype(slot.dtype).astype(float)
-    if not np.all(limits[0] < limits[1]):
+        limits = [limit.astype(slot.dtype).astype(float) for limit in limits]
+    if np.any(mask & ~(limits[0] < limits[1])):
         raise LeafwiseValueError(
             f"{constraint!r} leaves no room for {quoted(slot.path)}, which is {slot.dtype}.\n"
             "Put the lower limit below the upper, or use fixed= to hold a value."
         )
     return limits
+
+
+def _placed(value: Any, slot: Slot, picked: Picked, what: str) -> NDArray[np.float64]:
+    """An array shaped like the picked entries or like their leaf, as one that fits the leaf."""
+    value = np.asarray(value, float)
+    if broadcasts(value.shape, picked.shape):
+        if value.size == 1:
+            return compact(value.item(), slot.shape)
+        if not picked.indices:
+            return compact(value, slot.shape)
+    placed, positions = np.zeros(slot.shape), picked.positions
+    placed.flat[positions.ravel()] = spread(value, slot, positions, what)
+    return placed
 
 
 def spread(value: Any, slot: Slot, positions: NDArray[np.intp], what: str) -> NDArray[np.float64]:

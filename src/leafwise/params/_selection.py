@@ -12,9 +12,10 @@ import numpy as np
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import float_info
 from leafwise.params._chart import Block, Chart, limits_of, merged
+from leafwise.params._compact import count
 from leafwise.params._reference import Entries, Reference, floating_dtype
-from leafwise.params._rules import BOX, Rules, partly_free, shared_family
-from leafwise.params._ties import Link, follow, on_device, put, take
+from leafwise.params._rules import BOX, Rules, partly_free
+from leafwise.params._ties import Link, follow, on_device, put, put_tied, take
 from leafwise.params._values import value_key
 from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
 
@@ -22,8 +23,10 @@ from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
 class Selection:
     """Rules by leaf, and links in the order they apply.
 
+    Whatever is as large as the free entries is built only when the vector needs it.
+
     Attributes:
-        free: The free entries of each leaf that has any, in leaf order.
+        free_leaves: The leaves that have a free entry, in order.
         varying: The leaves that have a free or tied entry.
         passed_over: The integer and complex leaves that would be free if they were floats.
     """
@@ -34,17 +37,40 @@ class Selection:
         self, reference: Reference, rules: Mapping[int, Rules], links: Sequence[Link]
     ) -> None:
         self.reference, self.links = reference, tuple(links)
-        self.rules = {leaf: r.with_free(r.free.copy()) for leaf, r in sorted(rules.items())}
-        for leaf, positions in (link.target for link in links):
-            if leaf in self.rules:
-                self.rules[leaf].free[positions] = False
-        self.free = [
-            Entries(leaf, np.flatnonzero(r.free)) for leaf, r in self.rules.items() if r.free.any()
-        ]
-        self.varying = sorted({e.leaf for e in self.free} | {k.target.leaf for k in links})
-        blocks = merged(self._blocks())
-        self.chart = Chart(blocks, for_solver=False)
-        self.solver_chart = Chart(blocks, for_solver=True)
+        self.rules = dict(sorted(rules.items()))
+        for link in links:
+            if (leaf := link.target.leaf) in self.rules:
+                tied = link.mask(reference.slots[leaf])
+                self.rules[leaf] = self.rules[leaf].switched(tied, free=False)
+        self.free_leaves = [leaf for leaf, r in self.rules.items() if r.mask.any()]
+        for leaf in self.free_leaves:
+            if (family := self.rules[leaf].whole_leaf) and not self.rules[leaf].mask.all():
+                raise partly_free(reference.slots[leaf], family)
+        self.varying = sorted({*self.free_leaves, *(link.target.leaf for link in links)})
+
+    @cached_property
+    def free(self) -> list[Entries]:
+        """The free entries of each leaf that has any, in leaf order."""
+        return [Entries(leaf, np.flatnonzero(self.rules[leaf].free)) for leaf in self.free_leaves]
+
+    @cached_property
+    def chart(self) -> Chart:
+        """The unconstrained coordinates."""
+        return Chart(self._blocks, for_solver=False)
+
+    @cached_property
+    def solver_chart(self) -> Chart:
+        """The coordinates in which solvers step."""
+        return Chart(self._blocks, for_solver=True)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of coordinates."""
+        size = 0
+        for rules in (self.rules[leaf] for leaf in self.free_leaves):
+            shape = rules.whole_leaf.coordinates if rules.whole_leaf else None
+            size += count(rules.mask, rules.shape) if shape is None else math.prod(shape)
+        return size
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest is worked out again: a cached key may name objects that a copy does not share.
@@ -52,16 +78,20 @@ class Selection:
         return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for rules in state["rules"].values():  # older pickles hold copies of the shared families
-            rules.families = [shared_family(f.constraint, f.coordinates) for f in rules.families]
-        Selection.__init__(self, state["reference"], state["rules"], state["links"])
+        reference = state["reference"]
+        rules = {
+            leaf: r if "given" in vars(r) else Rules.from_flat(reference.slots[leaf].shape, vars(r))
+            for leaf, r in state["rules"].items()
+        }
+        Selection.__init__(self, reference, rules, state["links"])
         self.passed_over = state.get("passed_over", ())
 
+    @cached_property
     def _blocks(self) -> list[Block]:
         blocks, coordinate, entry = [], 0, 0
         for leaf, positions in self.free:
             slot, rules = self.reference.slots[leaf], self.rules[leaf]
-            which, count = rules.which[positions], positions.size
+            which, size = rules.which[positions], positions.size
             # By first entry, so that the order in which constraints were given leaves no trace.
             for place in which[np.sort(np.unique(which, return_index=True)[1])]:
                 family, at = rules.families[place], np.flatnonzero(which == place)
@@ -69,20 +99,18 @@ class Selection:
                 eps = np.full(at.size, float(float_info(slot.dtype).eps))
                 block = Block(family, coordinate + at, entry + at, limits, eps)
                 if family.coordinates is not None:
-                    if at.size < slot.size:
-                        raise partly_free(slot, family)
-                    count = math.prod(family.coordinates)
-                    coordinates = coordinate + np.arange(count)
+                    size = math.prod(family.coordinates)
+                    coordinates = coordinate + np.arange(size)
                     block = block._replace(coordinates=coordinates, shape=slot.shape)
                 blocks.append(block)
-            coordinate, entry = coordinate + count, entry + positions.size
-        return blocks
+            coordinate, entry = coordinate + size, entry + positions.size
+        return merged(blocks)
 
     @cached_property
     def key(self) -> Hashable:
         """Equal for selections that do the same."""
-        rules = ((leaf, rules.key()) for leaf, rules in self.rules.items())
-        return self.reference, tuple(pair for pair in rules if pair[1]), value_key(self.links)
+        rules = tuple((leaf, r.key()) for leaf, r in self.rules.items() if r.says_anything)
+        return self.reference, rules, value_key(self.links)
 
     @cached_property
     def entry_names(self) -> tuple[str, ...]:
@@ -131,14 +159,18 @@ class Selection:
 
     def scatter(self, entries: jax.Array, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The leaves with these free entries and ties applied, and the values of each link."""
-        leaves, slots, tied = list(leaves), self.reference.slots, []
+        leaves, slots = list(leaves), self.reference.slots
         parts = jax.lax.split(entries, [e.positions.size for e in self.free]) if self.free else []
         for (leaf, positions), part in zip(self.free, parts, strict=True):
             leaves[leaf] = put(leaves[leaf], slots[leaf], positions, part)
+        return self.with_ties(leaves)
+
+    def with_ties(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The leaves with the ties applied, and the values of each link."""
+        leaves, tied = list(leaves), []
         for link in self.links * self._passes:
             tied.append(follow(link, self.reference, leaves))
-            leaf, positions = link.target
-            leaves[leaf] = put(leaves[leaf], slots[leaf], positions, tied[-1])
+            leaves[link.target.leaf] = put_tied(leaves, self.reference.slots, link, tied[-1])
         return leaves, tied[len(tied) - len(self.links) :]
 
     @property
@@ -157,14 +189,16 @@ class Selection:
         for leaf, positions in self.free:
             if outside[0] < start + positions.size:
                 values = entries[start : start + positions.size]
-                raise self._outside(leaf, positions, values, outside[0] - start)
+                at = outside[0] - start
+                raise self.outside(leaf, positions[at], values[at], values)
             start += positions.size
 
-    def _outside(self, leaf: int, positions: Any, values: Any, at: int) -> LeafwiseValueError:
-        slot, rules, position = self.reference.slots[leaf], self.rules[leaf], positions[at]
-        family, constraint = rules.families[rules.which[position]], rules.describe(position)
-        name, value = quoted(entry_name(slot.path, slot.shape, position)), values[at]
-        lower, upper = (f"{limit:.15g}" for limit in rules.limits[:, position])
+    def outside(self, leaf: int, position: int, value: Any, values: Any) -> LeafwiseValueError:
+        """The error for an entry outside its domain. `values` are those of its leaf, if whole."""
+        slot, rules = self.reference.slots[leaf], self.rules[leaf]
+        (family, *limits), constraint = rules.at(position), rules.describe(position)
+        name = quoted(entry_name(slot.path, slot.shape, position))
+        lower, upper = (f"{limit:.15g}" for limit in limits)
         if family.coordinates is not None:
             shown = " ".join(np.array2string(values.reshape(slot.shape), threshold=20).split())
             domain = getattr(family.constraint, "_domain", "") or "a value that forward can return"

@@ -1,5 +1,6 @@
 """Entries that follow other entries."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._bounds import real_constant
-from leafwise.params._reference import Entries, Reference, Slot, floating_dtype, whole
+from leafwise.params._compact import MAX_LISTED, Mask, everywhere, mask_at
+from leafwise.params._reference import Entries, Picked, Reference, Slot, floating_dtype, whole
 from leafwise.params._rules import broadcasts, spread
 from leafwise.params._values import ByValue
 from leafwise.tree import (
@@ -48,17 +50,63 @@ class Tie(ByValue):
 class Link(NamedTuple):
     """Entries of one leaf, and either the function or the flat linear map that sets them.
 
+    Where a large leaf follows another entry for entry, with one scale and offset, both ends are
+    `Picked` and those are held once. All other ends are `Entries`.
+
     Attributes:
         is_opaque: Whether the function cannot be traced, as when Python's `if` picks its branch.
             At other values it may then read a link that comes after it.
     """
 
-    target: Entries
+    target: Entries | Picked
     function: Callable[[Any], Any] | None = None
-    source: Entries | None = None
+    source: Entries | Picked | None = None
     scale: Any = None
     offset: Any = None
     is_opaque: bool = False
+
+    @property
+    def first(self) -> int:
+        """The position of its first entry."""
+        return 0 if isinstance(self.target, Picked) else self.target.positions.item(0)
+
+    @property
+    def size(self) -> int:
+        """How many entries it sets."""
+        target = self.target
+        return math.prod(target.shape) if isinstance(target, Picked) else target.positions.size
+
+    def mask(self, slot: Slot) -> Mask:
+        """The compact mask of its entries."""
+        if isinstance(self.target, Picked):
+            return everywhere(slot.shape)
+        return mask_at(slot.shape, self.target.positions)
+
+
+def linear_link(
+    slots: tuple[Slot, ...], target: Picked, source: Picked, scale: Any, offset: Any
+) -> Link:
+    """The link between as many entries on each side. Its terms are one number, or one for each."""
+    terms = [np.array(term, float).ravel() for term in (scale, offset)]
+    size = math.prod(target.shape)
+    if size > MAX_LISTED and all((term == term[0]).all() for term in terms):
+        ends = [whole(slots, end.leaf) for end in (target, source) if _is_whole(end)]
+        if len(ends) == 2 and target.leaf != source.leaf:
+            return Link(ends[0], None, ends[1], *(term[:1].copy() for term in terms))
+    sets, follows = (Entries(end.leaf, end.positions.ravel()) for end in (target, source))
+    return Link(sets, None, follows, *(np.full(size, term) for term in terms))
+
+
+def at_positions(slots: tuple[Slot, ...], leaf: int, positions: Any) -> Picked:
+    """The entries of a leaf at these C-order positions, as a flat list."""
+    shape = slots[leaf].shape
+    if not shape:
+        return Picked(leaf, shape, ((np.newaxis,), (positions,)))
+    return Picked(leaf, shape, (np.unravel_index(positions, shape),))
+
+
+def _is_whole(picked: Picked) -> bool:
+    return not picked.indices or _is_everything(picked.positions, math.prod(picked.leaf_shape))
 
 
 def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
@@ -80,19 +128,19 @@ def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
             pairs = zip(targets, sources, strict=True)
             linear = [_linear(reference.slots, target, source, tie) for target, source in pairs]
             # In {"lines[*].width": "lines[0].width"} the first width is the one that is shared.
-            others = [link for link in map(_without_self, linear) if link.target.positions.size]
+            others = [link for link in map(_without_self, linear) if link.size]
             links += others or linear
         elif callable(tie):
-            links += [Link(target, tie) for target in targets]
+            links += [Link(Entries(target.leaf, target.positions), tie) for target in targets]
         else:
             raise LeafwiseTypeError(
                 f"{selector!r} is tied to {tie!r}.\nUse a path, a Tie or a function of the model. "
                 "To hold it at a number, set it in the model and list it in fixed=."
             )
-    return [link for link in links if link.target.positions.size]
+    return [link for link in links if link.size]
 
 
-def _sources(reference: Reference, root: Node, path: str, targets: list[Entries]) -> list[Entries]:
+def _sources(reference: Reference, root: Node, path: str, targets: list[Picked]) -> list[Picked]:
     slots, matches = reference.slots, select(root, path)
     if has_wildcard(path) or len(matches) > 1 or matches[0].static:
         raise LeafwiseValueError(
@@ -103,7 +151,7 @@ def _sources(reference: Reference, root: Node, path: str, targets: list[Entries]
     if node.is_leaf:
         if "int" not in slots[node.start].kind:
             reference.check_floating(node.start, "followed by a tie")
-        return [Entries(node.start, matches[0].entries())] * len(targets)
+        return [Picked(node.start, slots[node.start].shape, matches[0].indices)] * len(targets)
     inner = [leaf.start for leaf in node.leaves() if slots[leaf.start].dtype is not None]
     sources = inner * (len(targets) // max(len(inner), 1))
     endings = [slots[leaf].path.removeprefix(node.path) for leaf in sources]
@@ -116,19 +164,24 @@ def _sources(reference: Reference, root: Node, path: str, targets: list[Entries]
     return [whole(slots, leaf) for leaf in sources]
 
 
-def _linear(slots: tuple[Slot, ...], target: Entries, source: Entries, tie: Tie) -> Link:
+def _linear(slots: tuple[Slot, ...], target: Picked, source: Picked, tie: Tie) -> Link:
     slot, unit, scale = slots[target.leaf], slots[source.leaf].unit, tie.scale
     what = f"The tie of {quoted(slot.path)} to {tie.path!r}"
-    _check_shape(source.positions.shape, target, what)
+    _check_shape(source.shape, target.shape, what)
     if is_quantity(scale):
         scale, unit = scale.value, scale.unit if unit is None else unit * scale.unit
-    scale = spread(scale, slot, target.positions, f"{what}: its scale")
+    scale = _term(scale, slot, target, f"{what}: its scale")
     scale = scale * conversion_factor(unit, slot.unit, what)
     what = f"The offset in the tie of {quoted(slot.path)}"
-    offset = spread(in_unit(tie.offset, slot.unit, what), slot, target.positions, what)
-    followed = np.broadcast_to(source.positions, target.positions.shape).ravel()
-    flat = Entries(target.leaf, target.positions.ravel())
-    return Link(flat, None, Entries(source.leaf, followed), scale, offset)
+    offset = _term(in_unit(tie.offset, slot.unit, what), slot, target, what)
+    if source.shape != target.shape:
+        followed = np.broadcast_to(source.positions, target.shape).ravel()
+        source = at_positions(slots, source.leaf, followed)
+    return linear_link(slots, target, source, scale, offset)
+
+
+def _term(value: Any, slot: Slot, target: Picked, what: str) -> Any:
+    return spread(value, slot, target.positions, what) if np.ndim(value) else np.float64(value)
 
 
 def _without_self(link: Link) -> Link:
@@ -140,11 +193,11 @@ def _without_self(link: Link) -> Link:
     return Link(target, None, source, scale[keep], offset[keep])
 
 
-def _check_shape(shape: tuple[int, ...], target: Entries, what: str) -> None:
-    if not broadcasts(shape, target.positions.shape):
+def _check_shape(shape: tuple[int, ...], target: tuple[int, ...], what: str) -> None:
+    if not broadcasts(shape, target):
         raise LeafwiseValueError(
-            f"{what} gives shape {shape}, but the tied entries have shape "
-            f"{target.positions.shape}.\nTie them to one number, or to that shape."
+            f"{what} gives shape {shape}, but the tied entries have shape {target}.\n"
+            "Tie them to one number, or to that shape."
         )
 
 
@@ -152,7 +205,9 @@ def follow(link: Link, reference: Reference, leaves: list[Any]) -> jax.Array:
     """The flat values that a link gives its entries."""
     if link.source is not None:
         path = reference.slots[link.source.leaf].path
-        value: jax.Array = take(on_device(leaves[link.source.leaf], path), link.source.positions)
+        value = on_device(leaves[link.source.leaf], path)
+        is_whole = isinstance(link.source, Picked)
+        value = value.reshape(-1) if is_whole else take(value, link.source.positions)
         dtype = jnp.result_type(value, floating_dtype(leaves[link.target.leaf]))
         value = value if np.all(link.scale == 1) else value * link.scale.astype(dtype)
         value = value + link.offset.astype(dtype) if link.offset.any() else value
@@ -164,7 +219,7 @@ def follow(link: Link, reference: Reference, leaves: list[Any]) -> jax.Array:
     value = jnp.asarray(value) if isinstance(value, list | tuple) else value
     if not is_numeric(value) or jnp.iscomplexobj(value):
         raise LeafwiseTypeError(f"{what} returned {value!r}.\nReturn a real number or array.")
-    _check_shape(np.shape(value), link.target, what)
+    _check_shape(np.shape(value), link.target.positions.shape, what)
     return jnp.broadcast_to(value, link.target.positions.shape).ravel()
 
 
@@ -184,6 +239,16 @@ def take(array: Any, positions: Any) -> Any:
     """Entries of an array by C-order position, flat."""
     flat = array.reshape(-1)
     return flat if _is_everything(positions, flat.size) else flat[positions.ravel()]
+
+
+def put_tied(
+    leaves: list[Any], slots: tuple[Slot, ...], link: Link, values: jax.Array
+) -> jax.Array:
+    """The leaf of a link, with the values that `follow` gave."""
+    leaf, slot = leaves[link.target.leaf], slots[link.target.leaf]
+    if isinstance(link.target, Picked):
+        return values.astype(floating_dtype(leaf)).reshape(slot.shape)
+    return put(leaf, slot, link.target.positions, values)
 
 
 def put(leaf: Any, slot: Slot, positions: Any, values: jax.Array) -> jax.Array:

@@ -25,7 +25,16 @@ from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_o
 from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
 from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
-from leafwise.tree._select import entry_name, has_wildcard, match_path, nearest, select
+from leafwise.tree._select import (
+    Indices,
+    entry_name,
+    has_wildcard,
+    match_path,
+    nearest,
+    picked_positions,
+    picked_shape,
+    select,
+)
 from leafwise.tree._settings import SETTING_NAMES, current_settings
 from leafwise.tree._stack import stack, unstack
 from leafwise.tree._statics import (
@@ -50,6 +59,7 @@ __all__ = [
     "ClassInfo",
     "Description",
     "Difference",
+    "Indices",
     "Meaning",
     "Node",
     "Packed",
@@ -98,6 +108,8 @@ __all__ = [
     "owned",
     "pack",
     "paths",
+    "picked_positions",
+    "picked_shape",
     "plain_numpy",
     "printable",
     "quoted",

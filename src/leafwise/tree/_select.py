@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,26 +16,48 @@ from leafwise.tree._objects import attributes_of, why_a_leaf
 from leafwise.tree._syntax import Token, parse
 from leafwise.tree._walk import Node, join, key_step, quoted
 
+Indices = tuple[tuple[Any, ...], ...]
+"""NumPy indices into a leaf, applied one after another."""
+
 
 class Match(NamedTuple):
     """A node, some entries of a leaf, or a static field of a node.
 
     Attributes:
-        indices: NumPy indices into the leaf, applied one after another.
         static: The name of the static field.
     """
 
     node: Node
-    indices: tuple[tuple[Any, ...], ...] = ()
+    indices: Indices = ()
     static: str | None = None
 
     def entries(self) -> NDArray[np.intp]:
         """The C-order positions that the indices pick, in the shape they pick them."""
-        shape = np.shape(self.node.unwrapped.value)
-        picked = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-        for index in self.indices:
-            picked = picked[index]
-        return np.asarray(picked)
+        return picked_positions(np.shape(self.node.unwrapped.value), self.indices)
+
+
+def _picked(values: Any, shape: tuple[int, ...], indices: Indices) -> NDArray[Any]:
+    """Index a broadcast view, so that the cost is that of what is picked."""
+    picked = np.broadcast_to(values, shape)
+    for index in indices:
+        picked = picked[index]
+    return np.asarray(picked)
+
+
+def picked_shape(shape: tuple[int, ...], indices: Indices) -> tuple[int, ...]:
+    """The shape of what the indices pick from an array of this shape."""
+    return _picked(False, shape, indices).shape if indices else shape
+
+
+def picked_positions(shape: tuple[int, ...], indices: Indices) -> NDArray[np.intp]:
+    """The C-order positions that the indices pick, in the shape they pick them."""
+    if not indices:
+        return np.arange(math.prod(shape)).reshape(shape)
+    positions = np.zeros(picked_shape(shape, indices), np.intp)
+    for length, along in zip(shape, np.indices(shape, sparse=True), strict=True):
+        positions *= length
+        positions += _picked(along, shape, indices)
+    return positions
 
 
 def select(root: Node, selector: str) -> list[Match]:
@@ -145,12 +168,12 @@ def _index_sequence(children: list[Node], index: tuple[Any, ...]) -> list[Match]
 
 def _index_leaf(match: Match, index: tuple[Any, ...], selector: str, strict: bool) -> list[Match]:
     narrowed = Match(match.node, (*match.indices, index))
+    shape = np.shape(match.node.unwrapped.value)
     try:
-        return [narrowed] if narrowed.entries().size else []
+        return [] if 0 in picked_shape(shape, narrowed.indices) else [narrowed]
     except (IndexError, TypeError, ValueError) as error:
         if not strict:
             return []
-        shape = np.shape(match.node.unwrapped.value)
         raise LeafwiseValueError(
             f"{selector!r} does not fit {quoted(match.node.path)}, which has shape {shape}: "
             f"{error}.\nUse an index inside that shape."
