@@ -14,6 +14,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes import LeafwiseFrozenError
 from leafwise.params import _choosing, _records, _shaped, _state
 from leafwise.params._calling import prepared_args, real_scalar
+from leafwise.params._fields import Field, fields_of, filled
 from leafwise.params._ordering import in_order
 from leafwise.params._passed_over import passed_over
 from leafwise.params._reference import Reference
@@ -163,8 +164,7 @@ class Parameterization:
     def from_vector(self, model: T, vec: ArrayLike | Sequence[float]) -> T:
         """A copy of `model` with its free entries set from `vec`, and its ties applied."""
         selection = self._selection
-        entries = selection.chart.forward(self._vector(vec))
-        leaves, _ = selection.scatter(entries, selection.leaves(model))
+        leaves = filled(selection, self._fields, self._vector(vec), selection.leaves(model))
         return cast(T, selection.reference.structure.unflatten(leaves))
 
     def log_det_jacobian(self, vec: ArrayLike | Sequence[float]) -> jax.Array:
@@ -198,8 +198,8 @@ class Parameterization:
         leaves, draws = selection.leaves(model), self._vector(vectors, stacked=True)
 
         def varying(vec: jax.Array) -> list[Any]:
-            filled, _ = selection.scatter(selection.chart.forward(vec), leaves)
-            return [filled[leaf] for leaf in selection.varying]
+            values = filled(selection, self._fields, vec, leaves)
+            return [values[leaf] for leaf in selection.varying]
 
         stack = draws.shape[:-1]
         values = jax.device_get(jax.vmap(varying)(draws.reshape(math.prod(stack), self.size)))
@@ -216,6 +216,10 @@ class Parameterization:
         if jnp.iscomplexobj(vec):
             raise LeafwiseTypeError(f"The vector is {vec.dtype}.\nPass real coordinates.")
         return jnp.asarray(vec.astype(jnp.result_type(vec, float)))
+
+    @cached_property
+    def _fields(self) -> list[Field]:
+        return fields_of(self._selection)
 
     @cached_property
     def _hash(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._bijectors import (
@@ -17,7 +18,7 @@ from leafwise.params._bijectors import (
     Softplus,
 )
 from leafwise.params._bounds import Bounds
-from leafwise.params._compact import Mask, flat
+from leafwise.params._compact import MAX_LISTED, Mask, count, flat
 from leafwise.params._ordering import in_order
 from leafwise.params._reference import Picked, Reference, Slot, whole
 from leafwise.params._rules import BOX, INTERVAL, Given, Rules
@@ -27,7 +28,7 @@ from leafwise.params._ties import Link, at_positions, linear_link
 from leafwise.tree import nearest, quoted, walk
 
 FORMAT = 2
-"""The latest. It adds slices to format 1, which is still written wherever none are needed."""
+"""The latest. It adds compact forms to format 1, which is written wherever none is needed."""
 
 CONSTRAINTS: dict[str, Any] = {
     cls.__name__: cls
@@ -60,20 +61,28 @@ def to_record(selection: Selection) -> dict[str, Any]:
         )
         scale, offset = _numbers(link.scale), _numbers(link.offset)
         ties.append({"target": target, "source": source, "scale": scale, "offset": offset})
-    marks = (m for r in leaves for m in (r["free"], *(c["entries"] for c in r["constraints"])))
-    has_slices = any(isinstance(mark, dict) for mark in marks)
-    return {"format": FORMAT if has_slices else 1, "leaves": leaves, "ties": ties}
+    parts = [record["free"] for record in leaves]
+    parts += [part for record in leaves for c in record["constraints"] for part in c.values()]
+    is_compact = any(isinstance(part, dict) for part in parts)
+    return {"format": FORMAT if is_compact else 1, "leaves": leaves, "ties": ties}
 
 
 def _constraint(given: Given, slot: Slot) -> dict[str, Any]:
     record = {"type": type(given.family.constraint).__name__, "entries": _marked(given.mask, slot)}
     if given.family in (BOX, INTERVAL):
-        for side, limit in (("lower", given.lower), ("upper", given.upper)):
-            each = (
-                flat(limit, slot.shape)[flat(given.mask, slot.shape)] if limit.size > 1 else limit
-            )
-            record[side] = _numbers(each.ravel())
+        record |= {
+            "lower": _limit(given.lower, given, slot),
+            "upper": _limit(given.upper, given, slot),
+        }
     return record
+
+
+def _limit(limit: NDArray[np.float64], given: Given, slot: Slot) -> Any:
+    if limit.size == 1:
+        return _numbers(limit.ravel())
+    if count(given.mask, slot.shape) > max(limit.size, MAX_LISTED):
+        return {"shape": list(limit.shape), "values": _numbers(limit.ravel())}
+    return _numbers(flat(limit, slot.shape)[flat(given.mask, slot.shape)])
 
 
 def check_is_data(selection: Selection) -> None:
@@ -142,6 +151,17 @@ def from_record(model: Any, data: Any) -> Selection:
     return Selection(reader.reference, rules, in_order(links, reader.reference, []))
 
 
+def _read_limit(stored: Any, picked: Picked, missing: float) -> NDArray[np.float64]:
+    """A limit that broadcasts to the picked entries."""
+    is_shaped = isinstance(stored, Mapping)
+    limit = np.array(stored["values"] if is_shaped else stored, float)
+    limit = np.where(np.isnan(limit), missing, limit)
+    if not is_shaped:
+        return limit.reshape(picked.shape) if limit.size > 1 else limit
+    limit = limit.reshape(stored["shape"])
+    return np.broadcast_to(limit, picked.leaf_shape)[picked.indices[0]] if picked.indices else limit
+
+
 class _Reader:
     def __init__(self, reference: Reference) -> None:
         self.reference = reference
@@ -178,11 +198,9 @@ class _Reader:
         for stored in record["constraints"]:
             cls = CONSTRAINTS[stored["type"]]
             sides = (("lower", -np.inf), ("upper", np.inf)) if cls in (Bounds, Sigmoid) else ()
-            limits = (np.array(stored[side], float) for side, _ in sides)
-            filled = (np.where(np.isnan(x), s[1], x) for x, s in zip(limits, sides, strict=True))
             picked = self.entries(record, stored["entries"])
-            shaped = (limit.reshape(picked.shape) if limit.size > 1 else limit for limit in filled)
-            rules = rules.constrained(slot, picked, cls(*shaped))
+            limits = (_read_limit(stored[side], picked, missing) for side, missing in sides)
+            rules = rules.constrained(slot, picked, cls(*limits))
         return free.leaf, rules
 
     def link(self, record: Any) -> Link:

@@ -17,6 +17,7 @@ from leafwise.params._compact import (
     Mask,
     Shape,
     compact,
+    count,
     everywhere,
     first_marked,
     flat,
@@ -155,6 +156,12 @@ class Rules:
     def whole_leaf(self) -> Family | None:
         """The family that takes the whole leaf, if there is one."""
         return next((g.family for g in self.given if g.family.coordinates is not None), None)
+
+    @property
+    def coordinates(self) -> int:
+        """How many coordinates the free entries have, if there are any."""
+        shape = family.coordinates if (family := self.whole_leaf) else None
+        return count(self.mask, self.shape) if shape is None else math.prod(shape)
 
     def key(self) -> Hashable:
         return key_of(self.mask), *((g.family.key, *map(key_of, g[1:])) for g in self.given)

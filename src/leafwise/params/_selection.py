@@ -12,7 +12,6 @@ import numpy as np
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import float_info
 from leafwise.params._chart import Block, Chart, limits_of, merged
-from leafwise.params._compact import count
 from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX, Rules, partly_free
 from leafwise.params._ties import Link, follow, on_device, put, put_tied, take
@@ -66,11 +65,7 @@ class Selection:
     @cached_property
     def size(self) -> int:
         """The number of coordinates."""
-        size = 0
-        for rules in (self.rules[leaf] for leaf in self.free_leaves):
-            shape = rules.whole_leaf.coordinates if rules.whole_leaf else None
-            size += count(rules.mask, rules.shape) if shape is None else math.prod(shape)
-        return size
+        return sum(self.rules[leaf].coordinates for leaf in self.free_leaves)
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest is worked out again: a cached key may name objects that a copy does not share.

@@ -20,6 +20,7 @@ from leafwise.tree import (
     Node,
     check_not_released,
     compare,
+    is_quantity,
     kind_name,
     quoted,
     walk,
@@ -39,7 +40,17 @@ def unconstrain(selection: Selection, model: Any) -> Any:
         values[leaf] = unconstrained(
             selection.rules[leaf], on_device(leaves[leaf], slots[leaf].path)
         )
-    return selection.reference.structure.unflatten(values)
+    return _tree_of(selection, values)
+
+
+def _tree_of(selection: Selection, values: list[Any]) -> Any:
+    """The model's structure around these values. A quantity with no value is None as a whole."""
+    tree = selection.reference.structure.unflatten(values)
+    if all(slot.unit is None for slot in selection.reference.slots):
+        return tree
+    return jax.tree.map(
+        lambda x: None if is_quantity(x) and x.value is None else x, tree, is_leaf=is_quantity
+    )
 
 
 def _check_domain(selection: Selection, leaf: int, given: ArrayLike) -> None:
@@ -67,10 +78,8 @@ def constrain(selection: Selection, model: Any, u: Any) -> Any:
 
 def _values(selection: Selection, u: Any) -> list[Any]:
     """The leaves of `u`, refused unless they are where the free leaves are."""
-    structure, free = selection.reference.structure, set(selection.free_leaves)
-    like = structure.unflatten(
-        np.empty(0) if i in free else None for i in range(structure.num_leaves)
-    )
+    free, leaves = set(selection.free_leaves), range(len(selection.reference.slots))
+    like = _tree_of(selection, [np.empty(0) if leaf in free else None for leaf in leaves])
     values, found = jax.tree.flatten(u)
     if found == jax.tree.structure(like):
         return values
