@@ -2,7 +2,7 @@
 
 from leafwise.checkpoint import load, migration, read_metadata, save
 from leafwise.errors import LeafwiseError, LeafwiseWarning
-from leafwise.fitting import FitResult, Status, fit, minimize
+from leafwise.fitting import FitResult, Status, fit, minimize, ragged
 from leafwise.nodes import (
     PytreePolicy,
     derived,
@@ -88,6 +88,7 @@ __all__ = [
     "owned",
     "pack",
     "paths",
+    "ragged",
     "read_metadata",
     "release",
     "replace",

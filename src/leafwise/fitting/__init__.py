@@ -3,5 +3,6 @@
 from leafwise.fitting._api import fit, minimize
 from leafwise.fitting._status import Status
 from leafwise.fitting.results import FitResult
+from leafwise.fitting.tracing import ragged
 
-__all__ = ["FitResult", "Status", "fit", "minimize"]
+__all__ = ["FitResult", "Status", "fit", "minimize", "ragged"]

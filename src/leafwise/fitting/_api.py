@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting._run import run
+from leafwise.fitting._run import run, run_shared
 from leafwise.fitting.drivers import MAX_DENSE, Options, check_mesh
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results import FitResult
-from leafwise.fitting.tracing import Problem, screened, take_apart
+from leafwise.fitting.tracing import Problem, is_only_padded, screened, take_apart, with_shared
 from leafwise.params import Free, Parameterization
 from leafwise.tree import quoted
 
@@ -50,6 +50,7 @@ def fit(
     mesh: Mesh | None = None,
     progress: bool | None = None,
     starts: int = 1,
+    shared: str | Sequence[str] = (),
 ) -> FitResult[T]:
     """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
 
@@ -76,6 +77,8 @@ def fit(
         progress: None shows a bar for long work in a terminal or notebook.
         starts: Try the given start and this many less one others, the same on every run, and keep
             the best. They fill finite bounds, and otherwise surround the start on its own scale.
+        shared: A selector or a list of them, for entries that are common to all the rows of a
+            batch. The rows then make one fit.
     """
     _check_choice("loss", loss, ["linear", *LOSSES])
     _check_choice("nan_policy", nan_policy, ["raise", "omit"])
@@ -83,12 +86,12 @@ def fit(
     _check_limits(max_steps, tolerance, starts, mesh)
     problem = screened(residuals, take_apart(model, args, in_axes), params, residuals=True)
     _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
-    objective = LeastSquares(
-        problem.size, loss, float(loss_scale), bool(scale_errors), nan_policy == "omit"
-    )
-    return run(
-        problem, objective, _options(problem, max_steps, tolerance, errors, starts), mesh, progress
-    )
+    omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
+    objective = LeastSquares(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
+    options = _options(problem, max_steps, tolerance, errors, starts)
+    if _is_given(shared):
+        return run_shared(with_shared(residuals, problem, shared), objective, options, mesh, progress)
+    return run(problem, objective, options, mesh, progress)
 
 
 def minimize(
@@ -105,6 +108,7 @@ def minimize(
     mesh: Mesh | None = None,
     progress: bool | None = None,
     starts: int = 1,
+    shared: str | Sequence[str] = (),
 ) -> FitResult[T]:
     """Minimise the real scalar `negative_log_likelihood(model, *args)`, within bounds.
 
@@ -131,6 +135,13 @@ def minimize(
         _check_size(problem, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         _check_size(problem, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+    if _is_given(shared):
+        if optimizer is not None:
+            raise LeafwiseValueError(
+                "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of them out."
+            )
+        options, divided = _options(problem, max_steps, tolerance, errors, starts), with_shared(negative_log_likelihood, problem, shared)
+        return run_shared(divided, Likelihood(), options, mesh, progress)
     is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large
     if is_first_order:
@@ -161,7 +172,8 @@ def _check_size(problem: Problem, because: str, fix: str) -> None:
         raise LeafwiseValueError(
             f"There are {size:,} free coordinates, {largest.positions.size:,} of them in "
             f"{quoted(slots[largest.leaf].path)}, but {because}, which limits them to "
-            f"{MAX_DENSE:,}.\n{fix} If that leaf is data, list it in fixed=."
+            f"{MAX_DENSE:,}.\n{fix} If that leaf is data, list it in fixed=. If it has an entry for each of "
+            "many data sets, give those as rows with in_axes, and name what they have in common in shared."
         )
 
 
@@ -178,6 +190,10 @@ def _check_positive(name: str, value: Any) -> None:
     )
     if not isinstance(number, numbers.Real) or not 0 < float(number) < math.inf:
         raise LeafwiseValueError(f"{name} is {value!r}.\nPass a positive, finite number.")
+
+
+def _is_given(shared: object) -> bool:
+    return not (shared is None or (isinstance(shared, list | tuple) and not shared))
 
 
 def _is_whole(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Hand a traced problem to the driver that suits it, and make the result."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,18 +9,20 @@ from jax.sharding import Mesh
 
 from leafwise.fitting.drivers import (
     Batch,
+    Estimates,
     LocalRows,
     Options,
     Refitter,
     RowSource,
     Task,
     fit_one,
+    fit_shared,
     progress_bar,
 )
 from leafwise.fitting.evaluators import Evaluator
 from leafwise.fitting.objectives import Objective
-from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, warn_of_faults
-from leafwise.fitting.tracing import Input, Problem
+from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord, warn_of_faults
+from leafwise.fitting.tracing import Input, Problem, SharedProblem
 from leafwise.programs import to_host, unchecked
 
 
@@ -31,42 +34,64 @@ def run(
     progress: bool | None,
 ) -> FitResult[Any]:
     """Solve, and warn at the line that called `fit` or `minimize`."""
-    selection, inputs = problem.selection, problem.inputs
-    if all(inputs.model[entries.leaf].axis is None for entries in selection.free):
-        selection.check_domain(selection.gather(problem.leaves).astype(problem.dtype))
-    mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
-    local = None if inputs.rows is None else LocalRows(inputs, mesh)
+    _check_start(problem)
+    local = None if problem.inputs.rows is None else LocalRows(problem.inputs, mesh)
     if local is None:
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
     with unchecked(), progress_bar(progress, local and local.rows) as advance:
-        evaluators = [
-            Evaluator(problem, objective, d) for d in (local.devices if local else [None])
-        ]
+        evaluators = [Evaluator(problem, objective, d) for d in (local.devices if local else [None])]
         task = Task(problem, objective, options, evaluators[0].sum_dtype)
         if local is None:
             found = fit_one(task, evaluators[0], RowSource(problem, None))
         else:
             found = Batch(task, evaluators, RowSource(problem, local), advance).run()
             found = jax.tree.map(local.collect, found)
-    record = FitRecord(
-        layout=EntryLayout.of(selection),
+    record = _record(problem, objective, options, found, max(x.description for x in evaluators))
+    warn_of_faults(record, depth=2)
+    numbers = np.arange(record.count)
+    return FitResult(record, Refitter(problem, objective, options, task.held, numbers, found.values))
+
+
+def run_shared(
+    problem: SharedProblem, objective: Objective, options: Options, mesh: Mesh | None, progress: bool | None
+) -> FitResult[Any]:
+    """As `run`, for rows that share some entries."""
+    whole, common = problem.whole, problem.common
+    _check_start(whole)
+    _check_start(common)
+    with unchecked(), progress_bar(progress, None):
+        found, refitter, evaluator = fit_shared(problem, objective, options, LocalRows(whole.inputs, mesh))
+    rows = _record(whole, objective, options, found.rows, evaluator)
+    own = dataclasses.replace(rows, layout=rows.layout.only(~problem.is_shared))
+    single = _record(common._replace(inputs=common.inputs._replace(doubts=rows.doubts)), objective, options, found.common, evaluator)
+    record = SharedRecord(**vars(single) | {"unread": whole.unread}, own=own)
+    warn_of_faults(record, depth=2)
+    return FitResult(record, refitter)
+
+
+def _check_start(problem: Problem) -> None:
+    """Refuse a start that is common to all rows and outside its domain."""
+    selection = problem.selection
+    if all(problem.inputs.model[entries.leaf].axis is None for entries in selection.free):
+        selection.check_domain(selection.gather(problem.leaves).astype(problem.dtype))
+
+
+def _record(problem: Problem, objective: Objective, options: Options, found: Estimates, evaluator: str) -> FitRecord:
+    inputs = problem.inputs
+    mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
+    is_undetermined = found.undetermined is not None and found.undetermined.any()
+    return FitRecord(
+        layout=EntryLayout.of(problem.selection),
         leaves=[mapped[i] if i in mapped else _copied(x) for i, x in enumerate(problem.leaves)],
         mapped=frozenset(mapped),
         estimates=found,
         shape=() if inputs.rows is None else (inputs.rows,),
         objective=objective,
         starts=options.starts,
-        evaluator=max(evaluator.description for evaluator in evaluators),
+        evaluator=evaluator,
         doubts=inputs.doubts,
-        unread=problem.unread
-        if found.undetermined is not None and found.undetermined.any()
-        else (),
-    )
-    warn_of_faults(record, depth=2)
-    numbers = np.arange(len(found.status))
-    return FitResult(
-        record, Refitter(problem, objective, options, task.held, numbers, found.values)
+        unread=problem.unread if is_undetermined else (),
     )
 
 

@@ -33,7 +33,7 @@ ADVICE = {
     ),
     Status.NON_FINITE: (
         "The function or its derivatives are not finite at the start. Check the data for NaN, "
-        "and start away from singular points."
+        "which needs nan_policy='omit' or jnp.nansum, and start away from singular points."
     ),
     Status.INVALID_START: "The start lies outside its bounds or domain. Move it inside.",
     Status.SADDLE: (

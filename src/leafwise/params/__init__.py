@@ -18,39 +18,7 @@ from leafwise.params._parameterization import Free, Parameterization, selection_
 from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX
 from leafwise.params._selection import Selection
+from leafwise.params._sharing import divide
 from leafwise.params._ties import Tie, follow, on_device, put
 
-__all__ = [
-    "BOX",
-    "AbstractBijector",
-    "Bounds",
-    "Chart",
-    "Entries",
-    "Exp",
-    "Free",
-    "Identity",
-    "IntegerData",
-    "Ordered",
-    "Parameterization",
-    "PositiveDefinite",
-    "Reference",
-    "Selection",
-    "Sigmoid",
-    "Simplex",
-    "Softplus",
-    "Tie",
-    "as_data",
-    "float_info",
-    "floating_dtype",
-    "follow",
-    "is_users",
-    "just_inside",
-    "label_doubts",
-    "needed_as_integers",
-    "on_device",
-    "put",
-    "real_scalar",
-    "safer_dtypes",
-    "selection_for",
-    "widened",
-]
+__all__ = ['AbstractBijector', 'BOX', 'Bounds', 'Chart', 'Entries', 'Exp', 'Free', 'Identity', 'IntegerData', 'Ordered', 'Parameterization', 'PositiveDefinite', 'Reference', 'Selection', 'Sigmoid', 'Simplex', 'Softplus', 'Tie', 'as_data', 'divide', 'float_info', 'floating_dtype', 'follow', 'is_users', 'just_inside', 'label_doubts', 'needed_as_integers', 'on_device', 'put', 'real_scalar', 'safer_dtypes', 'selection_for', 'widened']

@@ -21,7 +21,7 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
     owners = _owners(links, reference)
     needs: dict[int, list[int]] = {}
     for number, link in enumerate(links):
-        read = [link.source] if link.source is not None else _traced_reads(link, reference, leaves)
+        read = [link.source] if link.source is not None else traced_reads(link, reference, leaves)
         if read is None:
             links[number] = link._replace(is_opaque=True)
             needs[number] = list(_probe(link, links, reference, leaves))
@@ -74,7 +74,7 @@ def _name(reference: Reference, link: Link) -> str:
     return quoted(entry_name(slot.path, slot.shape, link.first))
 
 
-def _traced_reads(link: Link, reference: Reference, leaves: list[Any]) -> list[Entries] | None:
+def traced_reads(link: Link, reference: Reference, leaves: list[Any]) -> list[Entries] | None:
     """The entries that a function reads at any values; None if it cannot be traced."""
     shapes = {
         leaf: _abstract(value)

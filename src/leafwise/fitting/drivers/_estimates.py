@@ -10,7 +10,8 @@ from leafwise.fitting._status import Status
 from leafwise.fitting.drivers._omitting import find_gaps
 from leafwise.fitting.drivers._reviving import switched_off
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Spread
+from leafwise.fitting.evaluators import Block
+from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Spread, sandwiched
 from leafwise.solvers import (
     Array,
     Axes,
@@ -58,6 +59,24 @@ class Estimates(NamedTuple):
     factor: Array = None
     kinds: Array = None
 
+    @classmethod
+    def of_plain_fits(cls, values: Array, at_bound: Array, cost: Array, *counts: Array) -> "Estimates":
+        """With nothing to remark on, and no errors. `counts` are `used` to `status`, less `lost`."""
+        used, determined, steps, status = (np.asarray(x).astype(np.int64 if np.max(x, initial=0) >= 2**31 else np.int32) for x in counts)
+        ones = np.ones(len(cost), np.int32)
+        flags = at_bound, np.zeros(at_bound.shape, bool)
+        return cls(values, *flags, cost, 1.0 * ones, used, 0 * ones, determined, steps, status, -ones, ones, np.inf * ones)
+
+    def only(self, places: Array) -> "Estimates":
+        """The same for some of the entries, which are in order."""
+        kept = {name: array[:, places] for name in BY_ENTRY if (array := getattr(self, name)) is not None}
+        culprit = np.where(self.culprit < 0, -1, np.searchsorted(places, self.culprit))
+        return self._replace(**kept, culprit=culprit.astype(np.int32))
+
+
+BY_ENTRY = ("values", "at_bound", "switched_off", "errors", "undetermined", "factor")
+"""The fields whose second axis runs over the entries."""
+
 
 def _values(
     row: Row, x: jax.Array, pinned: jax.Array, given: jax.Array, is_given: jax.Array
@@ -84,12 +103,24 @@ def _jacobians(row: Row, x: jax.Array) -> list[jax.Array]:
 def physical(search: Search, rows: Array, x: Array) -> Array:
     """The free and tied entries at coordinates `x`, with the lanes last."""
     entries = np.zeros((len(search.task.chart.domain[0]), len(rows)))
-    return _described(search, rows, x, np.zeros(x.shape, bool), entries, entries != 0)[0]
+    return described(search, rows, x, np.zeros(x.shape, bool), entries, entries != 0)[0]
 
 
-def _described(
+def entries_at(block: Block, x: Array) -> Array:
+    """The free entries at coordinates `x` of a single fit."""
+    if block.evaluator.problem.selection.solver_chart.is_flat:
+        return x
+    return block.run(Formula(_entries, Reads.TIES), np.zeros(1, int), x)[0]
+
+
+def _entries(row: Row, x: jax.Array) -> list[jax.Array]:
+    return [row.chart.forward(x)]
+
+
+def described(
     search: Search, rows: Array, x: Array, pinned: Array, given: Array, is_given: Array
 ) -> list[Array]:
+    """The free and tied entries, with some `given` in place of `x`, and which lie on a bound."""
     problem = search.task.problem
     if search.task.chart.is_flat and not problem.selection.links:
         return [np.where(is_given, given, x).astype(problem.dtype), pinned]
@@ -121,11 +152,11 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     """`given` holds the starting entries, which stand wherever the fit has not moved them."""
     task, state, objective = search.task, stopped.state, search.objective
     status, culprit, pinned = verdicts(search, stopped)
-    status = _told_from_noise(search, rows, state.x, status, culprit)
+    status = told_from_noise(search, rows, state.x, status, culprit)
     began = (status != Status.INVALID_START) & (status != Status.NON_FINITE)
     is_given = np.zeros(given.shape, bool) | ~began
     is_given[task.chart.entry_of[task.held]] = True
-    values, at_bound = _described(search, rows, state.x, pinned & began, given, is_given)
+    values, at_bound = described(search, rows, state.x, pinned & began, given, is_given)
     axes = _straightened(search, rows, stopped, pinned)
     determined = np.full(len(rows), np.count_nonzero(~task.held))
     if axes.kinds is not None:
@@ -133,36 +164,28 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
         counted = np.count_nonzero((axes.kinds == Curvature.DETERMINED) & moves.any(axis=0), axis=0)
         determined = np.where(began, counted, determined)
     cost, used = np.where(began, state.at.cost * objective.cost_share, np.nan), search.used(rows)
-    found = Estimates(
-        values=values.T,
-        at_bound=at_bound.T,
+    found = Estimates.of_plain_fits(values.T, at_bound.T, cost, used, determined, state.steps, status)
+    found = found._replace(
         switched_off=_switched_off(search, stopped, pinned, len(values)).T,
-        cost=cost,
         unit=search.block.unit[rows],
-        used=used.astype(np.int32),
         lost=_lost(search, rows, state.x),
-        determined=determined.astype(np.int32),
-        steps=state.steps.astype(np.int32),
-        status=status,
         culprit=np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]).astype(np.int32),
-        agreeing=np.ones(len(rows), np.int32),
-        rival=np.full(len(rows), np.inf),
     )
     if not task.options.errors:
         return found
-    dof = objective.dof(used, determined)
-    directions, kinds = objective.covariance_axes(
-        search.block, rows, state.x, axes, cost, used, dof
-    )
+    if objective.is_robust:
+        axes = sandwiched(objective.sandwich_layers(search.block, rows, state.x, axes), axes)
+    size = objective.error_size(cost, used, objective.dof(used, determined), found.unit)
+    directions, kinds = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1), axes.kinds
     if not began.all() or task.held.any():
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, kinds, np.int8(Curvature.DETERMINED))
-    return _with_errors(
+    return with_errors(
         search, rows, state.x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
     )
 
 
-def _told_from_noise(search: Search, rows: Array, x: Array, status: Array, culprit: Array) -> Array:
+def told_from_noise(search: Search, rows: Array, x: Array, status: Array, culprit: Array) -> Array:
     """The statuses, with "nothing there" told from failure by what the fit leaves unexplained."""
     has_run_off = (status == Status.STALLED) & (culprit >= 0)
     if not (lanes := np.flatnonzero(has_run_off | (status == Status.WEAK_SIGNAL))).size:
@@ -203,7 +226,7 @@ def _lost(search: Search, rows: Array, x: Array) -> Array:
     return counts
 
 
-def _with_errors(
+def with_errors(
     search: Search, rows: Array, x: Array, found: Estimates, spread: Spread
 ) -> Estimates:
     chart, problem = search.task.chart, search.task.problem

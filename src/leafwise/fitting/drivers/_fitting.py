@@ -6,7 +6,7 @@ from leafwise.fitting.drivers._estimates import Estimates, estimates
 from leafwise.fitting.drivers._first_order import descend
 from leafwise.fitting.drivers._review import solve
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.fitting.drivers._several import best_of_starts
+from leafwise.fitting.drivers._several import best_start, compared
 from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._starting import refusal, search_from
 from leafwise.fitting.drivers._task import Task
@@ -35,7 +35,8 @@ def fit_block(task: Task, block: Block, entries: Array) -> tuple[Search, Estimat
     starts = task.options.starts
     search, stop = search_from(task, block, entries.repeat(starts, axis=1))
     if starts > 1:
-        return search, best_of_starts(search, stop, entries, settle)
+        rows, stopped, ends = best_start(search, stop, starts, settle)
+        return search, compared(search, estimates(search, rows, stopped, entries), ends)
     rows = np.arange(block.count)
     stopped = settle(search, rows, search.begin(rows, search.start)._replace(stop=stop * 1.0))
     return search, estimates(search, rows, stopped, entries)

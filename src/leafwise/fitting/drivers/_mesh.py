@@ -91,6 +91,17 @@ class LocalRows:
         shards = {shard.device: np.asarray(shard.data) for shard in value.addressable_shards}
         return np.concatenate([shards[device] for device in self.devices])[: self.rows]
 
+    def summed(self, own: Any) -> Any:
+        """The sum of a small array over the processes, with the same rounding in each of them."""
+        if self.mesh is None:
+            return own
+        # As words, so that float64 travels whole even with x64 off.
+        words = np.zeros((len(self.devices), 1, 2 * own.size), np.uint32)
+        words[0, 0] = np.ascontiguousarray(own, float).ravel().view(np.uint32)
+        shards = [jax.device_put(w, d) for w, d in zip(words, self.devices, strict=True)]
+        every = jax.make_array_from_single_device_arrays((self.mesh.size, 2 * own.size), self.sharding, shards)
+        return to_host(every).view(float).sum(axis=0).reshape(own.shape)
+
     def collect(self, own: Any) -> Any:
         """The results of every process, in row order, given those of this one."""
         if self.mesh is None:

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from leafwise.fitting.drivers._estimates import Estimates, estimates, physical, verdicts
+from leafwise.fitting.drivers._estimates import Estimates, physical, verdicts
 from leafwise.fitting.drivers._omitting import omit_gaps
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.solvers import Array, State, Stop, or_one, restart, take
@@ -71,11 +72,19 @@ def _other_starts(search: Search, rows: Array, count: int) -> Array:
     return np.where(geometry.held[..., None], x, points)
 
 
-def best_of_starts(
-    search: Search, stop: Array, entries: Array, settle: Callable[[Search, Array, State], Stopped]
-) -> Estimates:
-    """The best fit of each group of rows, whose first has the user's own start."""
-    starts, size = search.task.options.starts, len(search.start)
+class Ends(NamedTuple):
+    """Where every start ended. `rises` and `status` have a row for each fit, and `x` lanes last."""
+
+    x: Array
+    rises: Array
+    status: Array
+
+
+def best_start(
+    search: Search, stop: Array, starts: int, settle: Callable[[Search, Array, State], Stopped]
+) -> tuple[Array, Stopped, Ends]:
+    """The best row of each group, whose first has the user's own start, and where it stopped."""
+    size = len(search.start)
     rows = np.arange(search.block.count)
     firsts, is_other = rows[::starts], rows % starts > 0
     others = _other_starts(search, firsts, starts - 1).reshape(size, -1)
@@ -100,11 +109,17 @@ def best_of_starts(
     began = (chosen.stop != Stop.INVALID_START) & (chosen.stop != Stop.NON_FINITE)
     again = restart(chosen, chosen.x)
     again = again._replace(stop=np.where(began, again.stop, chosen.stop))
-    found = estimates(search, firsts + best, settle(search, firsts + best, again), entries)
-    values = physical(search, rows, state.x).reshape(-1, len(firsts), starts).transpose(1, 2, 0)
-    is_rival = (status == Stop.CONVERGED) & _is_another(found, values, rises)
+    stopped = settle(search, firsts + best, again)
+    stopped = stopped._replace(state=stopped.state._replace(steps=chosen.steps))
+    return firsts + best, stopped, Ends(state.x, rises, status)
+
+
+def compared(search: Search, found: Estimates, ends: Ends) -> Estimates:
+    """The estimates of the best starts, with what the others say of them."""
+    rises, values = ends.rises, physical(search, np.arange(search.block.count), ends.x)
+    values = values.reshape(-1, *rises.shape).transpose(1, 2, 0)
+    is_rival = (ends.status == Stop.CONVERGED) & _is_another(found, values, rises)
     return found._replace(
-        steps=chosen.steps.astype(np.int32),
         agreeing=np.count_nonzero(rises <= SAME_MINIMUM, axis=1).astype(np.int32),
         rival=np.where(is_rival, np.maximum(rises, 0), np.inf).min(axis=1),
     )

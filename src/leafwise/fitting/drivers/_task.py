@@ -70,7 +70,7 @@ class Task:
             most,
         )
         self.algebra = objective.algebra(self.eps)
-        self.is_small = chart.size <= SIZES[-1]
+        self.is_small = chart.size <= SIZES[-1] and objective.is_cheap
 
     @functools.cached_property
     def compiled_steps(self) -> CompiledSteps:

@@ -1,8 +1,9 @@
 """One call's problem on one device, and the programs that it has needed."""
 
+import copy
 import functools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,6 +84,14 @@ class Evaluator:
         self._found: dict[Hashable, Program] = {}
         self._shared = given + self._shared_stage(given)
         self.description = ""
+
+    def with_data(self, values: Mapping[str, NDArray[Any]]) -> "Evaluator":
+        """The same programs, with other values for the shared inputs at these paths."""
+        other, leaves = copy.copy(self), [x for x in self.problem.data if x.axis is None]
+        given = [values.get(leaf.path, old) for leaf, old in zip(leaves, self._shared, strict=False)]
+        other._shared = given + self._shared_stage(given)
+        vars(other).pop("_on_device", None)
+        return other
 
     @functools.cached_property
     def width(self) -> int:

@@ -5,19 +5,7 @@ from leafwise.fitting.objectives._least_squares import LeastSquares
 from leafwise.fitting.objectives._likelihood import Likelihood
 from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Remainder, Row, Rows
+from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
 from leafwise.fitting.objectives._spread import Spread
 
-__all__ = [
-    "LOSSES",
-    "Derivatives",
-    "Formula",
-    "LeastSquares",
-    "Likelihood",
-    "Mode",
-    "Objective",
-    "Reads",
-    "Remainder",
-    "Row",
-    "Rows",
-    "Spread",
-]
+__all__ = ['Derivatives', 'Formula', 'LOSSES', 'LeastSquares', 'Likelihood', 'Mode', 'Objective', 'Reads', 'Remainder', 'Row', 'Rows', 'SharedSandwich', 'Spread', 'sandwiched']

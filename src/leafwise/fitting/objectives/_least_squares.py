@@ -139,6 +139,7 @@ class LeastSquares:
     # A Jacobian is always exact.
     modes: ClassVar[Sequence[Mode]] = (Mode.FORWARD, Mode.REVERSE)
     cost_share: ClassVar[float] = 1.0
+    is_cheap: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -208,37 +209,31 @@ class LeastSquares:
         square = np.linalg.qr(lanes_first(np.concatenate([at.matrix, row[None]])), "r")
         return Orthogonal.quadratic(lanes_last(_with_cost(square, at.cost + stretch.cost**2), 2))
 
-    def covariance_axes(
-        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
-    ) -> Axes:
-        dof, directions = np.where(dof > 0, dof, np.nan), axes.directions
-        size = np.sqrt(cost / dof) if self._is_scaled else 1 / data.unit[rows]
-        if self.loss != "linear":
-            size, directions = np.sqrt(used / dof), np.empty_like(directions)
-            for at in _pieces(len(rows), self.terms * len(x)):
-                part = Axes(axes.directions[..., at], axes.kinds[..., at])
-                directions[..., at] = self._sandwiched(data, rows[at], x[..., at], part)
-        return Axes(directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1), axes.kinds)
+    def straight(self, data: Rows, rows: Array, x: Array) -> Array:
+        return self.normal(data, rows, x)
 
-    def _sandwiched(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
-        """A factor of Huber's covariance `A^-1 B A^-1`.
+    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+        dof = np.where(dof > 0, dof, np.nan)
+        if self.is_robust:
+            return np.sqrt(used / dof)
+        return np.sqrt(cost / dof) if self.scale_errors else 1 / unit
 
-        `A` and `B` weight the Jacobian's rows by the loss's curvatures and squared scores. They are
-        formed along the axes, where they are well conditioned.
-        """
-        unit = data.unit[rows, None, None]
-        expansion = finite_or_zero(self.expansion(data, rows, x) / unit)
-        residuals, directions = expansion[:, -1:], finite_or_zero(lanes_first(axes.directions))
-        _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
-        determined = (axes.kinds == Curvature.DETERMINED).T[:, None]
-        kept = np.where(determined, directions, 0)
-        whitened, padding = kept.mT @ expansion[:, :-1], np.eye(len(x)) * ~determined
-        values, basis = np.linalg.eigh(
-            finite_or_zero(whitened * curvatures @ whitened.mT) + padding
-        )
-        scores = np.concatenate([(whitened * (slopes * residuals)).mT, padding], axis=1)
-        root = basis / values[:, None] @ basis.mT @ np.linalg.qr(scores, "r").mT
-        return lanes_last(np.where(determined, kept @ root, directions), 2)
+    @property
+    def is_robust(self) -> bool:
+        return self.loss != "linear"
+
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+        is_determined = (axes.kinds == Curvature.DETERMINED).T[:, None]
+        kept = np.where(is_determined, finite_or_zero(lanes_first(axes.directions)), 0)
+        layers = np.stack([np.eye(len(x)) * ~is_determined] * 2)
+        for at in _pieces(len(rows), self.terms * len(x)):
+            unit = data.unit[rows[at], None, None]
+            expansion = finite_or_zero(self.expansion(data, rows[at], x[:, at]) / unit)
+            residuals, whitened = expansion[:, -1:], kept[at].mT @ expansion[:, :-1]
+            _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
+            for layer, weights in zip(layers, (curvatures, (slopes * residuals) ** 2), strict=True):
+                layer[at] += whitened * weights @ whitened.mT
+        return layers
 
     def dof(self, used: Array, determined: Array) -> Array:
         return used - determined

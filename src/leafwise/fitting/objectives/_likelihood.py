@@ -73,6 +73,8 @@ class Likelihood:
     name: ClassVar[str] = "Objective"
     terms: ClassVar[int] = 1
     omits: ClassVar[bool] = False
+    is_cheap: ClassVar[bool] = True
+    is_robust: ClassVar[bool] = False
 
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
         return data.bordered(Formula(_hessian), rows, x, is_symmetric=True)
@@ -132,10 +134,11 @@ class Likelihood:
         said = f"The objective is {value} at the start."
         return said, "Start where it is finite, and drop any missing data."
 
+    def straight(self, data: Rows, rows: Array, x: Array) -> Array:
+        return data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True)
+
     def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
-        at = Spectral.quadratic(
-            data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True)
-        )
+        at = Spectral.quadratic(self.straight(data, rows, x))
         return Spectral(eps).axes(at, np.isfinite(at.scale) & ~data.held[:, None])
 
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
@@ -146,10 +149,11 @@ class Likelihood:
             at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix
         )
 
-    def covariance_axes(
-        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
-    ) -> Axes:
-        return axes
+    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+        return np.ones_like(cost)
+
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+        return np.broadcast_to(np.eye(len(x)), (2, len(rows), len(x), len(x)))
 
     def dof(self, used: Array, determined: Array) -> None:
         return None

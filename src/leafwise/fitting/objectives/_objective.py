@@ -98,12 +98,14 @@ class Objective(Protocol):
     Attributes:
         modes: The ways to differentiate that are exact enough.
         cost_share: The share of the solver's cost that is reported.
+        is_cheap: Whether an evaluation costs so little that the solver's own time matters.
         name: What the reported cost is called.
     """
 
     kind: ClassVar[CostKind]
     modes: ClassVar[Sequence[Mode]]
     cost_share: ClassVar[float]
+    is_cheap: ClassVar[bool]
 
     @property
     def name(self) -> str: ...
@@ -149,10 +151,18 @@ class Objective(Protocol):
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         """An accurate quadratic plus the square of a function, given by its value and derivatives."""
 
-    def covariance_axes(
-        self, data: Rows, rows: Array, x: Array, axes: Axes, cost: Array, used: Array, dof: Array
-    ) -> Axes:
-        """Axes whose determined directions are one standard error long."""
+    def straight(self, data: Rows, rows: Array, x: Array) -> Array:
+        """The bordered `H` that `straightened` takes its axes from."""
+
+    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+        """What the axes are multiplied by to be one standard error long."""
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether the covariance needs `sandwich_layers`."""
+
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+        """The two layers of Huber's covariance along the axes."""
 
     def dof(self, used: Array, determined: Array) -> Array | None:
         """The degrees of freedom, if the cost has any."""

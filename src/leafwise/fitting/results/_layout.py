@@ -38,13 +38,12 @@ class EntryLayout:
         domain = selection.solver_chart.domain
         return cls(selection.reference, tuple(selection.free), tied, domain, np.arange(count))
 
-    def without(self, places: NDArray[np.intp]) -> "EntryLayout":
-        """The same, with these free entries held."""
-        kept = ~np.isin(np.arange(len(self.origins)), places)
-        groups = self.groups[: len(self.free)]
-        free = (Entries(leaf, at[kept[where]]) for (leaf, at), where in groups if kept[where].any())
+    def only(self, kept: NDArray[np.bool_]) -> "EntryLayout":
+        """The same for some of the places."""
+        groups = [Entries(leaf, at[kept[where]]) for (leaf, at), where in self.groups]
+        free, tied = (tuple(x for x in some if x.positions.size) for some in (groups[: len(self.free)], groups[len(self.free) :]))
         domain = self.domain[:, kept[: self.free_count]]
-        return EntryLayout(self.reference, tuple(free), self.tied, domain, self.origins[kept])
+        return EntryLayout(self.reference, free, tied, domain, self.origins[kept])
 
     @property
     def free_count(self) -> int:
@@ -65,19 +64,20 @@ class EntryLayout:
         return groups
 
     @cached_property
-    def _entries(self) -> NDArray[np.intp]:
+    def entries(self) -> NDArray[np.intp]:
+        """The leaf of each place, and its position there."""
         pairs = (np.stack(np.broadcast_arrays(*entries)) for entries, _ in self.groups)
         return np.concatenate([np.zeros((2, 0), np.intp), *pairs], axis=1)
 
     @property
     def leaves(self) -> NDArray[np.intp]:
         """The leaf of each place."""
-        return np.asarray(self._entries[0])
+        return np.asarray(self.entries[0])
 
     @property
     def in_model_order(self) -> NDArray[np.intp]:
         """The places, in leaf order and then C order."""
-        return np.lexsort(self._entries[::-1])
+        return np.lexsort(self.entries[::-1])
 
     @cached_property
     def free_names(self) -> tuple[str, ...]:
@@ -85,12 +85,12 @@ class EntryLayout:
 
     def name(self, place: int) -> str:
         """The name of a free or tied entry."""
-        slot = self.reference.slots[self._entries[0, place]]
-        return entry_name(slot.path, slot.shape, self._entries[1, place])
+        slot = self.reference.slots[self.entries[0, place]]
+        return entry_name(slot.path, slot.shape, self.entries[1, place])
 
     def unit(self, place: int) -> Any:
         """Its unit, or None."""
-        return self.reference.slots[self._entries[0, place]].unit
+        return self.reference.slots[self.entries[0, place]].unit
 
     def unit_name(self, place: int) -> str:
         """Its unit as text, or nothing."""
@@ -103,8 +103,8 @@ class EntryLayout:
             self.reference.skeleton(), selector, "fixed"
         ):
             places = np.full(self.reference.slots[leaf].size, -1)
-            own = np.flatnonzero(self._entries[0] == leaf)
-            places[self._entries[1, own]] = own
+            own = np.flatnonzero(self.entries[0] == leaf)
+            places[self.entries[1, own]] = own
             found.append(places[positions])
         return found
 

@@ -15,8 +15,8 @@ from leafwise.fitting.tracing import call_traced
 from leafwise.params import float_info, follow, on_device, put
 from leafwise.tree import flatten, is_array, is_numeric, is_quantity, kind_name, quoted
 
-_ROWS_AT_ONCE = 4096
-"""Bounds the memory that the Jacobians of a large batch take."""
+_ENTRIES_AT_ONCE = 2**20
+"""Bounds the memory that the covariance factors of a large batch take."""
 
 
 def propagate(
@@ -28,14 +28,15 @@ def propagate(
             f"propagate takes a function of the model, but got {function!r}.\n"
             "For example: result.propagate(lambda m: m.height * m.width)."
         )
-    layout, found = record.layout, record.estimates
+    whole, shape = record.whole, record.batch.shape
+    layout = whole.layout
     slots, count = layout.reference.slots, len(layout.origins)
-    mapped = {i: on_device(record.leaves[i], slots[i].path) for i in record.mapped}
+    links = refitter.problem.selection.links if refitter and whole is record else ()
 
     def filled(entries: jax.Array, own: dict[int, Any]) -> list[Any]:
         leaves = [
             own[i] if i in own else on_device(x, slots[i].path) if is_array(x) else x
-            for i, x in enumerate(record.leaves)
+            for i, x in enumerate(whole.leaves)
         ]
         for (leaf, positions), places in layout.groups:
             leaves[leaf] = put(leaves[leaf], slots[leaf], positions, entries[places])
@@ -64,23 +65,26 @@ def propagate(
             jacobians,
             values,
         )
-        links = refitter.problem.selection.links if refitter else ()
         tied = [
             follow(link, layout.reference, filled(entries, own)) if link.function else None
             for link in links
         ]
         return values, errors, tied
 
-    rows = found.values, mapped, Spread(found.factor, found.kinds, found.at_bound)
-    with jax.debug_nans(False), jax.debug_infs(False):
-        if not record.shape:
-            computed = jax.jit(one)(jax.tree.map(lambda x: x[0], rows))
-        elif record.count <= _ROWS_AT_ONCE:
-            computed = jax.jit(jax.vmap(one))(rows)
-        else:
-            computed = jax.lax.map(one, rows, batch_size=_ROWS_AT_ONCE)
-    _check_ties(record, computed[2])
-    computed = jax.tree.map(record.shaped, computed[:2]) if record.shape else computed[:2]
+    def computed_for(positions: Any, compiled: Any) -> Any:
+        part = record.rows(positions)
+        found, own = part.estimates, {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped}
+        with jax.debug_nans(False), jax.debug_infs(False):
+            values, errors, tied = compiled((found.values, own, Spread(found.factor, found.kinds, found.at_bound)))
+        _check_ties(part, tied)
+        return values, errors
+
+    total, compiled = record.batch.count, jax.jit(jax.vmap(one))
+    size = max(1, min(total, _ENTRIES_AT_ONCE // max(count, 1) ** 2))
+    # The last piece repeats a row, so that one program serves them all.
+    positions = np.minimum(np.arange(-(-total // size) * size), total - 1)
+    pieces = [computed_for(some, compiled) for some in np.split(positions, range(size, total, size))]
+    computed = jax.tree.map(lambda *x: np.concatenate(x)[:total].reshape(shape + x[0].shape[1:]), *pieces)
     value, error = jax.tree.map(
         lambda x: x if is_quantity(x) else np.asarray(x)[()], computed, is_leaf=is_quantity
     )

@@ -1,6 +1,7 @@
 """A fit's numbers, with the names, shapes and units of the model put back."""
 
 import dataclasses
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -67,6 +68,36 @@ class FitRecord:
         """An array with a row for each fit, as the user sees it."""
         return array.reshape(self.shape + array.shape[1:])
 
+    @property
+    def batch(self) -> "FitRecord":
+        """The record of what has a row for each data set."""
+        return self
+
+    @property
+    def whole(self) -> "FitRecord":
+        """One whose layout and leaves cover every entry, though its estimates may not."""
+        return self
+
+    @cached_property
+    def axes(self) -> list[int | None]:
+        """For each leaf of the fitted model, 0 if it has the batch's axes, or else None."""
+        with_rows = self.mapped.union(self.layout.varying) if self.shape else ()
+        return [0 if leaf in with_rows else None for leaf in range(len(self.leaves))]
+
+    @cached_property
+    def values(self) -> dict[str, NDArray[Any]]:
+        """Each leaf with a free or tied entry, by path."""
+        return self.field("values") or {}
+
+    def field(self, name: str) -> dict[str, NDArray[Any]] | None:
+        """One of the estimates' vectors by path, if it was computed."""
+        vector = getattr(self.estimates, name)
+        return None if vector is None else self.by_path(vector, over_model=name == "values")
+
+    def reshaped(self, shape: tuple[int, ...]) -> "FitRecord":
+        """The same batch in another shape."""
+        return dataclasses.replace(self, shape=shape)
+
     def by_path(self, vector: Array, *, over_model: bool = False) -> dict[str, NDArray[Any]]:
         """A vector's entries in the shapes of their leaves, over zeros or the starting model."""
         slots, flat = self.layout.reference.slots, {}
@@ -87,10 +118,10 @@ class FitRecord:
 
     def model(self, values: dict[str, NDArray[Any]]) -> Any:
         """The fitted tree."""
-        leaves = list(map(self.leaf, range(len(self.leaves))))
+        leaves = list(map(self.whole.leaf, range(len(self.leaves))))
         with jax.enable_x64(True):  # the values already have the dtypes that the fit used
             arrays = jax.device_put(list(values.values()))
-        for leaf, array in zip(self.layout.varying, arrays, strict=True):
+        for leaf, array in zip(self.whole.layout.varying, arrays, strict=True):
             leaves[leaf] = array
         return self.layout.reference.structure.unflatten(leaves)
 
@@ -108,8 +139,8 @@ class FitRecord:
         diagonal[lacking] = errors[lacking]
         return covariance
 
-    def rows(self, positions: NDArray[np.intp]) -> "FitRecord":
-        """The fits at these positions, in their shape."""
+    def rows(self, positions: NDArray[np.intp], *, with_factor: bool = True) -> "FitRecord":
+        """The fits at these positions, in their shape, as independent ones."""
         at = positions.ravel()
         leaves = [
             x[at if positions.ndim else at[0]] if i in self.mapped else x
@@ -119,6 +150,6 @@ class FitRecord:
             self,
             leaves=leaves,
             mapped=self.mapped if positions.ndim else frozenset(),
-            estimates=jax.tree.map(lambda array: array[at], self.estimates),
+            estimates=jax.tree.map(lambda array: array[at], self.estimates if with_factor else self.estimates._replace(factor=None)),
             shape=positions.shape,
         )

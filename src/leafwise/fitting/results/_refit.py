@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.drivers import Estimates, Refitter
+from leafwise.fitting.drivers import Refitter, SharedRefitter
 from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._shared import SharedRecord
 from leafwise.solvers import Array
 from leafwise.tree import in_unit, quoted
 
@@ -35,8 +36,8 @@ def refit(
             values[:, places.ravel()] = _targets(record, name, places, value)
             is_held[places] = True
     places = np.flatnonzero(is_held)
-    refitter, found = refitter.refit(layout.origins[places], values[:, places])
-    smaller, leaves = layout.without(places), list(record.leaves)
+    asked = layout.origins[places], values[:, places]
+    smaller, leaves = layout.only(~is_held), list(record.leaves)
     changed = set(layout.leaves[places].tolist())
     for leaf, array in zip(
         layout.varying, record.by_path(values, over_model=True).values(), strict=True
@@ -46,10 +47,14 @@ def refit(
                 array.reshape(-1, *array.shape[len(record.shape) :]) if record.shape else array
             )
     mapped = record.mapped | changed if record.shape else record.mapped
-    estimates = _only(found, smaller.origins)
-    return dataclasses.replace(
-        record, layout=smaller, leaves=leaves, mapped=mapped, estimates=estimates
-    ), refitter
+    held_record = dataclasses.replace(record, layout=smaller, leaves=leaves, mapped=mapped)
+    if isinstance(held_record, SharedRecord) and isinstance(refitter, SharedRefitter):
+        (found, rows), refitter = refitter.refit_shared(*asked)
+        leaves = [leaves[i] if i in changed else x for i, x in enumerate(held_record.own.leaves)]
+        held_record = dataclasses.replace(held_record, own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows))
+    else:
+        refitter, found = refitter.refit(*asked)
+    return dataclasses.replace(held_record, estimates=found.only(smaller.origins)), refitter
 
 
 def _check_holdable(record: FitRecord, refitter: Refitter, name: str, places: Array) -> None:
@@ -97,10 +102,3 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
     return targets
 
 
-def _only(found: Estimates, places: Array) -> Estimates:
-    by_entry = ("values", "at_bound", "switched_off", "errors", "undetermined", "factor")
-    kept = {
-        name: array[:, places] for name in by_entry if (array := getattr(found, name)) is not None
-    }
-    culprit = np.where(found.culprit < 0, -1, np.searchsorted(places, found.culprit))
-    return found._replace(**kept, culprit=culprit.astype(np.int32))

@@ -10,12 +10,17 @@ from leafwise.errors import _require
 from leafwise.fitting._status import Status
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._warnings import counted, faults, foremost, listed, message, names
+from leafwise.fitting.results._warnings import counted, faults, foremost, listed, message, names, row_name
 from leafwise.solvers import Array
 from leafwise.tree import Table
 
 MAX_ROWS = 200
 """A few screens. The rest are in the result."""
+
+HEADINGS = "name", "value", "error", "5%", "median", "95%", "median error", "unit", "note"
+
+WORST_ROWS = 3
+"""How many of a shared fit's rows are named as fitting worst."""
 
 VAGUE_RATIO = 10
 """An error this many times its value leaves not even the value's order of magnitude known."""
@@ -60,11 +65,21 @@ def _notes(record: FitRecord) -> Iterator[str]:
             if record.shape
             else f"{said}."
         )
-    yield from fixed_summary(record)
+    if (rows := record.batch) is not record:
+        cost = np.nan_to_num(rows.cost / np.maximum(rows.estimates.used, 1), nan=-np.inf)
+        worst = [i for i in np.argsort(-cost)[:WORST_ROWS] if np.isfinite(cost[i])]
+        named = ", ".join(f"{row_name(rows, i)} ({rows.cost[i]:.4g})" for i in worst)
+        yield f"Of {counted(rows.count, 'row')}, with a median cost of {np.nanmedian(rows.cost):.4g}, the worst are {named}."
+    yield from fixed_summary(record.whole)
 
 
 def _cautions(record: FitRecord) -> Iterator[str]:
     yield from faults(record)
+    for part in dict.fromkeys((record, record.batch)):
+        yield from _of_bounds(part)
+
+
+def _of_bounds(record: FitRecord) -> Iterator[str]:
     if (at_bound := record.estimates.at_bound).any():
         yield (
             f"On a bound, with no symmetric error: {names(record, at_bound)}. "
@@ -98,18 +113,13 @@ def rounded(value: float, error: float) -> tuple[str, str]:
 
 def table(record: FitRecord) -> Table:
     """The report that prints in a terminal and shows in a notebook."""
-    layout = record.layout
-    places = layout.in_model_order
-    shown = foremost(layout, places, MAX_ROWS)
-    columns = _batch_columns(record, shown) if record.shape else _single_columns(record, shown)
-    numeric = [name for name in columns if name != "note"]
-    notes = {"note": columns.pop("note")} if "note" in columns else {}
-    columns = {"name": [layout.name(place) or "(root)" for place in shown]} | columns
-    columns |= {"unit": [layout.unit_name(place) for place in shown]} | notes
-    columns = {name: cells for name, cells in columns.items() if any(cells)}
-    rest = places.size - shown.size
+    parts = [_columns(part) for part in dict.fromkeys((record, record.batch))]
+    headings = [name for name in HEADINGS if any(any(part.get(name, ())) for part in parts)]
+    columns = {name: [cell for part in parts for cell in part.get(name) or [""] * len(part["name"])] for name in headings}
+    numeric = [name for name in headings if name not in ("name", "unit", "note")]
+    rest = len(record.whole.layout.origins) - sum(len(part["name"]) for part in parts)
     footer = [f"{rest:,} more entries are in values, errors and to_pandas()."] if rest else []
-    footer += record.objective.footnotes(record.estimates.used, record.has_errors)
+    footer += record.objective.footnotes(record.batch.estimates.used, record.has_errors)
     return Table(
         list(columns),
         list(zip(*columns.values(), strict=True)),
@@ -119,6 +129,14 @@ def table(record: FitRecord) -> Table:
         footer=" ".join(footer),
         notes=list(_notes(record)),
     )
+
+
+def _columns(record: FitRecord) -> dict[str, list[str]]:
+    layout = record.layout
+    shown = foremost(layout, layout.in_model_order, MAX_ROWS)
+    columns = _batch_columns(record, shown) if record.shape else _single_columns(record, shown)
+    named = [layout.name(place) or "(root)" for place in shown]
+    return columns | {"name": named, "unit": [layout.unit_name(place) for place in shown]}
 
 
 def _single_columns(record: FitRecord, places: Array) -> dict[str, list[str]]:

@@ -1,6 +1,5 @@
 """What a fit returns."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError, _warn
 from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import Refitter
-from leafwise.fitting.results import _plots, _profile, _report
+from leafwise.fitting.results import _plots, _profile, _report, _storing
 from leafwise.fitting.results._contour import contour
 from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
@@ -19,7 +18,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._surface import check_profilable, rise_for
 from leafwise.fitting.results._warnings import message, warn_of_faults
-from leafwise.tree import Table
+from leafwise.tree import StoredClass, Table, register_stored
 
 T = TypeVar("T")
 
@@ -29,34 +28,32 @@ class FitResult(Generic[T]):
 
     In a batch, whatever varies by fit has a leading axis, and `result[i]` is an ordinary result.
     With `errors=False`, `errors`, `undetermined`, `covariance` and `correlation` are None.
+
+    With `shared` it is one fit, so `cost` and the like are scalars, and `names` are the shared
+    entries. Only leaves with entries of each row's own have a leading axis.
     """
 
     def __init__(self, record: FitRecord, refitter: Refitter | None) -> None:
         self._record, self._refitter = record, refitter
-        self._values = record.by_path(record.estimates.values, over_model=True)
 
     def _per_fit(self, value: Any) -> Any:
         if value is None:
             return None
         return self._record.shaped(value) if self._record.shape else value.item()
 
-    def _by_path(self, vector: Any) -> Any:
-        return None if vector is None else self._record.by_path(vector)
+    def _by_path(self, name: str) -> Any:
+        return self._record.field(name)
 
     @cached_property
     def model(self) -> T:
         """The fitted tree, of the same classes, with ties applied."""
-        return cast(T, self._record.model(self._values))
+        return cast(T, self._record.model(self._record.values))
 
     @property
     def model_axes(self) -> Any:
         """The `in_axes` of `model`, for `jax.vmap` or another fit. None for a single fit."""
         record = self._record
-        if not record.shape:
-            return None
-        varying = record.mapped.union(record.layout.varying)
-        axes = [0 if leaf in varying else None for leaf in range(len(record.leaves))]
-        return record.layout.reference.structure.unflatten(axes)
+        return record.layout.reference.structure.unflatten(record.axes) if record.batch.shape else None
 
     @property
     def success(self) -> Any:
@@ -114,28 +111,29 @@ class FitResult(Generic[T]):
     @cached_property
     def values(self) -> dict[str, NDArray[Any]]:
         """Each leaf with a free or tied entry, by path."""
-        return {path: array.copy() for path, array in self._values.items()}
+        return {path: array.copy() for path, array in self._record.values.items()}
 
     @property
     def fixed(self) -> dict[str, NDArray[Any]]:
         """Each numeric leaf that the fit held still, by path: those that `values` leaves out."""
-        return fixed_values(self._record)
+        return fixed_values(self._record.whole)
 
     @cached_property
     def errors(self) -> dict[str, NDArray[Any]]:
         """Standard errors, like `values`: 0 if fixed, NaN on a bound, inf if undetermined."""
-        errors: dict[str, NDArray[Any]] = self._by_path(self._record.estimates.errors)
+        errors: dict[str, NDArray[Any]] = self._by_path("errors")
         return errors
 
     @cached_property
     def at_bound(self) -> dict[str, NDArray[np.bool_]]:
         """Which entries lie on a bound, or have run to the edge of their bijector's domain."""
-        return self._record.by_path(self._record.estimates.at_bound)
+        flags: dict[str, NDArray[np.bool_]] = self._by_path("at_bound")
+        return flags
 
     @cached_property
     def undetermined(self) -> dict[str, NDArray[np.bool_]]:
         """Which entries can change, alone or together, without changing the cost."""
-        flags: dict[str, NDArray[np.bool_]] = self._by_path(self._record.estimates.undetermined)
+        flags: dict[str, NDArray[np.bool_]] = self._by_path("undetermined")
         return flags
 
     @property
@@ -239,16 +237,15 @@ class FitResult(Generic[T]):
         """The same batch with several leading axes, so that `result[i, j]` is one fit."""
         len(self)
         try:
-            positions = np.arange(self._record.count).reshape(*shape)
+            positions = self._positions.reshape(*shape)
         except (TypeError, ValueError):
             positions = np.zeros((), int)
         if not positions.ndim:
             raise LeafwiseValueError(
-                f"A batch of {self._record.count:,} fits cannot take the shape {shape}.\n"
+                f"A batch of {self._positions.size:,} fits cannot take the shape {shape}.\n"
                 "Give lengths whose product is that many; one of them may be -1."
             )
-        record = dataclasses.replace(self._record, shape=positions.shape)
-        return self._derived(record, self._refitter, positions)
+        return self._derived(self._record.reshaped(positions.shape), self._refitter, positions)
 
     def plot_correlation(self, ax: Any = None) -> Any:
         """Draw the correlations on Matplotlib axes, new ones by default, and return them."""
@@ -258,7 +255,7 @@ class FitResult(Generic[T]):
 
     def to_pandas(self) -> Any:
         """A data frame with a row for each entry, or for each fit of a batch."""
-        return _report.data_frame(self._record)
+        return _report.data_frame(self._record.rows(self._positions, with_factor=False))
 
     def _needs_one(self, what: str) -> None:
         if self._record.shape:
@@ -274,12 +271,12 @@ class FitResult(Generic[T]):
             )
 
     def __len__(self) -> int:
-        if not self._record.shape:
+        if not self._record.batch.shape:
             raise LeafwiseTypeError(
                 "This is a single fit, which has no rows.\n"
                 "Read result.model, result.values[path] or result.errors[path]."
             )
-        return self._record.shape[0]
+        return self._record.batch.shape[0]
 
     def __bool__(self) -> bool:
         return True
@@ -290,12 +287,12 @@ class FitResult(Generic[T]):
         try:
             positions = np.asarray(self._positions[index])
         except IndexError:
-            shape = " by ".join(map(str, self._record.shape))
+            shape = " by ".join(map(str, self._record.batch.shape))
             raise LeafwiseIndexError(
                 f"{index!r} does not pick rows from a batch of {shape} fits.\n"
                 "Use a row number, slice or mask. For a parameter, use result.values[path]."
             ) from None
-        refitter = self._refitter and self._refitter.rows(positions.ravel())
+        refitter = self._refitter.rows(positions.ravel()) if self._refitter and self._record.shape else None
         return self._derived(self._record.rows(positions), refitter, positions)
 
     def _derived(
@@ -309,7 +306,7 @@ class FitResult(Generic[T]):
 
     @cached_property
     def _positions(self) -> NDArray[np.intp]:
-        return np.arange(self._record.count).reshape(self._record.shape)
+        return np.arange(self._record.batch.count).reshape(self._record.batch.shape)
 
     def __iter__(self) -> Iterator["FitResult[T]"]:
         return (self[row] for row in range(len(self)))
@@ -325,6 +322,17 @@ class FitResult(Generic[T]):
 
     def _repr_html_(self) -> str:
         return self._table()._repr_html_()
+
+
+register_stored(
+    StoredClass(
+        FitResult,
+        "leafwise.FitResult",
+        _storing.VERSION,
+        state=lambda result: _storing.to_state(result._record),
+        restore=lambda state, _: FitResult(_storing.from_state(state), None),
+    )
+)
 
 
 def _warn_of(warnings: list[str]) -> None:

@@ -72,7 +72,8 @@ def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) ->
     if refitter is None:
         raise LeafwiseValueError(
             f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
-            "result holds neither function nor data.\nFit again, starting from result.model."
+            "result, or a row of a shared one, holds neither function nor data.\nFit again, starting "
+            "from result.model. For a shared entry, ask the whole result."
         )
     reason = None
     if record.count and not np.isfinite(record.cost).any():

@@ -118,6 +118,21 @@ def faults(record: FitRecord) -> Iterator[str]:
     if record.has_errors:
         yield from _undetermined(record)
         yield from _lacking_errors(record)
+    if record.batch is not record:
+        yield from _faults_of_rows(record.batch)
+
+
+def _faults_of_rows(rows: FitRecord) -> Iterator[str]:
+    """Those of the rows of a shared fit."""
+    for status, advice in ADVICE.items():
+        if (positions := np.flatnonzero(rows.estimates.status == status)).size:
+            named = ", ".join(row_name(rows, position) for position in positions[:MAX_NAMED])
+            rest = f" and {positions.size - MAX_NAMED:,} more" * (positions.size > MAX_NAMED)
+            is_out = status in (Status.NON_FINITE, Status.INVALID_START)
+            how = "Left out, having failed to begin" if is_out else "Own entries did not converge"
+            yield f"{how} ({status.name}): {named}{rest}. {advice}"
+    if rows.has_errors:
+        yield from _undetermined(rows)
 
 
 def _undetermined(record: FitRecord) -> Iterator[str]:
@@ -161,7 +176,7 @@ def _lacking_errors(record: FitRecord) -> Iterator[str]:
             f"The Hessian is not positive definite{_in_how_many(record, is_indefinite)}, so some "
             "errors are NaN. On a bound, use profile."
         )
-    if np.any(few := record.objective.lacks_scatter(record.dof) & np.isfinite(found.cost)):
+    if np.any(few := record.objective.lacks_scatter(record.dof) & np.isfinite(found.cost) & ~np.isfinite(found.errors).any(axis=1)):
         yield (
             f"There are no degrees of freedom (dof <= 0){_in_how_many(record, few)}, so the errors are "
             "NaN. Add data, or divide the residuals by known errors and pass scale_errors=False."

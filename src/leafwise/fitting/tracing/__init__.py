@@ -2,6 +2,8 @@
 
 from leafwise.fitting.tracing._inputs import Input, Inputs, take_apart
 from leafwise.fitting.tracing._problem import Problem, call_traced
+from leafwise.fitting.tracing._ragged import is_only_padded, ragged
+from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
 from leafwise.fitting.tracing._screening import screened
 
-__all__ = ["Input", "Inputs", "Problem", "call_traced", "screened", "take_apart"]
+__all__ = ['Input', 'Inputs', 'Problem', 'SharedProblem', 'call_traced', 'is_only_padded', 'ragged', 'screened', 'take_apart', 'with_shared']

@@ -142,6 +142,7 @@ def _mapped(node: Node, spec: Node) -> list[Input]:
             raise LeafwiseTypeError(
                 f"in_axes gives {spec.value!r} for {name}.\nGive an integer axis, or None."
             )
+        _check_even(node.value, spec.value, name)
         return [_along(leaf, int(spec.value), alone=node.is_leaf) for leaf in node.leaves()]
     for step in sorted(node.children.keys() ^ spec.children.keys()):
         raise LeafwiseValueError(
@@ -149,6 +150,16 @@ def _mapped(node: Node, spec: Node) -> list[Input]:
             "Give one axis for the whole of it, or a tree of the same structure."
         )
     return [x for step, child in node.children.items() for x in _mapped(child, spec.children[step])]
+
+
+def _check_even(value: Any, axis: int, name: str) -> None:
+    if type(value) in (list, tuple) and axis == 0:
+        lengths = {len(row) for row in value if isinstance(row, list) or (is_array(row) and row.ndim)}
+        if len(lengths) > 1:
+            raise LeafwiseValueError(
+                f"in_axes maps over {name}, which holds arrays of lengths {min(lengths)} to {max(lengths)}.\n"
+                "If each is the data of one fit, pass leafwise.ragged of the list."
+            )
 
 
 def _along(leaf: Node, axis: int, *, alone: bool) -> Input:

@@ -27,8 +27,12 @@ def screened(
         except (TypeError, ValueError, IndexError) as error:
             raise needed_as_integers(integers[min(casts)]) from error
     doubts = (*inputs.doubts, *_crossed(function, problem), *held_starts(function, problem))
-    data = [_on_device_cast(leaf) for leaf in problem.data]
-    return problem._replace(data=data, inputs=problem.inputs._replace(doubts=doubts))
+    return with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
+
+
+def with_casts(problem: Problem) -> Problem:
+    """The problem, with its JAX arrays in the dtypes that its trace takes."""
+    return problem._replace(data=[_on_device_cast(leaf) for leaf in problem.data])
 
 
 def _is_given(leaf: Input, inputs: Inputs) -> bool:

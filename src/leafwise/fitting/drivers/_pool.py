@@ -1,0 +1,189 @@
+"""The cost of all the rows as a function of the shared coordinates alone.
+
+At each point every row's own coordinates are solved for, as a batch, and then eliminated. A row
+with nothing in it thus wanders in a trust region of its own, only the shared block is summed over
+threads and processes, and nothing but the own coordinates is kept between passes.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.fitting.drivers._batch import chunk_rows, cores, in_threads
+from leafwise.fitting.drivers._estimates import told_from_noise, verdicts
+from leafwise.fitting.drivers._fitting import settle
+from leafwise.fitting.drivers._mesh import LocalRows
+from leafwise.fitting.drivers._omitting import omit_gaps
+from leafwise.fitting.drivers._reviving import switched_off
+from leafwise.fitting.drivers._search import Search
+from leafwise.fitting.drivers._several import best_start
+from leafwise.fitting.drivers._sources import RowSource
+from leafwise.fitting.drivers._starting import search_from
+from leafwise.fitting.drivers._stepping import BATCH_LANES
+from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.evaluators import Evaluator
+from leafwise.fitting.objectives import Objective
+from leafwise.fitting.tracing import SharedProblem
+from leafwise.solvers import Array, Complement, Elimination, Stop, eliminate, take
+
+T = TypeVar("T")
+
+OWN_TOLERANCE = 0.1
+"""The share of the tolerance to which own coordinates are solved, so that their error is not felt."""
+
+
+NOT_BEGUN = Stop.NON_FINITE, Stop.INVALID_START
+
+
+class OwnFits(NamedTuple):
+    """Where each row's own coordinates ended, with the lanes last."""
+
+    x: Array
+    pinned: Array
+    switched_off: Array
+    status: Array
+
+
+class Pass(NamedTuple):
+    """The rows at one shared point. `left_out` counts those of all processes that are not in `total`."""
+
+    own: OwnFits | None
+    total: Complement
+    used: int
+    left_out: int
+
+
+class Pool:
+    """This process's rows of a shared fit.
+
+    Attributes:
+        order: The coordinates of a whole row, with the shared ones first.
+        eps: The precision of a row's `H`.
+    """
+
+    def __init__(self, problem: SharedProblem, objective: Objective, options: Options, local: LocalRows) -> None:
+        self.problem, self.objective, self.local = problem, objective, local
+        if local.summed(np.array(float(not local.rows))):
+            raise LeafwiseValueError(
+                f"Some processes would have none of the {local.total:,} rows.\nUse a smaller mesh, or none."
+            )
+        self.evaluators = [Evaluator(problem.whole, objective, device) for device in local.devices]
+        sums = self.evaluators[0].sum_dtype
+        self.task, self._source = Task(problem.whole, objective, options, sums), RowSource(problem.whole, local)
+        is_shared = problem.is_shared[self.task.chart.nearest_entry]
+        self.shared, self.order = np.count_nonzero(is_shared), np.argsort(~is_shared, kind="stable")
+        precision = objective.precision(self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums))[0]
+        self.eps = max(precision, self.task.eps**1.5)
+        if problem.own is not None:
+            options = options._replace(tolerance=OWN_TOLERANCE * options.tolerance, errors=False)
+            self._own_task, self._own_source = Task(problem.own, objective, options, sums), RowSource(problem.own, local)
+            self._own_task.cancelled = self.task.cancelled
+            self._own_evaluators = [Evaluator(problem.own, objective, device) for device in local.devices]
+
+    def each_chunk(self, work: Callable[[Array, int], T]) -> list[T]:
+        """`work` of each chunk's rows and the number of its device, in order."""
+        count, devices = self.local.rows, len(self.evaluators)
+        threads = max(1, min(max(cores(), devices), count // BATCH_LANES))
+        most = chunk_rows(self.problem.whole, self.objective.terms) // self.task.options.starts
+        size = max(1, min(most, -(-count // threads)))
+        chunks, found = [np.arange(i, min(i + size, count)) for i in range(0, count, size)], dict[int, T]()
+        numbers, lock = iter(range(len(chunks))), threading.Lock()
+
+        def share(thread: int) -> None:
+            while not self.task.cancelled.is_set():
+                with lock:
+                    number = next(numbers, None)
+                if number is None:
+                    return
+                found[number] = work(chunks[number], thread % devices)
+
+        share(0) if threads == 1 else in_threads(share, threads, self.task.cancelled)
+        return [found[number] for number in range(len(chunks))]
+
+    def summed(self, parts: list[T], blank: T) -> T:
+        """The sum over chunks and processes, which is the same in each of them."""
+        total: T = jax.tree.map(lambda *x: self.local.summed(np.asarray(sum(x), float)), blank, *parts)
+        return total
+
+    def blank(self) -> Complement:
+        """The complement of no rows."""
+        return Complement(np.zeros((self.shared + 1,) * 2), *np.zeros((2, self.shared)))
+
+    def visit(self, x: Array, entries: Array, near: OwnFits | None, *, starts: int = 1) -> Pass:
+        """Solve every row at these shared coordinates and entries, from `near` or its own start."""
+        evaluators = []
+        if self.problem.own is not None:
+            data = self.problem.shared_data(entries)
+            evaluators = [evaluator.with_data(data) for evaluator in self._own_evaluators]
+
+        def work(rows: Array, device: int) -> tuple[OwnFits, tuple[Complement, int, int]]:
+            own = self._solved(evaluators[device], rows, near, starts) if evaluators else self._nothing(rows)
+            if near is not None:
+                before = near.status[rows]
+                own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
+            search, lanes, _ = self.whole_rows(device, rows, x, own)
+            lanes, _, total = self.eliminated(search, lanes, ~own.pinned, self.objective.normal)
+            status = np.full(len(rows), Stop.NON_FINITE, np.int8)
+            status[lanes] = own.status[lanes]
+            own = own._replace(status=np.where(own.status == Stop.INVALID_START, own.status, status))
+            return own, (total, search.used(lanes).sum(), len(rows) - len(lanes))
+
+        found = self.each_chunk(work)
+        total, used, left_out = self.summed([sums for _, sums in found], (self.blank(), 0, 0))
+        own = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *(own for own, _ in found))
+        return Pass(own, total, int(used), int(left_out))
+
+    def _nothing(self, rows: Array) -> OwnFits:
+        empty = np.zeros((0, len(rows)))
+        return OwnFits(empty, empty != 0, empty != 0, np.full(len(rows), Stop.CONVERGED, np.int8))
+
+    def _solved(self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int) -> OwnFits:
+        block, entries = self._own_source.read(evaluator, rows, starts)
+        search, stop = search_from(self._own_task, block, entries.repeat(starts, axis=1))
+        lanes, x = np.arange(len(rows)) * starts, search.start
+        if near is not None:
+            # A row that has been left out stays so, or the cost would jump when it joined.
+            stop[np.isin(near.status[rows], NOT_BEGUN).repeat(starts)] = Stop.INVALID_START
+            x = x.copy()
+            x[:, lanes] = near.x[:, rows]
+            if self.objective.omits:
+                omit_gaps(search, lanes, x[:, lanes])
+        if starts > 1:
+            search.start[:, lanes] = x[:, lanes]
+            lanes, stopped, _ = best_start(search, stop, starts, settle)
+        else:
+            stopped = settle(search, lanes, search.begin(lanes, x)._replace(stop=stop * 1.0))
+        status, culprit, pinned = verdicts(search, stopped)
+        status = told_from_noise(search, lanes, stopped.state.x, status, culprit)
+        is_off = switched_off(search, stopped.state) & ~pinned & pinned.any(axis=0)
+        return OwnFits(stopped.state.x, pinned, is_off, status.astype(np.int8))
+
+    def whole_rows(self, device: int, rows: Array, x: Array, own: OwnFits) -> tuple[Search, Array, Array]:
+        """A search over all the coordinates of some rows, the lanes that began, and their starts."""
+        block, entries = self._source.read(self.evaluators[device], rows)
+        points = np.empty((len(self.order), len(rows)))
+        points[self.order[: self.shared]], points[self.order[self.shared :]] = x[:, None], own.x
+        search, lanes = Search(self.task, block, points), np.arange(len(rows))
+        has_begun = ~np.isin(own.status, NOT_BEGUN)
+        if self.objective.omits:
+            omit_gaps(search, lanes, points)
+            # Otherwise the shared entries could lower the cost by making points NaN.
+            has_begun &= ~search.is_provisional & (search.used(lanes) > 0)
+        return search, lanes[has_begun], entries
+
+    def eliminated(
+        self, search: Search, lanes: Array, free: Array, bordered_of: Callable[..., Array]
+    ) -> tuple[Array, Elimination, Complement]:
+        """Those of the lanes that are finite, and their elimination."""
+        size = len(self.order) + 1
+        bordered = np.zeros((size, size, 0))
+        if lanes.size:
+            order = np.append(self.order, size - 1)
+            bordered = bordered_of(search.block, lanes, search.start[:, lanes])[order[:, None], order]
+        if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
+            lanes, bordered = lanes[is_finite], take(bordered, is_finite)
+        return lanes, *eliminate(bordered, self.shared, free[:, lanes], self.eps)

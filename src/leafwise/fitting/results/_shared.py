@@ -1,0 +1,79 @@
+"""The record of one fit across many rows that share some entries."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.fitting._status import Status
+from leafwise.fitting.drivers import BY_ENTRY
+from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._record import FitRecord
+from leafwise.params import Entries
+from leafwise.solvers import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SharedRecord(FitRecord):
+    """A single fit of the shared entries, with the totals of all the rows.
+
+    Attributes:
+        own: The batch of each row's own entries. Its directions are ours and then the row's, so
+            that nothing of the size of the shared covariance is held for each row.
+    """
+
+    own: FitRecord
+
+    @property
+    def batch(self) -> FitRecord:
+        return self.own
+
+    @cached_property
+    def _joining(self) -> tuple[EntryLayout, NDArray[np.intp]]:
+        """The layout of a whole row, and where its places are among ours and then the row's."""
+        a, b = self.layout, self.own.layout
+        count = len(a.origins)
+        free = np.r_[: a.free_count, count : count + b.free_count]
+        leaves, positions = np.concatenate([a.entries, b.entries], axis=1)[:, free]
+        order = np.lexsort((positions, leaves))
+        groups = tuple(Entries(int(leaf), np.sort(positions[leaves == leaf])) for leaf in np.unique(leaves))
+        places = np.r_[free[order], a.free_count : count, count + b.free_count : count + len(b.origins)]
+        domain = np.concatenate([a.domain, b.domain], axis=1)[:, order]
+        return EntryLayout(a.reference, groups, a.tied + b.tied, domain, np.arange(len(places))), places
+
+    @property
+    def whole(self) -> FitRecord:
+        return dataclasses.replace(self.own, layout=self._joining[0])
+
+    def rows(self, positions: NDArray[np.intp], *, with_factor: bool = True) -> FitRecord:
+        own, (layout, places) = self.own.rows(positions), self._joining
+        fields, found = {"factor": None}, own.estimates
+        for name in BY_ENTRY:
+            common, each = getattr(self.estimates, name), getattr(found, name)
+            if common is not None and (with_factor or name != "factor"):
+                if name == "factor":
+                    common = np.pad(common, ((0, 0), (0, 0), (0, each.shape[2] - common.shape[2])))
+                fields[name] = np.concatenate([common.repeat(own.count, axis=0), each], axis=1)[:, places]
+        status = np.where(found.status == Status.CONVERGED, self.estimates.status, found.status)
+        found = found._replace(**fields, status=status, steps=self.estimates.steps.repeat(own.count))
+        return dataclasses.replace(own, layout=layout, estimates=found)
+
+    def reshaped(self, shape: tuple[int, ...]) -> FitRecord:
+        return dataclasses.replace(self, own=self.own.reshaped(shape))
+
+    @cached_property
+    def axes(self) -> list[int | None]:
+        return self.own.axes
+
+    def field(self, name: str) -> dict[str, NDArray[Any]] | None:
+        common, own = super().field(name), self.own.field(name)
+        if common is None or own is None:
+            return None
+        slots = self.layout.reference.slots
+        for (leaf, positions), _ in self.layout.groups:
+            if (path := slots[leaf].path) in own:
+                own[path].reshape(self.own.count, -1)[:, positions] = common[path].ravel()[positions]
+        paths = (slots[leaf].path for leaf in self.whole.layout.varying)
+        return {path: own[path] if path in own else common[path] for path in paths}

@@ -1,0 +1,102 @@
+"""Eliminate each row's own coordinates, leaving one quadratic in those that all rows share."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from leafwise.solvers._arrays import Array, diagonal, or_one, product, put, take
+from leafwise.solvers._normal import Normal
+from leafwise.solvers._quadratic import Axes, Curvature, cancellation
+from leafwise.solvers._spectral import Spectral
+
+MOST_LOST = 0.6
+"""The share of its digits that an own block may lose before its eigenvectors are needed."""
+
+ROUNDING = 256
+"""Units in the last place of the terms that cancel, below which what is left is rounding."""
+
+
+BENDING = 8
+"""A product or a power of entries bends a flat valley by a small multiple of the gradient."""
+
+
+class Elimination(NamedTuple):
+    """Some rows, with the lanes last.
+
+    Attributes:
+        axes: Those of each row's own coordinates, with the shared ones held.
+        coupling: How far the best own coordinates fall as each shared one rises.
+        scale: That of all a row's coordinates, the shared ones first.
+    """
+
+    axes: Axes
+    coupling: Array
+    scale: Array
+
+
+class Complement(NamedTuple):
+    """The sum of some rows' Schur complements. Those of different rows add.
+
+    Attributes:
+        bordered: The shared `H`, with half the gradient and then the cost as a last row.
+        cancelled: For each shared coordinate, the size of the terms that its curvature is left of.
+        bent: The curvature that what remains of the own gradients may add, times the coordinate.
+    """
+
+    bordered: Array
+    cancelled: Array
+    bent: Array
+
+
+def eliminate(bordered: Array, shared: int, free: Array, eps: float) -> tuple[Elimination, Complement]:
+    """From each row's bordered `H`, whose `shared` first coordinates are common to all.
+
+    `free` says which own coordinates follow the shared ones, and `eps` is the precision of `H`.
+    """
+    own, kept = slice(shared, None), np.r_[:shared, len(bordered) - 1]
+    mask = np.append(free, np.ones((1, free.shape[1]), bool), axis=0)
+    at = Normal.quadratic(np.where(mask & mask[:, None], bordered[own, own], 0))
+    axes, condition = Normal().axes(at)
+    if (lanes := np.flatnonzero(~(condition < eps**-MOST_LOST))).size:
+        axes = put(axes, lanes, Spectral(eps).axes(take(at, lanes), np.ones((len(free), lanes.size), bool)))
+    directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
+    sides = np.concatenate([bordered[shared:-1, :shared], at.gradient[:, None]], axis=1)
+    whitened = np.einsum("ia...,ij...->aj...", directions, sides)
+    coupling = np.einsum("ia...,aj...->ij...", directions, whitened[:, :-1])
+    complement = bordered[kept[:, None], kept] - np.einsum("ai...,aj...->ij...", whitened, whitened)
+    complement[-1, -1] = bordered[-1, -1]
+    scale = np.sqrt(np.abs(diagonal(bordered)[:-1]))
+    cancelled = scale[:shared] + np.einsum("ij...,i...->j...", np.abs(coupling), at.scale)
+    bent = np.einsum("ij...,i...->j...", np.abs(coupling), np.abs(at.gradient))
+    total = Complement(complement.sum(axis=-1), (cancelled**2).sum(axis=-1), bent.sum(axis=-1))
+    return Elimination(axes, coupling, scale), total
+
+
+def without_rounding(total: Complement, x: Array, eps: float) -> Array:
+    """The bordered `H`, exactly flat along any freedom that is common to all the rows."""
+    bordered = total.bordered.copy()
+    if not np.isfinite(bordered).all():
+        return bordered
+    noise = ROUNDING * eps * total.cancelled + BENDING * np.where(x == 0, 0, total.bent / np.abs(x))
+    size = np.sqrt(or_one(noise))
+    values, basis = np.linalg.eigh(bordered[:-1, :-1] / size / size[:, None])
+    if not (is_flat := np.abs(values) <= 1).any():
+        return bordered
+    basis = np.where(np.abs(basis) > cancellation(eps), basis, 0)[:, ~is_flat]
+    bordered[:-1, :-1] = (basis * values[~is_flat]) @ basis.T * size * size[:, None]
+    bordered[-1, :-1] = basis @ (bordered[-1, :-1] / size @ basis) * size
+    return bordered
+
+
+def joint_axes(rows: Elimination, shared: Axes, eps: float) -> Axes:
+    """Each row's axes over all its coordinates, given those of the sum, which has one lane."""
+    count, (own, size, lanes) = len(shared.kinds), rows.coupling.shape
+    common = np.broadcast_to(shared.directions, (count, count, lanes))
+    following = -product(rows.coupling, common)
+    # What rounding leaves in a flat direction would make every own entry look undetermined.
+    length = np.abs(common * rows.scale[:size, None]).max(axis=0, initial=0)
+    is_rounding = np.abs(following * rows.scale[size:, None]) <= cancellation(eps) * length
+    following = np.where(is_rounding & (shared.kinds != Curvature.DETERMINED), 0, following)
+    top = np.concatenate([common, np.zeros((count, own, lanes))], axis=1)
+    directions = np.concatenate([top, np.concatenate([following, rows.axes.directions], axis=1)])
+    return Axes(directions, np.concatenate([shared.kinds.repeat(lanes, axis=1), rows.axes.kinds]))
