@@ -1,7 +1,8 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
-from leafwise.checkpoint import load, migration, read_metadata, save
+from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
 from leafwise.errors import LeafwiseError, LeafwiseWarning
+from leafwise.exports import export, load_export
 from leafwise.fitting import FitResult, Status, fit, minimize
 from leafwise.nodes import (
     PytreePolicy,
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AbstractBijector",
     "Bounds",
+    "CheckpointSeries",
     "CompiledFunction",
     "Description",
     "Difference",
@@ -73,10 +75,12 @@ __all__ = [
     "derived",
     "describe",
     "diff",
+    "export",
     "fit",
     "flatten_func",
     "get",
     "load",
+    "load_export",
     "make_pytree_flatteners",
     "migration",
     "minimize",

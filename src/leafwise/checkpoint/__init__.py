@@ -1,21 +1,14 @@
 """Pytrees to disk and back. Private; import from `leafwise`."""
 
-from leafwise.checkpoint._api import load, read_metadata, save
-from leafwise.checkpoint._errors import LeafwiseDamageError
+from leafwise.checkpoint._api import PathLike, as_path, load, read_metadata, save
+from leafwise.checkpoint._errors import LeafwiseDamageError, damaged, explaining_os_errors, named
 from leafwise.checkpoint._manifest import FORMAT
+from leafwise.checkpoint._members import members
 from leafwise.checkpoint._migrations import migration
 from leafwise.checkpoint._outline import arrays_in
-from leafwise.checkpoint._reading import open_checkpoint
-from leafwise.checkpoint._values import show
+from leafwise.checkpoint._reading import INDEX, open_checkpoint
+from leafwise.checkpoint._schema import Schema
+from leafwise.checkpoint._series import CheckpointSeries
+from leafwise.checkpoint._values import show, symbolic
 
-__all__ = [
-    "FORMAT",
-    "LeafwiseDamageError",
-    "arrays_in",
-    "load",
-    "migration",
-    "open_checkpoint",
-    "read_metadata",
-    "save",
-    "show",
-]
+__all__ = ["FORMAT","INDEX","CheckpointSeries","LeafwiseDamageError","PathLike","Schema","arrays_in","as_path","damaged","explaining_os_errors","load","members","migration","named","open_checkpoint","read_metadata","save","show","symbolic",]

@@ -56,7 +56,7 @@ def align(
         leaves = isinstance(left, Leaf) and isinstance(right, Leaf)
         yield Pair(path, "leaves" if leaves else "structure", left, right)
         return
-    if not _same_class(left, right):
+    if not same_class(left, right):
         yield Pair(path, "structure", left, right)
         if not any_class:
             return
@@ -74,7 +74,8 @@ def align(
             yield from align(one, other, join(path, step), any_class=any_class, whole=whole)
 
 
-def _same_class(left: Branch, right: Branch) -> bool:
+def same_class(left: Branch, right: Branch) -> bool:
+    """Whether two containers are of one class, allowing for a move."""
     if left.kind != right.kind:
         return False
     if right.info is not None:

@@ -15,6 +15,7 @@ from leafwise.checkpoint._migrations import arrays_to_migrate, migrate
 from leafwise.checkpoint._names import LeafwiseMissingError
 from leafwise.checkpoint._outline import Array, Entry, arrays_in, entries, is_setting, outline
 from leafwise.checkpoint._placing import Place, load_arrays, place_for
+from leafwise.checkpoint._raw import build_raw
 from leafwise.checkpoint._reading import Checkpoint, listing, open_checkpoint
 from leafwise.checkpoint._values import decode
 from leafwise.checkpoint._writing import save_file, save_folder
@@ -45,7 +46,7 @@ def save(
         sharded: Write a folder through Orbax, each process writing its own shards. Every process
             must make the call. Needs the extra `sharded`.
     """
-    target = _as_path(path)
+    target = as_path(path)
     if not isinstance(metadata, Mapping | None):
         raise LeafwiseTypeError(
             f"metadata is a {type(metadata).__name__}.\nPass a dict, such as {{'step': 100}}."
@@ -57,10 +58,10 @@ def save(
 
 
 @overload
-def load(path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ...) -> Any: ...
+def load(path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ..., raw: bool = ...) -> Any: ...
 @overload
 def load(path: PathLike, like: T, *, partial: bool = ..., device: Any = ...) -> T: ...
-def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any = None) -> Any:
+def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any = None, raw: bool = False) -> Any:
     """Read a tree that `save` wrote, checking its checksums and migrating old class versions.
 
     Nothing in the file is run, nothing it names is imported, and no `__init__` is called.
@@ -75,6 +76,8 @@ def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any
         partial: Keep what `like` has wherever the checkpoint does not match it, and warn with those
             paths instead of refusing.
         device: A `jax.Device` or sharding for every JAX array, overriding those of `like`.
+        raw: Give each object as a dict of its fields, so that no class is needed. Paths stay the
+            same, no migration runs, and what is not data, such as a function, is a description.
     """
     if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
         raise LeafwiseTypeError(
@@ -84,8 +87,16 @@ def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any
         raise LeafwiseValueError(
             "partial=True fills in a tree, but none was given.\nPass it as like=."
         )
+    if raw and like is not None:
+        raise LeafwiseValueError(
+            "raw=True gives dicts, and like= gives the classes of a template.\nPass only one."
+        )
     wanted = None if like is None else outline(like)
-    with open_checkpoint(_as_path(path)) as checkpoint:
+    with open_checkpoint(as_path(path)) as checkpoint:
+        if raw:
+            stored = checkpoint.manifest.tree
+            load_arrays(checkpoint, {a: place_for(a, None, device) for a in arrays_in(stored)})
+            return build_raw(stored)
         classes = Classes(checkpoint.manifest.tree, wanted)
         stored = _up_to_date(checkpoint, classes, wanted, device)
         if wanted is None:
@@ -95,14 +106,15 @@ def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
     """The metadata given to `save`, or an empty dict. Reads no array data."""
-    with open_checkpoint(_as_path(path)) as checkpoint:
+    with open_checkpoint(as_path(path)) as checkpoint:
         try:
             return dict(decode(checkpoint.manifest.metadata))
         except LeafwiseMissingError as error:
             raise LeafwiseValueError(f"The metadata of {named(checkpoint.path)} {error}") from None
 
 
-def _as_path(path: Any) -> Path:
+def as_path(path: Any) -> Path:
+    """The path that a user gave, checked, with `~` expanded."""
     if not isinstance(path, str | os.PathLike):
         raise LeafwiseTypeError(
             f"A checkpoint's path is a string or a Path, but got a {type(path).__name__}.\n"
@@ -151,7 +163,10 @@ def _indented(lines: list[str]) -> str:
 
 def _load_alone(checkpoint: Checkpoint, stored: Entry, classes: Classes, device: Any) -> Any:
     if reasons := obstacles(stored, classes):
-        raise LeafwiseValueError(f"Cannot rebuild {named(checkpoint.path)}:{_indented(reasons)}")
+        raise LeafwiseValueError(
+            f"Cannot rebuild {named(checkpoint.path)}:{_indented(reasons)}\n"
+            "To read it without its classes, pass raw=True."
+        )
     load_arrays(checkpoint, {a: place_for(a, None, device) for a in arrays_in(stored)})
     return build(stored, classes)
 

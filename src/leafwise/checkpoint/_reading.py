@@ -14,9 +14,10 @@ from leafwise.checkpoint._errors import (
     named,
 )
 from leafwise.checkpoint._file import FileReader
+from leafwise.checkpoint._members import members
 from leafwise.checkpoint._outline import Array
 from leafwise.checkpoint._shards import check_shard_path, read_shards
-from leafwise.errors import LeafwiseError
+from leafwise.errors import LeafwiseError, LeafwiseValueError
 from leafwise.tree import quoted
 
 T = TypeVar("T")
@@ -92,6 +93,11 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
         file = path / INDEX if stat.S_ISDIR(path.stat().st_mode) else path
         # Opening a pipe would wait for ever.
         if not file.is_file():
+            if steps := members(path) if path.is_dir() else {}:
+                raise LeafwiseValueError(
+                    f"{named(path)} is a series of checkpoints.\nOpen it with CheckpointSeries, "
+                    f"or name one of them, such as {named(steps[max(steps)])}."
+                )
             raise LeafwiseDamageError(
                 f"{named(path)} is not a leafwise checkpoint: it is neither a regular file nor a "
                 f"folder that holds {INDEX}.\nPass a path that leafwise.save wrote."

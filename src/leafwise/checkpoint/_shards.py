@@ -47,17 +47,16 @@ def check_shard_path(path: Path) -> None:
         )
 
 
-def _checkpointer(*, ocdbt: bool = True) -> Any:
+def _handler(*, ocdbt: bool = True) -> Any:
     # The handler's own record of each array is found by globbing, and the manifest has it all.
     handlers = orbax().type_handlers
     registry = handlers.create_type_handler_registry(
         (np.ndarray, handlers.NumpyHandler()),
         (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),
     )
-    handler = orbax().PyTreeCheckpointHandler(
+    return orbax().PyTreeCheckpointHandler(
         use_compression=False, use_ocdbt=ocdbt, type_handler_registry=registry
     )
-    return closing(orbax().Checkpointer(handler))
 
 
 def _stored_dtype(array: Array) -> DType:
@@ -102,7 +101,7 @@ def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
         array.checksum = checksum
     options = dict.fromkeys(items, orbax().SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     # Orbax finds the parts of its OCDBT store by globbing, which misses a path with brackets.
-    with _checkpointer(ocdbt="[" not in str(folder)) as checkpointer:
+    with closing(orbax().Checkpointer(_handler(ocdbt="[" not in str(folder)))) as checkpointer:
         try:
             checkpointer.save(folder, args=orbax().args.PyTreeSave(items, save_args=options))
         except ValueError as error:  # how TensorStore reports a failed write
@@ -110,6 +109,29 @@ def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
     # Orbax needs only that this exists, and writes the user's absolute path in it.
     if jax.process_index() == 0:
         (folder / "commit_success.txt").write_bytes(b"")
+
+
+def _restore(folder: Path, request: Any) -> dict[str, Any]:
+    """Read shards. If one process cannot read its own, all fail, and none is left waiting."""
+    items: dict[str, Any] = {}
+    failures: list[Exception] = []
+
+    def attempt() -> str | None:
+        try:
+            # Not a Checkpointer, which ends at a barrier that a failed process never reaches.
+            with closing(_handler()) as handler:
+                items.update(handler.restore(_require("etils.epath", "sharded").Path(folder), args=request))
+        except MemoryError:
+            raise
+        except Exception as error:  # Orbax raises many kinds, a bare Exception among them
+            failures.append(error)
+            return str(error.__cause__ or error)
+        return None
+
+    for index, reason in enumerate(together(attempt)):
+        if reason is not None:
+            raise failures[0] if failures else OSError(f"in process {index}: {reason}")
+    return items
 
 
 def read_shards(
@@ -128,8 +150,7 @@ def read_shards(
     request = orbax().args.PyTreeRestore(
         dict.fromkeys(options, 0), restore_args=options, partial_restore=True
     )
-    with _checkpointer() as checkpointer:
-        items = checkpointer.restore(folder, args=request)
+    items = _restore(folder, request)
     stored = [items[array.orbax] for array in shardings]
     found, bad = {}, []
     for array, data, checksum in zip(shardings, stored, _checksums(stored), strict=True):

@@ -2,7 +2,7 @@
 
 from leafwise.plans._audit import Finding, audit
 from leafwise.plans._caches import LazyCache, classes_in, lazy_caches, uncompiled
-from leafwise.plans._compile import CompiledFunction, Plan, compile_tree
+from leafwise.plans._compile import CompiledFunction, Plan, compile_tree, stage
 
 __all__ = [
     "CompiledFunction",
@@ -13,5 +13,6 @@ __all__ = [
     "classes_in",
     "compile_tree",
     "lazy_caches",
+    "stage",
     "uncompiled",
 ]

@@ -34,10 +34,16 @@ def how_to_make_static(path: str, roots: Sequence[Node], *, is_result: bool = Fa
         split = "split the module with arrays, rest = equinox.partition(module, equinox.is_array)"
         if is_result:
             return f"{split} and return only arrays"
-        return f"{split}, pass arrays, and call equinox.combine(arrays, rest) inside the function"
+        return (
+            f"pass static_leaves={chain[0].path!r} to compile_tree. Or {split}, pass arrays, and "
+            "call equinox.combine(arrays, rest) inside the function"
+        )
     if is_result:
         return f"return the arrays of the {cls} without it"
-    return f"close over the {cls}, and pass only its arrays"
+    return (
+        f"pass static_leaves={chain[0].path!r} to compile_tree. Or close over the {cls}, and pass "
+        "only its arrays"
+    )
 
 
 def _chain(node: Node, path: str) -> list[Node]:

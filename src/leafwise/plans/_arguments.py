@@ -30,6 +30,9 @@ class Form:
         label: The label of every call, if the form has no static arguments.
         is_plain: Whether the traced arguments are just the positional ones.
         donated: The positions of the donated arguments among the traced ones.
+        paths: Of each argument in the order of the call, then of the static ones left at defaults.
+        defaults: The values of those last.
+        traced_at: Where each traced argument is in `paths`.
     """
 
     def __init__(
@@ -48,11 +51,12 @@ class Form:
             for name, p in signature.parameters.items()
             if name in static and p.default is not p.empty and name not in found
         }
-        self._defaults = tuple(defaults.values())
+        self.defaults = tuple(defaults.values())
         found |= {name: (i, {name}) for i, name in enumerate(defaults, count + len(keywords))}
         traced = {path: i for path, (i, names) in found.items() if not names & static}
         statics = {path: found[path][0] for path in sorted(found.keys() - traced.keys())}
-        self._traced, self._static = tuple(traced.values()), tuple(statics.values())
+        self.traced_at, self._static = tuple(traced.values()), tuple(statics.values())
+        self.paths = tuple(sorted(found, key=lambda path: found[path][0]))
         self.label = Label(tuple(traced), tuple(statics))
         self.is_plain = not keywords and not statics
         self.donated = tuple(i for i, path in enumerate(traced) if found[path][1] & donated)
@@ -61,24 +65,28 @@ class Form:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], Label]:
         """The traced arguments, and the label that holds the static ones."""
-        pick = (*args, *kwargs.values(), *self._defaults).__getitem__
+        pick = (*args, *kwargs.values(), *self.defaults).__getitem__
         statics = tuple(map(pick, self._static))
         kinds = tuple(map(type, statics))
         if not PLAIN_TYPES.issuperset(kinds):
             for path, value in zip(self.label.static_paths, statics, strict=True):
                 check_static(value, f"The static argument {quoted(path)}")
             kinds = tuple(map(fingerprint, statics))
-        return tuple(map(pick, self._traced)), Label._make((*self.label[:2], statics, kinds))
+        return tuple(map(pick, self.traced_at)), Label._make((*self.label[:2], statics, kinds))
 
     def call(self, fn: Callable[..., Any], traced: Iterable[Any], statics: Iterable[Any]) -> Any:
         """Call `fn` in this form."""
-        by_position = dict(zip((*self._traced, *self._static), (*traced, *statics), strict=True))
+        by_position = dict(zip((*self.traced_at, *self._static), (*traced, *statics), strict=True))
         values = [by_position[i] for i in range(len(by_position))]
         named = dict(zip(self._keywords, values[self._count :], strict=False))
         return fn(*values[: self._count], **named)
 
+    def finish(self, result: Any) -> Any:
+        """What the function returned, from what `call` did."""
+        return result
 
-def forms_of(fn: Any, static_argnames: Any = (), donate_argnames: Any = ()) -> Callable[..., Form]:
+
+def forms_of(fn: Any, static_argnames: Any = (), donate_argnames: Any = (), make: Callable[..., Form] = Form) -> Callable[..., Form]:
     """A function from the number of positional arguments and the keywords to their form."""
     if not callable(fn):
         raise LeafwiseTypeError(
@@ -95,7 +103,7 @@ def forms_of(fn: Any, static_argnames: Any = (), donate_argnames: Any = ()) -> C
         raise LeafwiseValueError(
             f"{both[0]!r} cannot be both static and donated.\nOnly arrays have buffers to donate."
         )
-    return functools.lru_cache(maxsize=256)(functools.partial(Form, signature, static, donated))
+    return functools.lru_cache(maxsize=256)(functools.partial(make, signature, static, donated))
 
 
 def walk_arguments(traced: Sequence[Any], label: Label) -> list[Node]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
@@ -24,16 +25,20 @@ from leafwise.tree import (
 )
 
 
-def check_inputs(roots: Sequence[Node], *, arrays_only: bool = True) -> None:
+def check_inputs(roots: Sequence[Node], *, arrays_only: bool = True, shapes: bool = False) -> None:
     """Refuse leaves that JAX could not use as they are.
 
-    Without `arrays_only`, other leaves that cannot change in place are let through.
+    Without `arrays_only`, other leaves that cannot change in place are let through. With `shapes`,
+    a `ShapeDtypeStruct` can stand for an array.
     """
     leaves = [leaf for root in roots for leaf in root.leaves()]
     for leaf in leaves:
         if is_array(leaf.value):
             check_not_released(leaf.value, leaf.path)
             check_not_narrowed(leaf.value, leaf.path)
+        elif shapes and isinstance(leaf.value, jax.ShapeDtypeStruct):
+            if isinstance(leaf.value.dtype, np.dtype):
+                check_not_narrowed(np.empty(0, leaf.value.dtype), leaf.path)
         elif arrays_only or can_change(leaf.value, is_leaf=True):
             raise _not_an_array(leaf, how_to_make_static(leaf.path, roots))
     pinned = [leaf for leaf in leaves if is_concrete(leaf.value) and leaf.value.committed]

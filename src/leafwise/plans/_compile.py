@@ -25,6 +25,8 @@ from leafwise.plans._signature import (
     outline,
     read_inputs,
 )
+from leafwise.plans._staging import Staged
+from leafwise.plans._static_leaves import StaticLeafForm, StaticLeaves, checked_rule
 from leafwise.tree import Difference, Node, current_settings
 
 __all__ = ["CompiledFunction", "Plan", "compile_tree"]
@@ -50,6 +52,7 @@ class CompiledFunction(Generic[P, R]):
         donate_argnames: tuple[str, ...],
         max_plans: int,
         on_recompile: OnRecompile,
+        static_leaves: StaticLeaves = None,
         /,
     ) -> None:
         if type(max_plans) is not int or max_plans < 1:
@@ -60,7 +63,9 @@ class CompiledFunction(Generic[P, R]):
             raise LeafwiseValueError(
                 f"on_recompile must be 'allow', 'warn' or 'raise', but got {on_recompile!r}."
             )
-        self._form = forms_of(fn, static_argnames, donate_argnames)
+        self._static_leaves = rule = checked_rule(static_leaves)
+        make = Form if rule is None else functools.partial(StaticLeafForm, rule)
+        self._form = forms_of(fn, static_argnames, donate_argnames, make)
         self._fn, self._names = fn, (static_argnames, donate_argnames)
         self._max_plans, self._on_recompile = max_plans, on_recompile
         # The tuple is replaced, under the lock, and never changed: warm calls take no lock.
@@ -97,8 +102,8 @@ class CompiledFunction(Generic[P, R]):
             else:
                 program.key = key
                 program.plan._calls += 1
-                return result
-        result = self._call_any(form, traced, label)
+                return result if form.is_plain else form.finish(result)
+        result = form.finish(self._call_any(form, traced, label))
         return result
 
     @property
@@ -118,6 +123,14 @@ class CompiledFunction(Generic[P, R]):
             return []
         found = self._nearest(Signature(inputs.key, current_settings(), outline(roots, label)))
         return found or [Difference("", "structure", "no plan", "first call")]
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Trace and lower a call without running it, as `jax.jit`'s `lower` does. No plan is made.
+
+        A `jax.ShapeDtypeStruct` can stand for any array. What `.compile()` returns is called
+        without the static arguments, and has None for static leaves in its arguments and result.
+        """
+        return Staged(self._fn, self._form, args, kwargs).lower()
 
     def evict(self, plan: Plan) -> None:
         """Drop one of `plans` and free its executable."""
@@ -147,7 +160,8 @@ class CompiledFunction(Generic[P, R]):
             found = getattr(found, part, None)
         if found is self:  # used as a decorator, so the function's own name leads here
             return name
-        return type(self), (self._fn, *self._names, self._max_plans, self._on_recompile)
+        options = self._max_plans, self._on_recompile, self._static_leaves
+        return type(self), (self._fn, *self._names, *options)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # like a function, which keeps its identity as a static value
@@ -255,6 +269,9 @@ class CompiledMethod(functools.partial[Any]):
     def explain(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.lower(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
     def __getattr__(self, name: str) -> Any:
         if name in ("plans", "evict", "clear", "__name__", "__qualname__"):
             return getattr(self.func, name)
@@ -270,6 +287,15 @@ class CompiledMethod(functools.partial[Any]):
 
     def _identity(self) -> tuple[int, int]:
         return id(self.func), id(self.args[0])
+
+
+def stage(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Staged:
+    """Trace a call of a compiled function, or of a plain one as if it were compiled."""
+    if isinstance(fn, CompiledMethod):
+        args, fn = (*fn.args, *args), fn.func
+    if isinstance(fn, CompiledFunction):
+        return Staged(fn._fn, fn._form, args, kwargs)
+    return Staged(fn, forms_of(fn), args, kwargs)
 
 
 def _gains_devices(program: Program, key: Key) -> bool:
@@ -295,6 +321,7 @@ def compile_tree(
     donate_argnames: Names = (),
     max_plans: int = 128,
     on_recompile: OnRecompile = "allow",
+    static_leaves: StaticLeaves = None,
 ) -> CompiledFunction[P, R]: ...
 @overload
 def compile_tree(
@@ -303,6 +330,7 @@ def compile_tree(
     donate_argnames: Names = (),
     max_plans: int = 128,
     on_recompile: OnRecompile = "allow",
+    static_leaves: StaticLeaves = None,
 ) -> Callable[[Callable[P, R]], CompiledFunction[P, R]]: ...
 def compile_tree(
     fn: Any = None,
@@ -311,6 +339,7 @@ def compile_tree(
     donate_argnames: Names = (),
     max_plans: int = 128,
     on_recompile: OnRecompile = "allow",
+    static_leaves: StaticLeaves = None,
 ) -> Any:
     """Compile a function from trees of arrays to trees of arrays, like `jax.jit`.
 
@@ -327,13 +356,18 @@ def compile_tree(
         donate_argnames: Arguments whose buffers the result may reuse. Do not use them afterwards.
         max_plans: How many plans to hold. One more frees the least recently used.
         on_recompile: What to do when a call needs a new plan although another is held.
+        static_leaves: Which leaves that are not arrays to take as static values, where they would
+            be refused: a predicate such as `callable`, or selectors that begin with an argument's
+            name. The result may hold them too.
     """
     static, donated = (
         tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
         for names in (static_argnames, donate_argnames)
     )
 
+    rule = checked_rule(static_leaves)
+
     def compile_(fn: Any) -> CompiledFunction[..., Any]:
-        return CompiledFunction(fn, static, donated, max_plans, on_recompile)
+        return CompiledFunction(fn, static, donated, max_plans, on_recompile, rule)
 
     return compile_ if fn is None else compile_(fn)

@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 import jax
 
 from leafwise.plans._advice import how_to_make_static
-from leafwise.plans._arguments import Form, leaves_of
+from leafwise.plans._arguments import Form, Label, leaves_of
 from leafwise.plans._checks import check_donation, check_outputs
 from leafwise.plans._closure import read_closure, tracing
 from leafwise.plans._devices import Portable
@@ -150,16 +150,21 @@ def _flat_body(
         # JAX traces again when a setting changes, which saves warm calls from reading them all.
         if current_settings() != settings:
             raise SettingsChanged
-        with tracing(fn, dict(zip(label.static_paths, label.statics, strict=True))):
-            result = form.call(fn, structure.unflatten(leaves), label.statics)
-        root = walk(result, path="result")
-        check_outputs(root)
-        for leaf in root.leaves():
+        result = trace_call(fn, form, label, structure.unflatten(leaves))
+        for leaf in result.leaves():
             path = leaf.path.removeprefix("result").removeprefix(".")
             outputs[path] = _spec(jax.typeof(leaf.value), None)
-        return result
+        return result.value
 
     return flat_function(body, fn)
+
+
+def trace_call(fn: Callable[..., Any], form: Form, label: Label, traced: Sequence[Any]) -> Node:
+    """Call the function on tracers, and return the root of its checked result."""
+    with tracing(fn, dict(zip(label.static_paths, label.statics, strict=True))):
+        root = walk(form.call(fn, traced, label.statics), path="result")
+    check_outputs(root)
+    return root
 
 
 def flat_function(body: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
