@@ -35,12 +35,15 @@ from leafwise.tree import (
     describe,
     diff,
     get,
+    labels,
     owned,
     pack,
     paths,
     release,
     replace,
+    stack,
     sum_leaves,
+    unstack,
 )
 
 __version__ = "0.1.0"
@@ -79,6 +82,7 @@ __all__ = [
     "fit",
     "flatten_func",
     "get",
+    "labels",
     "load",
     "load_export",
     "make_pytree_flatteners",
@@ -92,7 +96,9 @@ __all__ = [
     "release",
     "replace",
     "save",
+    "stack",
     "static",
     "sum_leaves",
     "unflatten_func_class",
+    "unstack",
 ]
