@@ -154,3 +154,28 @@ def test_the_command_needs_no_user_class_and_survives_a_closed_pipe(run):
         assert b"spectra.Line" in process.stdout.read(300)
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "paths"),
+    [
+        ([], ["f", "i", "x"]),
+        (["--rtol", "0.02"], ["i", "x"]),
+        (["--atol", "0.6"], ["f", "i"]),
+        (["--atol", "2"], ["i"]),
+    ],
+)
+def test_tolerances_apply_to_floating_leaves_as_in_diff(run, options, paths):
+    one = {"f": 100.0, "i": np.array([1]), "x": np.array([1.0, np.nan, np.inf])}
+    other = {"f": 101.0, "i": np.array([2]), "x": np.array([1.5, np.nan, np.inf])}
+    lw.save("a", one)
+    lw.save("b", other)
+    status, data = run("diff", "a", "b", "--json", *options)
+    assert (status, [d["path"] for d in data["differences"]]) == (1, paths)
+
+
+@pytest.mark.parametrize("tolerance", ["-1", "nan"])
+def test_a_tolerance_that_means_nothing_is_refused(run, tolerance):
+    status, text = run("diff", "a", "a", f"--rtol={tolerance}")
+    assert status == 2
+    assert "rtol is" in text

@@ -6,20 +6,24 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import leafwise
 from leafwise.checkpoint import (
     FORMAT,
+    INDEX,
     LeafwiseDamageError,
     _inspecting,
     arrays_in,
+    explaining_os_errors,
+    members,
     open_checkpoint,
     show,
 )
 from leafwise.errors import LeafwiseError
-from leafwise.tree import Table, printable
+from leafwise.tree import Table, Tolerance, printable
 
 __all__: list[str] = []
 
@@ -48,7 +52,40 @@ def _content(record: dict[str, Any]) -> str:
     return _shortened(text) + (f" in {record['unit']}" if record.get("unit") else "")
 
 
+def _series_in(path: Path) -> dict[int, Path]:
+    """The steps of a `CheckpointSeries`; none if the path is anything else."""
+    with explaining_os_errors("read", path, "Check the path and its permissions."):
+        return members(path) if path.is_dir() and not (path / INDEX).exists() else {}
+
+
+def _inspect_series(folder: Path, steps: dict[int, Path]) -> _Outcome:
+    records, rows = [], []
+    for step, path in steps.items():
+        record = {"step": step, "name": path.name, "sharded": path.is_dir()}
+        try:
+            with open_checkpoint(path) as checkpoint:
+                sizes = [array.nbytes for array in arrays_in(checkpoint.manifest.tree)]
+                metadata = _inspecting.metadata_of(checkpoint)
+        except FileNotFoundError:  # the run has removed it since
+            continue
+        except LeafwiseDamageError as error:
+            records.append(record | {"problem": str(error)})
+            rows.append((str(step), path.name, "damaged", ""))
+            continue
+        plain = {key: _inspecting.as_json(code) for key, code in metadata.items()}
+        records.append(record | {"problem": None, "bytes": sum(sizes), "metadata": plain})
+        shown = ", ".join(f"{key}={value!r}" for key, value in plain.items())
+        rows.append((str(step), path.name, _amount(sizes), _shortened(shown)))
+    lines = [
+        f"{folder}: a series of {len(rows):,} step{'s' * (len(rows) != 1)}",
+        *repr(Table(("step", "name", "content", "metadata"), rows)).splitlines(),
+    ]
+    return _Outcome(_FINE, {"steps": records}, lines)
+
+
 def _inspect(options: argparse.Namespace) -> _Outcome:
+    if steps := _series_in(options.file):
+        return _inspect_series(options.file, steps)
     with open_checkpoint(options.file) as checkpoint:
         records = list(_inspecting.contents(checkpoint))
         metadata = _inspecting.metadata_of(checkpoint)
@@ -72,8 +109,9 @@ def _inspect(options: argparse.Namespace) -> _Outcome:
 
 
 def _diff(options: argparse.Namespace) -> _Outcome:
+    tolerance = Tolerance.checked(options.rtol, options.atol)
     with open_checkpoint(options.a) as left, open_checkpoint(options.b) as right:
-        changes = list(_inspecting.changes(left, right))
+        changes = list(_inspecting.changes(left, right, tolerance))
     lines = [
         f"{path or '(root)'}: {kind} "
         + (f"{was}, {note}" if note else f"{_shortened(was)} -> {_shortened(now)}")
@@ -84,9 +122,22 @@ def _diff(options: argparse.Namespace) -> _Outcome:
 
 
 def _verify(options: argparse.Namespace) -> _Outcome:
+    if not (steps := _series_in(options.file)):
+        return _verify_one(options.file)
+    outcomes = {}
+    for step, path in steps.items():
+        with suppress(FileNotFoundError):  # the run has removed it since
+            outcomes[step] = _verify_one(path)
+    records = [{"step": step, **outcome.data} for step, outcome in outcomes.items()]
+    is_whole = all(record["ok"] for record in records)
+    lines = [line for outcome in outcomes.values() for line in outcome.lines]
+    return _Outcome(_FINE if is_whole else _FOUND, {"ok": is_whole, "steps": records}, lines)
+
+
+def _verify_one(path: Path) -> _Outcome:
     bad = []
     try:
-        with open_checkpoint(options.file) as checkpoint:
+        with open_checkpoint(path) as checkpoint:
             if bad := _inspecting.damaged_arrays(checkpoint):
                 raise checkpoint.bad_data(bad)
             sizes = [array.nbytes for array in arrays_in(checkpoint.manifest.tree)]
@@ -94,7 +145,7 @@ def _verify(options: argparse.Namespace) -> _Outcome:
         data = {"ok": False, "problem": str(error), "damaged": [array.path for array in bad]}
         return _Outcome(_FOUND, data, str(error).splitlines())
     data = {"ok": True, "problem": None, "damaged": []}
-    return _Outcome(_FINE, data, [f"{options.file}: ok, {_amount(sizes)}"])
+    return _Outcome(_FINE, data, [f"{path}: ok, {_amount(sizes)}"])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,6 +165,10 @@ def _parser() -> argparse.ArgumentParser:
         for file in files:
             command.add_argument(file, metavar=file.upper(), type=Path, help="a file or a folder")
         command.add_argument("--json", action="store_true", help="print one JSON object")
+        if run is _diff:
+            command.epilog = "Floating values are the same if |a - b| <= ATOL + RTOL * |b|."
+            command.add_argument("--rtol", type=float, default=0.0, help="relative tolerance (0)")
+            command.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (0)")
         command.set_defaults(run=run)
     return parser
 

@@ -74,6 +74,7 @@ print(interrupted)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow
 def test_fifty_kills_during_an_overwrite_leave_a_whole_checkpoint(tmp_path, sharded):
     kills = 50
     interrupted = int(run_python(WRITERS + KILLS, tmp_path / "a", sharded, kills))
@@ -101,6 +102,7 @@ print(len(list(path.parent.glob(".*"))))
 
 
 @pytest.mark.parametrize("other_files", [0, 300])
+@pytest.mark.slow
 def test_what_killed_workers_leave_is_removed_by_other_workers_and_by_their_parent(
     tmp_path, other_files
 ):
@@ -128,6 +130,7 @@ print(check() % 1000 == saves - 1, len(seen) > 1 or sharded)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow
 def test_two_writers_and_a_reader_never_meet_a_mixture(tmp_path, sharded):
     assert run_python(WRITERS + RACE, tmp_path / "a", sharded).split() == ["True", "True"]
     assert [item.name for item in tmp_path.iterdir()] == ["a"]

@@ -176,6 +176,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_save_what_one_device_loads(tmp_path):
     assert run_two_processes(TWO, tmp_path) == ("done\n", "done\n")
     [shards] = tmp_path.glob("a/shards-*")

@@ -11,4 +11,24 @@ from leafwise.checkpoint._schema import Schema
 from leafwise.checkpoint._series import CheckpointSeries
 from leafwise.checkpoint._values import show, symbolic
 
-__all__ = ["FORMAT","INDEX","CheckpointSeries","LeafwiseDamageError","PathLike","Schema","arrays_in","as_path","damaged","explaining_os_errors","load","members","migration","named","open_checkpoint","read_metadata","save","show","symbolic",]
+__all__ = [
+    "FORMAT",
+    "INDEX",
+    "CheckpointSeries",
+    "LeafwiseDamageError",
+    "PathLike",
+    "Schema",
+    "arrays_in",
+    "as_path",
+    "damaged",
+    "explaining_os_errors",
+    "load",
+    "members",
+    "migration",
+    "named",
+    "open_checkpoint",
+    "read_metadata",
+    "save",
+    "show",
+    "symbolic",
+]

@@ -58,10 +58,19 @@ def save(
 
 
 @overload
-def load(path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ..., raw: bool = ...) -> Any: ...
+def load(
+    path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ..., raw: bool = ...
+) -> Any: ...
 @overload
 def load(path: PathLike, like: T, *, partial: bool = ..., device: Any = ...) -> T: ...
-def load(path: PathLike, like: Any = None, *, partial: bool = False, device: Any = None, raw: bool = False) -> Any:
+def load(
+    path: PathLike,
+    like: Any = None,
+    *,
+    partial: bool = False,
+    device: Any = None,
+    raw: bool = False,
+) -> Any:
     """Read a tree that `save` wrote, checking its checksums and migrating old class versions.
 
     Nothing in the file is run, nothing it names is imported, and no `__init__` is called.

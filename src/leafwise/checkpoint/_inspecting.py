@@ -18,7 +18,7 @@ from leafwise.checkpoint._outline import (
 )
 from leafwise.checkpoint._reading import Checkpoint, batches
 from leafwise.checkpoint._values import same_code, show, symbolic
-from leafwise.tree import key_step
+from leafwise.tree import Tolerance, key_step
 
 _BLOCK = 1 << 20
 
@@ -87,12 +87,12 @@ def damaged_arrays(checkpoint: Checkpoint) -> list[Array]:
     ]
 
 
-def changes(left: Checkpoint, right: Checkpoint) -> Iterator[Change]:
-    """Every difference, in tree order and then in the metadata. Arrays compare as in `diff`."""
+def changes(left: Checkpoint, right: Checkpoint, tolerance: Tolerance) -> Iterator[Change]:
+    """Every difference, in tree order and then in the metadata. Leaves compare as in `diff`."""
     pairs = align(left.manifest.tree, right.manifest.tree)
     sized = ((p, p.left.nbytes if isinstance(p.left, Array) else 0) for p in pairs)
     for batch in batches(sized):
-        kinds = [_kind(pair) for pair in batch]
+        kinds = [_kind(pair, tolerance) for pair in batch]
         alike = [pair for pair, kind in zip(batch, kinds, strict=True) if kind == "data"]
         first = left.read({p.left: None for p in alike if isinstance(p.left, Array)})
         second = right.read({p.right: None for p in alike if isinstance(p.right, Array)})
@@ -100,7 +100,8 @@ def changes(left: Checkpoint, right: Checkpoint) -> Iterator[Change]:
             if kind == "data":
                 assert isinstance(pair.left, Array)
                 assert isinstance(pair.right, Array)
-                yield from _data_change(pair, first.pop(pair.left), second.pop(pair.right))
+                data = first.pop(pair.left), second.pop(pair.right)
+                yield from _data_change(pair, *data, tolerance)
             elif kind:
                 yield Change(pair.path, kind, *pair.sides())
     one, other = metadata_of(left), metadata_of(right)
@@ -110,7 +111,7 @@ def changes(left: Checkpoint, right: Checkpoint) -> Iterator[Change]:
             yield Change(f"metadata{key_step(key)}", "metadata", was, now)
 
 
-def _kind(pair: Pair) -> str:
+def _kind(pair: Pair, tolerance: Tolerance) -> str:
     """How a pair differs; `"data"` if only the arrays' contents can tell, `""` if not at all."""
     _, kind, left, right = pair
     if isinstance(left, Branch | None) or isinstance(right, Branch | None) or kind != "leaves":
@@ -118,7 +119,7 @@ def _kind(pair: Pair) -> str:
     if left.unit != right.unit:
         return "unit"
     if isinstance(left, Value) and isinstance(right, Value):
-        return "" if same_code(left.code, right.code) else "value"
+        return "" if _same_value(left, right, tolerance) else "value"
     if isinstance(left, Value) or isinstance(right, Value):
         return "type"
     if left.visible_shape != right.visible_shape:
@@ -130,13 +131,20 @@ def _kind(pair: Pair) -> str:
     )
 
 
-def _data_change(pair: Pair, left: Host, right: Host) -> Iterator[Change]:
+def _same_value(left: Value, right: Value, tolerance: Tolerance) -> bool:
+    a, b = symbolic(left.code), symbolic(right.code)
+    if any(tolerance) and type(a) is type(b) and type(a) in (float, complex):
+        return bool(tolerance.agree(np.asarray(a), np.asarray(b)))
+    return same_code(left.code, right.code)
+
+
+def _data_change(pair: Pair, left: Host, right: Host, tolerance: Tolerance) -> Iterator[Change]:
     count, largest = 0, 0.0
     one, other = left.reshape(-1), right.reshape(-1)
     for start in range(0, one.size, _BLOCK):
         a, b = one[start : start + _BLOCK], other[start : start + _BLOCK]
         with np.errstate(all="ignore"):
-            differs = (a != b) & ((a == a) | (b == b))
+            differs = ~tolerance.agree(a, b)
             count += int(differs.sum())
             if differs.any() and left.dtype.kind not in "USMm":
                 gaps = np.abs(a[differs].astype(complex) - b[differs].astype(complex))

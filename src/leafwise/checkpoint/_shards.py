@@ -120,7 +120,9 @@ def _restore(folder: Path, request: Any) -> dict[str, Any]:
         try:
             # Not a Checkpointer, which ends at a barrier that a failed process never reaches.
             with closing(_handler()) as handler:
-                items.update(handler.restore(_require("etils.epath", "sharded").Path(folder), args=request))
+                items.update(
+                    handler.restore(_require("etils.epath", "sharded").Path(folder), args=request)
+                )
         except MemoryError:
             raise
         except Exception as error:  # Orbax raises many kinds, a bare Exception among them

@@ -17,8 +17,8 @@ _PROMISED = datetime.timedelta(days=183)
 """The six months for which `jax.export` promises that later versions run a program.
 
 JAX counts between the days on which the two versions were built, which it does not tell. The age of
-the file stands in for that. Its promise for earlier versions, three weeks, is shorter than the usual
-time between two releases, so none is accepted.
+the file stands in for that. Its promise for earlier versions, three weeks, is shorter than the
+usual time between two releases, so none is accepted.
 """
 
 

@@ -86,7 +86,9 @@ class Form:
         return result
 
 
-def forms_of(fn: Any, static_argnames: Any = (), donate_argnames: Any = (), make: Callable[..., Form] = Form) -> Callable[..., Form]:
+def forms_of(
+    fn: Any, static_argnames: Any = (), donate_argnames: Any = (), make: Callable[..., Form] = Form
+) -> Callable[..., Form]:
     """A function from the number of positional arguments and the keywords to their form."""
     if not callable(fn):
         raise LeafwiseTypeError(

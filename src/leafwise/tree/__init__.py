@@ -47,6 +47,7 @@ from leafwise.tree._statics import (
 )
 from leafwise.tree._stored import StoredClass, register_stored, stored_class, stored_classes
 from leafwise.tree._table import Table, printable
+from leafwise.tree._tolerance import Tolerance
 from leafwise.tree._walk import MAX_DEPTH, Node, flatten, join, key_step, quoted, walk
 from leafwise.tree._wrappers import conversion_factor, in_unit, is_quantity, is_wrapper
 
@@ -66,6 +67,7 @@ __all__ = [
     "Parts",
     "StoredClass",
     "Table",
+    "Tolerance",
     "_compare_leaves",
     "as_arrays",
     "astropy_unit",
