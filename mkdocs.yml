@@ -43,8 +43,11 @@ nav:
       - sampling.md
   - Saving:
       - checkpoints.md
+      - training.md
+      - export.md
       - command-line.md
       - checkpoint-format.md
+      - export-format.md
   - Coming from:
       - from-lmfit.md
       - from-jaxstro.md

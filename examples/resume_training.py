@@ -1,10 +1,9 @@
-"""Stop training halfway, resume from a checkpoint, and end with exactly the same bits.
+"""Training that can be killed at any moment, started again, and end with the same bits.
 
 Usage: python examples/resume_training.py [FOLDER]
 """
 
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,65 +11,45 @@ import optax
 
 import leafwise as lw
 
-STEPS = 400
-
 
 @lw.model(name="examples.Oscillator")
 class Oscillator:
     amplitude: jax.Array
     frequency: jax.Array
     decay: jax.Array
+    offset: jax.Array
 
     def __call__(self, t):
-        return self.amplitude * jnp.exp(-self.decay * t) * jnp.cos(self.frequency * t)
+        wave = jnp.exp(-self.decay * t) * jnp.cos(self.frequency * t)
+        return self.offset + self.amplitude * wave
 
 
-TRUTH = Oscillator(2.0, 3.0, 0.5)
-optimiser = optax.adam(optax.cosine_decay_schedule(0.05, STEPS))
+TRUTH = Oscillator(2.0, 3.0, 0.5, 1.0)
+START = lw.as_arrays(Oscillator(1.0, 2.5, 0.2, 1.0))
+# The offset is frozen, and the decay stays positive.
+FREE = lw.Parameterization(START, {"amplitude": None, "frequency": None, "decay": lw.Exp()})
 
 
-def start():
-    """All that training depends on: the model, the optimiser's state, the key and the step."""
-    model = lw.as_arrays(Oscillator(1.0, 2.5, 0.1))
-    return {"model": model, "optimiser": optimiser.init(model), "key": jax.random.key(0), "step": 0}
-
-
-@jax.jit
-def update(model, optimiser_state, key):
-    key, for_times, for_noise = jax.random.split(key, 3)
-    t = jax.random.uniform(for_times, (64,), maxval=4.0)
+def loss(model, step):
+    """On a batch that depends only on the step, so that a restart draws the same one."""
+    for_times, for_noise = jax.random.split(jax.random.key(step))
+    t = jax.random.uniform(for_times, (256,), maxval=4.0)
     y = TRUTH(t) + 0.05 * jax.random.normal(for_noise, t.shape)
-    gradient = jax.grad(lambda model: jnp.mean((model(t) - y) ** 2))(model)
-    changes, optimiser_state = optimiser.update(gradient, optimiser_state)
-    return optax.apply_updates(model, changes), optimiser_state, key
+    return jnp.mean((model(t) - y) ** 2)
 
 
-def train(path, until):
-    """Train from the checkpoint at `path`, if there is one, saving every 50 steps."""
-    # Optax's state is made of named tuples, which need `like`.
-    state = lw.load(path, like=start()) if path.exists() else start()
-    print(f"{path.name}: from step {state['step']} to {until}")
-    for step in range(state["step"] + 1, until + 1):
-        model, optimiser_state, key = update(state["model"], state["optimiser"], state["key"])
-        state = {"model": model, "optimiser": optimiser_state, "key": key, "step": step}
-        if step % 50 == 0:
-            lw.save(path, state, metadata={"step": step})
-    return state
-
-
-def main(folder):
-    straight, resumed = folder / "straight.safetensors", folder / "resumed.safetensors"
-    for path in (straight, resumed):
-        path.unlink(missing_ok=True)
-
-    expected = train(straight, STEPS)
-    train(resumed, 230)  # as if the job had been killed there
-    found = train(resumed, STEPS)
-
-    for name in lw.paths(TRUTH):
-        print(f"{name}: {lw.get(found['model'], name):.2f} (truth {lw.get(TRUTH, name)})")
-    print("differences from the uninterrupted run:", lw.diff(expected, found))
+def train(folder, steps=150):
+    rates = {"slow": optax.adam(0.02), "fast": optax.adam(0.05)}
+    optimiser = optax.multi_transform(rates, lambda u: lw.labels(u, {"frequency": "slow"}, "fast"))
+    gradient = jax.jit(jax.grad(lambda u, step: loss(FREE.constrain(START, u), step)))
+    series, fresh = lw.CheckpointSeries(folder), (u := FREE.unconstrain(START), optimiser.init(u))
+    done, (u, state) = series.load(like=fresh) if series.steps else (0, fresh)
+    for step in range(done + 1, steps + 1):
+        changes, state = optimiser.update(gradient(u, step), state)
+        u = optax.apply_updates(u, changes)
+        series.save(step, (u, state))
+    return FREE.constrain(START, u)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "output"))
+    print(train(sys.argv[1] if len(sys.argv) > 1 else "output/oscillator"))

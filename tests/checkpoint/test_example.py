@@ -1,22 +1,25 @@
 """The example that resumes training."""
 
+import inspect
 import runpy
 from pathlib import Path
-
-import pytest
 
 import leafwise as lw
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "resume_training.py"
 
 
-def test_resumed_training_ends_with_the_same_bits(tmp_path, capsys):
-    runpy.run_path(str(EXAMPLE))["main"](tmp_path)
-    out = capsys.readouterr().out
-    assert "resumed.safetensors: from step 200 to 400" in out
-    assert out.endswith("differences from the uninterrupted run: []\n")
-    straight, resumed = (tmp_path / f"{name}.safetensors" for name in ("straight", "resumed"))
-    assert straight.read_bytes() == resumed.read_bytes()
-    with pytest.warns(lw.LeafwiseWarning, match="skipped"):
-        model = lw.load(resumed, {"model": {"frequency": 0.0}}, partial=True)["model"]
-    assert model["frequency"] == pytest.approx(3.0, abs=0.02)
+def test_resumed_training_ends_with_the_same_bits(tmp_path):
+    example = runpy.run_path(str(EXAMPLE))
+    train = example["train"]
+    straight = train(tmp_path / "straight")
+    train(tmp_path / "resumed", 147)
+    kept = (tmp_path / "resumed" / "step-00000147.safetensors").stat()
+    train(tmp_path / "resumed", 149)
+    assert (tmp_path / "resumed" / "step-00000147.safetensors").stat().st_ino == kept.st_ino
+    assert lw.diff(train(tmp_path / "resumed"), straight) == []
+    last = (tmp_path / name / "step-00000150.safetensors" for name in ("straight", "resumed"))
+    assert len(set(map(Path.read_bytes, last))) == 1
+    assert lw.diff(straight, lw.as_arrays(example["TRUTH"]), atol=0.05) == []
+    assert straight.offset == example["START"].offset
+    assert len(inspect.getsource(train).splitlines()[1:]) <= 10

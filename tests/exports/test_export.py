@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import pickle
 import sys
 from typing import NamedTuple
 
@@ -76,6 +77,8 @@ def test_it_takes_new_values_in_classes_or_dicts(file, line):
         (lambda f: f({"slope": 1.0, "tilt": 0}, X), "'line.tilt' was not there"),
         (lambda f: f(None, X), "'line' is None"),
         (lambda f: f(Line(1.0), X, scale=2), "'scale' is 2"),
+        (lambda f: f(Line(1.0), jax.ShapeDtypeStruct((3,), float)), "which has no data"),
+        (lambda f: jax.grad(lambda s: f(Line(s), X)["y"][1])(1.0), "jax.value_and_grad"),
         (lambda f: f(Line(1.0)), "needs 'x'"),
         (lambda f: f(Line(1.0), X, 1), "Call it as predict(line, x, scale=...)"),
         (lambda f: f(Line(1.0), X, x=X), "'x' twice"),
@@ -91,6 +94,17 @@ def test_it_runs_under_jit_and_is_not_narrowed(file):
     np.testing.assert_array_equal(jax.jit(lambda s: f({"slope": s}, X)["y"])(2.0), [0, 2, 8])
     with jax.enable_x64(False):
         refusal(lambda: f(Line(1.0), X.astype("f4")), "Enable x64")
+
+
+def test_it_can_be_mapped_pickled_and_given_masked_data(file):
+    f = pickle.loads(pickle.dumps(lw.load_export(file)))
+    found = jax.vmap(lambda s: f(Line(s), np.ma.masked_less(X, 1))["y"])(jnp.array([1.0, 2.0]))
+    np.testing.assert_array_equal(found, [[np.nan, 1, 4], [np.nan, 2, 8]])
+
+
+def test_a_gradient_can_be_exported(file):
+    lw.export(file, jax.value_and_grad(lambda m: m.slope**m.power), Line(jnp.array(1.0)))
+    assert lw.load_export(file)({"slope": 3.0}) == (9, {"slope": 6, "power": 2})
 
 
 def test_keywords_keys_units_shards_and_odd_dict_keys_survive(tmp_path):
@@ -152,6 +166,8 @@ def test_what_cannot_be_exported_leaves_the_old_file(file):
     refusal(lambda: lw.export(file, chatty, X), "cannot call back into Python")
     refusal(lambda: lw.export(file, predict, Line(1.0), X), "'line.slope' is the Python float")
     refusal(lambda: lw.export(predict, file, X), "The path comes first")
+    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), float)
+    refusal(lambda: lw.export(file, jnp.sin, any_length), "Give it a fixed shape")
     assert file.read_bytes() == before
 
 

@@ -37,6 +37,7 @@ from leafwise.tree import (
     key_step,
     plain_numpy,
     quoted,
+    walk,
 )
 
 _NO_CHECKSUM = "0" * 8
@@ -57,7 +58,7 @@ class Schema:
     @classmethod
     def of(cls, name: str, tree: Any, slots: Sequence[str]) -> Self:
         """From a tree, and the paths of its slots, which begin with `name`."""
-        root = outline(tree, name)
+        root = _outline(tree, name)
         below = {e.path: (path, e) for path, e in entries(root) if isinstance(e, Array)}
         for path in slots:
             if path not in below:
@@ -66,6 +67,11 @@ class Schema:
                     "Use the arrays themselves, without that object."
                 )
             array = below[path][1]
+            if not all(isinstance(length, int) for length in array.shape):
+                raise LeafwiseTypeError(
+                    f"{quoted(path)} has the symbolic shape {array.shape}.\n"
+                    "Give it a fixed shape, and export once for each shape that is needed."
+                )
             array.checksum, array.big_endian = _NO_CHECKSUM, False
             if not array.key:
                 array.dtype = jax.dtypes.canonicalize_dtype(parse_dtype(array.dtype)).name
@@ -81,6 +87,9 @@ class Schema:
     def from_data(cls, data: Any, file: Path) -> Self:
         """The inverse of `to_data`. Raises `LookupError` or `TypeError` for anything else."""
         return cls(data["name"], loads(data["manifest"], file).tree, data["slots"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_data, (self.to_data(), Path(self.name))
 
     @property
     def slots(self) -> dict[str, str]:
@@ -101,7 +110,7 @@ class Schema:
     def read(self, tree: Any) -> tuple[list[Any], list[str]]:
         """What a tree has for each slot, and a line for each way in which it does not fit."""
         found: list[Any] = [None] * len(self._slots)
-        problems = list(self._match(self._root, outline(tree, self.name), self.name, found))
+        problems = list(self._match(self._root, _outline(tree, self.name), self.name, found))
         return found, problems
 
     def _match(self, ours: Entry, given: Entry, path: str, found: list[Any]) -> Iterator[str]:
@@ -117,6 +126,8 @@ class Schema:
                 yield _mismatch(path, ours, given, "the static value ")
         elif isinstance(given, Branch) or factor_between(given.unit, ours.unit) != 1:
             yield _mismatch(path, ours, given)
+        elif isinstance(given.value, jax.ShapeDtypeStruct):
+            yield f"{quoted(path)} is a ShapeDtypeStruct, which has no data"
         elif ours in self._slots:
             found[self._slots[ours]] = value = _for_slot(ours, given, path)
             if value is None:
@@ -143,6 +154,18 @@ class Schema:
         for step in present:
             if step not in wanted:
                 yield f"{quoted(join(path, step))} was not there at export"
+
+
+def _outline(tree: Any, name: str) -> Entry:
+    """Arrays count as a compiled call takes them: a masked one has NaN for what is masked."""
+    root = walk(tree, path=name)
+    values = [leaf.value for leaf in root.leaves()]
+    is_plain = True
+    for i, leaf in enumerate(root.leaves()):
+        if isinstance(leaf.value, np.ndarray) and type(leaf.value) is not np.ndarray:
+            check_not_narrowed(leaf.value, leaf.path)
+            values[i], is_plain = plain_numpy(leaf.value), False
+    return outline(tree if is_plain else root.rebuild(values), name)
 
 
 def _is_wrapper(entry: Entry) -> bool:

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.checkpoint import PathLike, Schema, as_path, named
+from leafwise.checkpoint import PathLike, Schema, as_path
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _require
 from leafwise.exports._compatibility import Origin
 from leafwise.exports._format import Argument, Export, read_export, write_export
 from leafwise.exports._function import ExportedFunction
 from leafwise.plans import stage
-from leafwise.tree import quoted, walk
+from leafwise.tree import plain_numpy, quoted, walk
 
 
 def export(path: PathLike, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -61,7 +61,8 @@ def export(path: PathLike, f: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         raise LeafwiseValueError(
             f"JAX cannot export {staged.name}: {str(error).splitlines()[0]}\nAn exported function "
             "cannot call back into Python, as jax.debug.print, pure_callback and equinox.error_if "
-            "do, or into another library's compiled code. Export a version without those."
+            "do, or into another library's compiled code. Export a version without those; a "
+            "library's checks often have a switch, such as tinygp's assume_sorted=True."
         ) from error
     origin = Origin.here(exported.platforms)
     write_export(target, Export(staged.name, origin, arguments, result, program))
@@ -79,22 +80,14 @@ def load_export(path: PathLike) -> Callable[..., Any]:
     """
     file = as_path(path)
     _require("flatbuffers", "export")
-    found = read_export(file)
-    found.origin.check(file)
-    try:
-        program = jax.export.deserialize(bytearray(found.program))
-        program.mlir_module()  # parsed now, so that a refusal does not wait for the first call
-    except Exception as error:  # JAX, flatbuffers and MLIR each raise their own kinds
-        raise LeafwiseValueError(
-            f"JAX {jax.__version__} cannot read the program in {named(file)}: {error}\n"
-            f"{found.origin.fix}"
-        ) from error
-    return ExportedFunction(found, program, file)
+    return ExportedFunction(read_export(file), file)
 
 
 def _unplaced(array: Any) -> jax.ShapeDtypeStruct:
     """An array's type without its devices, which the reader's machine need not have."""
+    if isinstance(array, np.ndarray):
+        array = plain_numpy(array)
     dtype = array.dtype
     if isinstance(dtype, np.dtype):
-        dtype = jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder("="))
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
     return jax.ShapeDtypeStruct(array.shape, dtype, weak_type=getattr(array, "weak_type", False))

@@ -1,9 +1,11 @@
 """The function that `load_export` returns."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.custom_batching
 import numpy as np
 
 from leafwise.checkpoint import damaged, named
@@ -15,10 +17,37 @@ _PROBLEMS_SHOWN = 10
 """One wrong size may be wrong at thousands of paths, and the first few tell the story."""
 
 
+def _deserialized(export: Export, file: Path) -> jax.export.Exported:
+    export.origin.check(file)
+    try:
+        program = jax.export.deserialize(bytearray(export.program))
+        program.mlir_module()  # parsed now, so that a refusal does not wait for the first call
+    except Exception as error:  # JAX, flatbuffers and MLIR each raise their own kinds
+        raise LeafwiseValueError(
+            f"JAX {jax.__version__} cannot read the program in {named(file)}: {error}\n"
+            f"{export.origin.fix}"
+        ) from error
+    return program
+
+
+def _transformable(program: jax.export.Exported, name: str) -> Callable[..., Any]:
+    """JAX can neither batch nor differentiate a program that it has only as StableHLO."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise LeafwiseTypeError(
+            f"{name} was exported without derivatives.\nExport jax.value_and_grad of it."
+        )
+
+    run: Any = jax.custom_jvp(jax.custom_batching.sequential_vmap(program.call))
+    run.defjvp(refuse)
+    return jax.jit(run)
+
+
 class ExportedFunction:
     """Checks a call's arguments by path, runs the program, and builds the result."""
 
-    def __init__(self, export: Export, program: jax.export.Exported, file: Path) -> None:
+    def __init__(self, export: Export, file: Path) -> None:
+        program, self._export = _deserialized(export, file), export
         self.__name__, self._file = printable(export.name), file
         self._result, self._schemas = export.result, [a.schema for a in export.arguments]
         self._positional = [a.schema.name for a in export.arguments if a.keyword is None]
@@ -30,7 +59,7 @@ class ExportedFunction:
             raise damaged(file, "its program and its signature disagree")
         dtypes = zip(paths, (kind.dtype for kind in types), strict=True)
         self._dtypes = {dtype: path for path, dtype in dtypes if isinstance(dtype, np.dtype)}
-        self._run = jax.jit(program.call)
+        self._run = _transformable(program, self.__name__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._check_width()
@@ -51,6 +80,9 @@ class ExportedFunction:
                 "Change them to match, or export the function again for these."
             )
         return self._result.fill(self._run(*arrays))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._export, self._file)
 
     def __repr__(self) -> str:
         lines = [f"<exported {self._call_form()}>"]
