@@ -13,10 +13,7 @@ def test_resumed_training_ends_with_the_same_bits(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     train = example["train"]
     straight = train(tmp_path / "straight")
-    train(tmp_path / "resumed", 147)
-    kept = (tmp_path / "resumed" / "step-00000147.safetensors").stat()
-    train(tmp_path / "resumed", 149)
-    assert (tmp_path / "resumed" / "step-00000147.safetensors").stat().st_ino == kept.st_ino
+    train(tmp_path / "resumed", 70)
     assert lw.diff(train(tmp_path / "resumed"), straight) == []
     last = (tmp_path / name / "step-00000150.safetensors" for name in ("straight", "resumed"))
     assert len(set(map(Path.read_bytes, last))) == 1

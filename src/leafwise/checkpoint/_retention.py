@@ -66,7 +66,7 @@ def as_score(value: Any) -> float | None:
         is_real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
         is_known = not isinstance(value, jax.core.Tracer)
         return float(value) if is_real and is_known and value.ndim == 0 else None
-    return float(value) if isinstance(value, numbers.Real) and type(value) is not bool else None
+    return None if isinstance(value, bool) or not isinstance(value, numbers.Real) else float(value)
 
 
 def best_step(paths: Mapping[int, Path], key: str, verdicts: Verdicts) -> int | None:

@@ -45,7 +45,7 @@ class Staged:
         leaves, structure = jax.tree.flatten(self._traced)
 
         def body(*leaves: Any) -> Any:
-            return trace_call(fn, form, label, structure.unflatten(leaves)).value
+            return trace_call(fn, form, label, jax.tree.unflatten(structure, leaves)).value
 
         self.jitted = jax.jit(flat_function(body, fn), inline=True)
         try:

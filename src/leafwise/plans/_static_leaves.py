@@ -91,7 +91,7 @@ class StaticLeafForm(Form):
         for i, path in paths.items():
             check_static(leaves[i], f"The static leaf {quoted(path)}")
             leaves[i] = _Taken()
-        return structure.unflatten(leaves), Label(
+        return jax.tree.unflatten(structure, leaves), Label(
             label.traced_paths,
             (*label.static_paths, *paths.values()),
             (*label.statics, *values),
