@@ -271,7 +271,7 @@ def test_nothing_is_public_by_accident():
 
     f = lw.compile_tree(lambda: None)
     f()
-    assert public(f) == {"plans", "explain", "evict", "clear"}
+    assert public(f) == {"plans", "explain", "lower", "evict", "clear"}
     assert public(f.plans[0]) == {"inputs", "outputs", "calls", "compile_seconds", "reason"}
     assert public(lw.pack([])) == {"buffers", "unpack"}
     assert public(lw.describe([])) == public(lw.derived(len)) == set()
