@@ -1,7 +1,8 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
-from leafwise.checkpoint import load, migration, read_metadata, save
+from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
 from leafwise.errors import LeafwiseError, LeafwiseWarning
+from leafwise.exports import export, load_export
 from leafwise.fitting import FitResult, Status, fit, minimize, ragged
 from leafwise.nodes import (
     PytreePolicy,
@@ -50,6 +51,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AbstractBijector",
     "Bounds",
+    "CheckpointSeries",
     "CompiledFunction",
     "Description",
     "Difference",
@@ -76,11 +78,13 @@ __all__ = [
     "derived",
     "describe",
     "diff",
+    "export",
     "fit",
     "flatten_func",
     "get",
     "labels",
     "load",
+    "load_export",
     "make_pytree_flatteners",
     "migration",
     "minimize",
