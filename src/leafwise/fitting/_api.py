@@ -90,7 +90,9 @@ def fit(
     objective = LeastSquares(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
     options = _options(problem, max_steps, tolerance, errors, starts)
     if _is_given(shared):
-        return run_shared(with_shared(residuals, problem, shared), objective, options, mesh, progress)
+        return run_shared(
+            with_shared(residuals, problem, shared), objective, options, mesh, progress
+        )
     return run(problem, objective, options, mesh, progress)
 
 
@@ -140,7 +142,10 @@ def minimize(
             raise LeafwiseValueError(
                 "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of them out."
             )
-        options, divided = _options(problem, max_steps, tolerance, errors, starts), with_shared(negative_log_likelihood, problem, shared)
+        options, divided = (
+            _options(problem, max_steps, tolerance, errors, starts),
+            with_shared(negative_log_likelihood, problem, shared),
+        )
         return run_shared(divided, Likelihood(), options, mesh, progress)
     is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large

@@ -40,7 +40,9 @@ def run(
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
     with unchecked(), progress_bar(progress, local and local.rows) as advance:
-        evaluators = [Evaluator(problem, objective, d) for d in (local.devices if local else [None])]
+        evaluators = [
+            Evaluator(problem, objective, d) for d in (local.devices if local else [None])
+        ]
         task = Task(problem, objective, options, evaluators[0].sum_dtype)
         if local is None:
             found = fit_one(task, evaluators[0], RowSource(problem, None))
@@ -50,21 +52,35 @@ def run(
     record = _record(problem, objective, options, found, max(x.description for x in evaluators))
     warn_of_faults(record, depth=2)
     numbers = np.arange(record.count)
-    return FitResult(record, Refitter(problem, objective, options, task.held, numbers, found.values))
+    return FitResult(
+        record, Refitter(problem, objective, options, task.held, numbers, found.values)
+    )
 
 
 def run_shared(
-    problem: SharedProblem, objective: Objective, options: Options, mesh: Mesh | None, progress: bool | None
+    problem: SharedProblem,
+    objective: Objective,
+    options: Options,
+    mesh: Mesh | None,
+    progress: bool | None,
 ) -> FitResult[Any]:
     """As `run`, for rows that share some entries."""
     whole, common = problem.whole, problem.common
     _check_start(whole)
     _check_start(common)
     with unchecked(), progress_bar(progress, None):
-        found, refitter, evaluator = fit_shared(problem, objective, options, LocalRows(whole.inputs, mesh))
+        found, refitter, evaluator = fit_shared(
+            problem, objective, options, LocalRows(whole.inputs, mesh)
+        )
     rows = _record(whole, objective, options, found.rows, evaluator)
     own = dataclasses.replace(rows, layout=rows.layout.only(~problem.is_shared))
-    single = _record(common._replace(inputs=common.inputs._replace(doubts=rows.doubts)), objective, options, found.common, evaluator)
+    single = _record(
+        common._replace(inputs=common.inputs._replace(doubts=rows.doubts)),
+        objective,
+        options,
+        found.common,
+        evaluator,
+    )
     record = SharedRecord(**vars(single) | {"unread": whole.unread}, own=own)
     warn_of_faults(record, depth=2)
     return FitResult(record, refitter)
@@ -77,7 +93,9 @@ def _check_start(problem: Problem) -> None:
         selection.check_domain(selection.gather(problem.leaves).astype(problem.dtype))
 
 
-def _record(problem: Problem, objective: Objective, options: Options, found: Estimates, evaluator: str) -> FitRecord:
+def _record(
+    problem: Problem, objective: Objective, options: Options, found: Estimates, evaluator: str
+) -> FitRecord:
     inputs = problem.inputs
     mapped = {i: _rows_first(leaf) for i, leaf in enumerate(inputs.model) if leaf.axis is not None}
     is_undetermined = found.undetermined is not None and found.undetermined.any()

@@ -27,7 +27,9 @@ class Division(NamedTuple):
     is_shared: NDArray[np.bool_]
 
 
-def divide(selection: Selection, selectors: Sequence[str], leaves: list[Any], mapped: Collection[int]) -> Division:
+def divide(
+    selection: Selection, selectors: Sequence[str], leaves: list[Any], mapped: Collection[int]
+) -> Division:
     """`mapped` holds the leaves that have a value for each row."""
     slots = selection.reference.slots
     chosen = _chosen(selection, selectors)
@@ -35,7 +37,11 @@ def divide(selection: Selection, selectors: Sequence[str], leaves: list[Any], ma
     varies = {leaf: np.ones(slots[leaf].size, bool) for leaf in mapped}
     flags = []
     for leaf, positions in selection.free:
-        slot, rules, is_shared = slots[leaf], selection.rules[leaf], np.isin(positions, chosen.get(leaf, ()))
+        slot, rules, is_shared = (
+            slots[leaf],
+            selection.rules[leaf],
+            np.isin(positions, chosen.get(leaf, ())),
+        )
         if is_shared.any() and leaf in mapped:
             raise LeafwiseValueError(
                 f"{quoted(slot.path)} is shared, but in_axes gives it a start for each row.\n"
@@ -55,13 +61,18 @@ def divide(selection: Selection, selectors: Sequence[str], leaves: list[Any], ma
         leaf, targets = link.target.leaf, link.target.positions.ravel()
         reads = [link.source] if link.source else traced_reads(link, selection.reference, leaves)
         is_own = reads is None or leaf in mapped
-        is_own = is_own or any(x.leaf in varies and varies[x.leaf][x.positions].any() for x in reads or ())
+        is_own = is_own or any(
+            x.leaf in varies and varies[x.leaf][x.positions].any() for x in reads or ()
+        )
         if is_own:
             varies.setdefault(leaf, np.zeros(slots[leaf].size, bool))[targets] = True
         else:
             links.append(link)
         flags.append(np.full(targets.size, not is_own))
-    parts = Selection(selection.reference, common, links), Selection(selection.reference, own, selection.links)
+    parts = (
+        Selection(selection.reference, common, links),
+        Selection(selection.reference, own, selection.links),
+    )
     return Division(*parts, np.concatenate(flags))
 
 

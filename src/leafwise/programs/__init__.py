@@ -13,7 +13,14 @@ from leafwise.programs._rewriting import absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import stored
-from leafwise.programs._xla import Call, XlaProgram, compile_for, same_settings, to_host, unchecked
+from leafwise.programs._xla import (
+    Call,
+    XlaProgram,
+    compile_solver,
+    same_settings,
+    to_host,
+    unchecked,
+)
 from leafwise.programs.native import NativeProgram
 
 __all__ = [
@@ -28,7 +35,7 @@ __all__ = [
     "Unsupported",
     "XlaProgram",
     "absorbing_zeros",
-    "compile_for",
+    "compile_solver",
     "crosses_a_row",
     "entries_read",
     "hoist_constants",

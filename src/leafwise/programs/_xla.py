@@ -16,15 +16,37 @@ from leafwise.programs._roles import Role
 Call = Callable[..., list[NDArray[Any]]]
 """From which row each lane reads, and the lanes' inputs, to the outputs."""
 
-_CPU_OPTIONS: dict[str, Any] = {
+CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": "cse_barrier_expander",  # it drops barriers before fusion sees them
+    # The first drops barriers before fusion sees them. The second hands small kernels to other
+    # threads, which costs more than they take, and the drivers have a thread for each core already.
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+}
+
+SOLVER_OPTIONS: dict[str, Any] = {
+    # The library that these fusions call is slow to set up for sums of a few terms.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+
+ONE_LANE_OPTIONS: dict[str, Any] = {
+    # With one lane the time goes in calling the kernels, and a user waits for them to compile.
+    "xla_backend_optimization_level": 0,
 }
 
 
-def compile_for(lowered: Any, platform: str, **options: Any) -> Any:
-    """Compile with options that affect speed on a CPU, and no result."""
-    return lowered.compile(_CPU_OPTIONS | options if platform == "cpu" else {})
+def compile_for(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    """Compile with options that affect speed and no result, or without if XLA has dropped one."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError:
+        return lowered.compile()
+
+
+def compile_solver(lowered: jax.stages.Lowered, lanes: int) -> jax.stages.Compiled:
+    """Compile a step of many small kernels for a CPU."""
+    return compile_for(
+        lowered, CPU_OPTIONS | SOLVER_OPTIONS | (ONE_LANE_OPTIONS if lanes == 1 else {})
+    )
 
 
 @contextlib.contextmanager
@@ -108,7 +130,10 @@ class XlaProgram:
         )
         function = jax.vmap(one, (None, 0, 0), axis_size=width) if lead else one
         lowered = jax.jit(function).lower(list(shared), rows, lanes)
-        self._compiled = compile_for(lowered, device.platform if device else jax.default_backend())
+        options = dict(CPU_OPTIONS) if (device or jax.devices()[0]).platform == "cpu" else {}
+        if options and not lead:  # one large fit has no threads of its own
+            options["xla_disable_hlo_passes"] = options["xla_disable_hlo_passes"].partition(",")[0]
+        self._compiled = compile_for(lowered, options)
 
     def bind(self, arrays: Sequence[Any]) -> Call:
         """The program with its shared and row inputs, given in order."""

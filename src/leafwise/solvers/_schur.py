@@ -41,14 +41,18 @@ class Complement(NamedTuple):
         bordered: The shared `H`, with half the gradient and then the cost as a last row.
         cancelled: For each shared coordinate, the size of the terms that its curvature is left of.
         bent: The curvature that what remains of the own gradients may add, times the coordinate.
+        unresolved: How many rows have own coordinates that act only in combination.
     """
 
     bordered: Array
     cancelled: Array
     bent: Array
+    unresolved: Array
 
 
-def eliminate(bordered: Array, shared: int, free: Array, eps: float) -> tuple[Elimination, Complement]:
+def eliminate(
+    bordered: Array, shared: int, free: Array, eps: float
+) -> tuple[Elimination, Complement]:
     """From each row's bordered `H`, whose `shared` first coordinates are common to all.
 
     `free` says which own coordinates follow the shared ones, and `eps` is the precision of `H`.
@@ -58,7 +62,9 @@ def eliminate(bordered: Array, shared: int, free: Array, eps: float) -> tuple[El
     at = Normal.quadratic(np.where(mask & mask[:, None], bordered[own, own], 0))
     axes, condition = Normal().axes(at)
     if (lanes := np.flatnonzero(~(condition < eps**-MOST_LOST))).size:
-        axes = put(axes, lanes, Spectral(eps).axes(take(at, lanes), np.ones((len(free), lanes.size), bool)))
+        axes = put(
+            axes, lanes, Spectral(eps).axes(take(at, lanes), np.ones((len(free), lanes.size), bool))
+        )
     directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
     sides = np.concatenate([bordered[shared:-1, :shared], at.gradient[:, None]], axis=1)
     whitened = np.einsum("ia...,ij...->aj...", directions, sides)
@@ -68,7 +74,8 @@ def eliminate(bordered: Array, shared: int, free: Array, eps: float) -> tuple[El
     scale = np.sqrt(np.abs(diagonal(bordered)[:-1]))
     cancelled = scale[:shared] + np.einsum("ij...,i...->j...", np.abs(coupling), at.scale)
     bent = np.einsum("ij...,i...->j...", np.abs(coupling), np.abs(at.gradient))
-    total = Complement(complement.sum(axis=-1), (cancelled**2).sum(axis=-1), bent.sum(axis=-1))
+    unresolved = (axes.kinds != Curvature.DETERMINED).sum(axis=0) > (at.scale == 0).sum(axis=0)
+    total = Complement(*(x.sum(axis=-1) for x in (complement, cancelled**2, bent, unresolved)))
     return Elimination(axes, coupling, scale), total
 
 

@@ -10,4 +10,22 @@ from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._shared import SharedEstimates, SharedRefitter, fit_shared
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task
 
-__all__ = ['BY_ENTRY', 'Batch', 'Estimates', 'HeldFits', 'Holder', 'LocalRows', 'MAX_DENSE', 'Options', 'Refitter', 'RowSource', 'SharedEstimates', 'SharedRefitter', 'Task', 'check_mesh', 'fit_one', 'fit_shared', 'progress_bar']
+__all__ = [
+    "BY_ENTRY",
+    "Batch",
+    "Estimates",
+    "HeldFits",
+    "Holder",
+    "LocalRows",
+    "MAX_DENSE",
+    "Options",
+    "Refitter",
+    "RowSource",
+    "SharedEstimates",
+    "SharedRefitter",
+    "Task",
+    "check_mesh",
+    "fit_one",
+    "fit_shared",
+    "progress_bar",
+]

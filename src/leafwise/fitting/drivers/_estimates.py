@@ -60,16 +60,38 @@ class Estimates(NamedTuple):
     kinds: Array = None
 
     @classmethod
-    def of_plain_fits(cls, values: Array, at_bound: Array, cost: Array, *counts: Array) -> "Estimates":
+    def of_plain_fits(
+        cls, values: Array, at_bound: Array, cost: Array, *counts: Array
+    ) -> "Estimates":
         """With nothing to remark on, and no errors. `counts` are `used` to `status`, less `lost`."""
-        used, determined, steps, status = (np.asarray(x).astype(np.int64 if np.max(x, initial=0) >= 2**31 else np.int32) for x in counts)
+        used, determined, steps, status = (
+            np.asarray(x).astype(np.int64 if np.max(x, initial=0) >= 2**31 else np.int32)
+            for x in counts
+        )
         ones = np.ones(len(cost), np.int32)
         flags = at_bound, np.zeros(at_bound.shape, bool)
-        return cls(values, *flags, cost, 1.0 * ones, used, 0 * ones, determined, steps, status, -ones, ones, np.inf * ones)
+        return cls(
+            values,
+            *flags,
+            cost,
+            1.0 * ones,
+            used,
+            0 * ones,
+            determined,
+            steps,
+            status,
+            -ones,
+            ones,
+            np.inf * ones,
+        )
 
     def only(self, places: Array) -> "Estimates":
         """The same for some of the entries, which are in order."""
-        kept = {name: array[:, places] for name in BY_ENTRY if (array := getattr(self, name)) is not None}
+        kept = {
+            name: array[:, places]
+            for name in BY_ENTRY
+            if (array := getattr(self, name)) is not None
+        }
         culprit = np.where(self.culprit < 0, -1, np.searchsorted(places, self.culprit))
         return self._replace(**kept, culprit=culprit.astype(np.int32))
 
@@ -164,7 +186,9 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
         counted = np.count_nonzero((axes.kinds == Curvature.DETERMINED) & moves.any(axis=0), axis=0)
         determined = np.where(began, counted, determined)
     cost, used = np.where(began, state.at.cost * objective.cost_share, np.nan), search.used(rows)
-    found = Estimates.of_plain_fits(values.T, at_bound.T, cost, used, determined, state.steps, status)
+    found = Estimates.of_plain_fits(
+        values.T, at_bound.T, cost, used, determined, state.steps, status
+    )
     found = found._replace(
         switched_off=_switched_off(search, stopped, pinned, len(values)).T,
         unit=search.block.unit[rows],
@@ -176,7 +200,10 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     if objective.is_robust:
         axes = sandwiched(objective.sandwich_layers(search.block, rows, state.x, axes), axes)
     size = objective.error_size(cost, used, objective.dof(used, determined), found.unit)
-    directions, kinds = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1), axes.kinds
+    directions, kinds = (
+        axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1),
+        axes.kinds,
+    )
     if not began.all() or task.held.any():
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, kinds, np.int8(Curvature.DETERMINED))

@@ -99,7 +99,9 @@ class LocalRows:
         words = np.zeros((len(self.devices), 1, 2 * own.size), np.uint32)
         words[0, 0] = np.ascontiguousarray(own, float).ravel().view(np.uint32)
         shards = [jax.device_put(w, d) for w, d in zip(words, self.devices, strict=True)]
-        every = jax.make_array_from_single_device_arrays((self.mesh.size, 2 * own.size), self.sharding, shards)
+        every = jax.make_array_from_single_device_arrays(
+            (self.mesh.size, 2 * own.size), self.sharding, shards
+        )
         return to_host(every).view(float).sum(axis=0).reshape(own.shape)
 
     def collect(self, own: Any) -> Any:

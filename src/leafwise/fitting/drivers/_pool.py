@@ -65,7 +65,9 @@ class Pool:
         eps: The precision of a row's `H`.
     """
 
-    def __init__(self, problem: SharedProblem, objective: Objective, options: Options, local: LocalRows) -> None:
+    def __init__(
+        self, problem: SharedProblem, objective: Objective, options: Options, local: LocalRows
+    ) -> None:
         self.problem, self.objective, self.local = problem, objective, local
         if local.summed(np.array(float(not local.rows))):
             raise LeafwiseValueError(
@@ -73,16 +75,26 @@ class Pool:
             )
         self.evaluators = [Evaluator(problem.whole, objective, device) for device in local.devices]
         sums = self.evaluators[0].sum_dtype
-        self.task, self._source = Task(problem.whole, objective, options, sums), RowSource(problem.whole, local)
+        self.task, self._source = (
+            Task(problem.whole, objective, options, sums),
+            RowSource(problem.whole, local),
+        )
         is_shared = problem.is_shared[self.task.chart.nearest_entry]
         self.shared, self.order = np.count_nonzero(is_shared), np.argsort(~is_shared, kind="stable")
-        precision = objective.precision(self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums))[0]
+        precision = objective.precision(
+            self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums)
+        )[0]
         self.eps = max(precision, self.task.eps**1.5)
         if problem.own is not None:
             options = options._replace(tolerance=OWN_TOLERANCE * options.tolerance, errors=False)
-            self._own_task, self._own_source = Task(problem.own, objective, options, sums), RowSource(problem.own, local)
+            self._own_task, self._own_source = (
+                Task(problem.own, objective, options, sums),
+                RowSource(problem.own, local),
+            )
             self._own_task.cancelled = self.task.cancelled
-            self._own_evaluators = [Evaluator(problem.own, objective, device) for device in local.devices]
+            self._own_evaluators = [
+                Evaluator(problem.own, objective, device) for device in local.devices
+            ]
 
     def each_chunk(self, work: Callable[[Array, int], T]) -> list[T]:
         """`work` of each chunk's rows and the number of its device, in order."""
@@ -90,7 +102,10 @@ class Pool:
         threads = max(1, min(max(cores(), devices), count // BATCH_LANES))
         most = chunk_rows(self.problem.whole, self.objective.terms) // self.task.options.starts
         size = max(1, min(most, -(-count // threads)))
-        chunks, found = [np.arange(i, min(i + size, count)) for i in range(0, count, size)], dict[int, T]()
+        chunks, found = (
+            [np.arange(i, min(i + size, count)) for i in range(0, count, size)],
+            dict[int, T](),
+        )
         numbers, lock = iter(range(len(chunks))), threading.Lock()
 
         def share(thread: int) -> None:
@@ -106,12 +121,14 @@ class Pool:
 
     def summed(self, parts: list[T], blank: T) -> T:
         """The sum over chunks and processes, which is the same in each of them."""
-        total: T = jax.tree.map(lambda *x: self.local.summed(np.asarray(sum(x), float)), blank, *parts)
+        total: T = jax.tree.map(
+            lambda *x: self.local.summed(np.asarray(sum(x), float)), blank, *parts
+        )
         return total
 
     def blank(self) -> Complement:
         """The complement of no rows."""
-        return Complement(np.zeros((self.shared + 1,) * 2), *np.zeros((2, self.shared)))
+        return Complement(np.zeros((self.shared + 1,) * 2), *np.zeros((2, self.shared)), 0)
 
     def visit(self, x: Array, entries: Array, near: OwnFits | None, *, starts: int = 1) -> Pass:
         """Solve every row at these shared coordinates and entries, from `near` or its own start."""
@@ -121,7 +138,11 @@ class Pool:
             evaluators = [evaluator.with_data(data) for evaluator in self._own_evaluators]
 
         def work(rows: Array, device: int) -> tuple[OwnFits, tuple[Complement, int, int]]:
-            own = self._solved(evaluators[device], rows, near, starts) if evaluators else self._nothing(rows)
+            own = (
+                self._solved(evaluators[device], rows, near, starts)
+                if evaluators
+                else self._nothing(rows)
+            )
             if near is not None:
                 before = near.status[rows]
                 own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
@@ -129,7 +150,9 @@ class Pool:
             lanes, _, total = self.eliminated(search, lanes, ~own.pinned, self.objective.normal)
             status = np.full(len(rows), Stop.NON_FINITE, np.int8)
             status[lanes] = own.status[lanes]
-            own = own._replace(status=np.where(own.status == Stop.INVALID_START, own.status, status))
+            own = own._replace(
+                status=np.where(own.status == Stop.INVALID_START, own.status, status)
+            )
             return own, (total, search.used(lanes).sum(), len(rows) - len(lanes))
 
         found = self.each_chunk(work)
@@ -141,7 +164,9 @@ class Pool:
         empty = np.zeros((0, len(rows)))
         return OwnFits(empty, empty != 0, empty != 0, np.full(len(rows), Stop.CONVERGED, np.int8))
 
-    def _solved(self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int) -> OwnFits:
+    def _solved(
+        self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int
+    ) -> OwnFits:
         block, entries = self._own_source.read(evaluator, rows, starts)
         search, stop = search_from(self._own_task, block, entries.repeat(starts, axis=1))
         lanes, x = np.arange(len(rows)) * starts, search.start
@@ -162,7 +187,9 @@ class Pool:
         is_off = switched_off(search, stopped.state) & ~pinned & pinned.any(axis=0)
         return OwnFits(stopped.state.x, pinned, is_off, status.astype(np.int8))
 
-    def whole_rows(self, device: int, rows: Array, x: Array, own: OwnFits) -> tuple[Search, Array, Array]:
+    def whole_rows(
+        self, device: int, rows: Array, x: Array, own: OwnFits
+    ) -> tuple[Search, Array, Array]:
         """A search over all the coordinates of some rows, the lanes that began, and their starts."""
         block, entries = self._source.read(self.evaluators[device], rows)
         points = np.empty((len(self.order), len(rows)))
@@ -183,7 +210,9 @@ class Pool:
         bordered = np.zeros((size, size, 0))
         if lanes.size:
             order = np.append(self.order, size - 1)
-            bordered = bordered_of(search.block, lanes, search.start[:, lanes])[order[:, None], order]
+            bordered = bordered_of(search.block, lanes, search.start[:, lanes])[
+                order[:, None], order
+            ]
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = lanes[is_finite], take(bordered, is_finite)
         return lanes, *eliminate(bordered, self.shared, free[:, lanes], self.eps)

@@ -52,8 +52,14 @@ class Pooled:
         bordered = np.empty((len(held), len(held), len(rows)))
         for lane, row in enumerate(rows):
             found = self.at(data, int(row), x[:, lane])
-            total = found.total._replace(bordered=np.where(held | held[:, None], 0, found.total.bordered))
-            bordered[..., lane] = without_rounding(total, x[:, lane], self.pool.eps) if self._is_whole(found) else np.nan
+            total = found.total._replace(
+                bordered=np.where(held | held[:, None], 0, found.total.bordered)
+            )
+            bordered[..., lane] = (
+                without_rounding(total, x[:, lane], self.pool.eps)
+                if self._is_whole(found)
+                else np.nan
+            )
         return bordered
 
     def cost(self, data: Block, rows: Array, x: Array) -> Array:

@@ -8,12 +8,20 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting._status import Status
-from leafwise.fitting.drivers._estimates import Estimates, described, entries_at, physical, verdicts, with_errors
+from leafwise.fitting.drivers._estimates import (
+    Estimates,
+    described,
+    entries_at,
+    physical,
+    verdicts,
+    with_errors,
+)
 from leafwise.fitting.drivers._fitting import settle
 from leafwise.fitting.drivers._holding import Refitter
 from leafwise.fitting.drivers._mesh import LocalRows
 from leafwise.fitting.drivers._pool import Pass, Pool
 from leafwise.fitting.drivers._pooled import Pooled
+from leafwise.fitting.drivers._probes import MAX_SINGLY, both_ways, lowest_along, significant
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._several import SAME_MINIMUM, best_start, compared
 from leafwise.fitting.drivers._sources import RowSource
@@ -33,13 +41,17 @@ from leafwise.solvers import (
     Stop,
     joint_axes,
     lanes_first,
+    or_one,
     put,
     take,
     without_rounding,
 )
 
+PARTING = np.array([0.3, 0.03])
+"""Shares of its size by which a shared coordinate is moved, at the price of a pass for each."""
+
 MAX_RENEWALS = 4
-"""How often the shared entries are fitted again because rows have found better minima."""
+"""How often the shared entries are fitted again because rows have found better minima, or parted."""
 
 
 class SharedEstimates(NamedTuple):
@@ -55,15 +67,21 @@ def fit_shared(
     """The estimates, the means to fit again, and which evaluator ran."""
     pool = Pool(problem, objective, options, local)
     entries = problem.common.selection.gather(problem.common.leaves).astype(problem.common.dtype)
-    return *solve_shared(pool, None, np.zeros(pool.shared, bool), entries), pool.evaluators[0].description
+    return *solve_shared(pool, None, np.zeros(pool.shared, bool), entries), pool.evaluators[
+        0
+    ].description
 
 
-def solve_shared(pool: Pool, origin: Pass | None, held: Array, entries: Array) -> tuple[SharedEstimates, Refitter]:
+def solve_shared(
+    pool: Pool, origin: Pass | None, held: Array, entries: Array
+) -> tuple[SharedEstimates, Refitter]:
     """Fit from these shared entries, with the rows starting from `origin`."""
     common, options, first = pool.problem.common, pool.task.options, np.zeros(1, int)
     blank = Pooled(pool, Pass(None, pool.blank(), 0, 0))
     block = Block(Evaluator(common, blank), [], options.starts)
-    x = coordinates(Task(common, blank, options, np.dtype(float), held), block, first, entries[:, None])[0]
+    x = coordinates(
+        Task(common, blank, options, np.dtype(float), held), block, first, entries[:, None]
+    )[0]
     origin = pool.visit(x[:, 0], entries, origin and origin.own)
     if origin.left_out == pool.local.total:
         raise _refusal(pool, x[:, 0], origin)
@@ -74,23 +92,47 @@ def solve_shared(pool: Pool, origin: Pass | None, held: Array, entries: Array) -
         task = Task(common, pooled, options, np.dtype(float), held)
         search = Search(task, block, x.repeat(options.starts, axis=1))
         if ends is None and options.starts > 1:
-            rows, stopped, ends = best_start(search, np.full(options.starts, Stop.RUNNING), options.starts, settle)
+            rows, stopped, ends = best_start(
+                search, np.full(options.starts, Stop.RUNNING), options.starts, settle
+            )
         else:
             rows = first
             stopped = settle(search, rows, search.begin(rows, x)._replace(steps=np.full(1, steps)))
         x, steps = stopped.state.x, stopped.state.steps.item()
         last = origin = pooled.at(block, rows.item(), x[:, 0])
         if options.starts > 1:
-            origin = pool.visit(x[:, 0], entries_at(block, x)[:, 0], last.own, starts=options.starts)
+            origin = pool.visit(
+                x[:, 0], entries_at(block, x)[:, 0], last.own, starts=options.starts
+            )
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
-        if not fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
+        if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
+            continue
+        if (
+            2 * last.total.unresolved <= pool.local.total
+            or (x := _parted(search, rows, stopped)) is None
+        ):
             break
+        origin = pool.visit(x[:, 0], entries_at(block, x)[:, 0], None)
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
     if ends is not None:
         found = found._replace(common=compared(search, found.common, ends))
     pooled = Pooled(pool, last)
     pooled.is_anchored = True
     return found, SharedRefitter(common, pooled, options, held, first, found.common.values)
+
+
+def _parted(search: Search, rows: Array, stopped: Stopped) -> Array:
+    """A lower point along some shared coordinate, if there is one.
+
+    Two rates that meet make their amplitudes one in every row, and hide the fall that parts them.
+    """
+    state = stopped.state
+    sizes = or_one(search.geometry.size(state.x)) * ~search.geometry.held
+    for axis in np.eye(len(sizes))[:MAX_SINGLY, :, None] * sizes:
+        cost, x = lowest_along(search, rows, state.x, axis, both_ways(PARTING))
+        if cost < state.at.cost - significant(search, state):
+            return x
+    return None
 
 
 class SharedRefitter(Refitter):
@@ -102,7 +144,9 @@ class SharedRefitter(Refitter):
         assert isinstance(pooled, Pooled)
         entries = put(self.values[0], places, targets[0])[: len(chart.domain[0])]
         with unchecked():
-            return solve_shared(pooled.pool, pooled.origin, self.held | np.isin(chart.entry_of, places), entries)
+            return solve_shared(
+                pooled.pool, pooled.origin, self.held | np.isin(chart.entry_of, places), entries
+            )
 
 
 def _refusal(pool: Pool, x: Array, first: Pass) -> LeafwiseValueError:
@@ -117,14 +161,22 @@ def _refusal(pool: Pool, x: Array, first: Pass) -> LeafwiseValueError:
     return LeafwiseValueError(f"No row can begin. In the first: {refusal(search)}")
 
 
-def _estimates(pool: Pool, search: Search, rows: Array, stopped: Stopped, last: Pass, given: Array) -> SharedEstimates:
+def _estimates(
+    pool: Pool, search: Search, rows: Array, stopped: Stopped, last: Pass, given: Array
+) -> SharedEstimates:
     objective, options, held = pool.objective, pool.task.options, search.task.held
     x = stopped.state.x
     status, culprit, pinned = verdicts(search, stopped)
     chunks = _Chunks(pool, x[:, 0], last, pinned)
-    total, determined, failures = pool.summed(pool.each_chunk(chunks.sums), (pool.blank(), 0, np.zeros(len(Status))))
+    total, determined, failures = pool.summed(
+        pool.each_chunk(chunks.sums), (pool.blank(), 0, np.zeros(len(Status)))
+    )
     kept = np.append(~held, True)
-    bordered = without_rounding(total._replace(bordered=np.where(kept & kept[:, None], total.bordered, 0)), x[:, 0], pool.eps)
+    bordered = without_rounding(
+        total._replace(bordered=np.where(kept & kept[:, None], total.bordered, 0)),
+        x[:, 0],
+        pool.eps,
+    )
     axes = Spectral(pool.eps).axes(Spectral.quadratic(bordered[..., None]), ~held[:, None])
     axes = axes._replace(directions=np.where(held[:, None, None], 0, axes.directions))
     determined += np.count_nonzero(axes.kinds == Curvature.DETERMINED) - np.count_nonzero(held)
@@ -134,15 +186,26 @@ def _estimates(pool: Pool, search: Search, rows: Array, stopped: Stopped, last: 
         status = np.where((status == Status.CONVERGED) & (failures[failure] > 0), failure, status)
     is_given = np.isin(np.arange(len(given)), search.task.chart.entry_of[held])[:, None]
     values, at_bound = described(search, rows, x, pinned, given, is_given)
-    common = Estimates.of_plain_fits(values.T, at_bound.T, cost, used, np.full(1, determined), stopped.state.steps, status)
-    common = common._replace(culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit]))
-    chunks.axes, chunks.size = axes, objective.error_size(cost, used, objective.dof(used, determined), 1.0)
+    common = Estimates.of_plain_fits(
+        values.T, at_bound.T, cost, used, np.full(1, determined), stopped.state.steps, status
+    )
+    common = common._replace(
+        culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit])
+    )
+    chunks.axes, chunks.size = (
+        axes,
+        objective.error_size(cost, used, objective.dof(used, determined), 1.0),
+    )
     if options.errors and objective.is_robust:
-        chunks.sandwich = SharedSandwich.of(pool.summed(pool.each_chunk(chunks.sandwich_sums), np.zeros((2, len(x), len(x)))))
+        chunks.sandwich = SharedSandwich.of(
+            pool.summed(pool.each_chunk(chunks.sandwich_sums), np.zeros((2, len(x), len(x))))
+        )
         axes = chunks.sandwich.common_axes(axes)
     if options.errors:
         directions = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, chunks.size, 1)
-        common = with_errors(search, rows, x, common, Spread(lanes_first(directions), axes.kinds.T, pinned.T))
+        common = with_errors(
+            search, rows, x, common, Spread(lanes_first(directions), axes.kinds.T, pinned.T)
+        )
     return SharedEstimates(common, chunks.every_row())
 
 
@@ -156,12 +219,18 @@ class _Chunks:
     def __init__(self, pool: Pool, x: Array, last: Pass, pinned: Array) -> None:
         self.pool, self.x, self.own, self.pinned = pool, x, last.own, pinned
 
-    def _eliminated(self, rows: Array, device: int) -> tuple[Search, Array, Array, Elimination, Complement]:
+    def _eliminated(
+        self, rows: Array, device: int
+    ) -> tuple[Search, Array, Array, Elimination, Complement]:
         pool, own = self.pool, take(self.own, rows)
         search, lanes, entries = pool.whole_rows(device, rows, self.x, own)
         # As in any fit, the errors are those that there would be without the bounds.
         bordered_of = pool.objective.normal if pool.task.chart.is_flat else pool.objective.straight
-        return search, entries, *pool.eliminated(search, lanes, np.ones(own.x.shape, bool), bordered_of)
+        return (
+            search,
+            entries,
+            *pool.eliminated(search, lanes, np.ones(own.x.shape, bool), bordered_of),
+        )
 
     def sums(self, rows: Array, device: int) -> Any:
         """The complement, how many own directions are determined, and the count of each status."""
@@ -175,7 +244,9 @@ class _Chunks:
         return entries, search, lanes, Axes(directions[np.argsort(self.pool.order)], kinds)
 
     def _layers(self, search: Search, lanes: Array, axes: Axes) -> Array:
-        return self.pool.objective.sandwich_layers(search.block, lanes, search.start[:, lanes], axes)
+        return self.pool.objective.sandwich_layers(
+            search.block, lanes, search.start[:, lanes], axes
+        )
 
     def sandwich_sums(self, rows: Array, device: int) -> Array:
         return SharedSandwich.sums(self._layers(*self._joint(rows, device)[1:]), self.pool.shared)
@@ -188,7 +259,9 @@ class _Chunks:
             found = self._row_estimates(rows, device)
             with lock:
                 if not stored:
-                    stored.append(jax.tree.map(lambda x: np.empty((local.rows, *x.shape[1:]), x.dtype), found))
+                    stored.append(
+                        jax.tree.map(lambda x: np.empty((local.rows, *x.shape[1:]), x.dtype), found)
+                    )
             jax.tree.map(lambda every, new: every.__setitem__(rows, new), stored[0], found)
 
         self.pool.each_chunk(store)
@@ -200,21 +273,34 @@ class _Chunks:
         entries, search, lanes, axes = self._joint(rows, device)
         every, x, chart = np.arange(len(rows)), search.start, pool.task.chart
         has_begun, unordered = np.isin(every, lanes), np.argsort(pool.order)
-        pinned = np.concatenate([self.pinned.repeat(len(rows), axis=1), own.pinned & has_begun])[unordered]
+        pinned = np.concatenate([self.pinned.repeat(len(rows), axis=1), own.pinned & has_begun])[
+            unordered
+        ]
         is_given = ~has_begun & ~pool.problem.is_shared[: len(entries), None]
         values, at_bound = described(search, every, x, pinned, entries, is_given)
         cost, determined = np.full(len(rows), np.nan), np.zeros(len(rows), int)
         if lanes.size:
-            cost[lanes] = pool.objective.normal(search.block, lanes, x[:, lanes])[-1, -1] * pool.objective.cost_share
-        determined[lanes] = np.count_nonzero(axes.kinds[pool.shared :] == Curvature.DETERMINED, axis=0)
-        found = Estimates.of_plain_fits(values.T, at_bound.T, cost, search.used(every), determined, 0 * every, own.status)
+            cost[lanes] = (
+                pool.objective.normal(search.block, lanes, x[:, lanes])[-1, -1]
+                * pool.objective.cost_share
+            )
+        determined[lanes] = np.count_nonzero(
+            axes.kinds[pool.shared :] == Curvature.DETERMINED, axis=0
+        )
+        found = Estimates.of_plain_fits(
+            values.T, at_bound.T, cost, search.used(every), determined, 0 * every, own.status
+        )
         found.switched_off[:, chart.nearest_entry[pool.order[pool.shared :]]] = own.switched_off.T
         if pool.task.options.errors:
             if self.sandwich and lanes.size:
                 axes = self.sandwich.row_axes(self._layers(search, lanes, axes), axes)
             sizes = np.where(axes.kinds == Curvature.DETERMINED, self.size, 1)
-            directions = put(np.full((len(x), len(x), len(rows)), np.nan), lanes, axes.directions * sizes)
+            directions = put(
+                np.full((len(x), len(x), len(rows)), np.nan), lanes, axes.directions * sizes
+            )
             kinds = np.zeros(x.shape, np.int8)
             kinds[: pool.shared], kinds[:, lanes] = self.axes.kinds, axes.kinds
-            found = with_errors(search, every, x, found, Spread(lanes_first(directions), kinds.T, pinned.T))
+            found = with_errors(
+                search, every, x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
+            )
         return found.only(np.flatnonzero(~pool.problem.is_shared))

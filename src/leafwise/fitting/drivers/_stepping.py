@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise import solvers
-from leafwise.programs import Cache, compile_for, stored
+from leafwise.programs import Cache, compile_solver, stored
 from leafwise.solvers import (
     Array,
     CostKind,
@@ -31,8 +31,11 @@ from leafwise.solvers import (
 SIZES = (4, 6, 8, 12, 16, 24, 32)
 """The numbers of coordinates that solvers are compiled for. A problem is padded to the next."""
 
-BATCH_LANES = 256
+BATCH_LANES = 512
 """Enough to hide the cost of a call, and few enough that the state stays in a core's cache."""
+
+ALIGNMENT = 64
+"""XLA copies an array that does not start on a multiple of this many bytes."""
 
 _solvers = Cache[Any](4 * len(SIZES))
 
@@ -94,8 +97,12 @@ def _leading(array: Array, size: int) -> Array:
     return array[(slice(size),) * (array.ndim - 1)]
 
 
-def _advance(kind: CostKind, packed: Array, found: Array, geometry: Array, limits: Array) -> Array:
-    state = _layout(len(found) - 1).unpack(packed)
+def _advance(kind: CostKind, size: int, pool: Array, constants: Array) -> Array:
+    """`pool` holds the states and then the quadratics; `constants`, the geometry and the limits."""
+    layout, count = _layout(size), len(Limits._fields)
+    packed, found = pool[: layout.rows], pool[layout.rows :].reshape(size + 1, size + 1, -1)
+    geometry, limits = constants[:-count].reshape(-1, size, 1), constants[-count:]
+    state = layout.unpack(packed)
     state = state._replace(trial=state.trial._replace(blocked=state.trial.blocked != 0))
     known = Geometry(*geometry)
     flags = {
@@ -111,7 +118,7 @@ def _advance(kind: CostKind, packed: Array, found: Array, geometry: Array, limit
 @functools.cache
 def _source_digest() -> str:
     files = [Path(__file__), *sorted(Path(solvers.__file__).parent.glob("*.py"))]
-    files.append(Path(compile_for.__code__.co_filename))
+    files.append(Path(compile_solver.__code__.co_filename))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -119,17 +126,17 @@ def _compiled(kind: CostKind, size: int, width: int) -> Any:
     """One step by the normal equations. It knows only vectors, so it is kept on disk."""
 
     def load() -> Any:
-        device = jax.local_devices(backend="cpu")[0]
+        device = _host()
         sharding = jax.sharding.make_single_device_sharding(device)
-        shapes = [(_layout(size).rows, width), (size + 1, size + 1, width)]
-        shapes += [(len(Geometry._fields), size, 1), (len(Limits._fields),)]
+        shapes = (
+            (_layout(size).rows + (size + 1) ** 2, width),
+            (len(Geometry._fields) * size + len(Limits._fields),),
+        )
         like = [jax.ShapeDtypeStruct(shape, float, sharding=sharding) for shape in shapes]
 
-        def make() -> Any:
-            lowered = jax.jit(functools.partial(_advance, kind)).lower(*like)
-            # With one lane the time goes in calling the kernels, not in running them.
-            return compile_for(
-                lowered, "cpu", **{"xla_backend_optimization_level": 1} if width == 1 else {}
+        def make() -> jax.stages.Compiled:
+            return compile_solver(
+                jax.jit(functools.partial(_advance, kind, size)).lower(*like), width
             )
 
         with jax.enable_x64(True), jax.default_device(None):
@@ -148,9 +155,10 @@ class CompiledSteps:
         self._padded = next(size for size in SIZES if size >= self._size)
         self._layout, self._step = _layout(self._padded), _compiled(kind, self._padded, width)
         # A coordinate that is all zeros has no effect, and lies on both of its bounds.
-        self._geometry = np.zeros((len(geometry), self._padded, 1))
-        self._geometry[:, : self._size] = geometry
-        self._limits = np.array(limits, float)
+        padded = np.zeros((len(geometry), self._padded, 1))
+        padded[:, : self._size] = geometry
+        with jax.enable_x64(True):
+            self._constants = jax.device_put(np.append(padded, limits), _host())
 
     def __call__(
         self, bordered: Callable[[Array, Array], Array], state: State, pause: Array
@@ -162,13 +170,20 @@ class CompiledSteps:
         jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
         waiting = np.flatnonzero(state.stop == Stop.RUNNING)
         lanes, waiting = waiting[: self._width].copy(), waiting[self._width :]
-        pool = np.zeros((layout.rows, self._width))
+        both = _aligned_zeros(layout.rows + (self._padded + 1) ** 2, self._width)
+        pool, found = (
+            both[: layout.rows],
+            both[layout.rows :].reshape(self._padded + 1, -1, self._width),
+        )
         pool[:, : len(lanes)] = every[:, lanes]
-        found = np.zeros((self._padded + 1, self._padded + 1, self._width))
         while count := len(lanes):
             trial = pool[start.trial.x : start.trial.x + size, :count]
             trial[...] = x = trial.astype(self._dtype)
-            pool = self._advance(pool, self._padded_into(found, bordered(lanes, x)))
+            new = bordered(lanes, x)
+            found[:size, :size, :count] = new[:-1, :-1]
+            found[-1, :size, :count], found[-1, -1, :count] = new[-1, :-1], new[-1, -1]
+            with jax.enable_x64(True):
+                pool[...] = np.asarray(self._step(both, self._constants))
             stops, steps = pool[start.stop, :count], pool[start.steps, :count]
             done = np.flatnonzero((stops != Stop.RUNNING) | (steps >= pause[lanes]))
             if not done.size:
@@ -182,17 +197,16 @@ class CompiledSteps:
                 pool[start.stop, kept.size :] = Stop.CONVERGED
         return views._replace(trial=views.trial._replace(blocked=views.trial.blocked != 0))
 
-    def _padded_into(self, found: Array, bordered: Array) -> Array:
-        if bordered.shape == found.shape:
-            return bordered
-        size, count = self._size, bordered.shape[-1]
-        found[:size, :size, :count] = bordered[:-1, :-1]
-        found[-1, :size, :count], found[-1, -1, :count] = bordered[-1, :-1], bordered[-1, -1]
-        return found
 
-    def _advance(self, pool: Array, found: Array) -> Array:
-        with jax.enable_x64(True):
-            return np.array(self._step(pool, found, self._geometry, self._limits))
+def _host() -> jax.Device:
+    return jax.local_devices(backend="cpu")[0]
+
+
+def _aligned_zeros(rows: int, columns: int) -> Array:
+    """An array that XLA reads where it is."""
+    room = np.zeros(rows * columns + ALIGNMENT // 8)
+    start = -room.ctypes.data % ALIGNMENT // 8
+    return room[start : start + rows * columns].reshape(rows, columns)
 
 
 def _copy(source: Array | None, target: Array) -> None:

@@ -33,7 +33,7 @@ MAX_PROGRAMS = 256
 CPU_BLOCK_BYTES, CPU_LANES = 2**20, 128
 """The Jacobians of a block should stay in a core's cache."""
 
-DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 256
+DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 512
 """An accelerator is fed as many lanes as the solver steps together, if it has room."""
 
 _programs = Cache[Any](MAX_PROGRAMS)
@@ -88,7 +88,9 @@ class Evaluator:
     def with_data(self, values: Mapping[str, NDArray[Any]]) -> "Evaluator":
         """The same programs, with other values for the shared inputs at these paths."""
         other, leaves = copy.copy(self), [x for x in self.problem.data if x.axis is None]
-        given = [values.get(leaf.path, old) for leaf, old in zip(leaves, self._shared, strict=False)]
+        given = [
+            values.get(leaf.path, old) for leaf, old in zip(leaves, self._shared, strict=False)
+        ]
         other._shared = given + self._shared_stage(given)
         vars(other).pop("_on_device", None)
         return other

@@ -8,4 +8,19 @@ from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Re
 from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
 from leafwise.fitting.objectives._spread import Spread
 
-__all__ = ['Derivatives', 'Formula', 'LOSSES', 'LeastSquares', 'Likelihood', 'Mode', 'Objective', 'Reads', 'Remainder', 'Row', 'Rows', 'SharedSandwich', 'Spread', 'sandwiched']
+__all__ = [
+    "Derivatives",
+    "Formula",
+    "LOSSES",
+    "LeastSquares",
+    "Likelihood",
+    "Mode",
+    "Objective",
+    "Reads",
+    "Remainder",
+    "Row",
+    "Rows",
+    "SharedSandwich",
+    "Spread",
+    "sandwiched",
+]

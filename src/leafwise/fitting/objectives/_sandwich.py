@@ -26,7 +26,9 @@ def _root(matrix: Array) -> Array:
 def _mixed(axes: Axes, mixing: Array) -> Axes:
     is_determined = axes.kinds == Curvature.DETERMINED
     kept = lanes_first(np.where(is_determined, axes.directions, 0))
-    return axes._replace(directions=np.where(is_determined, lanes_last(kept @ mixing, 2), axes.directions))
+    return axes._replace(
+        directions=np.where(is_determined, lanes_last(kept @ mixing, 2), axes.directions)
+    )
 
 
 def sandwiched(layers: Array, axes: Axes) -> Axes:
@@ -72,5 +74,7 @@ class SharedSandwich(NamedTuple):
         mixing = np.zeros_like(meat)
         mixing[..., :shared] = moves @ self.root
         mixing[:, shared:, :shared] += along
-        mixing[:, shared:, shared:] = _root(inverse @ meat[:, shared:, shared:] @ inverse - along @ along.mT)
+        mixing[:, shared:, shared:] = _root(
+            inverse @ meat[:, shared:, shared:] @ inverse - along @ along.mT
+        )
         return _mixed(axes, mixing)

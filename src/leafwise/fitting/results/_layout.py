@@ -41,7 +41,10 @@ class EntryLayout:
     def only(self, kept: NDArray[np.bool_]) -> "EntryLayout":
         """The same for some of the places."""
         groups = [Entries(leaf, at[kept[where]]) for (leaf, at), where in self.groups]
-        free, tied = (tuple(x for x in some if x.positions.size) for some in (groups[: len(self.free)], groups[len(self.free) :]))
+        free, tied = (
+            tuple(x for x in some if x.positions.size)
+            for some in (groups[: len(self.free)], groups[len(self.free) :])
+        )
         domain = self.domain[:, kept[: self.free_count]]
         return EntryLayout(self.reference, free, tied, domain, self.origins[kept])
 

@@ -73,9 +73,14 @@ def propagate(
 
     def computed_for(positions: Any, compiled: Any) -> Any:
         part = record.rows(positions)
-        found, own = part.estimates, {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped}
+        found, own = (
+            part.estimates,
+            {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped},
+        )
         with jax.debug_nans(False), jax.debug_infs(False):
-            values, errors, tied = compiled((found.values, own, Spread(found.factor, found.kinds, found.at_bound)))
+            values, errors, tied = compiled(
+                (found.values, own, Spread(found.factor, found.kinds, found.at_bound))
+            )
         _check_ties(part, tied)
         return values, errors
 
@@ -83,8 +88,12 @@ def propagate(
     size = max(1, min(total, _ENTRIES_AT_ONCE // max(count, 1) ** 2))
     # The last piece repeats a row, so that one program serves them all.
     positions = np.minimum(np.arange(-(-total // size) * size), total - 1)
-    pieces = [computed_for(some, compiled) for some in np.split(positions, range(size, total, size))]
-    computed = jax.tree.map(lambda *x: np.concatenate(x)[:total].reshape(shape + x[0].shape[1:]), *pieces)
+    pieces = [
+        computed_for(some, compiled) for some in np.split(positions, range(size, total, size))
+    ]
+    computed = jax.tree.map(
+        lambda *x: np.concatenate(x)[:total].reshape(shape + x[0].shape[1:]), *pieces
+    )
     value, error = jax.tree.map(
         lambda x: x if is_quantity(x) else np.asarray(x)[()], computed, is_leaf=is_quantity
     )

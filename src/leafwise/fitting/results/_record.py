@@ -150,6 +150,9 @@ class FitRecord:
             self,
             leaves=leaves,
             mapped=self.mapped if positions.ndim else frozenset(),
-            estimates=jax.tree.map(lambda array: array[at], self.estimates if with_factor else self.estimates._replace(factor=None)),
+            estimates=jax.tree.map(
+                lambda array: array[at],
+                self.estimates if with_factor else self.estimates._replace(factor=None),
+            ),
             shape=positions.shape,
         )

@@ -51,7 +51,9 @@ def refit(
     if isinstance(held_record, SharedRecord) and isinstance(refitter, SharedRefitter):
         (found, rows), refitter = refitter.refit_shared(*asked)
         leaves = [leaves[i] if i in changed else x for i, x in enumerate(held_record.own.leaves)]
-        held_record = dataclasses.replace(held_record, own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows))
+        held_record = dataclasses.replace(
+            held_record, own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows)
+        )
     else:
         refitter, found = refitter.refit(*asked)
     return dataclasses.replace(held_record, estimates=found.only(smaller.origins)), refitter
@@ -100,5 +102,3 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
             "again with wider ones."
         )
     return targets
-
-

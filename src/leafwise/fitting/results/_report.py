@@ -10,7 +10,15 @@ from leafwise.errors import _require
 from leafwise.fitting._status import Status
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._warnings import counted, faults, foremost, listed, message, names, row_name
+from leafwise.fitting.results._warnings import (
+    counted,
+    faults,
+    foremost,
+    listed,
+    message,
+    names,
+    row_name,
+)
 from leafwise.solvers import Array
 from leafwise.tree import Table
 
@@ -115,7 +123,10 @@ def table(record: FitRecord) -> Table:
     """The report that prints in a terminal and shows in a notebook."""
     parts = [_columns(part) for part in dict.fromkeys((record, record.batch))]
     headings = [name for name in HEADINGS if any(any(part.get(name, ())) for part in parts)]
-    columns = {name: [cell for part in parts for cell in part.get(name) or [""] * len(part["name"])] for name in headings}
+    columns = {
+        name: [cell for part in parts for cell in part.get(name) or [""] * len(part["name"])]
+        for name in headings
+    }
     numeric = [name for name in headings if name not in ("name", "unit", "note")]
     rest = len(record.whole.layout.origins) - sum(len(part["name"]) for part in parts)
     footer = [f"{rest:,} more entries are in values, errors and to_pandas()."] if rest else []

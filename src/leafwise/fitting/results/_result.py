@@ -53,7 +53,9 @@ class FitResult(Generic[T]):
     def model_axes(self) -> Any:
         """The `in_axes` of `model`, for `jax.vmap` or another fit. None for a single fit."""
         record = self._record
-        return record.layout.reference.structure.unflatten(record.axes) if record.batch.shape else None
+        return (
+            record.layout.reference.structure.unflatten(record.axes) if record.batch.shape else None
+        )
 
     @property
     def success(self) -> Any:
@@ -292,7 +294,11 @@ class FitResult(Generic[T]):
                 f"{index!r} does not pick rows from a batch of {shape} fits.\n"
                 "Use a row number, slice or mask. For a parameter, use result.values[path]."
             ) from None
-        refitter = self._refitter.rows(positions.ravel()) if self._refitter and self._record.shape else None
+        refitter = (
+            self._refitter.rows(positions.ravel())
+            if self._refitter and self._record.shape
+            else None
+        )
         return self._derived(self._record.rows(positions), refitter, positions)
 
     def _derived(

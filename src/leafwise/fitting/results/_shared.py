@@ -38,10 +38,16 @@ class SharedRecord(FitRecord):
         free = np.r_[: a.free_count, count : count + b.free_count]
         leaves, positions = np.concatenate([a.entries, b.entries], axis=1)[:, free]
         order = np.lexsort((positions, leaves))
-        groups = tuple(Entries(int(leaf), np.sort(positions[leaves == leaf])) for leaf in np.unique(leaves))
-        places = np.r_[free[order], a.free_count : count, count + b.free_count : count + len(b.origins)]
+        groups = tuple(
+            Entries(int(leaf), np.sort(positions[leaves == leaf])) for leaf in np.unique(leaves)
+        )
+        places = np.r_[
+            free[order], a.free_count : count, count + b.free_count : count + len(b.origins)
+        ]
         domain = np.concatenate([a.domain, b.domain], axis=1)[:, order]
-        return EntryLayout(a.reference, groups, a.tied + b.tied, domain, np.arange(len(places))), places
+        return EntryLayout(
+            a.reference, groups, a.tied + b.tied, domain, np.arange(len(places))
+        ), places
 
     @property
     def whole(self) -> FitRecord:
@@ -55,9 +61,13 @@ class SharedRecord(FitRecord):
             if common is not None and (with_factor or name != "factor"):
                 if name == "factor":
                     common = np.pad(common, ((0, 0), (0, 0), (0, each.shape[2] - common.shape[2])))
-                fields[name] = np.concatenate([common.repeat(own.count, axis=0), each], axis=1)[:, places]
+                fields[name] = np.concatenate([common.repeat(own.count, axis=0), each], axis=1)[
+                    :, places
+                ]
         status = np.where(found.status == Status.CONVERGED, self.estimates.status, found.status)
-        found = found._replace(**fields, status=status, steps=self.estimates.steps.repeat(own.count))
+        found = found._replace(
+            **fields, status=status, steps=self.estimates.steps.repeat(own.count)
+        )
         return dataclasses.replace(own, layout=layout, estimates=found)
 
     def reshaped(self, shape: tuple[int, ...]) -> FitRecord:
@@ -74,6 +84,8 @@ class SharedRecord(FitRecord):
         slots = self.layout.reference.slots
         for (leaf, positions), _ in self.layout.groups:
             if (path := slots[leaf].path) in own:
-                own[path].reshape(self.own.count, -1)[:, positions] = common[path].ravel()[positions]
+                own[path].reshape(self.own.count, -1)[:, positions] = common[path].ravel()[
+                    positions
+                ]
         paths = (slots[leaf].path for leaf in self.whole.layout.varying)
         return {path: own[path] if path in own else common[path] for path in paths}

@@ -23,7 +23,9 @@ def to_state(record: FitRecord) -> dict[str, Any]:
     is_likelihood = isinstance(record.objective, Likelihood)
     return {
         "model": record.model(record.values),
-        "with_rows": [path for path, axis in zip(paths, record.axes, strict=True) if axis is not None],
+        "with_rows": [
+            path for path, axis in zip(paths, record.axes, strict=True) if axis is not None
+        ],
         "objective": None if is_likelihood else dataclasses.asdict(record.objective),  # type: ignore[call-overload]
         "starts": record.starts,
         "evaluator": record.evaluator,
@@ -35,8 +37,17 @@ def to_state(record: FitRecord) -> dict[str, Any]:
 
 
 def _fits(record: FitRecord, paths: list[str]) -> dict[str, Any]:
-    free, tied = ([{"path": paths[leaf], "positions": at} for leaf, at in groups] for groups in (record.layout.free, record.layout.tied))
-    return {"shape": list(record.shape), "free": free, "tied": tied, "domain": record.layout.domain, **record.estimates._asdict()}
+    free, tied = (
+        [{"path": paths[leaf], "positions": at} for leaf, at in groups]
+        for groups in (record.layout.free, record.layout.tied)
+    )
+    return {
+        "shape": list(record.shape),
+        "free": free,
+        "tied": tied,
+        "domain": record.layout.domain,
+        **record.estimates._asdict(),
+    }
 
 
 def from_state(state: dict[str, Any]) -> FitRecord:
@@ -44,13 +55,20 @@ def from_state(state: dict[str, Any]) -> FitRecord:
     root = walk(state["model"])
     nodes, fits, own = root.leaves(), state["fits"], state["own"]
     shape = tuple(map(int, (own or fits)["shape"]))
-    leaves = [plain_numpy(node.value) if is_numeric(node.value) and _is_plain(node.value) else node.value for node in nodes]
-    numbers = _leaf_numbers([node.path for node in nodes], leaves, [part for part in (fits, own) if part])
+    leaves = [
+        plain_numpy(node.value) if is_numeric(node.value) and _is_plain(node.value) else node.value
+        for node in nodes
+    ]
+    numbers = _leaf_numbers(
+        [node.path for node in nodes], leaves, [part for part in (fits, own) if part]
+    )
     # A mapped leaf that a migration has renamed is still known by its leading axes.
     has_rows = {numbers[path] for path in state["with_rows"] if path in numbers}
     if len(has_rows) < len(state["with_rows"]):
         known = {numbers[group["path"]] for group in fits["free"] + fits["tied"]}
-        has_rows |= {i for i, x in enumerate(leaves) if i not in known and np.shape(x)[: len(shape)] == shape}
+        has_rows |= {
+            i for i, x in enumerate(leaves) if i not in known and np.shape(x)[: len(shape)] == shape
+        }
     for i in has_rows:
         leaves[i] = leaves[i].reshape(int(np.prod(shape)), *leaves[i].shape[len(shape) :])
     one = [np.zeros(x.shape[1:], x.dtype) if i in has_rows else x for i, x in enumerate(leaves)]
@@ -61,13 +79,27 @@ def from_state(state: dict[str, Any]) -> FitRecord:
         raise ValueError(f"its loss is {objective['loss']!r}")
 
     def parts(part: dict[str, Any], leaves: list[Any], mapped: set[int]) -> dict[str, Any]:
-        free, tied = (tuple(Entries(numbers[x["path"]], np.asarray(x["positions"])) for x in part[kind]) for kind in ("free", "tied"))
-        found = Estimates(**{name: None if part[name] is None else np.asarray(part[name]) for name in Estimates._fields})
+        free, tied = (
+            tuple(Entries(numbers[x["path"]], np.asarray(x["positions"])) for x in part[kind])
+            for kind in ("free", "tied")
+        )
+        found = Estimates(
+            **{
+                name: None if part[name] is None else np.asarray(part[name])
+                for name in Estimates._fields
+            }
+        )
         count, rows = sum(x.positions.size for x in free + tied), int(np.prod(part["shape"]))
-        if found.values.shape != (rows, count) or any(x is not None and len(x) != rows for x in found):
-            raise ValueError("its arrays do not have a row for each fit and a column for each entry")
+        if found.values.shape != (rows, count) or any(
+            x is not None and len(x) != rows for x in found
+        ):
+            raise ValueError(
+                "its arrays do not have a row for each fit and a column for each entry"
+            )
         return {
-            "layout": EntryLayout(reference, free, tied, np.asarray(part["domain"]), np.arange(count)),
+            "layout": EntryLayout(
+                reference, free, tied, np.asarray(part["domain"]), np.arange(count)
+            ),
             "leaves": leaves,
             "mapped": frozenset(mapped),
             "estimates": found,
@@ -88,7 +120,9 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
 
 
-def _leaf_numbers(paths: list[str], leaves: list[Any], parts: list[dict[str, Any]]) -> dict[str, int]:
+def _leaf_numbers(
+    paths: list[str], leaves: list[Any], parts: list[dict[str, Any]]
+) -> dict[str, int]:
     """The leaf that each stored path now is. A fitted leaf that has moved is known by its values."""
     numbers = {path: i for i, path in enumerate(paths)}
     for part in parts:
@@ -117,4 +151,6 @@ def _holds(leaf: Any, positions: Any, values: Any) -> bool:
     if leaf.size % len(values) or leaf.size // len(values) <= positions.max():
         return False
     held = leaf.reshape(len(values), -1)[:, positions]
-    return np.array_equal(held.astype(float), values.astype(leaf.dtype).astype(float), equal_nan=True)
+    return np.array_equal(
+        held.astype(float), values.astype(leaf.dtype).astype(float), equal_nan=True
+    )

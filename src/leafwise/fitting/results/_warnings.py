@@ -176,7 +176,11 @@ def _lacking_errors(record: FitRecord) -> Iterator[str]:
             f"The Hessian is not positive definite{_in_how_many(record, is_indefinite)}, so some "
             "errors are NaN. On a bound, use profile."
         )
-    if np.any(few := record.objective.lacks_scatter(record.dof) & np.isfinite(found.cost) & ~np.isfinite(found.errors).any(axis=1)):
+    if np.any(
+        few := record.objective.lacks_scatter(record.dof)
+        & np.isfinite(found.cost)
+        & ~np.isfinite(found.errors).any(axis=1)
+    ):
         yield (
             f"There are no degrees of freedom (dof <= 0){_in_how_many(record, few)}, so the errors are "
             "NaN. Add data, or divide the residuals by known errors and pass scale_errors=False."

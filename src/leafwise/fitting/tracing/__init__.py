@@ -6,4 +6,15 @@ from leafwise.fitting.tracing._ragged import is_only_padded, ragged
 from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
 from leafwise.fitting.tracing._screening import screened
 
-__all__ = ['Input', 'Inputs', 'Problem', 'SharedProblem', 'call_traced', 'is_only_padded', 'ragged', 'screened', 'take_apart', 'with_shared']
+__all__ = [
+    "Input",
+    "Inputs",
+    "Problem",
+    "SharedProblem",
+    "call_traced",
+    "is_only_padded",
+    "ragged",
+    "screened",
+    "take_apart",
+    "with_shared",
+]

@@ -154,7 +154,9 @@ def _mapped(node: Node, spec: Node) -> list[Input]:
 
 def _check_even(value: Any, axis: int, name: str) -> None:
     if type(value) in (list, tuple) and axis == 0:
-        lengths = {len(row) for row in value if isinstance(row, list) or (is_array(row) and row.ndim)}
+        lengths = {
+            len(row) for row in value if isinstance(row, list) or (is_array(row) and row.ndim)
+        }
         if len(lengths) > 1:
             raise LeafwiseValueError(
                 f"in_axes maps over {name}, which holds arrays of lengths {min(lengths)} to {max(lengths)}.\n"

@@ -21,8 +21,12 @@ def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
     with `jnp.nansum`. Rows may have further axes, which must agree.
     """
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | dict):
-        raise LeafwiseTypeError(f"ragged takes a list of arrays, but got a {kind_name(arrays)}.\nPass one for each row.")
-    rows = [_row(row, f"'arrays[{number}]'", f"arrays[{number}]") for number, row in enumerate(arrays)]
+        raise LeafwiseTypeError(
+            f"ragged takes a list of arrays, but got a {kind_name(arrays)}.\nPass one for each row."
+        )
+    rows = [
+        _row(row, f"'arrays[{number}]'", f"arrays[{number}]") for number, row in enumerate(arrays)
+    ]
     filled = [(number, row) for number, row in enumerate(rows) if len(row)]
     rest = filled[0][1].shape[1:] if filled else ()
     for number, row in filled:

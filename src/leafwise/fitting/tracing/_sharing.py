@@ -39,7 +39,9 @@ class SharedProblem(NamedTuple):
         return leaves
 
 
-def with_shared(function: Callable[..., Any], whole: Problem, shared: str | Sequence[str]) -> SharedProblem:
+def with_shared(
+    function: Callable[..., Any], whole: Problem, shared: str | Sequence[str]
+) -> SharedProblem:
     """Divide a batch's problem."""
     inputs = whole.inputs
     if not inputs.rows:
@@ -52,12 +54,17 @@ def with_shared(function: Callable[..., Any], whole: Problem, shared: str | Sequ
     division = divide(whole.selection, selectors, whole.leaves, mapped)
     slots, model = whole.selection.reference.slots, list(inputs.model)
     for leaf in division.common.free_leaves:  # a Python float would be weakly typed as data
-        model[leaf] = model[leaf]._replace(value=np.asarray(plain_numpy(model[leaf].value), slots[leaf].dtype))
+        model[leaf] = model[leaf]._replace(
+            value=np.asarray(plain_numpy(model[leaf].value), slots[leaf].dtype)
+        )
     own = None
     if division.own.free_leaves:
         params, residuals = Parameterization._of(division.own), whole.outputs is not None
         own = with_casts(trace(function, inputs._replace(model=model), params, residuals=residuals))
-    single = [leaf._replace(value=value, axis=None) for leaf, value in zip(model, whole.leaves, strict=True)]
+    single = [
+        leaf._replace(value=value, axis=None)
+        for leaf, value in zip(model, whole.leaves, strict=True)
+    ]
     alone = inputs._replace(model=single, args=[], args_structure=_NO_ARGS, rows=None)
     common = trace(_nothing, alone, Parameterization._of(division.common), residuals=False)
     return SharedProblem(whole, own, common._replace(eps=whole.eps), division.is_shared)
