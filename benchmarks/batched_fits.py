@@ -1,11 +1,11 @@
-"""Many small fits, against loops of curve_fit and lmfit and against vmapped Optimistix."""
+"""Many small fits: tidy, with empty rows, and a million, against other fitters."""
 
+import concurrent.futures
+import ctypes
 import os
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 import warnings
 from pathlib import Path
 
@@ -15,110 +15,99 @@ import lineax
 import lmfit
 import numpy as np
 import optimistix as optx
-import psutil
-from harness import race, report
-from scipy.optimize import curve_fit
+from harness import peak_memory, race, rates, report, with_xla
+from peaks import ONE, TWO
 
 import leafwise as lw
 
-jax.config.update("jax_enable_x64", True)
+
+def with_lmfit(case, data):
+    def residuals(params, y):
+        return case.curve(np, case.x, list(params.valuesdict().values())) - y
+
+    params = lmfit.create_params(**{f"p{i}": value for i, value in enumerate(case.start)})
+    fits = (lmfit.minimize(residuals, params, args=(y,)).params for y in data)
+    return np.array([list(fitted.valuesdict().values()) for fitted in fits])
 
 
-def peak(xp, x, height, centre, width):
-    return height * xp.exp(-0.5 * ((x - centre) / width) ** 2)
+def optimistix(case, linear_solver):
+    solver = optx.LevenbergMarquardt(rtol=1e-6, atol=1e-6, linear_solver=linear_solver)
+
+    def solve(y):
+        def residuals(p, y):
+            return case.residuals(p, case.x, y)
+
+        p = optx.least_squares(residuals, solver, jnp.asarray(case.start), y, throw=False).value
+        jacobian, misfit = jax.jacfwd(residuals)(p, y), residuals(p, y)
+        variance = misfit @ misfit / (len(y) - len(p))
+        return p, jnp.sqrt(jnp.diag(jnp.linalg.inv(jacobian.T @ jacobian)) * variance)
+
+    return jax.jit(jax.vmap(solve))
 
 
-def two_peaks(xp, x, p):
-    return peak(xp, x, p[0], p[1], p[2]) + peak(xp, x, p[3], p[4], p[5]) + p[6] + p[7] * x
+def tiny_solver():
+    """A function that fits `TWO` on every core, or None without g++ and Ceres's headers."""
+    flags = "-O3 -march=native -mprefer-vector-width=512 -ffast-math -fPIC -I/usr/include/eigen3"
+    source = Path(__file__).with_name("tiny_solver.cc")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            # Linked apart, or -ffast-math would change the rounding of the whole process.
+            for command in (
+                ["g++", *flags.split(), "-DNDEBUG", "-c", source, "-o", "tiny.o"],
+                ["g++", "-shared", "tiny.o", "-o", "tiny.so", "-lmvec", "-lm"],
+            ):
+                subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            print("against TinySolver: not measured, for want of g++ or libceres-dev")
+            return None
+        solve = ctypes.CDLL(f"{folder}/tiny.so").fit
+    solve.argtypes = [ctypes.c_long, *[np.ctypeslib.ndpointer(float, flags="C")] * 4]
+
+    def fit(data):
+        values, errors = np.tile(TWO.start, (2, len(data), 1))
+        parts = (np.array_split(x, 8 * os.cpu_count()) for x in (data, values, errors))
+        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda y, *found: solve(len(y), TWO.x, y, *found), *parts))
+        return values, errors
+
+    return fit
 
 
-def one_peak(xp, x, p):
-    return peak(xp, x, p[0], p[1], p[2]) + p[3]
-
-
-class Case:
-    def __init__(self, curve, start, points):
-        self.curve, self.start, self.x = curve, np.array(start), np.linspace(-5, 5, points)
-
-    def data(self, rows, seed=0):
-        rng = np.random.default_rng(seed)
-        truth = self.start * (1 + rng.uniform(-0.15, 0.15, (rows, len(self.start))))
-        clean = self.curve(np, self.x, truth.T[..., None])
-        return clean + rng.normal(0, 0.1, clean.shape)
-
-    def residuals(self, p, x, y):
-        return self.curve(jnp, x, p) - y
-
-    def leafwise(self, data, **options):
-        args, axes = (self.x, data), (None, None, 0)
-        return lw.fit(self.residuals, self.start, args=args, in_axes=axes, **options)
-
-    def curve_fit(self, data, **options):
-        def curve(x, *p):
-            return self.curve(np, x, p)
-
-        fits = [curve_fit(curve, self.x, y, self.start, **options) for y in data]
-        return np.array([p for p, _ in fits]), np.sqrt([np.diag(c) for _, c in fits])
-
-    def lmfit(self, data):
-        def residuals(params, y):
-            return self.curve(np, self.x, list(params.valuesdict().values())) - y
-
-        params = lmfit.create_params(**{f"p{i}": value for i, value in enumerate(self.start)})
-        fits = (lmfit.minimize(residuals, params, args=(y,)).params for y in data)
-        return np.array([list(fitted.valuesdict().values()) for fitted in fits])
-
-    def optimistix(self, linear_solver):
-        solver = optx.LevenbergMarquardt(rtol=1e-6, atol=1e-6, linear_solver=linear_solver)
-
-        def solve(y):
-            def residuals(p, y):
-                return self.residuals(p, self.x, y)
-
-            p = optx.least_squares(residuals, solver, jnp.asarray(self.start), y, throw=False).value
-            jacobian, misfit = jax.jacfwd(residuals)(p, y), residuals(p, y)
-            variance = misfit @ misfit / (len(y) - len(p))
-            return p, jnp.sqrt(jnp.diag(jnp.linalg.inv(jacobian.T @ jacobian)) * variance)
-
-        return jax.jit(jax.vmap(solve))
-
-
-TWO = Case(two_peaks, [3.0, -1.5, 0.7, 2.0, 1.5, 0.9, 0.5, 0.1], 256)
-ONE = Case(one_peak, [3.0, 0.5, 1.0, 0.5], 64)
-
-
-def rates(ours, theirs):
-    return f"{ours:,.0f} against {theirs:,.0f} fits/s"
-
-
-def against_peers(label, case, rows, loop_target, vmap_target=None):
+def against_peers(label, case, rows, loop_target):
     data = case.data(rows)
-    result = case.leafwise(data)
     values, errors = case.curve_fit(data[:300], xtol=1e-14, ftol=1e-14)
-    assert result.success.all()
-    assert np.all(np.abs(result.values[""][:300] - values) < 1e-3 * errors)
-    np.testing.assert_allclose(result.errors[""][:300], errors, rtol=1e-3)
-    assert np.all(np.abs(case.lmfit(data[:100]) - values[:100]) < 1e-2 * errors[:100])
+
+    def check(found, found_errors=None, within=1e-2):
+        count = min(len(found), len(values))
+        assert np.all(np.abs(found[:count] - values[:count]) < within * errors[:count])
+        if found_errors is not None:
+            np.testing.assert_allclose(found_errors[:count], errors, rtol=1e-3)
+
+    ours = [lambda: case.leafwise(data), with_xla(lambda: case.leafwise(data))]
+    for result in (fit() for fit in ours):
+        assert result.success.all()
+        check(result.values[""], result.errors[""], within=1e-3)
+    check(with_lmfit(case, data[:100]))
     peers = [
         ("a curve_fit loop", 300, lambda: case.curve_fit(data[:300]), loop_target),
-        ("an lmfit loop", 100, lambda: case.lmfit(data[:100]), None),
+        ("an lmfit loop", 100, lambda: with_lmfit(case, data[:100]), None),
     ]
-    if vmap_target:
+    if case is TWO:
         some = jnp.asarray(data[:1000])
-        solvers = [case.optimistix(s) for s in (lineax.QR(), lineax.Normal(lineax.Cholesky()))]
+        solvers = [optimistix(case, s) for s in (lineax.QR(), lineax.Normal(lineax.Cholesky()))]
         times = race(*(lambda solve=solve: solve(some) for solve in solvers), rounds=1)
         best = solvers[np.argmin(times)]
-        assert np.all(np.abs(best(some)[0][:300] - values) < 1e-2 * errors)
-        peers.append(("vmapped Optimistix", len(some), lambda: best(some), vmap_target))
-    ours, *times = race(lambda: case.leafwise(data), *(peer[2] for peer in peers), rounds=5)
+        check(*best(some))
+        peers.append(("vmapped Optimistix", len(some), lambda: best(some), 8))
+        if tiny := tiny_solver():
+            check(*tiny(data))
+            peers.append(("TinySolver", rows, lambda: tiny(data), 1.2))
+    native, xla, *times = race(*ours, *(peer[2] for peer in peers), rounds=5)
     for (name, count, _, target), seconds in zip(peers, times, strict=True):
-        ratio = (rows / ours) / (count / seconds)
-        report(
-            f"{label}, against {name}",
-            rates(rows / ours, count / seconds),
-            ratio,
-            at_least=target,
-        )
+        for how, taken, least in (("", native, target), (" by XLA", xla, None)):
+            speeds = rows / taken, count / seconds
+            case_name = f"{label}{how}, against {name}"
+            report(case_name, rates(*speeds), speeds[0] / speeds[1], at_least=least)
 
 
 def rate_on_cores(count):
@@ -136,56 +125,23 @@ def scaling_with_cores():
     report("two cores against one", rates(two, one), two / one, at_least=1.7)
 
 
-def slow_rows():
-    """Time against steps, when 1% of the rows never end."""
-
-    def residuals(p, y, drag):
-        """A slope that is `drag` times too steep makes the steps that much too short."""
-        misfit = ONE.residuals(p, ONE.x, y)
-        return misfit + (drag - 1) * (misfit - jax.lax.stop_gradient(misfit))
-
-    def fit(*args):
-        return lw.fit(residuals, ONE.start, args=args, in_axes=(None, 0, 0), max_steps=500)
-
-    clean, slow = ONE.data(100_000), np.arange(100_000) % 100 == 0
-    # A parabola is fitted ever better by a taller, wider peak, which needs the accurate solve.
-    parabolas = np.where(slow[:, None], 3 - 0.1 * ONE.x**2 - 0.001 * ONE.x**4, clean)
-    cases = (
-        (clean, np.ones(len(clean))),
-        (clean, np.where(slow, 2000.0, 1)),
-        (parabolas, 1.0 + 0 * slow),
-    )
-    with warnings.catch_warnings(action="ignore", category=lw.LeafwiseWarning):
-        plain, *results = (fit(*args) for args in cases)
-        base, *times = race(*(lambda args=args: fit(*args) for args in cases), rounds=5)
-    for kind, result, seconds in zip(("well", "ill"), results, times, strict=True):
-        assert np.all(result.status[slow] == lw.Status.MAX_STEPS)
-        steps = np.sum(result.steps + 1) / np.sum(plain.steps + 1)
-        measured = f"{seconds / base:.2f}x the time for {steps:.2f}x the steps"
-        case = f"1% of rows, {kind} conditioned, run to 500 steps"
-        report(case, measured, seconds / base / steps, at_most=1.3)
-
-
-def peak_memory(function):
-    """The most memory that was added apart from mapped files, and the result."""
-    process, done = psutil.Process(), threading.Event()
-
-    def held():
-        memory = process.memory_info()
-        return memory.rss - getattr(memory, "shared", 0)
-
-    def watch():
-        while not done.is_set():
-            seen.append(held())
-            time.sleep(0.02)
-
-    seen = [held()]
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    result = function()
-    done.set()
-    watcher.join()
-    return max(*seen, held()) - seen[0], result
+def empty_rows():
+    tidy, noise = TWO.data(20_000), TWO.noise(20_000)
+    mixed = np.where(np.arange(len(tidy))[:, None] % 10 == 0, noise, tidy)
+    heights = {"": lw.Bounds(np.where(np.isin(np.arange(8), (0, 3)), 0, -np.inf))}
+    costs = [TWO.leafwise(data, heights).cost for data in (tidy, mixed)]
+    np.testing.assert_array_equal(*(cost[1::10] for cost in costs))
+    ours = [
+        lambda: TWO.leafwise(tidy, heights),
+        lambda: TWO.leafwise(mixed, heights),
+        lambda: TWO.leafwise(noise[:4000]),
+    ]
+    *times, loop = race(*ours, *map(with_xla, ours), lambda: TWO.curve_fit(noise[:60]), rounds=3)
+    for how, (none, some, every) in (("", times[:3]), (" by XLA", times[3:])):
+        case, measured = f"a tenth pure noise{how}, time over none", f"{some:.2f} s, {none:.2f} s"
+        report(case, measured, some / none, at_most=None if how else 5)
+        case, speeds = f"all pure noise{how}, against a curve_fit loop", (4000 / every, 60 / loop)
+        report(case, rates(*speeds), speeds[0] / speeds[1], at_least=None if how else 20)
 
 
 def a_million_rows():
@@ -216,10 +172,10 @@ if __name__ == "__main__":
         data = TWO.data(50_000)
         print(len(data) / race(lambda: TWO.leafwise(data), rounds=3)[0])
         sys.exit()
-    on_cpu = jax.default_backend() == "cpu"
-    against_peers("two peaks on a slope", TWO, 50_000, 25, 8 if on_cpu else 5)
-    against_peers("one peak on a floor", ONE, 200_000, 60)
-    if on_cpu:
+    warnings.simplefilter("ignore")
+    against_peers("two peaks", TWO, 50_000, 100)
+    against_peers("one peak", ONE, 200_000, 200)
+    empty_rows()
+    if jax.default_backend() == "cpu":
         scaling_with_cores()
-    slow_rows()
     a_million_rows()

@@ -1,16 +1,17 @@
 """Two bounded Gaussians in each pixel of a real cube, against SciPy's trf from the same starts.
 
-Set LEAFWISE_CUBE to l1448_13co.fits, from the astropy/astropy-data repository.
+Set LEAFWISE_DATA to a folder with l1448_13co.fits, from the astropy/astropy-data repository.
 """
 
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import once, race, report
+from harness import once, race, rates, report, with_xla
 from scipy.optimize import least_squares
 
 import leafwise as lw
@@ -63,11 +64,11 @@ class Cube:
 
 
 if __name__ == "__main__":
-    if "LEAFWISE_CUBE" not in os.environ:
-        print("not measured: set LEAFWISE_CUBE")
+    if "LEAFWISE_DATA" not in os.environ:
+        print("not measured: set LEAFWISE_DATA")
         sys.exit()
     warnings.simplefilter("ignore", lw.LeafwiseWarning)
-    cube = Cube(os.environ["LEAFWISE_CUBE"])
+    cube = Cube(Path(os.environ["LEAFWISE_DATA"]) / "l1448_13co.fits")
     rows = np.random.default_rng(0).choice(len(cube.spectra), 900, replace=False)
     seconds, theirs = once(lambda: cube.scipy(rows))
     for starts in (1, 8):
@@ -78,7 +79,8 @@ if __name__ == "__main__":
             report("minima against trf: worse over better", measured, worse / better, at_most=1)
         else:
             report("with starts=8: percent worse", measured, 100 * worse / len(rows), at_most=1)
-    (ours,) = race(lambda: cube.leafwise().cost, rounds=3)
-    rates = len(cube.spectra) / ours, len(rows) / seconds
-    measured = f"{rates[0]:,.0f} against {rates[1]:,.0f} fits/s"
-    report("every pixel, against a least_squares loop", measured, rates[0] / rates[1], at_least=300)
+    ours = cube.leafwise, with_xla(cube.leafwise)
+    for how, taken in zip(("", " by XLA"), race(*ours, rounds=3), strict=True):
+        speeds = len(cube.spectra) / taken, len(rows) / seconds
+        case = f"every pixel{how}, against a least_squares loop"
+        report(case, rates(*speeds), speeds[0] / speeds[1], at_least=None if how else 300)

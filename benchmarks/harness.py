@@ -1,9 +1,15 @@
 """Timing and reporting that every benchmark shares."""
 
+import os
 import statistics
+import threading
 import time
+from pathlib import Path
+from unittest import mock
 
 import jax
+
+os.environ.setdefault("LEAFWISE_CACHE", str(Path(__file__).parents[1] / ".cache" / "benchmarks"))
 
 
 def once(function):
@@ -29,6 +35,40 @@ def _repeat(function, calls):
     for _ in range(calls):
         result = function()
     return result
+
+
+def with_xla(function):
+    """The same call without the native evaluator."""
+    return mock.patch.dict(os.environ, LEAFWISE_NATIVE="off")(lambda: function())
+
+
+def peak_memory(function):
+    """The most memory that was added apart from mapped files, and the result."""
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+
+    def held():
+        memory = process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+    def watch():
+        while not done.is_set():
+            seen.append(held())
+            time.sleep(0.02)
+
+    seen = [held()]
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    result = function()
+    done.set()
+    watcher.join()
+    return max(*seen, held()) - seen[0], result
+
+
+def rates(ours, theirs):
+    """Two speeds, in fits a second."""
+    return f"{ours:,.0f} against {theirs:,.0f} fits/s"
 
 
 def duration(seconds):

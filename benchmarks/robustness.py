@@ -149,4 +149,7 @@ def summarise(label, found):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     seeds = range(int(sys.argv[1]) if sys.argv[1:] else 8)
-    summarise("First half", survey(everyday.FIRST_HALF, seeds))
+    halves = [survey(models, seeds) for models in (everyday.FIRST_HALF, everyday.SECOND_HALF)]
+    summarise("First half", halves[0])
+    summarise("Second half", halves[1])
+    summarise("All", halves[0] + halves[1])

@@ -77,7 +77,7 @@ def _is_private(found: os.stat_result) -> bool:
 def _platform() -> tuple[object, ...]:
     """What machine code depends on. A home folder may be shared by unlike machines."""
     features: object = np.show_config(mode="dicts").get("SIMD Extensions"), platform.node()
-    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
+    with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         features = next(line for line in lines if line.startswith(("flags", "Features")))
     versions = jax.__version__, jaxlib.__version__, platform.python_version()
     return *versions, platform.system(), platform.machine(), features
@@ -107,9 +107,9 @@ def _write(path: Path, compiled: Any) -> None:
     data = pickle.dumps(serialize_executable.serialize(compiled))
     handle, draft = tempfile.mkstemp(prefix=_PREFIX, dir=path.parent)
     try:
-        with open(handle, "wb") as file:
+        with os.fdopen(handle, "wb") as file:
             file.write(_digest(path, data) + data)
-        os.replace(draft, path)
+        Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
 

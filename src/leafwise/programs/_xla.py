@@ -18,8 +18,13 @@ Call = Callable[..., list[NDArray[Any]]]
 
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    # The first drops barriers before fusion sees them. The second hands small kernels to other
-    # threads, which costs more than they take, and the drivers have a thread for each core already.
+    # This pass drops barriers before fusion sees them.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+
+BATCH_OPTIONS: dict[str, Any] = {
+    # The second pass hands small kernels to other threads, which costs more than they take. A batch
+    # has a thread for each core already.
     "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
 }
 
@@ -44,9 +49,8 @@ def compile_for(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.sta
 
 def compile_solver(lowered: jax.stages.Lowered, lanes: int) -> jax.stages.Compiled:
     """Compile a step of many small kernels for a CPU."""
-    return compile_for(
-        lowered, CPU_OPTIONS | SOLVER_OPTIONS | (ONE_LANE_OPTIONS if lanes == 1 else {})
-    )
+    options = CPU_OPTIONS | BATCH_OPTIONS | SOLVER_OPTIONS
+    return compile_for(lowered, options | (ONE_LANE_OPTIONS if lanes == 1 else {}))
 
 
 @contextlib.contextmanager
@@ -130,10 +134,9 @@ class XlaProgram:
         )
         function = jax.vmap(one, (None, 0, 0), axis_size=width) if lead else one
         lowered = jax.jit(function).lower(list(shared), rows, lanes)
-        options = dict(CPU_OPTIONS) if (device or jax.devices()[0]).platform == "cpu" else {}
-        if options and not lead:  # one large fit has no threads of its own
-            options["xla_disable_hlo_passes"] = options["xla_disable_hlo_passes"].partition(",")[0]
-        self._compiled = compile_for(lowered, options)
+        options = CPU_OPTIONS | (BATCH_OPTIONS if lead else {})
+        is_cpu = (device or jax.devices()[0]).platform == "cpu"
+        self._compiled = compile_for(lowered, options if is_cpu else {})
 
     def bind(self, arrays: Sequence[Any]) -> Call:
         """The program with its shared and row inputs, given in order."""

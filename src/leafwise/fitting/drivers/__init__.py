@@ -6,18 +6,18 @@ from leafwise.fitting.drivers._fitting import fit_one
 from leafwise.fitting.drivers._holding import HeldFits, Holder, Refitter
 from leafwise.fitting.drivers._mesh import LocalRows, check_mesh
 from leafwise.fitting.drivers._progress import progress_bar
-from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._shared import SharedEstimates, SharedRefitter, fit_shared
+from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task
 
 __all__ = [
     "BY_ENTRY",
+    "MAX_DENSE",
     "Batch",
     "Estimates",
     "HeldFits",
     "Holder",
     "LocalRows",
-    "MAX_DENSE",
     "Options",
     "Refitter",
     "RowSource",

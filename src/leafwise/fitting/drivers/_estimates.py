@@ -38,6 +38,7 @@ class Estimates(NamedTuple):
         culprit: The entry that has run off, or along which the cost falls; or -1.
         agreeing: How many starts reached this minimum.
         rival: How much higher the cost of the best clearly different solution is; or infinity.
+        is_exact: Whether the cost is nothing but rounding.
         factor: With `kinds`, the `Spread` of the entries.
     """
 
@@ -54,6 +55,7 @@ class Estimates(NamedTuple):
     culprit: Array
     agreeing: Array
     rival: Array
+    is_exact: Array
     errors: Array = None
     undetermined: Array = None
     factor: Array = None
@@ -69,20 +71,21 @@ class Estimates(NamedTuple):
             for x in counts
         )
         ones = np.ones(len(cost), np.int32)
-        flags = at_bound, np.zeros(at_bound.shape, bool)
         return cls(
-            values,
-            *flags,
-            cost,
-            1.0 * ones,
-            used,
-            0 * ones,
-            determined,
-            steps,
-            status,
-            -ones,
-            ones,
-            np.inf * ones,
+            values=values,
+            at_bound=at_bound,
+            switched_off=np.zeros(at_bound.shape, bool),
+            cost=cost,
+            unit=1.0 * ones,
+            used=used,
+            lost=0 * ones,
+            determined=determined,
+            steps=steps,
+            status=status,
+            culprit=-ones,
+            agreeing=ones,
+            rival=np.inf * ones,
+            is_exact=ones == 0,
         )
 
     def only(self, places: Array) -> "Estimates":
@@ -192,6 +195,7 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     found = found._replace(
         switched_off=_switched_off(search, stopped, pinned, len(values)).T,
         unit=search.block.unit[rows],
+        is_exact=search.noise(state).is_least & began,
         lost=_lost(search, rows, state.x),
         culprit=np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]).astype(np.int32),
     )

@@ -12,7 +12,6 @@ from leafwise.fitting.drivers._estimates import (
     Estimates,
     described,
     entries_at,
-    physical,
     verdicts,
     with_errors,
 )
@@ -24,7 +23,6 @@ from leafwise.fitting.drivers._pooled import Pooled
 from leafwise.fitting.drivers._probes import MAX_SINGLY, both_ways, lowest_along, significant
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._several import SAME_MINIMUM, best_start, compared
-from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._starting import coordinates, refusal
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.evaluators import Block, Evaluator
@@ -67,9 +65,8 @@ def fit_shared(
     """The estimates, the means to fit again, and which evaluator ran."""
     pool = Pool(problem, objective, options, local)
     entries = problem.common.selection.gather(problem.common.leaves).astype(problem.common.dtype)
-    return *solve_shared(pool, None, np.zeros(pool.shared, bool), entries), pool.evaluators[
-        0
-    ].description
+    found, refitter = solve_shared(pool, None, np.zeros(pool.shared, bool), entries)
+    return found, refitter, pool.evaluators[0].description
 
 
 def solve_shared(
@@ -107,10 +104,8 @@ def solve_shared(
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
         if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
             continue
-        if (
-            2 * last.total.unresolved <= pool.local.total
-            or (x := _parted(search, rows, stopped)) is None
-        ):
+        may_have_met = 2 * last.total.unresolved > pool.local.total
+        if not may_have_met or (x := _parted(search, rows, stopped)) is None:
             break
         origin = pool.visit(x[:, 0], entries_at(block, x)[:, 0], None)
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
@@ -190,7 +185,8 @@ def _estimates(
         values.T, at_bound.T, cost, used, np.full(1, determined), stopped.state.steps, status
     )
     common = common._replace(
-        culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit])
+        culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit]),
+        is_exact=search.noise(stopped.state).is_least,
     )
     chunks.axes, chunks.size = (
         axes,

@@ -9,9 +9,9 @@ from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
 from leafwise.fitting.objectives._spread import Spread
 
 __all__ = [
+    "LOSSES",
     "Derivatives",
     "Formula",
-    "LOSSES",
     "LeastSquares",
     "Likelihood",
     "Mode",

@@ -259,8 +259,9 @@ class LeastSquares:
             )
         return None
 
-    def lacks_scatter(self, dof: Array) -> Array:
-        return (dof <= 0) & (self.scale_errors or self.loss != "linear")
+    @property
+    def needs_scatter(self) -> bool:
+        return self.scale_errors or self.is_robust
 
     def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
         if omitted := int(np.sum(self.terms - used)):

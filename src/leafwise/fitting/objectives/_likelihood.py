@@ -75,6 +75,7 @@ class Likelihood:
     omits: ClassVar[bool] = False
     is_cheap: ClassVar[bool] = True
     is_robust: ClassVar[bool] = False
+    needs_scatter: ClassVar[bool] = False
 
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
         return data.bordered(Formula(_hessian), rows, x, is_symmetric=True)
@@ -166,9 +167,6 @@ class Likelihood:
 
     def why_no_profile(self, cost: Array, dof: Array) -> None:
         return None
-
-    def lacks_scatter(self, dof: Array) -> Array:
-        return np.False_
 
     def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
         return iter(())

@@ -176,8 +176,9 @@ class Objective(Protocol):
     def why_no_profile(self, cost: Array, dof: Array) -> str | None:
         """Why a rise in this cost gives no interval, and what to do; None if it does."""
 
-    def lacks_scatter(self, dof: Array) -> Array:
-        """Which fits have no errors, for want of degrees of freedom."""
+    @property
+    def needs_scatter(self) -> bool:
+        """Whether the errors are estimated from the residuals."""
 
     def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
         """What a report should say of the method."""

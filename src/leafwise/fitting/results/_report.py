@@ -14,6 +14,7 @@ from leafwise.fitting.results._warnings import (
     counted,
     faults,
     foremost,
+    in_how_many,
     listed,
     message,
     names,
@@ -57,12 +58,24 @@ def _vague(record: FitRecord) -> Array:
     return 2 * vague.sum(axis=0) > len(vague)
 
 
+def _has_no_scatter(record: FitRecord) -> Array:
+    """Which fits have errors that are scaled by rounding."""
+    found = record.estimates
+    return found.is_exact & record.objective.needs_scatter & (found.used > found.determined)
+
+
 def _notes(record: FitRecord) -> Iterator[str]:
     if (vague := _vague(record)).any():
         yield (
             f"The error is over {VAGUE_RATIO} times the value for {listed(record.layout, vague)}"
             f"{' in most fits' * bool(record.shape)}, so the value means nothing: the data only "
             "limit its size."
+        )
+    if record.has_errors and (exact := _has_no_scatter(record)).any():
+        yield (
+            f"The residuals are only rounding{in_how_many(record, exact)}, and "
+            "errors scaled by no scatter mean nothing. For a forecast, divide the residuals by the "
+            "errors that you expect and pass scale_errors=False."
         )
     if record.starts > 1 and record.count:
         agreeing = record.estimates.agreeing

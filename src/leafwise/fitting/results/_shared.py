@@ -12,7 +12,6 @@ from leafwise.fitting.drivers import BY_ENTRY
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
 from leafwise.params import Entries
-from leafwise.solvers import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

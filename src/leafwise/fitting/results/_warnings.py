@@ -61,7 +61,7 @@ def message(record: FitRecord) -> str:
 
 def names(record: FitRecord, flags: Array) -> str:
     """The entries flagged in any fit, and for a batch, in how many."""
-    return listed(record.layout, flags.any(axis=0)) + _in_how_many(record, flags.any(axis=-1))
+    return listed(record.layout, flags.any(axis=0)) + in_how_many(record, flags.any(axis=-1))
 
 
 def listed(layout: EntryLayout, flags: Array) -> str:
@@ -87,7 +87,8 @@ def foremost(layout: EntryLayout, places: Array, most: int) -> Array:
     return places[kept[np.argsort(is_long[kept], kind="stable")]]
 
 
-def _in_how_many(record: FitRecord, fits: Array) -> str:
+def in_how_many(record: FitRecord, fits: Array) -> str:
+    """For a batch, how many fits are flagged, in brackets."""
     return f" (in {counted(int(np.count_nonzero(fits)), 'fit')})" if record.shape else ""
 
 
@@ -106,12 +107,12 @@ def faults(record: FitRecord) -> Iterator[str]:
     if found.lost.any():
         yield (
             f"The function itself, and not missing data, makes {counted(found.lost.sum(), 'residual')} "
-            f"NaN{_in_how_many(record, found.lost)}, so good points may have been omitted. Start "
+            f"NaN{in_how_many(record, found.lost)}, so good points may have been omitted. Start "
             "where it is finite for every point, and add bounds that keep it so."
         )
     if np.any(is_ambiguous := found.rival < ABOUT_AS_WELL):
         yield (
-            f"A clearly different solution fits about as well{_in_how_many(record, is_ambiguous)}: its "
+            f"A clearly different solution fits about as well{in_how_many(record, is_ambiguous)}: its "
             f"chi-square is higher by {found.rival.min():.2f}, which the errors do not allow for. Add "
             "bounds that choose between them."
         )
@@ -173,15 +174,13 @@ def _lacking_errors(record: FitRecord) -> Iterator[str]:
     )
     if is_indefinite.any():
         yield (
-            f"The Hessian is not positive definite{_in_how_many(record, is_indefinite)}, so some "
+            f"The Hessian is not positive definite{in_how_many(record, is_indefinite)}, so some "
             "errors are NaN. On a bound, use profile."
         )
-    if np.any(
-        few := record.objective.lacks_scatter(record.dof)
-        & np.isfinite(found.cost)
-        & ~np.isfinite(found.errors).any(axis=1)
-    ):
+    few = (found.used <= found.determined) & np.isfinite(found.cost)
+    few &= record.objective.needs_scatter & ~np.isfinite(found.errors).any(axis=1)
+    if few.any():
         yield (
-            f"There are no degrees of freedom (dof <= 0){_in_how_many(record, few)}, so the errors are "
+            f"There are no degrees of freedom (dof <= 0){in_how_many(record, few)}, so the errors are "
             "NaN. Add data, or divide the residuals by known errors and pass scale_errors=False."
         )

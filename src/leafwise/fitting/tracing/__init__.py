@@ -3,8 +3,8 @@
 from leafwise.fitting.tracing._inputs import Input, Inputs, take_apart
 from leafwise.fitting.tracing._problem import Problem, call_traced
 from leafwise.fitting.tracing._ragged import is_only_padded, ragged
-from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
 from leafwise.fitting.tracing._screening import screened
+from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
 
 __all__ = [
     "Input",

@@ -1,0 +1,103 @@
+"""A saved result answers everything that needs neither the function nor the data."""
+
+import pickle
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import unxt
+from curves import START, fit_peak, fit_peaks, noisy
+
+import leafwise as lw
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TIED = lw.Parameterization(
+    START, {"**": None, "width": lw.Exp()}, fixed="centre", tied={"floor": lambda m: m.height / 6}
+)
+
+
+def with_units():
+    y = unxt.Quantity(np.array([1.0, 1.2, 0.8]), "km")
+    return lw.fit(lambda m: (m["width"] - y).ustrip("m"), {"width": unxt.Quantity(1.0, "m")})
+
+
+def own_rows():
+    axes = type(START)(None, 0, None, None), None, 0
+    start = lw.replace(START, {"centre": np.array([0.4, 0.5, 0.6])})
+    return fit_peak(noisy(3), ["height", "width", "floor"], start, in_axes=axes)
+
+
+RESULTS = {
+    "single": lambda: fit_peak(noisy(), TIED, starts=2),
+    "likelihood": lambda: lw.minimize(lambda m: jnp.cosh(m["width"] - 2), {"width": 1.0, "n": "a"}),
+    "units": with_units,
+    "no errors": lambda: fit_peak(noisy(), errors=False),
+    "grid": lambda: fit_peaks(noisy(6), TIED, loss="huber").reshape(2, 3),
+    "own rows": own_rows,
+    "no rows": lambda: fit_peaks(noisy(3))[:0],
+    "refit": lambda: fit_peaks(noisy(3)).refit({"floor": 0.5}),
+    "shared": lambda: fit_peaks(noisy(3), shared="width"),
+    "row of shared": lambda: fit_peaks(noisy(3), shared="width")[1],
+}
+
+
+def answers(result):
+    fields = "values errors fixed at_bound covariance names cost dof aic status steps evaluator"
+    found = {name: getattr(result, name) for name in fields.split()}
+    if result.errors is not None and np.size(result.cost):
+        found["twice"] = result.propagate(lambda m: 2 * lw.get(m, "width"))
+    return found | {"report": str(result)}
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_a_result_comes_back_whole(kind, tmp_path):
+    result = RESULTS[kind]()
+    lw.save(tmp_path / "result", {"fit": result})
+    for loaded in (lw.load(tmp_path / "result")["fit"], pickle.loads(pickle.dumps(result))):
+        assert not lw.diff(answers(loaded), answers(result))
+        assert not lw.diff(lw.as_arrays(loaded.model), lw.as_arrays(result.model))
+        pd.testing.assert_frame_equal(loaded.to_pandas(), result.to_pandas())
+        if kind in ("grid", "own rows", "refit", "shared"):
+            assert not lw.diff(answers(loaded[1]), answers(result[1]))
+
+
+def test_what_needs_the_function_says_so(tmp_path):
+    lw.save(tmp_path / "result", fit_peak(noisy()))
+    loaded = lw.load(tmp_path / "result")
+    for ask in (lambda: loaded.profile("width"), lambda: loaded.refit({"width": 1.0})):
+        with pytest.raises(lw.LeafwiseError, match="Fit again"):
+            ask()
+
+
+def test_errors_follow_a_field_that_has_been_renamed(tmp_path):
+    @lw.model(name="saved.Level")
+    class Old:
+        level: float
+
+    y = np.array([1.0, 2.0, 3.0])
+    lw.save(tmp_path / "result", lw.fit(lambda m: m.level - y, Old(0.0)))
+
+    @lw.model(name="saved.Level", version=2)
+    class New:
+        mean: float
+
+    lw.migration(New, from_version=1)(lambda fields: {"mean": fields["level"]})
+    assert lw.load(tmp_path / "result").errors == {"mean": pytest.approx(3**-0.5)}
+
+
+X = np.arange(5.0)
+YS = np.array([[1.1, 2.9, 5.2, 6.8, 9.1], [0.1, 1.9, 4.2, 5.9, 8.0]])
+
+
+def test_results_of_version_1_open():
+    """The file holds lines fitted to `YS`: to its first row, to each, and with one slope."""
+    saved = lw.load(FIXTURES / "results-1.safetensors")
+    (slopes, levels), covariances = np.polyfit(X, YS.T, 1, cov=True)
+    np.testing.assert_allclose(saved["single"].covariance, covariances[::-1, ::-1, 0])
+    np.testing.assert_allclose(saved["batch"].values["level"], levels)
+    np.testing.assert_allclose(saved["batch"][1].errors["slope"] ** 2, covariances[0, 0, 1])
+    assert saved["shared"].model["slope"] == pytest.approx(slopes.mean())
+    assert (saved["shared"].dof, saved["shared"][1].names) == (7, ("level", "slope"))
+    assert saved["single"].propagate(lambda m: m["slope"] / 2)[0] == pytest.approx(slopes[0] / 2)

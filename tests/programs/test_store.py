@@ -1,0 +1,106 @@
+"""Nothing that goes wrong with the folder of compiled solvers costs more than time."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from leafwise.programs import _store, _xla, stored
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LEAFWISE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compiles(name="double"):
+    """Whether the program had to be compiled. Either way it must work."""
+    made = []
+
+    def make():
+        made.append(None)
+        return jax.jit(lambda x: 2 * x).lower(1.0).compile()
+
+    assert stored(name, jax.devices()[0], make)(4.0) == 8
+    return bool(made)
+
+
+def test_a_program_is_kept_privately_for_its_name_and_settings(folder):
+    assert [compiles(), compiles(), compiles("other")] == [True, False, True]
+    with jax.default_matmul_precision("bfloat16"):
+        assert compiles()
+    assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
+
+
+def test_another_processor_compiles_its_own(folder, monkeypatch):
+    compiles()
+    monkeypatch.setattr(_store, "_platform", lambda: ("narrower",))
+    assert compiles()
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:99] + b[100:]])
+def test_a_damaged_entry_is_replaced(folder, damage):
+    compiles()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_a_folder_that_others_can_write_to_is_not_read(folder):
+    compiles()
+    folder.chmod(0o777)
+    assert compiles()
+
+
+@pytest.mark.parametrize("named", ["off", "file/cache"])
+def test_with_no_folder_everything_is_compiled(named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LEAFWISE_CACHE", named)
+    assert [compiles(), compiles()] == [True, True]
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert compiles()
+    assert not list(folder.iterdir())
+
+
+def test_the_oldest_go_first_and_other_files_stay(folder, monkeypatch):
+    compiles("old")
+    (entry,) = folder.iterdir()
+    os.utime(entry, (0, 0))
+    (folder / "notes").write_bytes(bytes(10**6))
+    monkeypatch.setattr(_store, "MAX_BYTES", 1.5 * entry.stat().st_size)
+    assert [compiles("new"), compiles("new"), compiles("old")] == [True, False, True]
+    assert (folder / "notes").exists()
+
+
+def test_writers_that_race_leave_one_whole_entry(folder):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert any(pool.map(lambda _: compiles(), range(4)))
+    assert (len(list(folder.iterdir())), compiles()) == (1, False)
+
+
+@pytest.mark.slow
+def test_a_second_process_does_not_trace_the_solver(folder):
+    fit = "print(round(float(lw.fit(lambda m: m - np.float32([1, 2]), 0.0).model), 3))"
+    for sabotage in ("", "from leafwise.solvers import Solver; Solver.advance = None"):
+        script = f"import numpy as np, leafwise as lw\n{sabotage}\n{fit}"
+        assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1.5\n"
+
+
+def test_xla_still_knows_every_option():
+    lowered = jax.jit(jnp.sin).lower(0.0)
+    options = _xla.CPU_OPTIONS | _xla.BATCH_OPTIONS | _xla.SOLVER_OPTIONS | _xla.ONE_LANE_OPTIONS
+    assert lowered.compile(options)(0.0) == 0
+    assert _xla.compile_for(lowered, {"xla_cpu_no_such_option": True})(0.0) == 0
