@@ -1,9 +1,11 @@
 """Small models and data that the fitting tests share, so that their programs are shared too."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import llvmlite.binding as llvm
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -66,15 +68,20 @@ def scipy_peak(y, **options):
 
 @contextlib.contextmanager
 def compilations():
-    """Yields a list that gains an item whenever XLA compiles."""
+    """Yields a list that gains an item whenever XLA or the native compiler compiles."""
     seen = []
 
     def listen(event, _, **__):
         if event.endswith("backend_compile_duration"):
             seen.append(event)
 
+    def compile_native(*args, original=llvm.create_mcjit_compiler):
+        seen.append("native")
+        return original(*args)
+
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        yield seen
+        with mock.patch.object(llvm, "create_mcjit_compiler", compile_native):
+            yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)

@@ -116,6 +116,6 @@ def test_a_profile_says_when_rounding_swamps_it():
 
 
 def test_float32_is_blamed_for_what_it_cannot_tell_apart():
-    t = np.linspace(3000, 3030, 100, dtype="f4")
+    t = np.linspace(3e6, 3e6 + 25, 101, dtype="f4")
     with jax.enable_x64(False), pytest.warns(UserWarning, match="In float32.*Centre the data"):
         lw.minimize(lambda p: jnp.sum((p[0] + p[1] * t - jnp.sin(t)) ** 2), np.zeros(2, "f4"))

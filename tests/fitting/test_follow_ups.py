@@ -41,12 +41,12 @@ def test_a_profile_a_refit_and_a_contour_agree_with_minuit_and_compile_nothing()
     result = lw.minimize(poisson, DECAY)
     with compilations() as compiled:
         interval, null = result.profile("rate"), result.refit({"floor": 0.0})
-        points = result.contour("rate", "floor")
+        points = result.contour("rate", "amount")
     assert not compiled
     other = minuit(**DECAY).migrad().minos("rate")
     sides = other.merrors["rate"]
     np.testing.assert_allclose(interval - result.values["rate"], (sides.lower, sides.upper), 2e-3)
-    theirs = other.mncontour("rate", "floor", cl=0.6827, size=40)
+    theirs = other.mncontour("rate", "amount", cl=0.6827, size=40)
     np.testing.assert_array_equal(points[0], points[-1])
     dense = np.linspace(points[:-1], points[1:], 30).reshape(-1, 2)
     gaps = np.linalg.norm((theirs[:, None] - dense) / np.ptp(points, axis=0), axis=-1)

@@ -74,6 +74,21 @@ def test_a_rate_with_no_counts_is_zero_with_an_upper_limit():
     assert result.profile("") == pytest.approx((0, 0.05), rel=1e-3)
 
 
+@pytest.mark.parametrize("in_axes", [None, (None, 0)])
+def test_a_minimum_on_a_bound_where_the_slope_is_infinite(in_axes):
+    t = np.arange(8.0)
+    y = noise(0.1, 8) - 0.1 * t
+    result = lw.fit(
+        lambda m, y: jnp.sqrt(m["spread"] * t) + m["offset"] - y,
+        {"spread": 1.0, "offset": 0.0},
+        {"**": None, "spread": lw.Bounds(0)},
+        args=(y if in_axes is None else y[None],),
+        in_axes=in_axes,
+    )
+    assert (result.success, result.values["spread"], result.at_bound["spread"]) == (True, 0, True)
+    assert result.values["offset"] == pytest.approx(y.mean())
+
+
 def test_nansum_skips_missing_points():
     y = np.ma.array([1.0, 2.0, 3.0, 99.0], mask=[0, 0, 0, 1])
     result = lw.minimize(lambda mean, y: jnp.nansum((mean - y) ** 2) / 2, 0.0, args=(y,))

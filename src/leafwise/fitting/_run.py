@@ -110,6 +110,7 @@ def _record(
         evaluator=evaluator,
         doubts=inputs.doubts,
         unread=problem.unread if is_undetermined else (),
+        is_x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
     )
 
 

@@ -3,13 +3,13 @@
 from leafwise.programs._cache import Cache
 from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
-from leafwise.programs._flow import crosses_a_row, varies_with
+from leafwise.programs._flow import crosses_a_row, has_corners, varies_with
 from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._leaks import without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
 from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
-from leafwise.programs._rewriting import absorbing_zeros, making_no_nan
+from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import stored
@@ -34,10 +34,12 @@ __all__ = [
     "Stages",
     "Unsupported",
     "XlaProgram",
+    "absorbing_constant_zeros",
     "absorbing_zeros",
     "compile_solver",
     "crosses_a_row",
     "entries_read",
+    "has_corners",
     "hoist_constants",
     "integer_range",
     "largest_array",

@@ -6,6 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+_CORNERED = frozenset(
+    """abs clamp cond cummax cummin max min reduce_max reduce_min rem select_n sign sort
+    top_k""".split()  # noqa: SIM905
+)
+
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
     """These operands or results, without the literals."""
@@ -19,6 +24,12 @@ def varies_with(jaxpr: Any, position: int) -> bool:
         if reached.intersection(variables(eqn.invars)):
             reached.update(v for v in eqn.outvars if jnp.issubdtype(v.aval.dtype, jnp.inexact))
     return bool(reached.intersection(variables(jaxpr.outvars)))
+
+
+def has_corners(jaxpr: core.Jaxpr) -> bool:
+    """Whether a trace has a step whose slope can jump."""
+    names = {eqn.primitive.name for eqn in jaxpr.eqns}
+    return bool(names & _CORNERED) or any(map(has_corners, core.subjaxprs(jaxpr)))
 
 
 def crosses_a_row(jaxpr: Any, position: int) -> bool:

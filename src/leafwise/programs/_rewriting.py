@@ -13,6 +13,9 @@ from leafwise.programs._flow import variables
 Rule = Callable[..., jax.Array]
 """From an equation as a function, and its operands, to what it should give."""
 
+RuleFor = Callable[[str, list[bool]], Rule | None]
+"""From a primitive's name, and which of its operands depend on the argument."""
+
 HEADROOM = 8
 """Derivatives are computed this share of the exponent's range smaller, and then scaled back. The
 slope of an exponential overflows before the exponential does."""
@@ -33,16 +36,35 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
 
     def guarded(vector: jax.Array) -> Any:
         small = 2.0 ** -(jnp.finfo(vector.dtype).maxexp // HEADROOM)
-        return _call_rewritten(linear, rules.get, vector * small) * (1 / small)
+        return _call_rewritten(linear, lambda name, _: rules.get(name), vector * small) / small
 
     return guarded
+
+
+def absorbing_constant_zeros(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
+    """A function in which a zero that its argument cannot change, times or over anything, is zero.
+
+    A derivative rule may itself compute such a link, as that of `xlogy` does with `x / y`.
+    """
+
+    def rule_for(name: str, varies: list[bool]) -> Rule | None:
+        if name in ("mul", "div") and varies == [False, True]:
+            return functools.partial(_zero_with, 0)
+        return functools.partial(_zero_with, 1) if (name, varies) == ("mul", [True, False]) else None
+
+    return functools.partial(_call_rewritten, function, rule_for)
 
 
 def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
     """A function whose only NaNs are those that it would have whatever its argument."""
     return functools.partial(
-        _call_rewritten, function, dict.fromkeys(_CAN_MAKE_NAN, _passed_on).get
+        _call_rewritten, function, lambda name, _: _passed_on if name in _CAN_MAKE_NAN else None
     )
+
+
+def _zero_with(operand: int, apply: Rule, *operands: jax.Array) -> jax.Array:
+    result = apply(*operands)
+    return jnp.where(jnp.isnan(result) & (operands[operand] == 0), 0, result)
 
 
 def _product(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -71,7 +93,7 @@ def _passed_on(apply: Rule, *operands: jax.Array) -> jax.Array:
 
 
 def _call_rewritten(
-    function: Callable[[jax.Array], Any], rule_for: Callable[[str], Any], argument: jax.Array
+    function: Callable[[jax.Array], Any], rule_for: RuleFor, argument: jax.Array
 ) -> Any:
     closed, like = jax.make_jaxpr(function, return_shape=True)(argument)
     jaxpr = _rewritten(closed.jaxpr, rule_for, closed.jaxpr.invars[-1:])
@@ -79,12 +101,12 @@ def _call_rewritten(
     return jax.tree.unflatten(jax.tree.structure(like), outputs)
 
 
-def _rewritten(jaxpr: Any, rule_for: Callable[[str], Any], sources: Sequence[Any]) -> Any:
+def _rewritten(jaxpr: Any, rule_for: RuleFor, sources: Sequence[Any]) -> Any:
     """The same trace, with rules in place of the equations that depend on `sources`."""
     reached, eqns = set(sources), []
     for eqn in jaxpr.eqns:
-        if reached.intersection(variables(eqn.invars)):
-            rule = rule_for(eqn.primitive.name)
+        if any(varies := [bool(reached.intersection(variables([x]))) for x in eqn.invars]):
+            rule = rule_for(eqn.primitive.name, varies)
             if rule and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
                 eqn = _under_rule(eqn, rule)
             else:
@@ -95,7 +117,7 @@ def _rewritten(jaxpr: Any, rule_for: Callable[[str], Any], sources: Sequence[Any
     return jaxpr.replace(eqns=eqns)
 
 
-def _within(eqn: Any, rule_for: Callable[[str], Any], reached: set[Any], param: Any) -> Any:
+def _within(eqn: Any, rule_for: RuleFor, reached: set[Any], param: Any) -> Any:
     """A parameter of an equation, rewritten if it is the body of a call, a branch or a loop."""
     if type(param) is tuple:
         return tuple(_within(eqn, rule_for, reached, item) for item in param)

@@ -9,6 +9,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._probes import OF_NEWTON_STEP, restarted, significant
 from leafwise.fitting.drivers._search import Search, Stopped
+from leafwise.programs import has_corners
 from leafwise.solvers import Array, Curvature, Stop, take, total, transposed, weighted
 
 MAX_GRADIENTS = 12
@@ -17,7 +18,11 @@ MAX_GRADIENTS = 12
 
 def cross_kinks(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Find that stalled fits have converged, or carry on along their kinks."""
-    lanes = np.flatnonzero(stopped.state.stop == Stop.STALLED)
+    is_stalled = stopped.state.stop == Stop.STALLED
+    # Closing in on a kink looks like creeping after noise.
+    if (is_slow := stopped.state.stop == Stop.WEAK_SIGNAL).any():
+        is_stalled |= is_slow & has_corners(search.task.problem.jaxpr)
+    lanes = np.flatnonzero(is_stalled)
     if not lanes.size or not search.task.is_small:
         return lanes[:0], stopped
     x, stop = stopped.state.x.copy(), stopped.state.stop.copy()

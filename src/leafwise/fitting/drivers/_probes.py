@@ -98,7 +98,7 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
     active = (kinds != Curvature.DETERMINED) & (lengths > 0) & can_fall
     directions = directions * (np.sqrt(or_one(noise.unit)) / or_one(lengths))
     for lanes, direction in _each_and_mixed(directions, active):
-        yield lanes, direction, IN_ERRORS
+        yield lanes, direction, both_ways(IN_ERRORS)
 
     # A step that fails as a whole may work for one coordinate, such as an amplitude.
     alone = (state.stop == Stop.STALLED) & search.movable(state) & ~inert & can_fall
@@ -122,7 +122,7 @@ def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Arra
             (unknown & (size == 0), ANY_SIZE),
         ):
             for lanes, direction in _each_and_mixed(units, active):
-                yield lanes, direction, distances
+                yield lanes, direction, both_ways(distances)
 
 
 def leave_flat_places(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
@@ -131,7 +131,7 @@ def leave_flat_places(search: Search, rows: Array, stopped: Stopped) -> tuple[Ar
     lowest, best = state.at.cost - significant(search, state), state.x.copy()
     for lanes, direction, distances in _lines(search, rows, stopped):
         cost, x = lowest_along(
-            search, rows[lanes], state.x[:, lanes], direction, both_ways(distances)
+            search, rows[lanes], state.x[:, lanes], direction, distances
         )
         lower = cost < lowest[lanes]
         lowest[lanes[lower]], best[:, lanes[lower]] = cost[lower], x[:, lower]

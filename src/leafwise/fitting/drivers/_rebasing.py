@@ -74,6 +74,8 @@ def _is_borne_out(search: Search, rows: Array, found: Stopped) -> Array:
         ends = (
             search.cost(rows, search.inside(state.x + side * distance * axis)) for side in (-1, 1)
         )
-        rise = sum(ends) / 2 - state.at.cost
-        is_right &= (kind != Curvature.DETERMINED) | (np.abs(rise / distance**2 - 1) <= AGREEMENT)
+        # Each side on its own, since a gradient that has been rounded away would tilt them.
+        for end in ends:
+            is_close = np.abs((end - state.at.cost) / distance**2 - 1) <= AGREEMENT
+            is_right &= (kind != Curvature.DETERMINED) | is_close
     return is_right

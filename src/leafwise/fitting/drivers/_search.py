@@ -1,12 +1,15 @@
 """Take some fits from a point to where the solver stops."""
 
 import concurrent.futures
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from leafwise.fitting.drivers._springs import Spring
+from leafwise.fitting.drivers._steep_bounds import with_slopes_from_inside
 from leafwise.fitting.drivers._stepping import rounded, step_on_host
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import Block
@@ -31,6 +34,8 @@ from leafwise.solvers import (
     resume,
     take,
 )
+
+T = TypeVar("T")
 
 FADED = 1e-6
 """A coordinate left with this share of the effect that it once had has been switched off."""
@@ -106,8 +111,7 @@ class Search:
 
     def quadratic(self, rows: Array, x: Array) -> Quadratic:
         """The quadratic as the accurate algebra holds it."""
-        self.check()
-        at = self.objective.accurate(self.block, rows, x)
+        at = self._evaluated(self.objective.accurate, lambda at: at, rows, x)
         return self.spring.added(self.block, rows, x, at) if self.spring else at
 
     def slope(self, rows: Array, x: Array) -> tuple[Array, Array]:
@@ -132,8 +136,21 @@ class Search:
 
     def bordered(self, rows: Array, x: Array) -> Array:
         """The bordered `H` of rows that are quick."""
+        return self._evaluated(self.objective.normal, Normal.quadratic, rows, x)
+
+    def _evaluated(
+        self,
+        formula: Callable[[Block, Array, Array], T],
+        as_quadratic: Callable[[T], Quadratic],
+        rows: Array,
+        x: Array,
+    ) -> T:
         self.check()
-        return self.objective.normal(self.block, rows, x)
+        evaluate = functools.partial(formula, self.block)
+        if not self.block.is_guarded.any():
+            return evaluate(rows, x)
+        dtype = self.task.problem.dtype
+        return with_slopes_from_inside(evaluate, as_quadratic, rows, x, self.geometry, dtype)
 
     def quickly(self, rows: Array, state: State, pause: Array) -> tuple[State, Stopped]:
         """Step by the normal equations. The state can be resumed; only plain fits are final."""

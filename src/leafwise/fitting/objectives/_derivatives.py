@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.programs import absorbing_zeros
+from leafwise.programs import absorbing_constant_zeros, absorbing_zeros
 from leafwise.solvers import or_one
 
 MAX_AT_ONCE = 64
@@ -44,6 +44,11 @@ class Derivatives(NamedTuple):
 
     def gradient(self, scalar: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A scalar function's gradient, and then its value."""
+        if self.is_guarded:
+            return absorbing_constant_zeros(lambda x: self._gradient(scalar, x)[0])(x), scalar(x)
+        return self._gradient(scalar, x)
+
+    def _gradient(self, scalar: Linear, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if self.mode is Mode.FORWARD_TWICE:
             value, linear = jax.linearize(scalar, x)
             return self._over_basis(self._guarded(linear), x), value
@@ -58,6 +63,15 @@ class Derivatives(NamedTuple):
         The columns of `J` are the rows of an array. If `J` is symmetric, `along` may hold
         directions, as rows, to multiply it by.
         """
+        if self.is_guarded:
+            result, more = function(x)
+            columns = absorbing_constant_zeros(lambda x: self._columns(function, x, along)[1])(x)
+            return result, columns, more
+        return self._columns(function, x, along)
+
+    def _columns(
+        self, function: Callable[[jax.Array], Any], x: jax.Array, along: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, Any]:
         result, linear, more = self._linearize(function, x)
         if along is not None:
             return result, jax.vmap(linear)(along), more

@@ -28,6 +28,7 @@ class FitRecord:
         evaluator: Which code evaluated the function, and why.
         doubts: Warnings of the call's model and data.
         unread: The paths of the free leaves that the function never reads.
+        is_x64: Whether x64 was on for the fit. It may not be when the result is read.
     """
 
     layout: EntryLayout
@@ -40,6 +41,7 @@ class FitRecord:
     evaluator: str
     doubts: tuple[str, ...]
     unread: tuple[str, ...]
+    is_x64: bool
 
     @property
     def count(self) -> int:
@@ -103,7 +105,8 @@ class FitRecord:
         slots, flat = self.layout.reference.slots, {}
         for (leaf, positions), places in self.layout.groups:
             if leaf not in flat:
-                dtype = floating_dtype(self.leaves[leaf]) if over_model else vector.dtype
+                with jax.enable_x64(self.is_x64):
+                    dtype = floating_dtype(self.leaves[leaf]) if over_model else vector.dtype
                 flat[leaf] = np.zeros((self.count, slots[leaf].size), dtype)
                 if over_model and positions.size < slots[leaf].size:
                     flat[leaf][...] = plain_numpy(self.leaves[leaf]).reshape(-1, slots[leaf].size)
