@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from leafwise.programs import _store, _xla, stored
+from leafwise.programs import _store, _xla, stored_xla
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def compiles(name="double"):
         made.append(None)
         return jax.jit(lambda x: 2 * x).lower(1.0).compile()
 
-    assert stored(name, jax.devices()[0], make)(4.0) == 8
+    assert stored_xla(name, jax.devices()[0], make)(4.0) == 8
     return bool(made)
 
 

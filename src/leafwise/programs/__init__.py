@@ -12,7 +12,7 @@ from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
-from leafwise.programs._store import stored
+from leafwise.programs._store import stored_in_place, stored_xla
 from leafwise.programs._xla import (
     Call,
     XlaProgram,
@@ -21,11 +21,12 @@ from leafwise.programs._xla import (
     to_host,
     unchecked,
 )
-from leafwise.programs.native import NativeProgram
+from leafwise.programs.native import InPlaceProgram, NativeProgram
 
 __all__ = [
     "Cache",
     "Call",
+    "InPlaceProgram",
     "NativeProgram",
     "Overflow",
     "Part",
@@ -52,7 +53,8 @@ __all__ = [
     "same_settings",
     "settings_key",
     "split",
-    "stored",
+    "stored_in_place",
+    "stored_xla",
     "to_host",
     "unchecked",
     "used_inputs",

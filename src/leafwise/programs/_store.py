@@ -1,6 +1,6 @@
 """Compiled programs that hold nothing of the user's, kept on disk between processes.
 
-An entry is a digest and then a pickle. Nothing that goes wrong here costs more than a compilation.
+An entry is a digest and then the code. Nothing that goes wrong here costs more than a compilation.
 """
 
 import contextlib
@@ -11,15 +11,19 @@ import pickle
 import platform
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jaxlib
 import numpy as np
+from jax.extend import core
 
 from leafwise.programs._identity import settings_key
+from leafwise.programs.native import InPlaceProgram, compile_in_place, find_processor, llvm_version
+
+T = TypeVar("T")
 
 MAX_BYTES = 64 * 2**20
 """Room for every solver under a few versions of JAX. The least recently used go first."""
@@ -30,24 +34,55 @@ _PREFIX = "solver-"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def stored(name: str, device: Any, compile_it: Callable[[], Any]) -> Any:
+def stored_xla(
+    name: str, device: jax.Device, compile_it: Callable[[], jax.stages.Compiled]
+) -> jax.stages.Compiled:
     """The program from the disk, or else from `compile_it`.
 
     `name` must say all that decides the program, other than JAX, its settings and the processor.
     """
+    from jax.experimental import serialize_executable
+
+    def load(data: bytes) -> jax.stages.Compiled:
+        return serialize_executable.deserialize_and_load(
+            *pickle.loads(data), backend=device.client, execution_devices=[device]
+        )
+
+    def dump(compiled: jax.stages.Compiled) -> bytes:
+        return pickle.dumps(serialize_executable.serialize(compiled))
+
+    return _stored((name, device.id, settings_key()), compile_it, dump, load)
+
+
+def stored_in_place(
+    name: str, trace: Callable[[], core.ClosedJaxpr], lengths: Sequence[int], *, is_wide: bool
+) -> InPlaceProgram:
+    """The same for native code, whose trace is made only if it must be compiled."""
+    processor = find_processor(None)
+
+    def compile_it() -> bytes:
+        return compile_in_place(trace(), processor, is_wide=is_wide)
+
+    key = name, is_wide, processor, llvm_version()
+    return InPlaceProgram(_stored(key, compile_it, bytes, bytes), lengths)
+
+
+def _stored(
+    key: object, make: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
+) -> T:
     folder = _folder()
     if folder is None:
-        return compile_it()
-    described = repr((name, device.id, settings_key(), _platform()))
+        return make()
+    described = repr((key, _platform()))
     path = folder / (_PREFIX + hashlib.sha256(described.encode()).hexdigest()[:40])
     # Loading can fail in any way that XLA chooses.
     with contextlib.suppress(Exception):
-        return _read(path, device)
-    compiled = compile_it()
+        return load(_read(path))
+    made = make()
     with contextlib.suppress(Exception):
-        _write(path, compiled)
+        _write(path, dump(made))
         _trim(folder)
-    return compiled
+    return made
 
 
 def _folder() -> Path | None:
@@ -83,28 +118,21 @@ def _platform() -> tuple[object, ...]:
     return *versions, platform.system(), platform.machine(), features
 
 
-def _read(path: Path, device: Any) -> Any:
-    from jax.experimental import serialize_executable
-
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
         digest, data = file.read(_DIGEST_BYTES), file.read()
         if not _is_private(os.fstat(file.fileno())) or digest != _digest(path, data):
             raise ValueError(f"{path} is damaged, or may have been written by someone else")
     with contextlib.suppress(OSError):
         path.touch()
-    return serialize_executable.deserialize_and_load(
-        *pickle.loads(data), backend=device.client, execution_devices=[device]
-    )
+    return data
 
 
 def _digest(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def _write(path: Path, compiled: Any) -> None:
-    from jax.experimental import serialize_executable
-
-    data = pickle.dumps(serialize_executable.serialize(compiled))
+def _write(path: Path, data: bytes) -> None:
     handle, draft = tempfile.mkstemp(prefix=_PREFIX, dir=path.parent)
     try:
         with os.fdopen(handle, "wb") as file:

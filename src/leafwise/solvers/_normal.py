@@ -13,6 +13,7 @@ from leafwise.solvers._arrays import (
     namespace,
     or_one,
     total,
+    transposed,
     weighted,
 )
 from leafwise.solvers._quadratic import Axes, Curvature, Damped, Quadratic, Solve
@@ -80,19 +81,21 @@ def _inverse(matrix: Array) -> Array:
     """The inverse of a symmetric matrix, or NaN unless it is positive definite.
 
     By the sweep operator (Goodnight, 1979), which is one rank-one update for each coordinate.
+    It reads only the lower triangle, so that native code need not compute the other.
     """
     xp, size = namespace(matrix), len(matrix)
     index = np.arange(size).reshape(size, *[1] * (matrix.ndim - 2))
 
     def sweep(j: Array, work: Array) -> Array:
-        row, pivot = work[j], work[j, j]
+        row, pivot = xp.where(index <= j, work[j], work[:, j]), work[j, j]
         swept = index == j
         row = xp.where(swept, -1, row)
         share = row / xp.where(pivot > 0, pivot, xp.nan)
         return xp.where(swept | swept[:, None], 0, work) - row * share[:, None]
 
     if isinstance(matrix, jax.Array):
-        return -jax.lax.fori_loop(0, size, sweep, matrix)
-    for j in range(size):
-        matrix = sweep(j, matrix)
-    return -matrix
+        matrix = jax.lax.fori_loop(0, size, sweep, matrix)
+    else:
+        for j in range(size):
+            matrix = sweep(j, matrix)
+    return -xp.where(index <= index[:, None], matrix, transposed(matrix))

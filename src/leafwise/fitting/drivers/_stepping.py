@@ -1,35 +1,33 @@
 """The loop between an evaluator and a solver, for many fits at once."""
 
-import functools
-import hashlib
-import itertools
+import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from leafwise import solvers
-from leafwise.programs import Cache, compile_solver, stored
+from leafwise.fitting.drivers._compiled_steps import (
+    MAX_NATIVE_SIZE,
+    host,
+    layout_for,
+    native_step,
+    xla_step,
+)
+from leafwise.fitting.evaluators import is_native_off
+from leafwise.programs import Unsupported
 from leafwise.solvers import (
     Array,
     CostKind,
     Geometry,
     Limits,
-    Normal,
     Quadratic,
     Solver,
     State,
     Stop,
-    begin,
     put,
     take,
 )
-
-SIZES = (4, 6, 8, 12, 16, 24, 32)
-"""The numbers of coordinates that solvers are compiled for. A problem is padded to the next."""
 
 BATCH_LANES = 512
 """Enough to hide the cost of a call, and few enough that the state stays in a core's cache."""
@@ -37,7 +35,8 @@ BATCH_LANES = 512
 ALIGNMENT = 64
 """XLA copies an array that does not start on a multiple of this many bytes."""
 
-_solvers = Cache[Any](4 * len(SIZES))
+Bordered = Callable[[Array, Array], Array]
+"""From some lanes and their points to their bordered matrices."""
 
 
 def step_on_host(
@@ -70,120 +69,76 @@ def rounded(x: Array, dtype: np.dtype[Any]) -> Array:
     return x.astype(dtype, copy=False).astype(float, copy=False)
 
 
-class _Layout:
-    """A state as the rows of one array, which costs one transfer rather than twenty."""
-
-    def __init__(self, size: int) -> None:
-        state = begin(np.zeros(size), 0)
-        state = state._replace(at=state.at._replace(matrix=np.zeros((size, size))))
-        self._like, self._structure = jax.tree.flatten(state)
-        ends = list(itertools.accumulate((np.size(x) for x in self._like), initial=0))
-        self._places, self.rows = [slice(*pair) for pair in itertools.pairwise(ends)], ends[-1]
-        self.start: State = self._structure.unflatten(ends[:-1])
-
-    def unpack(self, packed: Array) -> State:
-        """Views of the array. `blocked` is a float among them."""
-        state: State = self._structure.unflatten(
-            packed[place].reshape(*np.shape(like), -1)
-            for place, like in zip(self._places, self._like, strict=True)
-        )
-        return state
-
-
-_layout = functools.cache(_Layout)
-
-
-def _leading(array: Array, size: int) -> Array:
-    return array[(slice(size),) * (array.ndim - 1)]
-
-
-def _advance(kind: CostKind, size: int, pool: Array, constants: Array) -> Array:
-    """`pool` holds the states and then the quadratics; `constants`, the geometry and the limits."""
-    layout, count = _layout(size), len(Limits._fields)
-    packed, found = pool[: layout.rows], pool[layout.rows :].reshape(size + 1, size + 1, -1)
-    geometry, limits = constants[:-count].reshape(-1, size, 1), constants[-count:]
-    state = layout.unpack(packed)
-    state = state._replace(trial=state.trial._replace(blocked=state.trial.blocked != 0))
-    known = Geometry(*geometry)
-    flags = {
-        name: getattr(known, name) != 0 for name in ("held", "curved", "open_below", "open_above")
-    }
-    state = Solver(Normal(), kind).advance(
-        state, Normal.quadratic(found), known._replace(**flags), Limits(*limits)
-    )
-    rows = (x.reshape(-1, packed.shape[-1]).astype(float) for x in jax.tree.leaves(state))
-    return jnp.concatenate(list(rows))
-
-
-@functools.cache
-def _source_digest() -> str:
-    files = [Path(__file__), *sorted(Path(solvers.__file__).parent.glob("*.py"))]
-    files.append(Path(compile_solver.__code__.co_filename))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def _compiled(kind: CostKind, size: int, width: int) -> Any:
-    """One step by the normal equations. It knows only vectors, so it is kept on disk."""
-
-    def load() -> Any:
-        device = _host()
-        sharding = jax.sharding.make_single_device_sharding(device)
-        shapes = (
-            (_layout(size).rows + (size + 1) ** 2, width),
-            (len(Geometry._fields) * size + len(Limits._fields),),
-        )
-        like = [jax.ShapeDtypeStruct(shape, float, sharding=sharding) for shape in shapes]
-
-        def make() -> jax.stages.Compiled:
-            return compile_solver(
-                jax.jit(functools.partial(_advance, kind, size)).lower(*like), width
-            )
-
-        with jax.enable_x64(True), jax.default_device(None):
-            return stored(repr((kind, size, width, _source_digest())), device, make)
-
-    return _solvers.get((kind, size, width), load)
-
-
 class CompiledSteps:
     """Steps by the normal equations, in lanes that take a new fit as soon as one stops."""
 
     def __init__(
         self, kind: CostKind, geometry: Geometry, limits: Limits, dtype: np.dtype[Any], width: int
     ) -> None:
-        self._size, self._width, self._dtype = len(geometry.lower), width, dtype
-        self._padded = next(size for size in SIZES if size >= self._size)
-        self._layout, self._step = _layout(self._padded), _compiled(kind, self._padded, width)
+        self._size, self._width, self._dtype, self._kind = len(geometry.lower), width, dtype, kind
+        self._layout, self._native = layout_for(self._size), None
         # A coordinate that is all zeros has no effect, and lies on both of its bounds.
-        padded = np.zeros((len(geometry), self._padded, 1))
+        padded = np.zeros((len(geometry), self._layout.size, 1))
         padded[:, : self._size] = geometry
-        with jax.enable_x64(True):
-            self._constants = jax.device_put(np.append(padded, limits), _host())
+        self._constants = np.append(padded, limits)
+        if self._size <= MAX_NATIVE_SIZE and not is_native_off():
+            with contextlib.suppress(Unsupported):
+                self._native = native_step(kind, self._layout, is_wide=width > 1)
 
-    def __call__(
-        self, bordered: Callable[[Array, Array], Array], state: State, pause: Array
-    ) -> State:
+    def __call__(self, bordered: Bordered, state: State, pause: Array) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""
-        size, layout, start = self._size, self._layout, self._layout.start
-        every = np.zeros((layout.rows, len(state.stop)))
-        views = jax.tree.map(lambda x: _leading(x, size), layout.unpack(every))
-        jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
-        waiting = np.flatnonzero(state.stop == Stop.RUNNING)
-        lanes, waiting = waiting[: self._width].copy(), waiting[self._width :]
-        both = _aligned_zeros(layout.rows + (self._padded + 1) ** 2, self._width)
-        pool, found = (
-            both[: layout.rows],
-            both[layout.rows :].reshape(self._padded + 1, -1, self._width),
+        every = np.zeros((self._layout.rows, len(state.stop)))
+        views = jax.tree.map(
+            lambda x: x[(slice(self._size),) * (x.ndim - 1)], self._layout.unpack(every)
         )
+        jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
+        step = self._natively if self._native else self._by_xla
+        step(bordered, every, np.flatnonzero(state.stop == Stop.RUNNING), pause)
+        stepped: State = views._replace(trial=views.trial._replace(blocked=views.trial.blocked != 0))
+        return stepped
+
+    def _pad(self, new: Array, found: Array) -> Array:
+        size = self._size
+        found[:size, :size] = new[:-1, :-1]
+        found[-1, :size], found[-1, -1] = new[-1, :-1], new[-1, -1]
+        return found
+
+    def _natively(self, bordered: Bordered, every: Array, waiting: Array, pause: Array) -> None:
+        assert self._native
+        start, side = self._layout.start, self._layout.size + 1
+        states, trial = every.T.copy(), slice(start.trial.x, start.trial.x + self._size)
+        lanes, waiting = waiting[: self._width], waiting[self._width :]
+        while count := len(lanes):
+            x = np.ascontiguousarray(states[lanes, trial].T, self._dtype)
+            if x.dtype != float:
+                states[lanes, trial] = x.T
+            found = np.ascontiguousarray(bordered(lanes, x))
+            if len(found) < side:
+                found = self._pad(found, np.zeros((side, side, count)))
+            self._native(states, lanes, found.reshape(-1, count), self._constants)
+            stops, steps = states[lanes, start.stop], states[lanes, start.steps]
+            lanes = lanes[(stops == Stop.RUNNING) & (steps < pause[lanes])]
+            if waiting.size:
+                room = count - len(lanes)
+                lanes, waiting = np.concatenate([lanes, waiting[:room]]), waiting[room:]
+        every[...] = states.T
+
+    def _by_xla(self, bordered: Bordered, every: Array, waiting: Array, pause: Array) -> None:
+        """The program has a fixed width, so the fits that are running are gathered in a pool."""
+        layout, start, width = self._layout, self._layout.start, self._width
+        step = xla_step(self._kind, layout, width)
+        with jax.enable_x64(True):
+            constants = jax.device_put(self._constants, host())
+        lanes, waiting = waiting[:width].copy(), waiting[width:]
+        both = _aligned_zeros(sum(layout.lengths[:2]), width)
+        pool, found = both[: layout.rows], both[layout.rows :].reshape(layout.size + 1, -1, width)
         pool[:, : len(lanes)] = every[:, lanes]
         while count := len(lanes):
-            trial = pool[start.trial.x : start.trial.x + size, :count]
+            trial = pool[start.trial.x : start.trial.x + self._size, :count]
             trial[...] = x = trial.astype(self._dtype)
-            new = bordered(lanes, x)
-            found[:size, :size, :count] = new[:-1, :-1]
-            found[-1, :size, :count], found[-1, -1, :count] = new[-1, :-1], new[-1, -1]
+            self._pad(bordered(lanes, x), found[..., :count])
             with jax.enable_x64(True):
-                pool[...] = np.asarray(self._step(both, self._constants))
+                pool[...] = np.asarray(step(both, constants))
             stops, steps = pool[start.stop, :count], pool[start.steps, :count]
             done = np.flatnonzero((stops != Stop.RUNNING) | (steps >= pause[lanes]))
             if not done.size:
@@ -195,11 +150,6 @@ class CompiledSteps:
                 kept = np.delete(np.arange(count), done[new.size :])
                 lanes, pool[:, : kept.size] = lanes[kept], pool[:, kept]
                 pool[start.stop, kept.size :] = Stop.CONVERGED
-        return views._replace(trial=views.trial._replace(blocked=views.trial.blocked != 0))
-
-
-def _host() -> jax.Device:
-    return jax.local_devices(backend="cpu")[0]
 
 
 def _aligned_zeros(rows: int, columns: int) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.fitting.drivers._stepping import BATCH_LANES, SIZES, CompiledSteps
+from leafwise.fitting.drivers._compiled_steps import SIZES
+from leafwise.fitting.drivers._stepping import BATCH_LANES, CompiledSteps
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array, Geometry, Limits

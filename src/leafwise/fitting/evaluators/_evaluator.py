@@ -44,6 +44,11 @@ def forget_programs() -> None:
     _programs.clear()
 
 
+def is_native_off() -> bool:
+    """Whether the user has asked for XLA alone."""
+    return os.environ.get("LEAFWISE_NATIVE", "").lower() == "off"
+
+
 class Program(NamedTuple):
     """A compiled formula.
 
@@ -165,7 +170,7 @@ class Evaluator:
         return self._found[key]
 
     def _why_not_native(self) -> str:
-        if os.environ.get("LEAFWISE_NATIVE", "").lower() == "off":
+        if is_native_off():
             return "LEAFWISE_NATIVE is off"
         if self._is_remote:
             return "the data are not on one CPU device"

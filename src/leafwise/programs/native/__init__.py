@@ -2,10 +2,22 @@
 
 A trace is inlined (`_values`), each element of its outputs is written as an expression
 (`_scalarise`), the expressions become loops in LLVM's language (`_emit`, `_lane`, `_loop`), and
-those are compiled (`_compile`) and called (`_program`).
+those are compiled (`_compile`) and called (`_program`). A solver's step has no loop over points, and
+is vectorised across lanes instead (`_in_place`).
 """
 
 from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._compile import find_processor, llvm_version
+from leafwise.programs.native._in_place import InPlaceProgram, compile_in_place
 from leafwise.programs.native._program import BoundProgram, NativeProgram
 
-__all__ = ["BoundProgram", "NativeProgram", "Role", "Unsupported"]
+__all__ = [
+    "BoundProgram",
+    "InPlaceProgram",
+    "NativeProgram",
+    "Role",
+    "Unsupported",
+    "compile_in_place",
+    "find_processor",
+    "llvm_version",
+]

@@ -5,7 +5,7 @@ import functools
 import importlib
 import platform
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -140,14 +140,42 @@ def compile_kernel(text: str, libm: frozenset[str], processor: Processor) -> Ker
     generator. llvmlite serialises its own calls.
     """
     llvm = _llvm()
-    module = llvm.parse_assembly(text, llvm.get_global_context())
-    module.triple = llvm.get_process_triple()
-    module.verify()
-    target = llvm.Target.from_triple(module.triple)
-    machine = target.create_target_machine(processor.name, processor.features, opt=1, jit=True)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    engine = llvm.create_mcjit_compiler(_module(text), _machine(processor, is_optimised=True))
     for name in libm:
         if not llvm.address_of_symbol(name):
             raise Unsupported(f"the function uses {name}, which was not found in C's library")
     engine.finalize_object()
     return Kernel(engine.get_function_address("kernel"), engine)
+
+
+def object_code(text: str, processor: Processor, *, is_optimised: bool) -> bytes:
+    """The same as bytes, which another process can load."""
+    return bytes(_machine(processor, is_optimised=is_optimised).emit_object(_module(text)))
+
+
+def load_object(code: bytes) -> Kernel:
+    """The function `kernel` of some object code."""
+    llvm, machine = _llvm(), _machine(find_processor(None), is_optimised=False)
+    engine = llvm.create_mcjit_compiler(_module(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return Kernel(engine.get_function_address("kernel"), engine)
+
+
+def llvm_version() -> tuple[int, ...]:
+    """That of the code generator."""
+    return tuple(_llvm().llvm_version_info)
+
+
+def _module(text: str) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(text, llvm.get_global_context())
+    module.triple = llvm.get_process_triple()
+    module.verify()
+    return module
+
+
+def _machine(processor: Processor, *, is_optimised: bool) -> Any:
+    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    level = int(is_optimised)
+    return target.create_target_machine(processor.name, processor.features, opt=level, jit=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.programs.native._expressions import COMPARISONS, DType
+from leafwise.programs.native._expressions import COMPARISONS, DType, Node
 
 # `contract` lets a product and a sum fuse, as in XLA. Nothing else may change a result.
 _INSTRUCTIONS = {
@@ -113,6 +113,17 @@ class Writer:
         return self.write(
             of, f"shufflevector {first}, {of} poison, <{width} x i32> zeroinitializer"
         )
+
+    def compute(self, node: Node, operands: Sequence[Register]) -> Register:
+        """A node, from its operands."""
+        if node.op == "convert":
+            return self.convert(operands[0], node.dtype)
+        if node.op == "bitcast":
+            of = Type(node.dtype, operands[0].type.width)
+            return self.write(of, f"bitcast {operands[0]} to {of}")
+        if node.op == "call":
+            return self.library(node.detail, operands)
+        return self.operation(node.op, *operands)
 
     def operation(self, op: str, *operands: Register) -> Register:
         """An operation of the expression graph, on operands of one width."""

@@ -181,7 +181,7 @@ class Lane:
         if node.op == "lane":
             address = self.across_lanes(f"%in{node.detail[0]}", node.dtype, node.detail[1])
         elif node.op != "load":
-            return self.compute(node, [self.scalar(operand) for operand in node.operands])
+            return self.writer.compute(node, [self.scalar(operand) for operand in node.operands])
         elif (at := node.operands[0]).value is not None:
             address = self.input(node.detail[0], node.detail[1] + int(at.value))
         else:
@@ -190,13 +190,3 @@ class Lane:
         return self.from_memory(
             self.writer.write(stored, f"load {stored}, ptr {address}"), node.dtype
         )
-
-    def compute(self, node: Node, operands: Sequence[Register]) -> Register:
-        if node.op == "convert":
-            return self.writer.convert(operands[0], node.dtype)
-        if node.op == "bitcast":
-            of = Type(node.dtype, operands[0].type.width)
-            return self.writer.write(of, f"bitcast {operands[0]} to {of}")
-        if node.op == "call":
-            return self.writer.library(node.detail, operands)
-        return self.writer.operation(node.op, *operands)

@@ -129,7 +129,7 @@ class Loop:
 
     def vector(self, node: Node) -> Register:
         if node.op not in ("table", "load"):
-            return self.lane.compute(node, [self.vectors[operand] for operand in node.operands])
+            return self.writer.compute(node, [self.vectors[operand] for operand in node.operands])
         of = Type(in_memory(node.dtype).dtype, self.width)
         pointers, is_run = self.pointers(node, node.dtype)
         function = f"load.{of.suffix}.p0" if is_run else f"gather.{of.suffix}.v{self.width}p0"

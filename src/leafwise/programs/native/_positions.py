@@ -52,7 +52,7 @@ class Positions:
     """Arithmetic on positions. Each table is computed once, however many elements use it."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.has_loops = graph, True
         self._computed: dict[Hashable, Position] = {}
         self._pieces: dict[tuple[Node, Node], list[Position]] = {}
 

@@ -48,7 +48,7 @@ def combine(
             raise Unsupported("the function is not pointwise: each point sums over many others")
         raise MixedTurns(varying)
     parts = []
-    if varying or size < MIN_LOOPED:
+    if varying or size < MIN_LOOPED or not positions.has_loops:
         for flat in range(size):
             parts.append((yield from term(positions.unravel(flat, shape))))
     else:

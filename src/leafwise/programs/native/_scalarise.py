@@ -1,5 +1,6 @@
 """From arrays to an expression for each element of the outputs, working backwards from those."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Generator, Sequence
@@ -23,7 +24,7 @@ from leafwise.programs.native._positions import (
     fixed,
 )
 from leafwise.programs.native._reductions import REDUCTIONS
-from leafwise.programs.native._values import MAX_UNROLLED, TOO_LARGE, Value, check_dtype
+from leafwise.programs.native._values import MAX_UNROLLED, TOO_LARGE, Value, While, check_dtype
 
 T = TypeVar("T")
 
@@ -42,6 +43,32 @@ class Store(NamedTuple):
     node: Node
 
 
+@dataclasses.dataclass(eq=False)
+class Repeated:
+    """The elements of a `While`, and the nodes that stand for its results."""
+
+    starts: list[Node]
+    carried: list[Node]
+    going: Node
+    following: list[Node]
+    results: list[Node]
+
+
+def unrolled(graph: Graph, output: Value) -> list[Node]:
+    """Each element of a short output, with every sum written out."""
+    scalariser = _Scalariser(graph)
+    scalariser.positions.has_loops = False
+    return scalariser.run(_every([output]))
+
+
+def _every(values: Sequence[Value]) -> Generator[tuple[Value, Index], Node, list[Node]]:
+    nodes = []
+    for value in values:
+        for index in np.ndindex(value.shape):
+            nodes.append((yield value, index))
+    return nodes
+
+
 def scalarise(graph: Graph, outputs: Sequence[Value], long: Sequence[bool]) -> list[Store]:
     """Everything that one lane must store."""
     scalariser = _Scalariser(graph)
@@ -56,6 +83,7 @@ class _Scalariser:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.positions = graph, Positions(graph)
         self.elements: dict[tuple[Value, Index], Node] = {}
+        self.loops: dict[While, Repeated] = {}
         self.work = 0
 
     def stores(
@@ -129,7 +157,22 @@ class _Scalariser:
             return self.graph.literal(array[tuple(map(self.positions.array, index))], value.dtype)
         if name == "iota":
             return self.positions.node(index[value.params["dimension"]]).astype(value.dtype)
+        if name == "carried":
+            return self.graph.apply(name, value.dtype, (), (value, index))
+        if name == "repeated":
+            return (yield from self.repeated(value, index))
         raise Unsupported(f"the function uses {name}")
+
+    def repeated(self, value: Value, index: Index) -> Element:
+        if (loop := value.params["loop"]) not in self.loops:
+            starts = yield from _every(value.operands)
+            carried = yield from _every(loop.carried)
+            going = yield loop.going, ()
+            found = Repeated(starts, carried, going, (yield from _every(loop.following)), [])
+            found.results += (self.graph.apply("repeated", x.dtype, (), (found, x)) for x in carried)
+            self.loops[loop] = found
+        inside = yield loop.carried[value.output], index
+        return self.graph.apply("repeated", value.dtype, (), (self.loops[loop], inside))
 
     def input(self, value: Value, index: Index) -> Node:
         role, number = value.params["role"], value.params["number"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
@@ -57,8 +57,18 @@ def check_dtype(value: Value) -> None:
         raise Unsupported(f"the function uses values of type {value.dtype}")
 
 
-def inline(closed: core.ClosedJaxpr, roles: Sequence[Role]) -> tuple[list[Value], list[Value]]:
-    """The inputs and outputs of a trace."""
+class While(NamedTuple):
+    """A loop, whose `going` and `following` are computed from the `carried` values."""
+
+    carried: tuple[Value, ...]
+    going: Value
+    following: tuple[Value, ...]
+
+
+def inline(
+    closed: core.ClosedJaxpr, roles: Sequence[Role], *, with_loops: bool = False
+) -> tuple[list[Value], list[Value]]:
+    """The inputs and outputs of a trace. Only `with_loops` is a `while` looked into."""
     if closed.effects:
         raise Unsupported("the function has side effects, such as printing or a callback")
     inputs = [
@@ -67,7 +77,7 @@ def inline(closed: core.ClosedJaxpr, roles: Sequence[Role]) -> tuple[list[Value]
     ]
     for value, role in zip(inputs, roles, strict=True):
         value.tangent = role is Role.IDENTITY
-    return inputs, _Inliner().call(closed, inputs)
+    return inputs, _Inliner(with_loops).call(closed, inputs)
 
 
 def _like(var: Any, primitive: str, operands: Sequence[Value], params: Mapping[str, Any]) -> Value:
@@ -102,8 +112,8 @@ def _same_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
 
 
 class _Inliner:
-    def __init__(self) -> None:
-        self.equations = 0
+    def __init__(self, with_loops: bool) -> None:
+        self.equations, self.with_loops = 0, with_loops
 
     def call(self, called: core.ClosedJaxpr | core.Jaxpr, operands: Sequence[Value]) -> list[Value]:
         jaxpr: Any = getattr(called, "jaxpr", called)
@@ -138,12 +148,24 @@ class _Inliner:
             ]
         if name == "scan" and 0 < params["length"] <= MAX_UNROLLED:
             return self.scan(eqn, operands)
+        if name == "while" and self.with_loops:
+            name, (operands, params) = "repeated", self.loop(eqn, operands)
         if name == "call_hi_primitive":
             name = next((type(inner).__name__.lower() for inner in params.values()), name)
         results = [_like(var, name, operands, params) for var in eqn.outvars]
         for output, result in enumerate(results):
             result.output = output
         return results
+
+    def loop(
+        self, eqn: core.JaxprEqn, operands: list[Value]
+    ) -> tuple[list[Value], dict[str, While]]:
+        first = eqn.params["cond_nconsts"]
+        last = first + eqn.params["body_nconsts"]
+        carried = tuple(_like(var, "carried", (), {}) for var in eqn.outvars)
+        (going,) = self.call(eqn.params["cond_jaxpr"], [*operands[:first], *carried])
+        following = self.call(eqn.params["body_jaxpr"], [*operands[first:last], *carried])
+        return operands[last:], {"loop": While(carried, going, tuple(following))}
 
     def scan(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]

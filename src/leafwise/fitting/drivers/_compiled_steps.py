@@ -1,0 +1,117 @@
+"""One step by the normal equations as machine code. It knows only vectors, so it is kept on disk."""
+
+import functools
+import hashlib
+import itertools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise import programs, solvers
+from leafwise.programs import Cache, InPlaceProgram, compile_solver, stored_in_place, stored_xla
+from leafwise.solvers import Array, CostKind, Geometry, Limits, Normal, Solver, State, begin
+
+SIZES = (4, 6, 8, 12, 16, 24, 32)
+"""The numbers of coordinates that solvers are compiled for. A problem is padded to the next."""
+
+MAX_NATIVE_SIZE = 12
+"""Native code is written out in full, so it grows as the cube of the size."""
+
+_xla, _native = Cache[jax.stages.Compiled](4 * len(SIZES)), Cache[InPlaceProgram](4 * len(SIZES))
+
+
+class Layout:
+    """A state as the rows of one array, which costs one transfer rather than twenty.
+
+    Attributes:
+        start: The first row of each of its parts.
+        lengths: Those of a state, a bordered matrix, and the geometry with the limits.
+    """
+
+    def __init__(self, size: int) -> None:
+        state = begin(np.zeros(size), 0)
+        state = state._replace(at=state.at._replace(matrix=np.zeros((size, size))))
+        self._like, self._structure = jax.tree.flatten(state)
+        ends = list(itertools.accumulate((np.size(x) for x in self._like), initial=0))
+        self._places, self.rows = [slice(*pair) for pair in itertools.pairwise(ends)], ends[-1]
+        self.size = size
+        self.start: State = self._structure.unflatten(ends[:-1])
+        self.lengths = self.rows, (size + 1) ** 2, len(Geometry._fields) * size + len(Limits._fields)
+
+    def unpack(self, packed: Array) -> State:
+        """Views of the array. `blocked` is a float among them."""
+        state: State = self._structure.unflatten(
+            packed[place].reshape(*np.shape(like), -1)
+            for place, like in zip(self._places, self._like, strict=True)
+        )
+        return state
+
+
+@functools.cache
+def layout_for(size: int) -> Layout:
+    """That of the smallest solver with room for this many coordinates."""
+    return Layout(size) if size in SIZES else layout_for(size + 1)
+
+
+def _advance(kind: CostKind, layout: Layout, packed: Array, found: Array, constants: Array) -> Array:
+    """`constants` holds the geometry and then the limits."""
+    size, count = layout.size, len(Limits._fields)
+    geometry = Geometry(*constants[:-count].reshape(-1, size, 1))
+    flags = ("held", "curved", "open_below", "open_above")
+    state = layout.unpack(packed)
+    state = Solver(Normal(), kind).advance(
+        state._replace(trial=state.trial._replace(blocked=state.trial.blocked != 0)),
+        Normal.quadratic(found.reshape(size + 1, size + 1, -1)),
+        geometry._replace(**{name: getattr(geometry, name) != 0 for name in flags}),
+        Limits(*constants[-count:]),
+    )
+    rows = [x.reshape(-1, *packed.shape[1:]).astype(float) for x in jax.tree.leaves(state)]
+    return jnp.concatenate(rows)
+
+
+@functools.cache
+def _source_digest() -> str:
+    folders = (Path(package.__path__[0]) for package in (solvers, programs))
+    files = [Path(__file__), *(file for folder in folders for file in sorted(folder.rglob("*.py")))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def host() -> jax.Device:
+    """Where solvers run."""
+    return jax.local_devices(backend="cpu")[0]
+
+
+def xla_step(kind: CostKind, layout: Layout, width: int) -> jax.stages.Compiled:
+    """From the states above the bordered matrices, and the constants, to the next states."""
+
+    def advance(pool: Array, constants: Array) -> Array:
+        return _advance(kind, layout, pool[: layout.rows], pool[layout.rows :], constants)
+
+    def make() -> jax.stages.Compiled:
+        sharding = jax.sharding.make_single_device_sharding(host())
+        shapes = (sum(layout.lengths[:2]), width), layout.lengths[2:]
+        like = (jax.ShapeDtypeStruct(shape, float, sharding=sharding) for shape in shapes)
+        return compile_solver(jax.jit(advance).lower(*like), width)
+
+    def load() -> jax.stages.Compiled:
+        with jax.enable_x64(True), jax.default_device(None):
+            return stored_xla(repr((kind, layout.size, width, _source_digest())), host(), make)
+
+    return _xla.get((kind, layout.size, width), load)
+
+
+def native_step(kind: CostKind, layout: Layout, *, is_wide: bool) -> InPlaceProgram:
+    """The same, in place and for any number of lanes."""
+
+    def trace() -> jax.extend.core.ClosedJaxpr:
+        with jax.enable_x64(True):
+            like = (jax.ShapeDtypeStruct((length,), float) for length in layout.lengths)
+            return jax.make_jaxpr(functools.partial(_advance, kind, layout))(*like)
+
+    def load() -> InPlaceProgram:
+        name = repr((kind, layout.size, _source_digest()))
+        return stored_in_place(name, trace, layout.lengths, is_wide=is_wide)
+
+    return _native.get((kind, layout.size, is_wide), load)
