@@ -4,7 +4,7 @@ Distance is measured by the gain, the fall in cost that a full Newton step promi
 square of that step's length in standard errors.
 """
 
-from leafwise.solvers._arrays import Array, anywhere, choose, namespace
+from leafwise.solvers._arrays import Array, anywhere, choose, namespace, total
 from leafwise.solvers._noise import NEGLIGIBLE, CostKind, Noise
 from leafwise.solvers._quadratic import Algebra, Damped
 from leafwise.solvers._state import History, Limits, Region, State, Stop, Trial
@@ -27,6 +27,10 @@ REVIEW_STEPS = 16
 WORTHLESS = 2e-2
 """A fall between reviews that is below this share of a squared standard error changes no
 conclusion. If it is also below this share of the gain, the optimum is too far off to be reached."""
+
+FAINT_STEPS = 32
+"""Beyond this many steps, ever more is expected of a fit with a part that is as faint as the noise.
+The residuals bend its cost as much as the model does, so its steps zigzag for ever."""
 
 UNDAMPED = 1e-8
 """Less damping than this does not make up for the digits that the normal equations lose."""
@@ -60,7 +64,7 @@ def conclude(
     stuck = history.idle >= xp.where(gain <= noise.floor, 1, PATIENCE)
     stuck |= ~xp.isfinite(state.trial.predicted)
     review = state.steps % REVIEW_STEPS == 0
-    hopeless = review & _is_hopeless(kind, state, gain, noise)
+    hopeless = review & _is_hopeless(kind, state, free, gain, noise)
     converged = _is_near(kind, state, limits, free, newton, noise)
     converged |= (stuck | hopeless) & _is_as_near_as_can_be(limits, gain, noise)
 
@@ -101,11 +105,16 @@ def _is_as_near_as_can_be(limits: Limits, gain: Array, noise: Noise) -> Array:
     return (gain <= NEGLIGIBLE * noise.unit) | (gain <= noise.floor * limits.eps ** (-2 / 3))
 
 
-def _is_hopeless(kind: CostKind, state: State, gain: Array, noise: Noise) -> Array:
+def _is_hopeless(kind: CostKind, state: State, free: Array, gain: Array, noise: Noise) -> Array:
     """Whether the fit is creeping after a gain that noise alone could offer."""
-    fall = state.history.review_cost - state.at.cost
-    slow = (fall < WORTHLESS * noise.unit) & (fall < WORTHLESS * gain)
-    return slow & (fall > noise.resolution) & (gain <= kind.chance_gain(state))
+    xp, fall, chance = namespace(gain), state.history.review_cost - state.at.cost, kind.chance_gain(state)
+    # One coordinate that noise could explain is common, as an offset. Two are a height and a shape.
+    is_faint = free & ((state.x * state.at.scale) ** 2 <= chance)
+    impatience = (state.steps / FAINT_STEPS) ** 2
+    expected = impatience * xp.maximum(gain, NEGLIGIBLE * noise.unit)
+    expected = xp.where((total(is_faint * 1.0) >= 2) & (impatience > 1), expected, gain)
+    slow = (fall < WORTHLESS * noise.unit) & (fall < WORTHLESS * expected)
+    return slow & (fall > noise.resolution) & (gain <= chance)
 
 
 def _reset(state: State, history: History) -> tuple[Region, Trial, History]:
