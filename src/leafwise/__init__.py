@@ -3,7 +3,7 @@
 from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
 from leafwise.errors import LeafwiseError, LeafwiseWarning
 from leafwise.exports import export, load_export
-from leafwise.fitting import FitResult, Status, fit, minimize, ragged
+from leafwise.fitting import FitResult, Status, fit, minimize, ragged, solve
 from leafwise.nodes import (
     PytreePolicy,
     derived,
@@ -97,6 +97,7 @@ __all__ = [
     "release",
     "replace",
     "save",
+    "solve",
     "stack",
     "static",
     "sum_leaves",

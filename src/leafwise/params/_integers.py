@@ -31,8 +31,10 @@ class IntegerData(NamedTuple):
 def safer_dtypes(jaxpr: Any, inputs: Mapping[int, IntegerData]) -> dict[int, np.dtype[Any]]:
     """The inputs to cast before tracing again, by position; none if nothing can wrap.
 
-    The data are read only if their dtypes leave that in doubt.
+    The data are read only if their dtypes leave that in doubt. Tracers have no values to read, and
+    keep JAX's own arithmetic.
     """
+    inputs = {i: data for i, data in inputs.items() if not isinstance(data.array, jax.core.Tracer)}
     ranges = {i: integer_range(data.array.dtype) for i, data in inputs.items()}
     found = overflows(jaxpr, ranges) if inputs else set()
     measured: set[int] = set()
@@ -56,7 +58,8 @@ def _extent(array: jax.Array | np.ndarray[Any, Any]) -> tuple[int, int]:
     possible = integer_range(array.dtype)
     if isinstance(array, np.memmap) and _fits_a_float(possible):
         return possible  # a cast is exact whatever the file holds, and cheaper than reading it
-    return (int(array.min()), int(array.max())) if array.size else (0, 0)
+    with jax.ensure_compile_time_eval():
+        return (int(array.min()), int(array.max())) if array.size else (0, 0)
 
 
 def _remedy(

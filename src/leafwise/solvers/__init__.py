@@ -24,7 +24,7 @@ from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, 
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._quadratic import Algebra, Axes, Curvature, Quadratic, cancellation
-from leafwise.solvers._schur import Complement, Elimination, eliminate, joint_axes, without_rounding
+from leafwise.solvers._schur import BENDING, Complement, Elimination, eliminate, joint_axes, without_rounding
 from leafwise.solvers._solver import Solver
 from leafwise.solvers._spectral import Spectral
 from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
@@ -34,6 +34,7 @@ __all__ = [
     "Algebra",
     "Array",
     "Axes",
+    "BENDING",
     "Complement",
     "CostKind",
     "Curvature",

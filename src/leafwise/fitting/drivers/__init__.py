@@ -9,6 +9,7 @@ from leafwise.fitting.drivers._progress import progress_bar
 from leafwise.fitting.drivers._shared import SharedEstimates, SharedRefitter, fit_shared
 from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task
+from leafwise.fitting.drivers._traced import solve_traced
 
 __all__ = [
     "BY_ENTRY",
@@ -28,4 +29,5 @@ __all__ = [
     "fit_one",
     "fit_shared",
     "progress_bar",
+    "solve_traced",
 ]

@@ -21,14 +21,14 @@ class _Column(np.ndarray[Any, Any]):
     """Part of a table. A function that reads it gets another array object than ours."""
 
 
-def captured(consts: Sequence[Any]) -> list[Input]:
+def captured(consts: Sequence[Any], allows_tracers: bool) -> list[Input]:
     """The constants of a trace as inputs."""
     # A NumPy constant is a view of the user's array, or a copy that JAX shares among traces.
     inputs = [
         Input("(closed over)", c if isinstance(c, jax.Array) else np.array(c)) for c in consts
     ]
     for leaf in inputs:
-        check_leaf(leaf)
+        check_leaf(leaf, allows_tracers)
     return inputs
 
 
@@ -39,6 +39,7 @@ def check_none_narrowed(
 
     Only the user's own arrays count, since libraries keep tables of coefficients in float64.
     """
+    consts = [const for const in consts if not isinstance(const, jax.core.Tracer)]
     if not consts or jax.dtypes.canonicalize_dtype(float) == np.float64:
         return
     arrays = [(name, x) for name, x in _arrays(reached) if x.dtype.kind in "iufc"]

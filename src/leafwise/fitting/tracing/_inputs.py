@@ -72,6 +72,7 @@ class Inputs(NamedTuple):
     args_structure: Any
     rows: int | None
     doubts: tuple[str, ...] = ()
+    allows_tracers: bool = False
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""
@@ -83,7 +84,7 @@ class Inputs(NamedTuple):
         )
 
 
-def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
+def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = False) -> Inputs:
     """Check a call's model and arguments, and match `in_axes` to their leaves."""
     labelled, args = args, as_data(args)
     roots = [walk(model), *(walk(arg, path=f"args[{i}]") for i, arg in enumerate(args))]
@@ -91,22 +92,26 @@ def take_apart(model: Any, args: Any, in_axes: Any) -> Inputs:
     groups = [_mapped(root, walk(spec)) for root, spec in zip(roots, specs, strict=True)]
     leaves = [x._replace(is_masked=np.ma.is_masked(x.value)) for group in groups for x in group]
     for leaf in leaves:
-        check_leaf(leaf)
+        check_leaf(leaf, allows_tracers)
     rows = None if in_axes is None else _count_rows(leaves)
     own = len(groups[0])
     for leaf in leaves[:own]:
         check_only_numbers(leaf.value, leaf.path)
     structures = jax.tree.structure(model), jax.tree.structure(args)
     doubts = tuple(label_doubts(labelled))
-    return Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
+    inputs = Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
+    return inputs._replace(allows_tracers=allows_tracers)
 
 
-def check_leaf(leaf: Input) -> None:
+def check_leaf(leaf: Input, allows_tracers: bool) -> None:
     """Refuse a value that a compiled fit cannot take as it is."""
     if isinstance(leaf.value, jax.core.Tracer):
+        if allows_tracers:
+            return
         raise LeafwiseTypeError(
             f"{quoted(leaf.path)} is being traced, but a fit cannot run under jit, vmap or grad.\n"
-            "Call it directly: it compiles itself, and in_axes makes a batch."
+            "Use leafwise.solve there. Or call it directly: it compiles itself, and in_axes makes "
+            "a batch."
         )
     if is_array(leaf.value):
         check_not_narrowed(leaf.value, leaf.path)

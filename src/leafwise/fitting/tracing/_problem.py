@@ -127,7 +127,7 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     with without_leaks(reached):
         closed = jax.make_jaxpr(flat)(*shapes)
-        data = captured(closed.consts)
+        data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
         program = program_key(jaxpr, order=order, varying=1)
     check_none_narrowed(reached, copies, closed.consts)

@@ -1,0 +1,68 @@
+"""`solve`: a fit that is one step of a larger program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.errors import _warn
+from leafwise.fitting._api import _check_limits, _check_size, _options
+from leafwise.fitting._status import Status
+from leafwise.fitting.drivers import solve_traced
+from leafwise.fitting.tracing import screened, take_apart
+from leafwise.params import Free, Parameterization
+
+T = TypeVar("T")
+
+
+class Solution(NamedTuple, Generic[T]):
+    """What `solve` found. It is a pytree, so `jit`, `vmap` and `scan` can return it.
+
+    Attributes:
+        model: The model at the lowest point reached.
+        success: Whether that is a minimum.
+        status: The number of a `Status`.
+        cost: The sum of squares.
+    """
+
+    model: T
+    success: jax.Array
+    status: jax.Array
+    cost: jax.Array
+
+
+def solve(
+    residuals: Callable[..., Any],
+    model: T,
+    params: Parameterization | Free | None = None,
+    *,
+    args: Sequence[Any] = (),
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+) -> Solution[T]:
+    """Minimise the sum of squares of `residuals(model, *args)`, under `jit`, `vmap` or `grad`.
+
+    The arguments are those of `fit`. The solution has `model`, `success`, `status` and `cost`.
+    A fit that fails neither warns nor raises, so check `success`.
+
+    The model and the cost can be differentiated with respect to `args`, fixed leaves and whatever
+    the function closes over. An entry on a bound has no sensitivity. The derivatives of a fit that
+    failed are NaN, and so are those of an entry that the data do not determine.
+    """
+    _check_limits(max_steps, tolerance, 1, None)
+    inputs = take_apart(model, args, None, allows_tracers=True)
+    problem = screened(residuals, inputs, params, residuals=True)
+    _check_size(problem, "solve forms their Jacobian", "Free fewer of them.")
+    if problem.inputs.doubts:
+        _warn("\n".join(problem.inputs.doubts), depth=1)
+    selection = problem.selection
+    start = selection.gather(problem.leaves).astype(problem.dtype)
+    if isinstance(start, np.ndarray):
+        selection.check_domain(start)
+    options = _options(problem, max_steps, tolerance, False, 1)
+    entries, status, cost = solve_traced(problem, options, jnp.asarray(start))
+    leaves, _ = selection.scatter(entries, problem.leaves)
+    fitted = inputs.model_structure.unflatten(leaves)
+    return Solution(fitted, status == Status.CONVERGED.value, status, cost)

@@ -1,0 +1,207 @@
+"""One fit as a single traced loop, with the solver steps that the other drivers take."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.fitting.drivers._full_hessian import Shape, shape_at, undetermined
+from leafwise.fitting.drivers._implicit import Minimum, following
+from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
+from leafwise.fitting.drivers._walks import Findings, walk_out
+from leafwise.fitting.objectives import LeastSquares
+from leafwise.fitting.tracing import Input, Problem
+from leafwise.programs import Cache, program_key, unchecked
+from leafwise.solvers import (
+    NEGLIGIBLE,
+    Curvature,
+    Geometry,
+    Limits,
+    Noise,
+    Solver,
+    State,
+    Stop,
+    SumOfSquares,
+    begin,
+    choose,
+    is_finite,
+    or_one,
+    restart,
+)
+from leafwise.tree import plain_numpy
+
+T = TypeVar("T")
+
+MAX_ROUNDS = 16
+"""Each saddle, plateau or change of unit on a fit's way takes a round."""
+
+INSIDE = 1e-3
+"""A start on a bound where the slope is not finite moves in by this share of its room."""
+
+MAX_PROGRAMS = 32
+"""How many compiled loops are kept, for calls that are not themselves under `jit`."""
+
+_programs = Cache[Callable[..., tuple[jax.Array, jax.Array, jax.Array]]](MAX_PROGRAMS)
+
+
+def solve_traced(
+    problem: Problem, options: Options, start: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The free entries, the status and the cost. The start and the data may be tracers."""
+    selection, unread = problem.selection, problem.unread
+    chart, slots = selection.solver_chart, selection.reference.slots
+    # What the function never reads stays at its start, and is differentiated as a fixed leaf is.
+    is_unread = np.repeat(
+        [slots[entries.leaf].path in unread for entries in selection.free],
+        [entries.positions.size for entries in selection.free],
+    )
+    objective = LeastSquares(problem.size, "linear", 1.0, scale_errors=True, omits=False)
+    widest = np.dtype(jax.dtypes.canonicalize_dtype(float))
+    with jax.ensure_compile_time_eval():
+        task = Task(problem, objective, options, widest, is_unread[chart.nearest_entry])
+    function = Residuals(problem.jaxpr, chart, problem.dtype, objective.algebra(task.eps))
+    key = problem.key, program_key(problem.jaxpr, order=2)
+    program = _programs.get(key, lambda: jax.jit(functools.partial(_solve, function)))
+    geometry = Geometry(*(column[:, 0] for column in task.geometry))
+    limits = Limits(*(np.asarray(limit, widest) for limit in task.limits))
+    with unchecked():
+        entries, status, cost = program(geometry, limits, [start, *map(_array, problem.data)])
+    return jnp.where(is_unread, start, entries) if unread else entries, status, cost
+
+
+def _array(leaf: Input) -> jax.Array:
+    value = plain_numpy(leaf.value) if isinstance(leaf.value, np.ndarray) else leaf.value
+    return value if isinstance(value, jax.Array) else jnp.asarray(value, leaf.cast)
+
+
+def _solve(
+    function: Residuals, geometry: Geometry, limits: Limits, inputs: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    start, *data = jax.lax.stop_gradient(inputs)
+    cost, x = TracedCost(function, data, jnp.ones(())), function.chart.inverse(start).astype(float)
+    is_valid = function.chart.contains(start).all()
+    is_valid &= ((geometry.lower <= x) & (x <= geometry.upper)).all()
+    first = _first_round(cost, jnp.where(is_valid, x, 0), geometry, is_valid)
+    last = jax.lax.while_loop(
+        lambda last: last.is_moved & (last.number < MAX_ROUNDS),
+        lambda last: _like(_next_round(cost, last, geometry, limits), last),
+        first,
+    )
+    status = jnp.where(last.is_moved, Stop.STALLED.value, last.state.stop).astype(np.int32)
+    began = is_valid & (status != Stop.NON_FINITE.value)
+    entries = jnp.where(began, cost.entries(last.state.x), start)
+    total = jnp.where(began, last.cost, jnp.nan)
+    values = jnp.concatenate([last.state.x, entries.astype(float), total[None]])
+    found = Minimum(values, status == Stop.CONVERGED.value, last.unit, last.axes, last.flat)
+    values = following(function, found, inputs)
+    return values[len(x) : -1].astype(function.dtype), status, values[-1]
+
+
+class _Round(NamedTuple):
+    """A fit after some rounds, each of which steps until the solver stops and then looks around.
+
+    Attributes:
+        cost: In the function's own unit.
+        is_moved: Whether it has another point or another unit to carry on with.
+        axes: With `flat`, as for a `Minimum`.
+    """
+
+    state: State
+    cost: jax.Array
+    unit: jax.Array
+    number: jax.Array
+    is_moved: jax.Array
+    axes: jax.Array
+    flat: jax.Array
+
+
+def _first_round(cost: TracedCost, x: jax.Array, geometry: Geometry, is_valid: jax.Array) -> _Round:
+    size = len(x)
+    state = begin(x, cost.function.algebra.rows - jnp.sum(~geometry.held))
+    state = _with_matrix(state._replace(stop=state.steps + Stop.INVALID_START.value))
+    axes, flat = jnp.zeros((size, size)), jnp.zeros((size, 2 * size))
+    return _Round(state, state.at.cost, cost.unit, jnp.zeros((), int), is_valid, axes, flat)
+
+
+def _next_round(cost: TracedCost, last: _Round, geometry: Geometry, limits: Limits) -> _Round:
+    cost = cost._replace(unit=last.unit)
+    state = _converge(cost, _with_matrix(restart(last.state, last.state.x)), geometry, limits)
+    noise = SumOfSquares().noise(state, geometry, limits)
+    shape = shape_at(cost, state, geometry, noise)
+    is_at_rest = is_finite(state.at) & (state.stop != Stop.MAX_STEPS.value)
+    findings = walk_out(cost, state, geometry, limits, shape, is_at_rest & ~noise.is_least)
+    stop = jnp.where(is_at_rest, _verdict(state, noise, shape, findings), state.stop)
+    x = jnp.where(is_finite(state.at), findings.x, _inside(state.x, geometry))
+    unit = _unit(cost, state, limits)
+    # Scales are in the unit of the residuals, and the first cost matters only to a likelihood.
+    largest = jnp.nan_to_num(state.history.largest_scale * (last.unit / unit), posinf=0)
+    history = state.history._replace(largest_scale=largest)
+    is_moved = (x != state.x).any() | (unit != last.unit)
+    # A way down is of no use to a fit that has no steps left.
+    is_spent = findings.has_fallen & (state.steps >= limits.max_steps)
+    after = state._replace(x=x, history=history, stop=stop)
+    return _Round(
+        state=choose(is_spent, state._replace(stop=jnp.asarray(Stop.MAX_STEPS.value)), after),
+        cost=state.at.cost * last.unit * last.unit,
+        unit=unit,
+        number=last.number + 1,
+        is_moved=is_moved & ~is_spent,
+        axes=shape.along(Curvature.DETERMINED),
+        flat=undetermined(shape, state, cost.function.algebra.eps),
+    )
+
+
+def _converge(cost: TracedCost, state: State, geometry: Geometry, limits: Limits) -> State:
+    solver = Solver(cost.function.algebra, SumOfSquares())
+
+    def step(state: State) -> State:
+        state = state._replace(trial=state.trial._replace(x=cost.rounded(state.trial.x)))
+        return _like(solver.advance(state, cost.quadratic(state.trial.x), geometry, limits), state)
+
+    return jax.lax.while_loop(lambda state: state.stop == Stop.RUNNING.value, step, state)
+
+
+def _verdict(state: State, noise: Noise, shape: Shape, findings: Findings) -> jax.Array:
+    """The status of a fit that takes no more steps, and has found no lower point close by."""
+    has_converged = state.stop == Stop.CONVERGED.value
+    # Steps by J'J stall at a minimum where J vanishes, which the full Hessian recognises.
+    is_stationary = has_converged | (shape.gain <= NEGLIGIBLE * noise.unit)
+    is_saddle = is_stationary & shape.along(Curvature.DOWNHILL).any()
+    is_minimum = is_stationary & ~is_saddle & findings.is_confined | noise.is_least
+    failure = jnp.where(has_converged, Stop.STALLED.value, state.stop)
+    failure = jnp.where(is_saddle & findings.is_confined, Stop.SADDLE.value, failure)
+    return jnp.where(is_minimum, Stop.CONVERGED.value, failure)
+
+
+def _inside(x: jax.Array, geometry: Geometry) -> jax.Array:
+    inward = ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
+    width = geometry.upper - geometry.lower
+    room = jnp.where(jnp.isfinite(width), width, or_one(jnp.abs(x)))
+    return jnp.asarray(x + INSIDE * room * inward)
+
+
+def _unit(cost: TracedCost, state: State, limits: Limits) -> jax.Array:
+    """The unit to carry on in: that of the largest residual, if squares have left their range."""
+    is_out_of_range = ~is_finite(state.at) | (state.at.cost < limits.underflow / limits.eps**4)
+    largest = jnp.abs(cost._replace(unit=jnp.ones(())).residuals(state.x)).max()
+    # The Jacobian is divided by the unit too, and must stay in range.
+    least = jnp.nan_to_num(state.at.scale, posinf=0).max() * jnp.sqrt(limits.underflow) * cost.unit
+    # A power of two rounds nothing.
+    unit = jnp.ldexp(1.0, jnp.frexp(jnp.maximum(largest, least))[1])
+    is_usable = (largest > 0) & jnp.isfinite(largest) & jnp.isfinite(unit) & jnp.isfinite(1 / unit)
+    return jnp.where(is_out_of_range & is_usable, unit, cost.unit)
+
+
+def _with_matrix(state: State) -> State:
+    """The state with the structure that it has after a step, as a traced loop needs."""
+    size = len(state.x)
+    return state._replace(at=state.at._replace(matrix=jnp.zeros((size, size + 1))))
+
+
+def _like(tree: T, other: T) -> T:
+    cast: T = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), tree, other)
+    return cast
