@@ -41,6 +41,7 @@ nav:
       - batches.md
       - uncertainty.md
       - sampling.md
+      - differentiating.md
   - Saving:
       - checkpoints.md
       - training.md

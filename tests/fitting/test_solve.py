@@ -51,7 +51,7 @@ def solved(*inputs):
 
 
 def fitted(*inputs):
-    return outcome(lw.fit, *inputs, tolerance=1e-12, errors=False)
+    return np.asarray(outcome(lw.fit, *inputs, tolerance=1e-12, errors=False))
 
 
 def differences(function, *inputs, step=1e-5):
@@ -114,6 +114,7 @@ def test_failure_is_a_status_and_neither_an_error_nor_a_warning():
     assert missing.model == START
 
 
+@pytest.mark.slow
 def test_a_second_call_sees_a_reassigned_closure():
     def residuals(m):
         return decay(m, y)
@@ -195,7 +196,7 @@ def test_a_scan_starts_each_fit_from_the_last_and_can_be_differentiated():
 def test_second_derivatives_match_differences_of_the_first():
     y = DATA["large residuals"]
     found = jax.jit(jax.hessian(lambda tilt: solved(y, tilt, 0.3)))(0.05)
-    expected = differences(lambda tilt: backward(y, tilt, 0.3)[:, -2], 0.05, step=1e-3)
+    expected = differences(lambda tilt: backward(y, tilt, 0.3)[:, -2], 0.05, step=3e-4)
     np.testing.assert_allclose(found, expected[:, 0], rtol=1e-4)
 
 
@@ -319,7 +320,7 @@ def test_squares_that_leave_the_range_change_nothing():
         start, y = np.array([size, 1.0]), size * (DECAY + noise(0.02))
         found = lw.solve(lambda p, y: p[0] * jnp.exp(-p[1] * X) - y, start, args=(y,))
         assert found.success
-        return found.model[1]
+        return float(found.model[1])
 
     assert [rate(1e-170), rate(1e170)] == pytest.approx([rate(1.0)] * 2, rel=1e-7)
 
