@@ -122,7 +122,9 @@ def test_a_second_call_sees_a_reassigned_closure():
     y = Y
     first = lw.solve(residuals, START, FREE)
     y = Y + 1
-    assert lw.solve(residuals, START, FREE).model["floor"] == pytest.approx(first.model["floor"] + 1)
+    assert lw.solve(residuals, START, FREE).model["floor"] == pytest.approx(
+        first.model["floor"] + 1
+    )
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.grad])
@@ -210,7 +212,9 @@ def test_ties_whole_leaf_bijectors_and_partly_free_leaves_are_differentiated():
         tied = {"offset": lambda m: ratio * m["line"][1]}
         p = lw.Parameterization(model, {"mix": lw.Simplex(), "line[1]": None}, tied=tied)
         found = method(
-            lambda m: m["line"][1] * m["mix"] @ shapes + m["line"][0] * X + m["offset"] - y, model, p
+            lambda m: m["line"][1] * m["mix"] @ shapes + m["line"][0] * X + m["offset"] - y,
+            model,
+            p,
         )
         return ravel_pytree(found.model)[0]
 
@@ -259,7 +263,9 @@ def test_float32_and_complex_data():
 @pytest.mark.slow
 def test_a_function_with_only_a_forward_derivative():
     def power(base):
-        return jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * base), (0, 1.0))[1]
+        return jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * base), (0, 1.0))[
+            1
+        ]
 
     def root(y):
         return lw.solve(lambda m: power(m) - y, 1.0).model
@@ -302,6 +308,20 @@ def test_running_off_to_infinity_is_no_success():
 def test_a_start_on_a_bound_where_the_slope_is_infinite():
     found = lw.solve(lambda m: jnp.sqrt(m * X) - np.sqrt(3 * X), 0.0, {"": lw.Bounds(0)})
     assert (found.success, found.model) == (True, pytest.approx(3))
+
+
+@pytest.mark.slow
+def test_a_minimum_on_a_bound_where_the_slope_is_infinite():
+    def offset(y):
+        found = lw.solve(
+            lambda m: jnp.sqrt(m[0] * X) + m[1] - y, (1.0, 0.0), {"[0]": lw.Bounds(0), "[1]": None}
+        )
+        return found.model[1], found
+
+    y = noise(0.1) - 0.1 * X
+    slopes, found = jax.grad(offset, has_aux=True)(y)
+    assert (found.success, *found.model) == (True, 0, pytest.approx(y.mean()))
+    np.testing.assert_allclose(slopes, 1 / len(X))
 
 
 @pytest.mark.slow

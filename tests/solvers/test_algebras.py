@@ -36,7 +36,10 @@ def nearly_dependent(gap):
 @pytest.mark.parametrize("damping", [0.0, 0.7])
 def test_a_damped_step_and_what_is_said_of_it(algebra, damping):
     at, unit = quadratic(algebra, J, R), J / np.linalg.norm(J, axis=0)
-    found, inverse = solved(algebra, at, damping), np.linalg.inv(unit.T @ unit + damping * np.eye(3))
+    found, inverse = (
+        solved(algebra, at, damping),
+        np.linalg.inv(unit.T @ unit + damping * np.eye(3)),
+    )
     step = -inverse @ unit.T @ R
     np.testing.assert_allclose(found.step, step)
     np.testing.assert_allclose([found.slope, found.gain], [step @ inverse @ step, -R @ unit @ step])

@@ -94,7 +94,9 @@ def beside(**other):
         pytest.param(GONE | {"cost": 1e-25}, True, id="in a nearly exact one"),
         pytest.param(GONE | {"cost": -5}, True, id="in a likelihood below zero"),
         pytest.param(ENDLESS, True, id="to infinity"),
-        pytest.param(EDGE | {"open_below": True, "open_above": False}, True, id="to minus infinity"),
+        pytest.param(
+            EDGE | {"open_below": True, "open_above": False}, True, id="to minus infinity"
+        ),
         pytest.param(EDGE, False, id="to an edge"),
         pytest.param(ENDLESS | {"held": True}, False, id="held there"),
     ],

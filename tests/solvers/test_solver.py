@@ -80,7 +80,9 @@ def test_a_lane_that_has_stopped_keeps_its_verdict_and_proposes_no_move():
 )
 def test_only_a_step_that_was_cut_short_and_succeeded_earns_a_landing(blocked, cost, lands):
     # The step that fails is so long that the region still reaches the bound after it.
-    state, *given, _ = scene(2.0, trial_x=1 if cost < 10 else 50, lower=-1e-3, gradient=5, blocked=blocked)
+    state, *given, _ = scene(
+        2.0, trial_x=1 if cost < 10 else 50, lower=-1e-3, gradient=5, blocked=blocked
+    )
     state = advanced(QUICK, state, state.at._replace(cost=cost), *given)
     assert (state.trial.x == -1e-3) == lands
 
@@ -96,7 +98,9 @@ def test_lanes_do_not_affect_each_other(solver):
     alone, together = [begin(x, 1) for x in starts], begin(starts.T, 1)
     for _ in range(6):
         found = [valley(solver.algebra, state.trial.x) for state in alone]
-        alone = [advanced(solver, *pair, geometry, limits) for pair in zip(alone, found, strict=True)]
+        alone = [
+            advanced(solver, *pair, geometry, limits) for pair in zip(alone, found, strict=True)
+        ]
         together = advanced(solver, together, in_lanes(*found), in_lanes(geometry), limits)
         np.testing.assert_allclose(together.trial.x, in_lanes(*alone).trial.x, rtol=1e-9)
 
@@ -107,7 +111,9 @@ def test_a_traced_step_is_the_same_as_one_in_numpy(solver):
     state = run(solver, valley, [-3.0, 1.0], max_steps=1)._replace(stop=np.float64(Stop.RUNNING))
     found = valley(solver.algebra, state.trial.x)
     expected, traced = advanced(solver, state, found, *given), jax.jit(solver.advance)
-    for ours, theirs in zip(*map(jax.tree.leaves, (traced(state, found, *given), expected)), strict=True):
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (traced(state, found, *given), expected)), strict=True
+    ):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 

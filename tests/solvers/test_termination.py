@@ -85,7 +85,8 @@ def test_converged(given):
         a_negligible_gain_that_can_still_be_had={"gain": 1e-7},
         one_idle_step={"idle": 1},
         creeping_between_reviews=CREEPING | {"steps": REVIEW["steps"] + 1},
-        falling_by_a_share_of_an_error=REVIEW | {"gain": 1e3, "cost": 1e4, "review_cost": 1e4 + 0.5},
+        falling_by_a_share_of_an_error=REVIEW
+        | {"gain": 1e3, "cost": 1e4, "review_cost": 1e4 + 0.5},
         falling_by_a_share_of_the_gain=CREEPING | {"gain": 2e-4},
         not_falling_at_all=CREEPING | {"review_cost": 10},
         creeping_after_more_than_noise_offers=CREEPING | {"gain": 9},

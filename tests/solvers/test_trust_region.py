@@ -20,7 +20,9 @@ def first_radius(x, gradient=1, scale=1, **geometry):
     return judged(found, x=x, **before, **geometry)[0].region.radius
 
 
-@pytest.mark.parametrize(("fall", "is_taken"), [(-1, False), (1e-8, False), (0.02, True), (3, True)])
+@pytest.mark.parametrize(
+    ("fall", "is_taken"), [(-1, False), (1e-8, False), (0.02, True), (3, True)]
+)
 def test_a_step_is_taken_if_it_gives_some_of_what_it_promised(fall, is_taken):
     state, accepted = judged({"cost": 10 - fall})
     assert accepted == is_taken

@@ -22,8 +22,8 @@ from leafwise.params._sharing import divide
 from leafwise.params._ties import Tie, follow, on_device, put
 
 __all__ = [
-    "AbstractBijector",
     "BOX",
+    "AbstractBijector",
     "Bounds",
     "Chart",
     "Entries",

@@ -81,7 +81,8 @@ def _values(selection: Selection, u: Any) -> list[Any]:
     free, leaves = set(selection.free_leaves), range(len(selection.reference.slots))
     like = _tree_of(selection, [np.empty(0) if leaf in free else None for leaf in leaves])
     values, found = jax.tree.flatten(u)
-    if found == jax.tree.structure(like):
+    expected: object = jax.tree.structure(like)
+    if expected == found:
         return values
     faults = [str(fault) for fault in compare(walk(like), walk(u), _no_difference)]
     raise LeafwiseValueError(

@@ -87,8 +87,8 @@ def _chosen(selection: Selection, selectors: Sequence[str]) -> dict[int, NDArray
         found = reference.floating(reference.skeleton(), selector, "shared")
         if not any(np.isin(x.positions, free.get(x.leaf, ())).any() for x in found):
             raise LeafwiseValueError(
-                f"{selector!r} is in shared, but names no free entry.\nFree it in params, or leave it "
-                "out of shared: what is fixed, or tied to shared entries, is common already."
+                f"{selector!r} is in shared, but names no free entry.\nFree it in params, or leave "
+                "it out of shared: what is fixed, or tied to shared entries, is common already."
             )
         for x in found:
             chosen[x.leaf] = np.append(chosen.get(x.leaf, np.zeros(0, np.intp)), x.positions)

@@ -76,7 +76,8 @@ def _leaf_state(slot: Slot, rules: Rules | None) -> dict[str, Any]:
 
 
 def _as_scalar(given: Given) -> Given:
-    return Given(given.family, *(array.reshape(()) for array in given[1:]))
+    family, mask, lower, upper = given
+    return Given(family, mask.reshape(()), lower.reshape(()), upper.reshape(()))
 
 
 def _sliced(rules: Rules) -> dict[str, Any] | None:

@@ -87,14 +87,14 @@ def linear_link(
     slots: tuple[Slot, ...], target: Picked, source: Picked, scale: Any, offset: Any
 ) -> Link:
     """The link between as many entries on each side. Its terms are one number, or one for each."""
-    terms = [np.array(term, float).ravel() for term in (scale, offset)]
+    scale, offset = terms = [np.array(term, float).ravel() for term in (scale, offset)]
     size = math.prod(target.shape)
     if size > MAX_LISTED and all((term == term[0]).all() for term in terms):
         ends = [whole(slots, end.leaf) for end in (target, source) if _is_whole(end)]
         if len(ends) == 2 and target.leaf != source.leaf:
-            return Link(ends[0], None, ends[1], *(term[:1].copy() for term in terms))
+            return Link(ends[0], None, ends[1], scale[:1].copy(), offset[:1].copy())
     sets, follows = (Entries(end.leaf, end.positions.ravel()) for end in (target, source))
-    return Link(sets, None, follows, *(np.full(size, term) for term in terms))
+    return Link(sets, None, follows, np.full(size, scale), np.full(size, offset))
 
 
 def at_positions(slots: tuple[Slot, ...], leaf: int, positions: Any) -> Picked:

@@ -58,13 +58,13 @@ def contains(rules: Rules, value: jax.Array) -> jax.Array:
         constraint = family.constraint
         lower, upper = (limit.astype(value.dtype) for limit in limits)
         if not isinstance(constraint, AbstractBijector):
-            within = (lower <= value) & (value <= upper)
+            within = (value >= lower) & (value <= upper)
         elif family.coordinates is not None:
             within = constraint._contains(value.astype(_working(value.dtype)), eps)
         elif is_users(constraint):
             within = jnp.vectorize(lambda y, c=constraint: c._contains(y, eps))(value)
         else:
-            within = (lower < value) & (value < upper)
+            within = (value > lower) & (value < upper)
         inside &= _where(mask, within, True)
     return _where(rules.mask, inside, True)
 

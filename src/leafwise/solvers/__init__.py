@@ -24,17 +24,25 @@ from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, 
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._quadratic import Algebra, Axes, Curvature, Quadratic, cancellation
-from leafwise.solvers._schur import BENDING, Complement, Elimination, eliminate, joint_axes, without_rounding
+from leafwise.solvers._schur import (
+    BENDING,
+    Complement,
+    Elimination,
+    eliminate,
+    joint_axes,
+    without_rounding,
+)
 from leafwise.solvers._solver import Solver
 from leafwise.solvers._spectral import Spectral
 from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
 from leafwise.solvers._trust_region import is_finite
 
 __all__ = [
+    "BENDING",
+    "NEGLIGIBLE",
     "Algebra",
     "Array",
     "Axes",
-    "BENDING",
     "Complement",
     "CostKind",
     "Curvature",
@@ -42,7 +50,6 @@ __all__ = [
     "Geometry",
     "Limits",
     "LogLikelihood",
-    "NEGLIGIBLE",
     "Noise",
     "Normal",
     "Orthogonal",

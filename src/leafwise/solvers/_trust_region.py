@@ -14,8 +14,8 @@ ACCEPT, SHRINK, GROW = 1e-4, 0.25, 0.75
 a quarter of that step, and above which it grows to twice that step."""
 
 CAUTION = 0.1
-"""The share of the usual first radius which a bounded fit starts with. A bold first step flattens a component
-against a bound, from where it seldom recovers."""
+"""The share of the usual first radius which a bounded fit starts with. A bold first step flattens a
+component against a bound, from where it seldom recovers."""
 
 NEAR_ZERO = 1e-4
 """A start this small beside the first gradient step says nothing about the parameters' sizes."""

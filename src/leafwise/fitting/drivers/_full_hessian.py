@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from leafwise.fitting.drivers._search import FADED
+from leafwise.fitting.drivers._steep_bounds import just_inside
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     BENDING,
@@ -61,7 +62,8 @@ def shape_at(cost: TracedCost, state: State, geometry: Geometry, noise: Noise) -
         (at.scale * geometry.size(x)) ** 2 <= NEGLIGIBLE * noise.unit
     )
     basis = _whitening(cost, state, geometry, ~pinned & ~is_faint & ~is_lost)
-    moved = cost.slope_derivatives(lambda z: (cost, x + matmul(basis, z)), len(x), basis)
+    inside = just_inside(x, geometry, cost.function.dtype)
+    moved = cost.slope_derivatives(lambda z: (cost, inside + matmul(basis, z)), len(x), basis)
     hessian = (moved[:-1] + moved[:-1].T) / 2
 
     # A coordinate has been switched off if leaving a limit would give it a slope again.
@@ -88,7 +90,9 @@ def _whitening(cost: TracedCost, state: State, geometry: Geometry, used: jax.Arr
     involved = is_flat[:, None] & (jnp.abs(right) > rounding)
     bent = BENDING * jnp.sum(jnp.where(involved, right**2 * bend, 0))
     lengths = jnp.where(is_flat, jnp.sqrt(rounding / (rounding + bent)), 1 / singular)
-    root = jnp.where(used & used[:, None], matmul(right.T * lengths, right), 0) / scale[:, None]
+    root: jax.Array = (
+        jnp.where(used & used[:, None], matmul(right.T * lengths, right), 0) / scale[:, None]
+    )
     return root + jnp.diag(jnp.where(used, 0, or_one(geometry.size(state.x))))
 
 

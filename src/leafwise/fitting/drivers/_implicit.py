@@ -1,7 +1,7 @@
 """The derivatives of a minimum with respect to the data, by the implicit function theorem.
 
 The gradient is zero at the minimum whatever the data, so the minimum moves by minus the inverse
-Hessian times the change that the data make in the gradient. No step of the solver is differentiated.
+Hessian times the change that the data make in the gradient. No solver step is differentiated.
 """
 
 import functools

@@ -5,12 +5,33 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from leafwise.solvers import Array, Geometry, Quadratic, is_finite, put, take
+from leafwise.solvers import Array, Geometry, Quadratic, is_finite, namespace, put, take
 
 T = TypeVar("T")
 
 NEAR_ZERO = 1 / 3
 """The power of the least float that stands for zero. Its inverse square is still finite."""
+
+
+def inward(x: Array, geometry: Geometry) -> Array:
+    """1 for each coordinate on its lower bound, -1 on its upper, and otherwise 0."""
+    return ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
+
+
+def just_inside(x: Array, geometry: Geometry, dtype: np.dtype[Any]) -> Array:
+    """The nearest point on no bound that a function of this dtype can tell from `x`."""
+    least = float(np.finfo(dtype).tiny) ** NEAR_ZERO
+    return x + inward(x, geometry) * namespace(x).maximum(2 * geometry.eps * abs(x), least)
+
+
+def is_steep(at: Quadratic, x: Array, geometry: Geometry) -> Array:
+    """Whether a point on a bound has a finite cost, but no finite slope."""
+    return namespace(x).isfinite(at.cost) & ~is_finite(at) & inward(x, geometry).any(axis=0)
+
+
+def falls_to_bounds(near: Quadratic, x: Array, geometry: Geometry) -> Array:
+    """Whether the cost, seen from just inside, falls towards every bound that `x` is on."""
+    return is_finite(near) & (near.gradient * inward(x, geometry) >= 0).all(axis=0)
 
 
 def with_slopes_from_inside(
@@ -23,14 +44,9 @@ def with_slopes_from_inside(
 ) -> T:
     """`evaluate(rows, x)`, but from just inside where only that shows the cost falling to a bound."""
     found = evaluate(rows, x)
-    at = as_quadratic(found)
-    inward = ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
-    lanes = np.flatnonzero(np.isfinite(at.cost) & ~is_finite(at) & inward.any(axis=0))
+    lanes = np.flatnonzero(is_steep(as_quadratic(found), x, geometry))
     if not lanes.size:
         return found
-    x, inward = x[:, lanes], inward[:, lanes]
-    gap = np.maximum(2 * geometry.eps * np.abs(x), float(np.finfo(dtype).tiny) ** NEAR_ZERO)
-    inside = evaluate(rows[lanes], x + inward * gap)
-    near = as_quadratic(inside)
-    is_pressed = is_finite(near) & (near.gradient * inward >= 0).all(axis=0)
+    inside = evaluate(rows[lanes], just_inside(x[:, lanes], geometry, dtype))
+    is_pressed = falls_to_bounds(as_quadratic(inside), x[:, lanes], geometry)
     return put(found, lanes[is_pressed], take(inside, is_pressed))

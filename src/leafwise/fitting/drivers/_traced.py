@@ -10,6 +10,8 @@ import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape, shape_at, undetermined
 from leafwise.fitting.drivers._implicit import Minimum, following
+from leafwise.fitting.drivers._review import MAX_ROUNDS
+from leafwise.fitting.drivers._steep_bounds import falls_to_bounds, inward, is_steep, just_inside
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
 from leafwise.fitting.drivers._walks import Findings, walk_out
@@ -22,6 +24,7 @@ from leafwise.solvers import (
     Geometry,
     Limits,
     Noise,
+    Quadratic,
     Solver,
     State,
     Stop,
@@ -35,9 +38,6 @@ from leafwise.solvers import (
 from leafwise.tree import plain_numpy
 
 T = TypeVar("T")
-
-MAX_ROUNDS = 16
-"""Each saddle, plateau or change of unit on a fit's way takes a round."""
 
 INSIDE = 1e-3
 """A start on a bound where the slope is not finite moves in by this share of its room."""
@@ -160,9 +160,26 @@ def _converge(cost: TracedCost, state: State, geometry: Geometry, limits: Limits
 
     def step(state: State) -> State:
         state = state._replace(trial=state.trial._replace(x=cost.rounded(state.trial.x)))
-        return _like(solver.advance(state, cost.quadratic(state.trial.x), geometry, limits), state)
+        found = _quadratic(cost, state.trial.x, geometry, state.at)
+        return _like(solver.advance(state, found, geometry, limits), state)
 
     return jax.lax.while_loop(lambda state: state.stop == Stop.RUNNING.value, step, state)
+
+
+def _quadratic(cost: TracedCost, x: jax.Array, geometry: Geometry, like: Quadratic) -> Quadratic:
+    """That at `x`, or from just inside a steep bound. It is a loop so as to be compiled once."""
+
+    def is_wanted(carry: tuple[jax.Array, Quadratic]) -> jax.Array:
+        tries, at = carry
+        return jnp.asarray((tries == 0) | (tries == 1) & is_steep(at, x, geometry))
+
+    def evaluate(carry: tuple[jax.Array, Quadratic]) -> tuple[jax.Array, Quadratic]:
+        tries, at = carry
+        inside = just_inside(x, geometry, cost.function.dtype)
+        new = cost.quadratic(jnp.where(tries == 0, x, inside))
+        return tries + 1, choose((tries == 0) | falls_to_bounds(new, x, geometry), new, at)
+
+    return jax.lax.while_loop(is_wanted, evaluate, (jnp.zeros((), int), like))[1]
 
 
 def _verdict(state: State, noise: Noise, shape: Shape, findings: Findings) -> jax.Array:
@@ -178,10 +195,9 @@ def _verdict(state: State, noise: Noise, shape: Shape, findings: Findings) -> ja
 
 
 def _inside(x: jax.Array, geometry: Geometry) -> jax.Array:
-    inward = ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
     width = geometry.upper - geometry.lower
     room = jnp.where(jnp.isfinite(width), width, or_one(jnp.abs(x)))
-    return jnp.asarray(x + INSIDE * room * inward)
+    return jnp.asarray(x + INSIDE * room * inward(x, geometry))
 
 
 def _unit(cost: TracedCost, state: State, limits: Limits) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
-from leafwise.fitting.objectives import Derivatives, Mode
+from leafwise.fitting.objectives import Derivatives, LeastSquares, Mode, plain_quadratic
 from leafwise.params import Chart
 from leafwise.solvers import Orthogonal, Quadratic, matmul
 
@@ -41,7 +41,7 @@ class TracedCost(NamedTuple):
 
     def rounded(self, x: jax.Array) -> jax.Array:
         """The point that the function really sees. XLA may drop a cast there and back."""
-        kind = jnp.finfo(self.function.dtype)
+        kind = np.finfo(self.function.dtype)
         return jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
     def residuals(self, x: jax.Array) -> jax.Array:
@@ -59,12 +59,9 @@ class TracedCost(NamedTuple):
             residuals, columns, _ = derivatives.columns(
                 lambda x: (self._own_residuals(x), ()), x.astype(self.function.dtype)
             )
-            return jnp.concatenate([columns, residuals[None]]).astype(float) / self.unit
+            return jnp.concatenate([columns, residuals[None]])
 
-        tall = self.differentiated(expansion, (Mode.FORWARD, Mode.REVERSE)).T
-        padded = jnp.pad(tall, ((0, max(len(x) + 1 - len(tall), 0)), (0, 0)))
-        triangle = jnp.linalg.qr(padded, mode="r")
-        return Orthogonal.quadratic(triangle.at[-1, -1].set(jnp.sum(tall[:, -1] ** 2)))
+        return plain_quadratic(self.differentiated(expansion, LeastSquares.modes), self.unit)
 
     def slope(self, derivatives: Derivatives, x: jax.Array, axes: jax.Array) -> jax.Array:
         """Half the gradient along each column of `axes`, and then half the cost."""
@@ -73,7 +70,10 @@ class TracedCost(NamedTuple):
         return jnp.append(matmul(jnp.where(axes.any(axis=1), gradient, 0), axes), half)
 
     def slope_derivatives(
-        self, moved: Callable[[jax.Array], tuple["TracedCost", jax.Array]], size: int, axes: jax.Array
+        self,
+        moved: Callable[[jax.Array], tuple["TracedCost", jax.Array]],
+        size: int,
+        axes: jax.Array,
     ) -> jax.Array:
         """The Jacobian of `slope` by a vector of this size, at zero.
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape
+from leafwise.fitting.drivers._probes import MIXTURES
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     NEGLIGIBLE,
@@ -38,9 +39,6 @@ BLIND_POINTS = 112
 
 SHALLOW = STRIDE**-4
 """A walk downhill starts this much closer, since the dip beside a saddle may be slight."""
-
-MIXTURES = 4
-"""A product of three coordinates at zero falls only where all move, with the right signs."""
 
 MEASURABLE = 10
 """A change in cost of this many times its resolution is not rounding."""
@@ -162,4 +160,4 @@ def _is_confined(walks: _Walks, geometry: Geometry) -> jax.Array:
         ]
     )
     is_barred = (has_risen | ~is_endless | ~was_finite).all(axis=0)
-    return is_barred & has_risen.any(axis=0) | (geometry.lower == geometry.upper)
+    return jnp.asarray(is_barred & has_risen.any(axis=0) | (geometry.lower == geometry.upper))

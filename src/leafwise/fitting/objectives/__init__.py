@@ -1,7 +1,7 @@
 """Least squares and likelihood: each owns its quadratic, its degrees of freedom and its errors."""
 
 from leafwise.fitting.objectives._derivatives import Derivatives, Mode
-from leafwise.fitting.objectives._least_squares import LeastSquares
+from leafwise.fitting.objectives._least_squares import LeastSquares, plain_quadratic
 from leafwise.fitting.objectives._likelihood import Likelihood
 from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Remainder, Row, Rows
@@ -22,5 +22,6 @@ __all__ = [
     "Rows",
     "SharedSandwich",
     "Spread",
+    "plain_quadratic",
     "sandwiched",
 ]

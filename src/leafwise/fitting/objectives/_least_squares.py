@@ -125,6 +125,12 @@ class _Triangle:
         return _with_cost(xp.linalg.qr(tall, "r"), cost)
 
 
+def plain_quadratic(expansion: Array, unit: Array) -> Quadratic:
+    """That of one fit with no robust loss, from its Jacobian's columns and then its residuals."""
+    settings = namespace(expansion).ones(len(expansion) + 1) / unit
+    return Orthogonal.quadratic(_Triangle("linear")(expansion, settings, shards=1))
+
+
 @dataclasses.dataclass(frozen=True)
 class LeastSquares:
     """The options of `fit`, for a function that returns `terms` residuals."""
