@@ -1,6 +1,8 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
+from leafwise import shapes
 from leafwise.checkpoint import load, migration, read_metadata, save
+from leafwise.curves import fit_curve
 from leafwise.errors import LeafwiseError, LeafwiseWarning
 from leafwise.fitting import FitResult, Status, fit, minimize, ragged
 from leafwise.nodes import (
@@ -77,6 +79,7 @@ __all__ = [
     "describe",
     "diff",
     "fit",
+    "fit_curve",
     "flatten_func",
     "get",
     "labels",
@@ -93,6 +96,7 @@ __all__ = [
     "release",
     "replace",
     "save",
+    "shapes",
     "stack",
     "static",
     "sum_leaves",

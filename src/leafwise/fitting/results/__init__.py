@@ -6,4 +6,4 @@ from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import warn_of_faults
 
-__all__ = ['EntryLayout', 'FitRecord', 'FitResult', 'SharedRecord', 'warn_of_faults']
+__all__ = ["EntryLayout", "FitRecord", "FitResult", "SharedRecord", "warn_of_faults"]

@@ -1,0 +1,237 @@
+"""`fit_curve`."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.curves import _data, _orthogonal, _red
+from leafwise.curves._data import flat, float_dtype
+from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
+from leafwise.curves._result import CurveResult, Setting, arguments
+from leafwise.curves._start import (
+    Draft,
+    Start,
+    free_entries,
+    inside,
+    limits_of,
+    unit_names,
+    whole_leaves,
+)
+from leafwise.curves._terms import NOISE, evaluate, with_noise, without_noise
+from leafwise.errors import LeafwiseTypeError, LeafwiseWarning, _warn
+from leafwise.fitting import fit, minimize
+from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie, label_doubts
+from leafwise.tree import nearest, walk
+
+T = TypeVar("T")
+
+_OURS = {
+    "args": "A curve is called with x alone; close over anything else.",
+    "params": "Use constraints, fixed and tied.",
+    "in_axes": "More axes in y make a batch; axis says which holds the points.",
+    "nan_policy": "Points that are NaN are always left out.",
+}
+"""Options of `fit` that `fit_curve` sets itself, and what to do instead."""
+
+
+class _Choices(NamedTuple):
+    """What the user said of the entries of a model."""
+
+    free: Mapping[str, Any]
+    fixed: list[str]
+    tied: Mapping[str, Any]
+    shared: list[str]
+
+
+def fit_curve(
+    curve: T,
+    x: Any,
+    y: Any,
+    *,
+    sigma: Any = None,
+    covariance: Any = None,
+    noise: Literal["poisson", "red"] | None = None,
+    x_sigma: Any = None,
+    constraints: Mapping[str, AbstractBijector | Bounds | None] | None = None,
+    fixed: str | Iterable[str] = (),
+    tied: Mapping[str, str | Tie | Callable[[Any], Any]] | None = None,
+    shared: str | Iterable[str] = (),
+    axis: int = -1,
+    **options: Any,
+) -> CurveResult[T]:
+    """Fit a curve to points, guessing the fields that are None.
+
+    With nothing said of the noise, the errors are equal and come from the scatter. Points whose x,
+    y or sigma is NaN or masked, or whose sigma is infinite, are left out.
+
+    Args:
+        curve: A model that can be called with x, or a dict, list or tuple of curves, which add.
+            Every floating leaf is free, and a Python int counts as a float.
+        x: One value for each point, or the shape of `y`.
+        y: The data. Axes other than `axis` make a batch of that shape.
+        sigma: Known standard deviations of `y`, which are not rescaled.
+        covariance: A known covariance matrix of `y`.
+        noise: `"poisson"` for counts. `"red"` fits white noise plus noise whose correlation falls
+            exponentially with distance in x, as `noise.white`, `noise.red` and `noise.length`.
+        x_sigma: Known standard deviations of `x`, for orthogonal distance regression. Needs `sigma`.
+        constraints: By selector. They take the place of a shape's natural domain.
+        fixed: Selectors of entries to hold at their given values.
+        tied: As for `Parameterization`.
+        shared: Selectors of entries that all the rows of a batch have in common.
+        axis: That of `y` along which the points lie.
+        **options: Passed to `fit`, or to `minimize` for Poisson and red noise.
+    """
+    kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
+    _check_options(options, kind)
+    points = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
+    units = _data.unit_of(x), _data.unit_of(y)
+    constraints, shared = {} if constraints is None else constraints, _listed(shared)
+    of_noise = {}
+    if isinstance(kind, Red) and isinstance(constraints, Mapping):
+        of_noise = {k: rule for k, rule in constraints.items() if _names_noise(k)}
+        constraints = {k: rule for k, rule in constraints.items() if k not in of_noise}
+    of_curve = [name for name in shared if not (isinstance(kind, Red) and _names_noise(name))]
+
+    draft = Draft(curve, points, units)
+    choices = _Choices(
+        free_entries(draft.one, constraints, {}), _listed(fixed), tied or {}, of_curve
+    )
+    held, common = (
+        whole_leaves(draft.one, choices.fixed, "fixed"),
+        whole_leaves(draft.one, of_curve, "shared"),
+    )
+    start = draft.started(choices.free, held, common)
+    names = unit_names(start.one, units)
+    setting = Setting(
+        points, kind.name, start.one, options.get("loss", "linear") != "linear", names
+    )
+    if isinstance(kind, BothAxes):
+        row = jnp.asarray(flat(points.x)[0], float_dtype())
+        _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
+    if isinstance(kind, Red):
+        start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
+        sizes = {"length": points.units[0], "red": points.units[1], "white": points.units[1]}
+        names.update({f"{NOISE}.{name}": unit for name, unit in sizes.items() if unit})
+    result = _solve(start, choices, setting, options)
+    labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
+    if found := [*_label_doubts(labelled), *result._faults()]:
+        _warn("\n".join(found), depth=1)
+    return result
+
+
+def _label_doubts(labelled: dict[str, Any]) -> list[str]:
+    doubts = list(label_doubts(tuple(labelled.values())))
+    for i, name in enumerate(labelled):
+        doubts = [doubt.replace(f"args[{i}]", name) for doubt in doubts]
+    return doubts
+
+
+def _listed(selectors: str | Iterable[str]) -> list[str]:
+    return (
+        list(selectors)
+        if isinstance(selectors, Iterable) and not isinstance(selectors, str)
+        else [selectors]
+    )
+
+
+def _names_noise(selector: Any) -> bool:
+    return isinstance(selector, str) and selector.partition(".")[0] == NOISE
+
+
+def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
+    solver = minimize if isinstance(kind, Likelihood) else fit
+    known = [
+        p.name for p in inspect.signature(solver).parameters.values() if p.kind == p.KEYWORD_ONLY
+    ]
+    for name in (name for name in options if name in _OURS or name not in known):
+        if name in inspect.signature(fit).parameters and name not in _OURS:
+            fix = (
+                f"It belongs to least squares, and noise={kind.name!r} is fitted by its likelihood."
+            )
+        else:
+            fix = _OURS.get(name) or nearest(
+                name, [*inspect.signature(fit_curve).parameters, *known]
+            )
+        raise LeafwiseTypeError(f"fit_curve does not take {name!r} here.\n{fix}")
+
+
+def _solve(
+    start: Start, choices: _Choices, setting: Setting, options: Mapping[str, Any]
+) -> CurveResult[Any]:
+    """The fit itself, whose warnings are left for `fit_curve` to give at the user's line."""
+    kind, points = NOISES[setting.noise], setting.points
+    params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
+    data, axes = arguments(kind, points)
+    options = {
+        "args": (data,),
+        "in_axes": (start.axes(), axes) if points.batch else None,
+        **options,
+    }
+    if choices.shared:
+        options["shared"] = choices.shared
+    function = kind.objective if isinstance(kind, Likelihood) else kind.residuals
+
+    def objective(model: Any, data: Any) -> Any:
+        if isinstance(kind, Red):
+            return function(without_noise(model, setting.like), model[NOISE], data)
+        return function(model, None, data)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LeafwiseWarning)
+        if isinstance(kind, Likelihood):
+            found = minimize(objective, start.model(), params, **options)
+        else:
+            options.setdefault("scale_errors", not kind.is_known)
+            options["nan_policy"] = "raise" if points.used.all() else "omit"
+            found = fit(objective, start.model(), params, **options)
+    if len(points.batch) > 1:
+        found = found.reshape(*points.batch)
+    return CurveResult(found._record, found._refitter, setting)
+
+
+def _with_red_noise(
+    start: Start, choices: _Choices, constraints: Mapping[str, Any], setting: Setting
+) -> tuple[Start, _Choices]:
+    """The start and choices with the noise in them, from a fit that takes the noise to be white."""
+    points = setting.points
+    plain = Setting(
+        points, Noise.name if points.sigma is None else "sigma", setting.like, False, {}
+    )
+    of_curve = [name for name in choices.shared if not _names_noise(name)]
+    first = _solve(
+        start, choices._replace(shared=of_curve), plain, {"errors": False, "progress": False}
+    )
+    x = points.in_order(points.x)
+    guesses = _red.starting_noise(x, points.in_order(points.y - first._fitted))
+    one = with_noise(start.one, dict.fromkeys(guesses, 1.0))
+    natural = {"length": Bounds(*_red.length_limits(x)), "red": Bounds(0), "white": Bounds(0)}
+    free = free_entries(
+        {NOISE: one[NOISE]}, constraints, {f"{NOISE}.{k}": v for k, v in natural.items()}
+    )
+    limits, common = (
+        limits_of(walk({NOISE: one[NOISE]}), free),
+        whole_leaves(one, choices.shared, "shared"),
+    )
+    rows = dict(start.rows)
+    for name, values in guesses.items():
+        path = f"{NOISE}.{name}"
+        rows[path] = inside(values, limits.get(path)).astype(float_dtype())
+    if not of_curve:
+        rows |= {k: v.reshape(-1, *v.shape[len(points.batch) :]) for k, v in first.values.items()}
+    single = {
+        p: np.median(rows.pop(p), axis=0) for p in list(rows) if not points.batch or p in common
+    }
+    tied = {
+        k: _of_curve(tie, setting.like) if callable(tie) else tie for k, tie in choices.tied.items()
+    }
+    return Start(Start(one, single).model(), rows), choices._replace(
+        free={**choices.free, **free}, tied=tied
+    )
+
+
+def _of_curve(tie: Callable[[Any], Any], like: Any) -> Callable[[Any], Any]:
+    return lambda model: tie(without_noise(model, like))

@@ -1,0 +1,170 @@
+"""Candidates for where a peak, a step or a period lies.
+
+`x` ascends, and it and `weights` have either a row for each row of `y` or one for all.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_WIDTH_RATIO = 1.8
+"""Between the widths tried. The nearest then finds over 95% of a peak's significance."""
+
+_BOX_IN_FWHM = 1.19
+"""The width of the box that best matches a Gaussian."""
+
+_OVERSAMPLING = 6
+"""Frequencies tried within the width of one peak of the periodogram."""
+
+_UNEVEN_REACH = 3
+"""Uneven sampling has no Nyquist frequency, so the search goes this many times further."""
+
+_OFF_GRID = 0.02
+"""Points whose gaps are typically this near to multiples of the usual gap have aliases."""
+
+_MOST_FREQUENCIES = 2**19
+"""Bounds the memory that one periodogram takes."""
+
+_TICKS_PER_CYCLE = 16
+"""Moving each point to the nearest tick, for an FFT, loses about 1% of the power."""
+
+_MOST_PHASORS, _FEWEST_ROWS = 2**21, 16
+"""A table of phasors this small, shared by this many rows, is quicker than their FFTs."""
+
+
+def span(x: Floats) -> Floats:
+    """The range of each row, as a column; 1 if all its points coincide."""
+    return np.where(x[:, -1:] > x[:, :1], x[:, -1:] - x[:, :1], 1.0)
+
+
+def spacing(x: Floats) -> float:
+    """The usual gap between neighbours that differ."""
+    gaps = np.diff(x)
+    return float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else 1.0
+
+
+def _running(values: Floats) -> Floats:
+    sums = np.zeros((len(values), values.shape[1] + 1))
+    np.cumsum(values, axis=1, out=sums[:, 1:])
+    return sums
+
+
+def _at(values: Floats, places: NDArray[np.intp]) -> Floats:
+    rows = np.arange(len(values))[:, None] if len(values) > 1 else 0
+    return values[rows, places]
+
+
+def _lengths(longest: float) -> list[int]:
+    count = 1 + int(math.log(max(longest / 2, 1), _WIDTH_RATIO))
+    return sorted({max(1, min(round(2 * _WIDTH_RATIO**k), int(longest))) for k in range(count)})
+
+
+def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[Floats, Floats]:
+    """The centre and full width of the most significant bump of each size.
+
+    If `near` is given, the one bump near there that stands out most from its own flanks. If `sign`
+    is, only bumps of that sign count.
+    """
+    count, sums, totals = y.shape[1], _running(weights * y), _running(weights)
+    lengths = _lengths(0.6 * count)
+    starts = np.empty((len(y), len(lengths)), np.intp)
+    contrasts = np.empty(starts.shape)
+    for i, length in enumerate(lengths):
+        # Boxes that overlap by more than three quarters add little.
+        first = np.arange(0, count - length + 1, stride := max(1, length // 4))
+        left, right = slice(0, count - length + 1, stride), slice(length, None, stride)
+        inside, weight = sums[:, right] - sums[:, left], totals[:, right] - totals[:, left]
+        if near is not None:
+            ends = np.maximum(first - length, 0), np.minimum(first + 2 * length, count)
+            around, total = (s[:, ends[1]] - s[:, ends[0]] for s in (sums, totals))
+            share = weight / np.where(total > 0, total, np.inf)
+            inside, weight = inside - share * around, weight * (1 - share)
+        score = inside * np.where(weight > 0, weight, np.inf) ** -0.5
+        score = np.abs(score) if sign is None else score * np.sign(sign)
+        if near is not None:
+            low, high = x[:, left], x[:, length - 1 :: stride]
+            away = ((low + high) / 2 - near) / (high - low + span(x) / count)
+            score = score / (1 + away**2)
+        best = score.argmax(axis=1)[:, None]
+        starts[:, i : i + 1], contrasts[:, i : i + 1] = first[best], _at(score, best)
+    sizes = np.broadcast_to(lengths, starts.shape)
+    if near is not None:
+        best = contrasts.argmax(axis=1)[:, None]
+        starts, sizes = (np.take_along_axis(a, best, 1) for a in (starts, sizes))
+    low, high = _at(x, starts), _at(x, starts + sizes - 1)
+    widths = np.where(high > low, (high - low) * sizes / np.maximum(sizes - 1, 1), span(x) / count)
+    return (low + high) / 2, widths / _BOX_IN_FWHM
+
+
+def step(x: Floats, y: Floats, weights: Floats) -> Floats:
+    """Where the means on either side differ most significantly, as a column."""
+    sums, totals = _running(weights * y), _running(weights)
+    share = totals / np.where(totals[:, -1:] > 0, totals[:, -1:], np.inf)
+    variance = totals * (1 - share)
+    score = (sums - share * sums[:, -1:]) ** 2 / np.where(variance > 0, variance, np.inf)
+    best = score[:, :-1].argmax(axis=1)[:, None]
+    return (_at(x, best) + _at(x, np.maximum(best - 1, 0))) / 2
+
+
+def frequency(x: Floats, y: Floats, weights: Floats) -> Floats:
+    """The highest peak of the periodogram with a floating mean, as a column."""
+    if len(x) > 1:
+        rows = zip(*np.broadcast_arrays(x[:, None], y[:, None], weights[:, None]), strict=True)
+        return np.concatenate([frequency(*row) for row in rows])
+    gaps = np.diff(x[0]) / (gap := spacing(x))
+    is_even = np.abs(gaps - gaps.round()).sum() <= _OFF_GRID * gaps.size
+    resolution = 1 / (_OVERSAMPLING * span(x).item())
+    count = int(
+        np.clip((1 if is_even else _UNEVEN_REACH) / (2 * gap * resolution), 2, _MOST_FREQUENCIES)
+    )
+    cycles = (x[0] - x[0, 0]) * resolution
+    weights, y = _centred(y, weights)
+    sums = _fourier(cycles, np.concatenate([weights, weights * y]), count)
+    power = _sinusoid(
+        sums[len(weights) :], sums[: len(weights)], _fourier(2 * cycles, weights, count)
+    )[0]
+    return np.asarray(resolution * (1 + power[:, 1:].argmax(axis=1)[:, None]), float)
+
+
+def phase(x: Floats, y: Floats, weights: Floats, frequency: Floats) -> Floats:
+    """That of the best sine at each row's frequency, as a column."""
+    phasors = np.exp(-2j * np.pi * frequency * x)
+    weights, y = _centred(y, weights)
+    sums = (
+        np.sum(v * phasors, axis=1, keepdims=True)
+        for v in (weights * y, weights, weights * phasors)
+    )
+    return np.asarray(np.arctan2(*_sinusoid(*sums)[1:]))
+
+
+def _centred(y: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    total = weights.sum(axis=1, keepdims=True)
+    weights = weights / np.where(total > 0, total, 1)
+    return weights, y - np.sum(weights * y, axis=1, keepdims=True)
+
+
+def _sinusoid(data: Any, once: Any, twice: Any) -> tuple[Floats, Floats, Floats]:
+    """The power and the amplitudes of cosine and sine, from sums of data and weights times phasors."""
+    # Where the points cannot tell a sine from a cosine or a constant, this keeps the power finite.
+    ridge = 1 / _TICKS_PER_CYCLE**2
+    c, s, yc, ys = once.real, -once.imag, data.real, -data.imag
+    cc, ss = (1 + twice.real) / 2 - c * c + ridge, (1 - twice.real) / 2 - s * s + ridge
+    cs = -twice.imag / 2 - c * s
+    determinant = np.maximum(cc * ss - cs * cs, ridge**2)
+    a = yc * (ss / determinant) - ys * (cs / determinant)
+    b = ys * (cc / determinant) - yc * (cs / determinant)
+    return a * yc + b * ys, a, b
+
+
+def _fourier(cycles: Floats, values: Floats, count: int) -> NDArray[np.complex128]:
+    """Each row's sum of `values * exp(-2 pi i k cycles)`, for k below `count`."""
+    if len(values) >= _FEWEST_ROWS and count * cycles.size <= _MOST_PHASORS:
+        phasors = np.exp(-2j * np.pi * np.outer(cycles, np.arange(count)))
+        return np.asarray(values @ phasors.view(float)).view(complex)
+    size = 2 ** math.ceil(math.log2(_TICKS_PER_CYCLE * count))
+    ticks = np.rint(cycles * size).astype(np.intp) % size
+    return np.array([np.fft.rfft(np.bincount(ticks, row, size))[:count] for row in values])

@@ -1,0 +1,141 @@
+"""The figure of one fit."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leafwise.curves._data import Points
+from leafwise.curves._features import Floats
+from leafwise.errors import _require
+from leafwise.tree import printable
+
+_GRID = 1500
+"""More places than a printed figure has dots across."""
+
+_MOST_BARS = 250
+"""More error bars than this merge into a smear. The points are then dots, with binned means."""
+
+_MOST_VECTORS = 5000
+"""More points than this are drawn as an image, to keep a PDF small."""
+
+_BINS = 60
+"""Of the residuals of many points."""
+
+_CURVE, _DATA = "#c1272d", "0.2"
+_COMPONENTS = ("#0072b2", "#009e73", "#e69f00", "#7b3294", "#56b4e9", "#8c510a")
+
+
+class Drawing(NamedTuple):
+    """What is drawn. `errors` and `residuals` are at the points, and the rest on `grid`."""
+
+    points: Points
+    errors: Floats | None
+    residuals: Floats
+    grid: Floats
+    curve: Floats
+    band: Floats | None
+    level: float
+    components: dict[str, Floats]
+
+
+def grid_for(points: Points) -> Floats:
+    """Places that draw a smooth curve on linear or log axes, and wherever the points are dense."""
+    x = np.sort(points.x[points.used])
+    grids = [np.linspace(x[0], x[-1], _GRID), np.quantile(x, np.linspace(0, 1, _GRID))]
+    if (positive := x[x > 0]).size:
+        grids.append(np.geomspace(positive[0], x[-1], _GRID))
+    return np.unique(np.concatenate(grids))
+
+
+def _literal(text: str) -> str:
+    return printable(text).replace("$", r"\$")
+
+
+def _label(name: str, unit: str) -> str:
+    return _literal(f"{name} ({unit})" if unit else name)
+
+
+def _panels(ax: Any) -> tuple[Any, Any]:
+    if ax is None:
+        pyplot = _require("matplotlib.pyplot", "plot")
+        return tuple(pyplot.subplots(2, sharex=True, height_ratios=(3, 1), layout="constrained")[1])
+    if ax.get_subplotspec() is None:
+        left, bottom, width, height = ax.get_position().bounds
+        ax.set_position([left, bottom + 0.28 * height, width, 0.72 * height])
+        below = ax.figure.add_axes([left, bottom, width, 0.24 * height], sharex=ax)
+    else:
+        cells = ax.get_subplotspec().subgridspec(2, 1, height_ratios=(3, 1), hspace=0.05)
+        ax.set_subplotspec(cells[0])
+        below = ax.figure.add_subplot(cells[1], sharex=ax)
+    ax.tick_params(which="both", labelbottom=False)
+    return ax, below
+
+
+def _scatter(ax: Any, x: Floats, y: Floats, errors: Any, x_errors: Any) -> Any:
+    if x.size <= _MOST_BARS:
+        size = float(np.clip(30 / np.sqrt(x.size), 2.2, 4.5))
+        return ax.errorbar(
+            x,
+            y,
+            errors,
+            x_errors,
+            "o",
+            ms=size,
+            color=_DATA,
+            ecolor="0.55",
+            elinewidth=0.8,
+            zorder=2,
+        )
+    size = float(np.clip(100 / np.sqrt(x.size), 0.7, 2.5))
+    return ax.plot(
+        x, y, "o", ms=size, mew=0, color="0.55", zorder=1, rasterized=x.size > _MOST_VECTORS
+    )[0]
+
+
+def _binned(ax: Any, x: Floats, residuals: Floats) -> None:
+    groups = np.array_split(np.argsort(x), min(_BINS, x.size // 10))
+    rows = [
+        (x[g].mean(), residuals[g].mean(), residuals[g].std(ddof=1) / np.sqrt(g.size))
+        for g in groups
+    ]
+    ax.errorbar(*np.transpose(rows), fmt="o", ms=2.2, color=_DATA, elinewidth=0.8, zorder=4)
+
+
+def draw(drawing: Drawing, ax: Any) -> Any:
+    """Data, curve, band and components on the axes that are returned, and residuals below them."""
+    top, below = _panels(ax)
+    points, used, grid = drawing.points, drawing.points.used, drawing.grid
+    x, residuals = points.x[used], drawing.residuals[used]
+    errors, x_errors = (None if e is None else e[used] for e in (drawing.errors, points.x_sigma))
+    legend = [(_scatter(top, x, points.y[used], errors, x_errors), "data")]
+    legend.append((top.plot(grid, drawing.curve, color=_CURVE, lw=1.3, zorder=4)[0], "fit"))
+    if drawing.band is not None and np.isfinite(drawing.band).any():
+        band = np.where(np.isfinite(drawing.band), drawing.band, np.nan)
+        style = {"color": _CURVE, "alpha": 0.25, "lw": 0, "zorder": 3}
+        shaded = top.fill_between(grid, drawing.curve - band, drawing.curve + band, **style)
+        below.fill_between(grid, -band, band, **style)
+        legend.append((shaded, f"{100 * drawing.level:.3g}% confidence"))
+    lines = _require("matplotlib.lines", "plot")
+    for i, (name, values) in enumerate(drawing.components.items()):
+        # As a plain artist it does not set the limits, which its tails would ruin on log axes.
+        line = lines.Line2D(
+            grid, values, color=_COMPONENTS[i % len(_COMPONENTS)], ls="--", lw=1, zorder=3
+        )
+        legend.append((top.add_artist(line), _literal(name)))
+    top.legend(
+        *zip(*legend, strict=True),
+        frameon=False,
+        fontsize="small",
+        markerscale=1 if x.size <= _MOST_BARS else 3,
+    )
+    _scatter(below, x, residuals, errors, None)
+    if x.size > _MOST_BARS:
+        _binned(below, x, residuals)
+    below.axhline(0, color=_CURVE, lw=1, zorder=3)
+    top.set_ylabel(top.get_ylabel() or _label(points.names[1], points.units[1]))
+    below.set(
+        xlabel=top.get_xlabel() or _label(points.names[0], points.units[0]), ylabel="data − fit"
+    )
+    top.set_xlabel("")
+    top.figure.align_ylabels([top, below])
+    return top

@@ -1,0 +1,343 @@
+"""Starting values for a sum of shapes, for all the rows of a batch at once.
+
+Shapes are placed one at a time, each at the candidate that best fits what the others leave. Linear
+fields are always solved for, and a few steps of variable projection polish the rest, so that a
+strong feature leaves no remnant to be mistaken for a weak one.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leafwise.curves._features import Floats
+from leafwise.curves._shapes import Fields, Peak, linear_shape, with_fields
+from leafwise.errors import LeafwiseValueError
+from leafwise.tree import join, quoted
+
+_POINTS_AT_ONCE = 2**14
+"""Rows are taken in blocks of about this many points, whose candidates stay in the cache."""
+
+_DEPENDENT = 1e-12
+"""A column with less than this share of its length outside the others is rounding."""
+
+_REDUNDANT = 1e-9
+"""The same for the squared length of a candidate, which is found by subtraction."""
+
+_POLISHING_STEPS, _SETTLED = 12, 1.0
+"""Polishing ends sooner once a step could gain less than this much chi-square."""
+
+_FIRST_DAMPING, _DAMPING_RATIO = 1e-2, 8.0
+"""Levenberg and Marquardt's, on columns of unit length."""
+
+_NUDGE = 1e-7
+"""The step of a finite difference, as a share of the value, or of the range for a position."""
+
+_LARGEST_RATIO = 3.0
+"""A positive field changes by at most this factor in a step, so that it never reaches zero."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One term of the sum.
+
+    Attributes:
+        given: The fields that the user gave, as columns with one row or a row for each fit.
+        missing: Those left as None.
+        held: Those given that the fit will not move.
+        limits: The lower and upper limit of each constrained field.
+        values: For a term with no guess of its own, what it is at the points.
+    """
+
+    path: str
+    shape: Any
+    given: Fields
+    missing: tuple[str, ...]
+    held: frozenset[str]
+    limits: Mapping[str, tuple[float, float]]
+    values: Floats | None = None
+
+    @property
+    def linear(self) -> str | None:
+        return None if self.values is not None else getattr(self.shape, "linear", None)
+
+    @property
+    def searched(self) -> list[str]:
+        return [name for name in (*self.given, *self.missing) if name != self.linear]
+
+    @property
+    def is_hinted(self) -> bool:
+        return any(name != self.linear for name in self.given)
+
+    @property
+    def is_moved(self) -> bool:
+        """Whether it is guessed about the middle of the data, where its phase is well defined."""
+        return hasattr(self.shape, "_moved") and "phase" in self.missing
+
+    @property
+    def sign(self) -> Any:
+        """That which its linear field should have, or None."""
+        if self.linear is None or linear_shape(self.shape):
+            return None
+        if self.linear in self.given and np.all(self.given[self.linear]):
+            return np.sign(self.given[self.linear])
+        lower, upper = self.limits.get(self.linear, (-1, 1))
+        return 1.0 if lower >= 0 else -1.0 if upper <= 0 else None
+
+
+Placed = dict[Part, Fields]
+"""The fields, other than the linear one, of the parts placed so far. Each is a column."""
+
+
+class _Solution(NamedTuple):
+    """The best linear fields for some placed parts. `basis` spans their weighted columns."""
+
+    columns: dict[Part, list[Floats]]
+    basis: list[Floats]
+    coefficients: dict[Part, list[Floats]]
+    residuals: Floats
+    cost: Floats
+
+
+def guess(parts: Sequence[Part], x: Floats, y: Floats, weights: Floats) -> list[Fields]:
+    """Each part's fields, with a row for each row of `y`. Missing points have no weight."""
+    step, blocks = max(1, _POINTS_AT_ONCE // y.shape[1]), []
+    for start in range(0, len(y), step):
+
+        def own(array: Any, rows: slice = slice(start, start + step)) -> Any:
+            return array if array is None or len(array) == 1 else array[rows]
+
+        block = [
+            dataclasses.replace(
+                p, given={k: own(v) for k, v in p.given.items()}, values=own(p.values)
+            )
+            for p in parts
+        ]
+        with np.errstate(all="ignore"):
+            blocks.append(_Search(own(x), own(y), own(weights)).run(block))
+    return [
+        {name: np.concatenate([block[i][name] for block in blocks]) for name in blocks[0][i]}
+        for i in range(len(parts))
+    ]
+
+
+def _dot(a: Floats, b: Floats) -> Floats:
+    return np.asarray(np.vecdot(a, b)[..., None])
+
+
+def _outside(column: Floats, basis: Sequence[Floats]) -> Floats:
+    for unit in basis:
+        column = column - _dot(unit, column) * unit
+    return column
+
+
+def _chosen(is_better: Any, new: Placed, old: Placed) -> Placed:
+    return {p: {k: np.where(is_better, new[p][k], v) for k, v in old[p].items()} for p in old}
+
+
+class _Search:
+    """The search over one block of rows."""
+
+    def __init__(self, x: Floats, y: Floats, weights: Floats) -> None:
+        self.x, self.weights, self.roots = x, weights, np.sqrt(weights)
+        self.y, self.middle = y * self.roots, (x[:, :1] + x[:, -1:]) / 2
+        self.is_used = True if weights.all() else weights > 0
+
+    def run(self, parts: Sequence[Part]) -> list[Fields]:
+        # Broad shapes go before peaks, which would otherwise be spent on the background.
+        waiting = sorted((p for p in parts if p.searched), key=lambda p: isinstance(p.shape, Peak))
+        placed: Placed = {part: {} for part in parts if not part.searched}
+        if len(waiting) == 1 and isinstance(waiting[0].shape, Peak):
+            placed = self.place(placed, waiting[0])
+        elif waiting:
+            placed = self.arrange(placed, waiting)
+        found = self.solve(placed)
+        fields = {part: self.finished(part, placed[part], found) for part in parts}
+        _sort_like_parts(fields)
+        return list(fields.values())
+
+    def arrange(self, placed: Placed, waiting: list[Part]) -> Placed:
+        for part in (part for part in waiting if part.is_hinted):
+            placed = self.place(placed, part)
+        placed = self.polish(placed)[0]
+        loose = [part for part in waiting if not part.is_hinted]
+        is_mixed = len({type(part.shape) for part in loose}) > 1
+        orders = [loose, loose[::-1]] if is_mixed else [loose]
+        best = self.best(self.grow(placed, order) for order in orders)
+        for part in waiting if len(waiting) > 2 or is_mixed else ():
+            others = {p: fields for p, fields in best[0].items() if p is not part}
+            best = self.best([best, self.add(others, part)])
+        return best[0]
+
+    def grow(self, placed: Placed, parts: Sequence[Part]) -> tuple[Placed, Floats]:
+        found = placed, self.solve(placed).cost
+        for part in parts:
+            found = self.add(found[0], part)
+        return found
+
+    def add(self, placed: Placed, part: Part) -> tuple[Placed, Floats]:
+        """With one more part: where most is left over, or as half of one like it."""
+        trials = [self.place(placed, part)]
+        if hasattr(part.shape, "_halves") and not part.is_hinted:
+            for other in (
+                p for p in placed if type(p.shape) is type(part.shape) and not p.is_hinted
+            ):
+                halves = zip(
+                    (other, part), with_fields(other.shape, placed[other])._halves(), strict=True
+                )
+                trials.append(placed | {p: self.limited(p, fields) for p, fields in halves})
+        return self.best(map(self.polish, trials))
+
+    def best(self, trials: Any) -> tuple[Placed, Floats]:
+        (placed, cost), *others = trials
+        for other, other_cost in others:
+            placed, cost = _chosen(other_cost < cost, other, placed), np.fmin(cost, other_cost)
+        return placed, cost
+
+    def limited(self, part: Part, fields: Fields) -> Fields:
+        return {
+            k: np.clip(v, *part.limits[k]) if k in part.limits else v for k, v in fields.items()
+        }
+
+    def evaluate(self, part: Part, fields: Fields, linear: Any = 1.0) -> Floats:
+        """Weighted values, of shape (rows, candidates, points)."""
+        if part.values is None:
+            values = {name: np.asarray(v)[..., None] for name, v in fields.items()}
+            shape = with_fields(part.shape, values | ({part.linear: linear} if part.linear else {}))
+            found = np.asarray(shape((self.x - self.middle if part.is_moved else self.x)[:, None]))
+        else:
+            found = part.values[:, None]
+        found = found * self.roots[:, None]
+        return found if self.is_used is True else np.where(self.is_used[:, None], found, 0)
+
+    def columns(self, part: Part, fields: Fields) -> list[Floats]:
+        size = linear_shape(part.shape) if part.linear else ()
+        return [
+            self.evaluate(part, fields, one)[:, 0] for one in (np.eye(*size) if size else [1.0])
+        ]
+
+    def solve(self, placed: Placed) -> _Solution:
+        """Least squares by modified Gram-Schmidt, which is vectorised over the rows."""
+        columns = {part: self.columns(part, fields) for part, fields in placed.items()}
+        flat = [column for own in columns.values() for column in own]
+        basis: list[Floats] = []
+        lengths, shares, residuals = [], [], self.y
+        for column in flat:
+            rest = _outside(column, basis)
+            length = np.sqrt(_dot(rest, rest))
+            counts = length > _DEPENDENT * np.sqrt(_dot(column, column))
+            lengths.append(np.where(counts, length, np.inf))
+            basis.append(rest / length if counts.all() else np.where(counts, rest / length, 0))
+            shares.append(_dot(basis[-1], residuals))
+            residuals = residuals - shares[-1] * basis[-1]
+        for i in reversed(range(len(flat))):
+            later = sum(_dot(basis[i], flat[j]) * shares[j] for j in range(i + 1, len(flat)))
+            shares[i] = np.nan_to_num((shares[i] - later) / lengths[i])
+        each = iter(shares)
+        coefficients = {part: [next(each) for _ in own] for part, own in columns.items()}
+        return _Solution(columns, basis, coefficients, residuals, _dot(residuals, residuals))
+
+    def candidates(self, part: Part, residuals: Floats) -> Fields:
+        """Each searched field, with shape (rows or 1, candidates)."""
+        hints = part.given | ({part.linear: part.sign} if part.linear else {})
+        x, weights = self.x - self.middle if part.is_moved else self.x, self.weights
+        if "center" in part.limits:
+            weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
+        left = residuals / np.where(self.roots > 0, self.roots, np.inf)
+        offered = with_fields(part.shape, hints).guess(x, left, weights)
+        offered = part.given | dict(offered) | {name: part.given[name] for name in part.held}
+        for name in (name for name in part.searched if name not in offered):
+            raise LeafwiseValueError(
+                f"{quoted(join(part.path, '.' + name))} is None, and {type(part.shape).__name__}.guess "
+                "gives nothing for it.\nGive it a starting value, or return candidates for it."
+            )
+        arrays = np.broadcast_arrays(*(np.array(offered[k], float, ndmin=2) for k in part.searched))
+        return self.limited(part, dict(zip(part.searched, arrays, strict=True)))
+
+    def place(self, placed: Placed, part: Part) -> Placed:
+        """With this part at the candidate that lowers the cost most."""
+        found = self.solve(placed)
+        candidates = self.candidates(part, found.residuals)
+        values = self.evaluate(part, candidates)
+        whole = np.vecdot(values, values)
+        length = whole - sum(np.vecdot(values, unit[:, None]) ** 2 for unit in found.basis)
+        overlap = np.vecdot(values, found.residuals[:, None])
+        if part.linear is None:
+            gain = 2 * overlap - length
+        else:
+            gain = overlap * (abs(overlap) * part.sign if part.sign is not None else overlap)
+            gain = np.where(length > _REDUNDANT * whole, gain / length, -np.inf)
+        best = np.where(np.isnan(gain), -np.inf, gain).argmax(axis=1)[:, None]
+        picked = {k: np.take_along_axis(v, best, 1) for k, v in candidates.items()}
+        return placed | {part: picked}
+
+    def polish(self, placed: Placed) -> tuple[Placed, Floats]:
+        """Levenberg-Marquardt steps, with Kaufman's Jacobian."""
+        free = [(p, k) for p in placed if p.linear for k in placed[p] if k not in p.held]
+        found = self.solve(placed)
+        damping = np.full(found.cost.shape, _FIRST_DAMPING)
+        is_moving = np.ones(damping.shape, bool)
+        for _ in range(_POLISHING_STEPS if free else 0):
+            slopes = np.stack([self.slope(p, placed[p], k, found) for p, k in free], axis=1)
+            lengths = np.sqrt(np.vecdot(slopes, slopes))
+            counts = np.isfinite(lengths) & (lengths > 0)
+            slopes = np.where(counts[..., None], slopes / lengths[..., None], 0)
+            gradient = slopes @ found.residuals[..., None]
+            normal = slopes @ slopes.mT + damping[..., None] * np.eye(len(free))
+            steps = np.linalg.solve(normal, gradient)[..., 0]
+            is_moving &= _dot(steps, gradient[..., 0]) * self.y.shape[1] > _SETTLED * found.cost
+            if not is_moving.any():
+                break
+            trial = {part: dict(fields) for part, fields in placed.items()}
+            for (part, name), step in zip(
+                free, np.where(counts, steps / lengths, 0).T, strict=True
+            ):
+                old = placed[part][name]
+                new = old + step[:, None]
+                if part.limits.get(name, (None,))[0] == 0:
+                    new = np.clip(new, old / _LARGEST_RATIO, old * _LARGEST_RATIO)
+                trial[part] |= self.limited(part, {name: new})
+            tried = self.solve(trial)
+            is_better = is_moving & (tried.cost < found.cost)
+            placed = _chosen(is_better, trial, placed)
+            found = tried if is_better.all() else self.solve(placed) if is_better.any() else found
+            damping = np.where(is_better, damping / _DAMPING_RATIO, damping * _DAMPING_RATIO)
+        return placed, found.cost
+
+    def slope(self, part: Part, fields: Fields, name: str, found: _Solution) -> Floats:
+        value = fields[name]
+        size = (
+            self.x[:, -1:] - self.x[:, :1] if name == "center" else np.where(value, abs(value), 1)
+        )
+        nudged = value + np.maximum(_NUDGE * size, np.spacing(abs(value)))
+        moved = self.columns(part, fields | {name: nudged})
+        each = zip(moved, found.columns[part], found.coefficients[part], strict=True)
+        change: Any = sum((new - old) * (share / (nudged - value)) for new, old, share in each)
+        return _outside(change, found.basis)
+
+    def finished(self, part: Part, fields: Fields, found: _Solution) -> Fields:
+        if part.is_moved:
+            fields = fields | with_fields(part.shape, fields)._moved(self.middle)
+        rows = {k: np.broadcast_to(v[:, 0], len(self.y)) for k, v in fields.items()}
+        if part.linear:
+            shape = (len(self.y), *linear_shape(part.shape))
+            rows[part.linear] = np.hstack(found.coefficients[part]).reshape(shape)
+        return {name: values for name, values in rows.items() if name not in part.held}
+
+
+def _like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    groups: dict[Any, list[Part]] = {}
+    for part in (part for part in parts if part.searched and not part.given):
+        groups.setdefault((type(part.shape), tuple(part.limits.items())), []).append(part)
+    return (group for group in groups.values() if len(group) > 1)
+
+
+def _sort_like_parts(fields: dict[Part, Fields]) -> None:
+    """Put parts that nothing tells apart in the order of their first searched field."""
+    for group in _like_parts(list(fields)):
+        order = np.argsort([fields[part][group[0].searched[0]] for part in group], axis=0)
+        for name in fields[group[0]]:
+            values = np.take_along_axis(np.array([fields[part][name] for part in group]), order, 0)
+            for part, row in zip(group, values, strict=True):
+                fields[part][name] = row

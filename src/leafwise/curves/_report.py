@@ -1,0 +1,78 @@
+"""What the report of a curve adds to that of its fit."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.curves._data import Points
+from leafwise.fitting.results import counted, rounded
+from leafwise.tree import Table
+
+
+def title(opening: str, statistic: str, cost: float, dof: int, p_value: float | None) -> str:
+    """How one fit ended, and how well it fits."""
+    chance = "" if p_value is None or math.isnan(p_value) else f", p = {p_value:.2g}"
+    return f"{opening} {statistic} {cost:.6g} on {counted(dof, 'degree')} of freedom{chance}."
+
+
+def _cells(value: Any, error: Any, converged: NDArray[np.bool_]) -> dict[str, str]:
+    """The cells that a single fit or a batch might show."""
+    values, errors = np.ravel(value), np.ravel(error)
+    if values.size == 1:
+        text = rounded(values.item(), errors.item())
+        cells = {"value": text[0], "error": f"± {text[1]}"}
+    else:
+        cells = {}
+    kept = np.broadcast_to(converged, values.shape) if converged.size in (1, values.size) else False
+    if np.any(kept):
+        finite = errors[kept & np.isfinite(errors)]
+        typical = float(np.median(finite)) if finite.size else math.nan
+        pairs = [rounded(float(q), typical) for q in np.quantile(values[kept], [0.05, 0.5, 0.95])]
+        cells |= {name: pair[0] for name, pair in zip(("5%", "median", "95%"), pairs, strict=True)}
+        cells["median error"] = pairs[0][1] if finite.size else ""
+    return cells
+
+
+def with_rows(
+    table: Table,
+    properties: Mapping[str, tuple[Any, Any]],
+    converged: NDArray[np.bool_],
+    units: Mapping[str, str],
+) -> Table:
+    """With each shape's properties after its fields, and with units."""
+    rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+    for name, (value, error) in properties.items() if rows else ():
+        owner = name.rpartition(".")[0]
+        own = [i for i, row in enumerate(rows) if row["name"].rpartition(".")[0] == owner]
+        if own and np.any(error != 0):
+            rows.insert(
+                own[-1] + 1, {"name": name, "note": "derived"} | _cells(value, error, converged)
+            )
+    for row in rows:
+        row["unit"] = units.get(row["name"], "")
+    names = [*(name for name in table.columns if name not in ("unit", "note")), "unit", "note"]
+    names = [name for name in names if any(row.get(name) for row in rows)]
+    return dataclasses.replace(
+        table, columns=names, rows=[[row.get(k, "") for k in names] for row in rows]
+    )
+
+
+def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
+    """What was left out, and whether red noise was looked for in vain."""
+    if left_out := np.count_nonzero(~points.used):
+        yield f"Left out as missing: {left_out:,} of {counted(points.y.size, 'point')}."
+    if is_white.any():
+        where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
+            is_white.size > 1
+        )
+        yield f"No red noise was found{where}, so its length means nothing, and the errors are those of white noise."
+
+
+def without_omissions(footer: str) -> str:
+    """A fit's footer, less its count of omitted residuals, which `notes` gives as points."""
+    return re.sub(r"Omitted as NaN: [^.]*\. ?", "", footer).strip()

@@ -1,0 +1,378 @@
+"""What `fit_curve` returns."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.curves import _checks, _counts, _data, _figure, _report
+from leafwise.curves._data import Points, flat, float_dtype
+from leafwise.curves._features import Floats
+from leafwise.curves._noise import NOISES, Likelihood, Noise, Poisson, Red
+from leafwise.curves._shapes import Peak, Polynomial
+from leafwise.curves._start import reported
+from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
+from leafwise.errors import LeafwiseValueError, _require
+from leafwise.fitting import FitResult
+from leafwise.fitting.results import FitRecord, faults
+from leafwise.tree import Table, is_array, join, walk
+
+T = TypeVar("T")
+
+_ROUNDING = 1e3
+"""Residuals within this many roundings of the data are those of an exact fit, and not noise."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting:
+    """What a curve's result knows beyond its fit.
+
+    Attributes:
+        noise: The name of the noise model.
+        like: The starting curve of one fit.
+        is_robust: Whether the cost is that of a robust loss, which no distribution describes.
+        units: Of the entries, by name.
+    """
+
+    points: Points
+    noise: str
+    like: Any
+    is_robust: bool
+    units: dict[str, str]
+
+
+def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data that a noise model reads, with one axis of fits, and their `in_axes`."""
+    own, lead = noise.data(points), len(points.batch)
+    axes = {name: 0 if lead and array.ndim > lead else None for name, array in own.items()}
+    data = {k: v if axes[k] is None else v.reshape(-1, *v.shape[lead:]) for k, v in own.items()}
+    data |= noise.common(points)
+    data = {
+        k: v.astype(float_dtype(), copy=False) if v.dtype.kind == "f" else v
+        for k, v in data.items()
+    }
+    return data, dict.fromkeys(data) | axes
+
+
+class CurveResult(FitResult[T]):
+    """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
+
+    def __init__(self, record: FitRecord, refitter: Any, setting: Setting) -> None:
+        super().__init__(record, refitter)
+        self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
+
+    @cached_property
+    def _plain(self) -> FitResult[Any]:
+        """The fit of the curve together with any fitted noise."""
+        return FitResult(self._record, self._refitter)
+
+    def _curve(self, model: Any) -> Any:
+        return without_noise(model, self._setting.like) if isinstance(self._noise, Red) else model
+
+    @cached_property
+    def model(self) -> T:
+        """The fitted curve. Fitted noise is in `values` and `errors`, under `noise`."""
+        return cast(T, self._curve(self._plain.model))
+
+    @property
+    def model_axes(self) -> Any:
+        """The `in_axes` of `model`. None for a single fit."""
+        axes = self._plain.model_axes
+        return None if axes is None else self._curve(axes)
+
+    @property
+    def dof(self) -> Any:
+        """The points used, less the directions that they determine."""
+        if not isinstance(self._noise, Likelihood):
+            return self._plain.dof
+        return self._per_fit(
+            self._totals(self._points.used.sum(axis=-1)) - self._record.estimates.determined
+        )
+
+    @property
+    def bic(self) -> Any:
+        """As `aic`, with k ln N for 2k."""
+        if not isinstance(self._noise, Likelihood):
+            return self._plain.bic
+        used = np.maximum(self._totals(self._points.used.sum(axis=-1)), 1)
+        return self._per_fit(
+            self._record.deviance + self._record.estimates.determined * np.log(used)
+        )
+
+    def _totals(self, by_row: Any) -> Any:
+        """Sums over the rows of each fit, of which a shared fit has many."""
+        return np.reshape(by_row, (np.size(self._plain.cost), -1)).sum(axis=1)
+
+    def propagate(self, fn: Callable[[T], Any]) -> tuple[Any, Any]:
+        """`(value, error)` of any function of the curve, to first order."""
+        return self._plain.propagate((lambda model: fn(self._curve(model))) if callable(fn) else fn)
+
+    def predict(self, x: Any) -> tuple[Any, Any]:
+        """The curve at `x` and its standard error, in the unit of y, after any axes of a batch.
+
+        The error is that of the curve, without the noise of a new point. It is None if the fit ran
+        with `errors=False`.
+        """
+        own, unit = _data.unit_of(x), self._points.units[0]
+        unit = _require("astropy.units", "units").Unit(unit) if own is not None and unit else None
+        places = _data.numbers(x, "x", unit, of="the x of the fit")
+        row = places.ravel().astype(float_dtype())
+        if self._record.has_errors:
+            found = self.propagate(lambda curve: evaluate(curve, jnp.asarray(row)))
+        else:
+            found = self._each(lambda curve, _, x: evaluate(curve, x), row, None), None
+        return tuple(v if v is None else v.reshape(v.shape[:-1] + places.shape)[()] for v in found)
+
+    def _each(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
+        """`function(curve, noise, data)` for every fit. Mapped data have one axis of fits."""
+        leaves, structure = jax.tree.flatten(self._plain.model)
+        batch = self._points.batch
+        mapped = structure.flatten_up_to(self._plain.model_axes) if batch else [None] * len(leaves)
+        arrays = {i: np.asarray(leaf) for i, leaf in enumerate(leaves) if is_array(leaf)}
+        rows = {i: None if mapped[i] is None else 0 for i in arrays}
+        arrays = {
+            i: a if rows[i] is None else a.reshape(-1, *a.shape[len(batch) :])
+            for i, a in arrays.items()
+        }
+
+        def one(arrays: dict[int, Any], data: Any) -> Any:
+            model = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+            noise = model[NOISE] if isinstance(self._noise, Red) else None
+            return function(self._curve(model), noise, data)
+
+        with jax.debug_nans(False), np.errstate(all="ignore"):
+            if not batch:
+                return np.asarray(one(arrays, data), float)
+            each = jax.vmap(one, (rows, axes), axis_size=int(np.prod(batch)))
+            found = np.asarray(jax.jit(each)(arrays, data), float)
+        return found.reshape(*batch, *found.shape[1:])
+
+    @cached_property
+    def _fitted(self) -> Floats:
+        return self._each(
+            lambda curve, _, data: evaluate(curve, data["x"]), *arguments(Noise(), self._points)
+        )
+
+    @property
+    def residuals(self) -> Floats:
+        """The data less the curve, laid out as `y` was, with NaN where a point was left out."""
+        return np.moveaxis(self._points.y - self._fitted, -1, self._points.axis)
+
+    @cached_property
+    def _test(self) -> tuple[Floats, Floats, Floats] | None:
+        """The statistic that tests each fit, with its mean and variance if the model is right."""
+        if not self._noise.is_known or self._setting.is_robust:
+            return None
+        cost, dof = np.ravel(self.cost), np.ravel(self.dof).astype(float)
+        if not isinstance(self._noise, Poisson):
+            return cost, dof, 2 * dof
+        moments = _counts.deviance_moments(np.where(self._points.used, self._fitted, np.nan))
+        mean, variance = map(self._totals, moments)
+        fitted = self._totals(self._points.used.sum(axis=-1)) - dof
+        return 2 * cost, mean - fitted, variance * dof / np.maximum(dof + fitted, 1)
+
+    @property
+    def p_value(self) -> Any:
+        """The chance of a worse fit, if the curve and the stated noise are right.
+
+        None if the size of the noise was fitted, or the loss is robust.
+        """
+        if self._test is None:
+            return None
+        chances = _checks.chi_square_tail(*self._test).reshape(np.shape(self.cost))
+        return chances if chances.ndim else chances.item()
+
+    def plot(self, ax: Any = None, *, level: float = 0.6827) -> Any:
+        """Draw the data, the curve with its confidence band, its components, and the residuals.
+
+        Returns the upper axes. Given axes give up their lowest quarter to the residuals.
+        """
+        if self._points.batch:
+            raise LeafwiseValueError(
+                f"plot takes one fit, but this is a batch of shape {self._points.batch}.\nUse result[i].plot()."
+            )
+        if not isinstance(level, numbers.Real) or not 0 < level < 1:
+            raise LeafwiseValueError(f"level is {level!r}.\nPass a probability, such as 0.95.")
+        if not self._points.used.any():
+            raise LeafwiseValueError("Every point of this fit was left out.\nPlot another row.")
+        grid, order = _figure.grid_for(self._points), slice(None)
+        try:
+            curve, error = self.predict(grid)
+        except (TypeError, ValueError):  # the curve holds an array with a value for each point
+            grid, order = self._points.x, np.argsort(self._points.x)  # type: ignore[assignment]
+            curve, error = self.predict(grid)
+        band = None if error is None else error[order] * NormalDist().inv_cdf((1 + level) / 2)
+        parts = {name: values[order] for name, values in self._components(grid).items()}
+        drawing = _figure.Drawing(
+            self._points,
+            self._error_bars(),
+            self.residuals,
+            grid[order],
+            curve[order],
+            band,
+            level,
+            parts,
+        )
+        return _figure.draw(drawing, ax)
+
+    def _components(self, grid: Floats) -> dict[str, Floats]:
+        """Each term, standing on the background: what is not a peak, or else the polynomials."""
+        each = dict(terms(self.model))
+        if len(each) == 1:
+            return {}
+        values = {
+            k: np.asarray(term_values(k, v, grid.astype(float_dtype()))) for k, v in each.items()
+        }
+        above = [path for path, term in each.items() if isinstance(term, Peak)]
+        above = above or [path for path, term in each.items() if not isinstance(term, Polynomial)]
+        background = sum(v for path, v in values.items() if path not in above)
+        return {
+            f"{type(each[path]).__name__} {path}" if path.startswith("[") else path: v
+            + background * (path in above)
+            for path, v in values.items()
+        }
+
+    def _error_bars(self) -> Floats | None:
+        points = self._points
+        if points.covariance is not None:
+            return np.sqrt(np.abs(np.diag(points.covariance)))
+        if isinstance(self._noise, Poisson):
+            return np.sqrt(np.maximum(self._fitted, 0))
+        if isinstance(self._noise, Red):
+            white = (self.values | self.fixed)[f"{NOISE}.white"]
+            return np.hypot(
+                white, np.zeros(points.y.shape) if points.sigma is None else points.sigma
+            )
+        if points.sigma is None and self.dof > 0:
+            return np.full(points.y.shape, np.sqrt(self.cost / self.dof))
+        return points.sigma
+
+    def to_pandas(self) -> Any:
+        """A data frame with a row for each entry, or for each fit of a batch."""
+        frame = self._plain.to_pandas()
+        if self._setting.units and frame.index.name == "name":
+            frame["unit"] = [self._setting.units.get(name, "") for name in frame.index]
+        return frame
+
+    def _derived(
+        self, record: FitRecord, refitter: Any, positions: NDArray[np.intp]
+    ) -> "CurveResult[T]":
+        is_same = (
+            self._points.batch
+            and not self._record.shape
+            and not positions.ndim
+            and not record.shape
+        )
+        points = self._points if is_same else self._points.rows(positions)
+        return CurveResult(record, refitter, dataclasses.replace(self._setting, points=points))
+
+    def __reduce__(self) -> Any:
+        return CurveResult, (self._record, None, self._setting)
+
+    @cached_property
+    def _is_white(self) -> NDArray[np.bool_]:
+        """Which fits found no red noise, and so no length for it."""
+        if not isinstance(self._noise, Red) or f"{NOISE}.red" not in self.values:
+            return np.zeros(1, bool)
+        return np.ravel(self.at_bound[f"{NOISE}.red"])
+
+    @cached_property
+    def _excused(self) -> FitRecord:
+        """The record, less the flags that only say that one kind of noise is absent."""
+        record = self._record
+        if not isinstance(self._noise, Red):
+            return record
+        names = map(record.layout.name, range(record.estimates.values.shape[1]))
+        of_curve = np.array([not name.startswith(f"{NOISE}.") for name in names])
+        flags = {
+            name: getattr(record.estimates, name)
+            for name in ("at_bound", "undetermined", "switched_off")
+        }
+        kept = {name: flag & of_curve for name, flag in flags.items() if flag is not None}
+        return dataclasses.replace(record, estimates=record.estimates._replace(**kept))
+
+    def _faults(self) -> Iterator[str]:
+        """What the call warns of."""
+        yield from faults(self._excused)
+        yield from self._starved()
+
+    def _starved(self) -> Iterator[str]:
+        if isinstance(self._noise, Poisson):
+            y = self._points.y
+            if (is_starved := self._fitted < _counts.FLOOR * y).any():
+                at = ", ".join(map(str, np.argwhere(is_starved)[0]))
+                yield (
+                    f"The curve expects no counts, or fewer, at y[{at}] and {is_starved.sum() - 1:,} other "
+                    "points, so the likelihood and its errors do not hold. Add a background, and keep it "
+                    "from going negative with Bounds(0)."
+                )
+
+    def _cautions(self) -> Iterator[str]:
+        yield from self._starved()
+        converged = np.ravel(self.success)
+        if self._test is not None:
+            with np.errstate(all="ignore"):
+                ratios = self._test[0] / self._test[1]
+            yield from _checks.size(
+                self._noise, np.ravel(self.p_value)[converged], ratios[converged]
+            )
+        points = self._points
+        floor = (
+            _ROUNDING * np.finfo(float_dtype()).eps * np.fmax.reduce(np.abs(flat(points.y)), axis=1)
+        )
+        is_noisy = np.fmax.reduce(np.abs(flat(points.y - self._fitted)), axis=1) > floor
+        residuals = self._noise.in_order(
+            points, self._each(self._noise.residuals, *arguments(self._noise, points))
+        )
+        can_be_red = self._noise.name in ("scatter", "sigma")
+        yield from _checks.correlation(
+            self._noise, residuals[is_noisy & converged], can_be_red=can_be_red
+        )
+
+    def _properties(self) -> dict[str, tuple[Any, Any]]:
+        """The value and error of each property that a shape reports."""
+
+        def properties(curve: Any) -> dict[str, Any]:
+            nodes = walk(curve).nodes()
+            return {
+                join(n.path, f".{k}"): getattr(n.value, k) for n in nodes for k in reported(n.value)
+            }
+
+        if not self._record.has_errors or not any(
+            reported(n.value) for n in walk(self.model).nodes()
+        ):
+            return {}
+        values, errors = self.propagate(properties)
+        return {name: (values[name], errors[name]) for name in values}
+
+    def _table(self) -> Table:
+        return self._report
+
+    @cached_property
+    def _report(self) -> Table:
+        table = FitResult(self._excused, None)._table()
+        table = _report.with_rows(
+            table, self._properties(), np.ravel(self.success), self._setting.units
+        )
+        title = table.title
+        if not np.ndim(self.cost):
+            cost = self.cost * (2 if isinstance(self._noise, Likelihood) else 1)
+            statistic = "Robust cost" if self._setting.is_robust else self._noise.statistic
+            opening = (
+                self.message if self.success else "Not converged: this is the best point found."
+            )
+            title = _report.title(opening, statistic, cost, self.dof, self.p_value)
+        return dataclasses.replace(
+            table,
+            title=title,
+            warnings=[*table.warnings, *self._cautions()],
+            notes=[*table.notes, *_report.notes(self._points, self._is_white)],
+            footer=_report.without_omissions(table.footer),
+        )

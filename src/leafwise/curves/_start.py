@@ -1,0 +1,282 @@
+"""From the curve that the user wrote to a starting model, and what is free in it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from leafwise.curves._data import Points, flat, float_dtype, numbers, unit_of
+from leafwise.curves._guessing import Part, guess
+from leafwise.curves._shapes import Function, Polynomial, linear_shape, with_fields
+from leafwise.curves._terms import term_values, terms
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
+from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
+
+_INSIDE = 1e-3
+"""A guess keeps this share of its own size, or of the room there is, away from a limit."""
+
+
+class Start(NamedTuple):
+    """A starting model.
+
+    Attributes:
+        one: The model of one fit, for its structure.
+        rows: The leaves, by path, that have a row for each fit.
+    """
+
+    one: Any
+    rows: dict[str, Any]
+
+    def model(self) -> Any:
+        return self._mapped(lambda leaf: self.rows.get(leaf.path, leaf.value))
+
+    def axes(self) -> Any:
+        return self._mapped(lambda leaf: 0 if leaf.path in self.rows else None)
+
+    def _mapped(self, function: Any) -> Any:
+        return jax.tree.structure(self.one).unflatten(map(function, walk(self.one).leaves()))
+
+
+def _is_shape(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and callable(getattr(value, "guess", None))
+
+
+def _fields(node: Node) -> Iterator[tuple[str, Node]]:
+    return ((step[1:], child) for step, child in node.children.items())
+
+
+def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) -> Any:
+    """The unit of a shape's field, from those of x and y. None if it has none, or none is known."""
+    declared = getattr(type(shape), "units", None)
+    powers = declared.get(name) if isinstance(declared, Mapping) else None
+    powers = (-entry, 1) if isinstance(shape, Polynomial) else powers
+    factors = [u**p for u, p in zip(units, powers or (0, 0), strict=True) if p and u is not None]
+    return math.prod(factors[1:], start=factors[0]) if factors else None
+
+
+def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
+    """The unit of each entry, and of each reported property, that has one."""
+    found = {}
+    for node in walk(one).nodes() if units != (None, None) else ():
+        names = {name: np.shape(child.value) for name, child in _fields(node) if child.is_leaf}
+        for name, shape in (names | dict.fromkeys(reported(node.value), ())).items():
+            for entry in range(math.prod(shape)):
+                unit = field_unit(node.value, name, units, entry)
+                found[entry_name(join(node.path, f".{name}"), shape, entry)] = str(unit or "")
+    return {name: unit for name, unit in found.items() if unit}
+
+
+def reported(shape: Any) -> tuple[str, ...]:
+    """The properties of a shape that the report lists."""
+    names = getattr(type(shape), "reported", ())
+    return names if isinstance(names, tuple) else ()
+
+
+class Draft:
+    """The user's curve with plain floats in it, and stand-ins for the fields left as None."""
+
+    def __init__(self, curve: Any, points: Points, units: tuple[Any, Any]) -> None:
+        self._points, self._units = points, units
+        self._order = [path for path, term in terms(curve) if _checked(path, term)]
+        self._missing: set[str] = set()
+        self._rows: dict[str, Any] = {}
+        self.one = self._cleaned(walk(curve))
+
+    def _cleaned(self, node: Node) -> Any:
+        value = node.value
+        if unit_of(value) is not None:
+            raise LeafwiseTypeError(
+                f"{quoted(node.path)} is in {unit_of(value)}, but the curve is called with plain numbers."
+                "\nGive a plain number that agrees with the units of x and y."
+            )
+        if node.is_leaf:
+            is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+            return float(value) if is_whole else value
+        if _is_shape(value):
+            return with_fields(value, {k: self._field(value, k, c) for k, c in _fields(node)})
+        children = [self._cleaned(child) for child in node.children.values()]
+        if isinstance(value, Function):
+            children = [c.astype(float_dtype()) if _is_integers(c) else c for c in children]
+        return node.layout.unflatten(children)
+
+    def _field(self, shape: Any, name: str, node: Node) -> Any:
+        own = linear_shape(shape)
+        if node.value is None:
+            self._missing.add(node.path)
+            return np.ones(own, float_dtype())
+        if not node.unwrapped.is_leaf:
+            return self._cleaned(node)
+        unit = field_unit(shape, name, self._units)
+        values = numbers(node.value, quoted(node.path), unit, of="what the data make it")
+        if values.shape == self._points.batch + own != own:
+            self._rows[node.path] = values.reshape(-1, *own).astype(float_dtype())
+            return self._rows[node.path][0]
+        if values.shape != own and type(shape).__module__ == Polynomial.__module__:
+            raise LeafwiseValueError(
+                f"{quoted(node.path)} has shape {values.shape}, but the batch has shape "
+                f"{self._points.batch}.\nGive one value, or one for each fit."
+            )
+        return values.astype(float_dtype())
+
+    def started(self, free: Mapping[str, Any], fixed: set[str], shared: set[str]) -> Start:
+        """With every missing field guessed. `fixed` and `shared` are the paths of whole leaves."""
+        for path in sorted(self._missing & fixed):
+            raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
+        root, rows = walk(self.one), dict(self._rows)
+        if self._missing:
+            rows |= self._guesses(root, limits_of(root, free), fixed)
+        common = {
+            path: np.median(rows.pop(path), axis=0)
+            for path in list(rows)
+            if not self._points.batch or (path in shared and path not in fixed)
+        }
+        return Start(Start(self.one, common).model(), rows)
+
+    def _guesses(self, root: Node, limits: dict[str, Any], fixed: set[str]) -> dict[str, Any]:
+        points, nodes = self._points, {node.path: node for node in root.nodes()}
+        parts = [self._part(nodes[path], limits, fixed) for path in self._order]
+        covered = {join(part.path, f".{name}") for part in parts for name in part.missing}
+        for path in sorted(self._missing - covered):
+            raise LeafwiseValueError(
+                f"{quoted(path)} is None, but only the terms of a sum are guessed.\n"
+                "Give it a starting value, or put the shapes in a dict or list."
+            )
+        x, y = points.in_order(points.x), points.in_order(points.y)
+        sigma = points.sigma if points.covariance is None else np.sqrt(np.diag(points.covariance))
+        weights = np.ones((1, y.shape[1]))
+        if sigma is not None:
+            weights = np.nan_to_num(points.in_order(np.nanmedian(sigma) / sigma) ** 2, posinf=0)
+        if (is_missing := np.isnan(y)).any():
+            weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
+        found = {}
+        for part, fields in zip(parts, guess(parts, x, y, weights), strict=True):
+            for name, values in fields.items():
+                path = join(part.path, f".{name}")
+                found[path] = inside(values, limits.get(path)).astype(float_dtype())
+        return found
+
+    def _part(self, node: Node, limits: dict[str, Any], fixed: set[str]) -> Part:
+        shape, points, fields = node.value, self._points, dict(_fields(node))
+        missing = tuple(name for name, child in fields.items() if child.path in self._missing)
+        is_simple = _is_shape(shape) and all(
+            child.is_leaf and np.shape(child.value) == linear_shape(shape)
+            for child in fields.values()
+        )
+        if not is_simple:
+            with np.errstate(all="ignore"):
+                values = [
+                    term_values(node.path, shape, x.astype(float_dtype())) for x in flat(points.x)
+                ]
+            return Part(
+                node.path, shape, {}, (), frozenset(), {}, points.in_order(np.array(values, float))
+            )
+        given = {
+            name: np.asarray(self._rows.get(child.path, child.value), float).reshape(
+                -1, child.value.size
+            )
+            for name, child in fields.items()
+            if name not in missing
+        }
+        return Part(
+            node.path,
+            with_fields(shape, dict.fromkeys(missing)),
+            given,
+            missing,
+            frozenset(name for name in given if fields[name].path in fixed),
+            {
+                name: (limits[child.path][0].item(), limits[child.path][1].item())
+                for name, child in fields.items()
+                if child.path in limits and child.value.size == 1
+            },
+        )
+
+
+def _is_integers(value: Any) -> bool:
+    return is_array(value) and value.dtype.kind in "iu"
+
+
+def _checked(path: str, term: Any) -> bool:
+    where = quoted(path) if path else "The curve"
+    if isinstance(term, type):
+        raise LeafwiseTypeError(f"{where} is a class.\nPass an instance: {term.__name__}().")
+    if jax.tree_util.all_leaves([term]):
+        raise LeafwiseTypeError(
+            f"{where} is a {type(term).__name__} with no values to fit.\nName them and their starts, "
+            "as in shapes.Function(f, slope=1.0), or decorate its class with @leafwise.model."
+        )
+    return True
+
+
+def _selected(root: Node, selectors: Any, use: str) -> dict[int, Any]:
+    """Which entries of each leaf the selectors name."""
+    reference, flags = Reference.of(root), {}
+    for selector in [selectors] if isinstance(selectors, str) else selectors:
+        for leaf, positions in reference.floating(root, selector, use):
+            flags.setdefault(leaf, np.zeros(reference.slots[leaf].size, bool))[positions] = True
+    return flags
+
+
+def whole_leaves(model: Any, selectors: Any, use: str) -> set[str]:
+    """The paths of the leaves all of whose entries the selectors name."""
+    root = walk(model)
+    leaves = root.leaves()
+    return {leaves[i].path for i, flags in _selected(root, selectors, use).items() if flags.all()}
+
+
+def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> dict[str, Any]:
+    """Everything, under the user's constraints and elsewhere under the natural ones."""
+    if not isinstance(constraints, Mapping):
+        raise LeafwiseTypeError(
+            f"constraints is {constraints!r}.\nPass a dict such as {{'line.area': leafwise.Bounds(0)}}."
+        )
+    root, natural = walk(model), dict(natural)
+    for node in root.nodes():
+        if isinstance(domain := getattr(type(node.value), "domain", None), Mapping):
+            natural |= {join(node.path, f".{name}"): rule for name, rule in domain.items()}
+    leaves, taken, free = root.leaves(), _selected(root, constraints, "free"), {"**": None}
+    for selector, rule in natural.items():
+        for i, flags in _selected(root, selector, "free").items():
+            path, shape = leaves[i].path, np.shape(leaves[i].value)
+            left = flags & ~taken.get(i, np.False_)
+            names = (
+                [path] if left.all() else [entry_name(path, shape, k) for k in np.flatnonzero(left)]
+            )
+            free |= dict.fromkeys(names, rule)
+    return free | dict(constraints)
+
+
+def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
+    """The lower and upper limits of the constrained leaves, over their flat entries."""
+    reference, found = Reference.of(root), {}
+    for selector, rule in free.items():
+        if isinstance(rule, Bounds):
+            ends = rule.lower, rule.upper
+        elif isinstance(rule, Sigmoid):
+            ends = rule.lo, rule.hi
+        elif isinstance(rule, Exp | Softplus):
+            ends = 0.0, np.inf
+        else:
+            continue
+        for leaf, positions in reference.floating(root, selector, "free"):
+            slot = reference.slots[leaf]
+            limits = found.setdefault(
+                slot.path, np.repeat([[-np.inf], [np.inf]], slot.size, axis=1)
+            )
+            for row, end in zip(limits, ends, strict=True):
+                row[positions] = np.ravel(end)[positions] if np.size(end) == slot.size else end
+    return found
+
+
+def inside(values: Any, limits: Any) -> Any:
+    """Guesses that are off their limits, on which a bijector cannot start and a component dies."""
+    if limits is None:
+        return values
+    lower, upper = limits.reshape(2, *values.shape[1:])
+    margin = _INSIDE * np.minimum(np.where(values, abs(values), 1), upper - lower)
+    return np.where(
+        values <= lower, lower + margin, np.where(values >= upper, upper - margin, values)
+    )

@@ -1,0 +1,72 @@
+"""A curve as the sum of its terms, and the model that carries fitted noise beside it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from leafwise.curves._profiles import Values, namespace
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree import join, key_step, kind_name, quoted, walk
+
+NOISE = "noise"
+"""The path of the fitted noise."""
+
+
+def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The callable models that add up to a curve, by path, in the order they were written."""
+    if callable(curve):
+        yield path, curve
+    elif isinstance(curve, dict | list | tuple) and curve:
+        keys = curve if isinstance(curve, dict) else getattr(curve, "_fields", range(len(curve)))
+        for key, term in zip(
+            keys, curve.values() if isinstance(curve, dict) else curve, strict=True
+        ):
+            yield from terms(term, join(path, key_step(key)))
+    else:
+        raise LeafwiseTypeError(
+            f"{quoted(path) if path else 'The curve'} is a {kind_name(curve)}, with nothing to call "
+            "with x.\nPass a shape such as shapes.Gaussian(), a model with __call__, or a dict or "
+            "list of them. A constant is shapes.Polynomial(0)."
+        )
+
+
+def term_values(path: str, term: Any, x: Values) -> Values:
+    """One term at the points."""
+    values = term(x)
+    xp = namespace(values)
+    if values is None or xp.shape(values) not in ((), x.shape) or xp.iscomplexobj(values):
+        raise LeafwiseValueError(
+            f"{quoted(path) if path else 'The curve'} returns a {kind_name(values)} of shape "
+            f"{xp.shape(values)} for x of shape {x.shape}.\nReturn one real number for each point. "
+            "For anything else, write residuals for fit."
+        )
+    return xp.broadcast_to(values, x.shape)
+
+
+def evaluate(curve: Any, x: Values) -> Values:
+    """The whole curve at the points."""
+    first, *rest = (term_values(path, term, x) for path, term in terms(curve))
+    return sum(rest, first)
+
+
+def with_noise(curve: Any, noise: Any) -> OrderedDict[Any, Any]:
+    """A model with the curve's own paths, and the noise beside them."""
+    children = jax.tree.flatten_with_path(curve, is_leaf=lambda node: node is not curve)[0]
+    joined = OrderedDict((_key(path[0]), child) for path, child in children)
+    if NOISE in joined:
+        raise LeafwiseValueError(
+            f"The curve has a part called {NOISE!r}, which is the path of the fitted noise.\nRename it."
+        )
+    joined[NOISE] = noise
+    return joined
+
+
+def _key(entry: Any) -> Any:
+    return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
+
+
+def without_noise(joined: Any, like: Any) -> Any:
+    """The curve in a model that `with_noise` made from one like `like`."""
+    return walk(like).layout.unflatten([child for key, child in joined.items() if key != NOISE])
