@@ -1,9 +1,10 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
 from leafwise import shapes
-from leafwise.checkpoint import load, migration, read_metadata, save
+from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
 from leafwise.curves import fit_curve
 from leafwise.errors import LeafwiseError, LeafwiseWarning
+from leafwise.exports import export, load_export
 from leafwise.fitting import FitResult, Status, fit, minimize, ragged
 from leafwise.nodes import (
     PytreePolicy,
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AbstractBijector",
     "Bounds",
+    "CheckpointSeries",
     "CompiledFunction",
     "Description",
     "Difference",
@@ -78,12 +80,14 @@ __all__ = [
     "derived",
     "describe",
     "diff",
+    "export",
     "fit",
     "fit_curve",
     "flatten_func",
     "get",
     "labels",
     "load",
+    "load_export",
     "make_pytree_flatteners",
     "migration",
     "minimize",
