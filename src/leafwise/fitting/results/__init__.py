@@ -2,8 +2,18 @@
 
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
-from leafwise.fitting.results._warnings import warn_of_faults
+from leafwise.fitting.results._warnings import counted, faults, warn_of_faults
 
-__all__ = ["EntryLayout", "FitRecord", "FitResult", "SharedRecord", "warn_of_faults"]
+__all__ = [
+    "EntryLayout",
+    "FitRecord",
+    "FitResult",
+    "SharedRecord",
+    "counted",
+    "faults",
+    "rounded",
+    "warn_of_faults",
+]
