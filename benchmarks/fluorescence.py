@@ -7,7 +7,12 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 
-START = {"amplitudes": np.ones(4), "k": np.array([0.2, 0.07, 0.02, 0.00016]), "centre": -83.0, "width": 1.5}
+START = {
+    "amplitudes": np.ones(4),
+    "k": np.array([0.2, 0.07, 0.02, 0.00016]),
+    "centre": -83.0,
+    "width": 1.5,
+}
 
 
 def read(folder):
@@ -23,4 +28,8 @@ def decays(xp, erfc, k, centre, width, times):
 
 
 def residuals(m, times, trace):
-    return m["amplitudes"] @ decays(jnp, jax.scipy.special.erfc, m["k"], m["centre"], m["width"], times) - trace
+    return (
+        m["amplitudes"]
+        @ decays(jnp, jax.scipy.special.erfc, m["k"], m["centre"], m["width"], times)
+        - trace
+    )

@@ -27,12 +27,19 @@ def likelihood(m, t, y):
 
 def simulated(rows=5, seed=0):
     rng = np.random.default_rng(seed)
-    truth = {"a": rng.uniform(1, 3, (rows, 1)), "c": rng.normal(0.1, 0.1, (rows, 1)), "k": 0.6, "w": 1.3}
+    truth = {
+        "a": rng.uniform(1, 3, (rows, 1)),
+        "c": rng.normal(0.1, 0.1, (rows, 1)),
+        "k": 0.6,
+        "w": 1.3,
+    }
     return np.asarray(ringing(truth, T, 0)) + rng.normal(0, 0.05, (rows, len(T)))
 
 
 def together(ys, params=None, start=START, **options):
-    return lw.fit(ringing, start, params, args=(T, ys), in_axes=AXES, **{"shared": ["k", "w"]} | options)
+    return lw.fit(
+        ringing, start, params, args=(T, ys), in_axes=AXES, **{"shared": ["k", "w"]} | options
+    )
 
 
 def dense_start(rows):
@@ -47,7 +54,9 @@ def assert_agree(shared, dense, rtol=1e-4):
             found, wanted = (getattr(r, field)[path].ravel() for r in (shared, dense))
             np.testing.assert_allclose(found, wanted, rtol=rtol, err_msg=f"{field} of {path}")
         is_known = ~dense.undetermined[path].ravel()
-        np.testing.assert_allclose(values.ravel()[is_known], dense.values[path].ravel()[is_known], atol=2e-6)
+        np.testing.assert_allclose(
+            values.ravel()[is_known], dense.values[path].ravel()[is_known], atol=2e-6
+        )
 
 
 CASES = {
@@ -65,11 +74,20 @@ CASES = {
 def test_a_shared_fit_equals_the_dense_one(case):
     (params, options), ys = CASES[case], simulated(seed=len(case))
     ys = np.ma.masked_inside(ys, 0.2, 0.25) if case == "omit" else ys
-    shared, dense = together(ys, params, **options), lw.fit(ringing, dense_start(5), params, args=(T, ys), **options)
+    shared, dense = (
+        together(ys, params, **options),
+        lw.fit(ringing, dense_start(5), params, args=(T, ys), **options),
+    )
     assert_agree(shared, dense)
-    assert (shared.names, shared.values["k"].shape, shared.model["a"].shape) == (("k", "w"), (), (5,))
+    assert (shared.names, shared.values["k"].shape, shared.model["a"].shape) == (
+        ("k", "w"),
+        (),
+        (5,),
+    )
     places = [dense.names.index(name) for name in ("a[3, 0]", "c[3, 0]", "k", "w")]
-    np.testing.assert_allclose(shared[3].covariance, dense.covariance[np.ix_(places, places)], rtol=1e-3, atol=1e-10)
+    np.testing.assert_allclose(
+        shared[3].covariance, dense.covariance[np.ix_(places, places)], rtol=1e-3, atol=1e-10
+    )
     np.testing.assert_allclose(shared.covariance, dense.covariance[-2:, -2:], rtol=1e-3)
 
 
@@ -86,7 +104,9 @@ def test_follow_up_questions_equal_those_of_the_dense_fit():
     np.testing.assert_allclose(shared.profile("k"), dense.profile("k"), rtol=1e-6)
     assert_agree(shared.refit({"w": 1.25}), dense.refit({"w": 1.25}))
     k, w = shared.contour("k", "w")[7]
-    assert (dense.refit({"k": k, "w": w}).cost / dense.cost - 1) * dense.dof == pytest.approx(2.2958, rel=1e-3)
+    assert (dense.refit({"k": k, "w": w}).cost / dense.cost - 1) * dense.dof == pytest.approx(
+        2.2958, rel=1e-3
+    )
     found, wanted = (r.propagate(lambda m: m["a"] / m["k"]) for r in (shared, dense))
     np.testing.assert_allclose(found, np.squeeze(wanted), rtol=1e-4)
 
@@ -96,7 +116,9 @@ def test_ties_follow_shared_and_own_entries():
     ys = simulated()
     shared = together(ys, lw.Parameterization(START, tied=tied), shared="k")
     start = dense_start(5)
-    assert_agree(shared, lw.fit(ringing, start, lw.Parameterization(start, tied=tied), args=(T, ys)))
+    assert_agree(
+        shared, lw.fit(ringing, start, lw.Parameterization(start, tied=tied), args=(T, ys))
+    )
     assert (shared.values["w"].shape, shared.values["c"].shape) == ((), (5,))
 
 
@@ -105,7 +127,10 @@ def test_part_of_a_leaf_or_all_of_the_model_can_be_shared():
         return ringing(dict(zip(START, p, strict=True)), t, y)
 
     ys, start = simulated(), np.array(list(START.values()))
-    part, expected = lw.fit(residuals, start, args=(T, ys), in_axes=AXES, shared="[2:]"), together(ys)
+    part, expected = (
+        lw.fit(residuals, start, args=(T, ys), in_axes=AXES, shared="[2:]"),
+        together(ys),
+    )
     for field in ("values", "errors"):
         wanted = np.stack(np.broadcast_arrays(*getattr(expected, field).values()), axis=-1)
         np.testing.assert_allclose(getattr(part, field)[""], wanted, rtol=1e-5)
@@ -118,12 +143,16 @@ def test_a_freedom_common_to_all_rows_is_undetermined():
 
     ys = simulated()
     with pytest.warns(lw.LeafwiseWarning, match="(?s)'gain' undetermined.*'a'.* undetermined"):
-        result = lw.fit(residuals, START | {"gain": 1.5}, args=(T, ys), in_axes=AXES, shared=["k", "w", "gain"])
+        result = lw.fit(
+            residuals, START | {"gain": 1.5}, args=(T, ys), in_axes=AXES, shared=["k", "w", "gain"]
+        )
     expected = together(ys)
     assert (result.success, result.dof) == (True, expected.dof)
     for name in "ckw":
         np.testing.assert_allclose(result.errors[name], expected.errors[name], rtol=1e-4)
-    np.testing.assert_allclose(result.propagate(lambda m: m["a"] * m["gain"])[1], expected.errors["a"], rtol=1e-4)
+    np.testing.assert_allclose(
+        result.propagate(lambda m: m["a"] * m["gain"])[1], expected.errors["a"], rtol=1e-4
+    )
 
 
 def test_a_row_that_cannot_begin_is_left_out_by_name():
@@ -132,7 +161,11 @@ def test_a_row_that_cannot_begin_is_left_out_by_name():
     ys[2, 5] = np.nan
     with pytest.warns(lw.LeafwiseWarning, match=r"Left out.*row 2\."):
         result = together(ys)
-    assert (result.success, result.dof, result[2].status) == (True, expected.dof, lw.Status.NON_FINITE)
+    assert (result.success, result.dof, result[2].status) == (
+        True,
+        expected.dof,
+        lw.Status.NON_FINITE,
+    )
     assert result.errors["k"] == pytest.approx(expected.errors["k"])
     assert np.isnan(result.errors["a"]).tolist() == [False, False, True, False, False, False]
     with pytest.raises(ValueError, match=r"No row can begin.*'residuals\[0\]' is nan"):
@@ -153,7 +186,9 @@ def test_rows_with_nothing_in_them_spoil_nothing():
         result = lw.fit(residuals, start, args=(T, ys), **options)
     assert result.success
     assert result.undetermined["centre"][-1]
-    assert result.values["width"] == pytest.approx(expected.values["width"], abs=0.01 * expected.errors["width"])
+    assert result.values["width"] == pytest.approx(
+        expected.values["width"], abs=0.01 * expected.errors["width"]
+    )
 
 
 def test_rates_that_start_equal_part_and_several_starts_find_a_frequency():
@@ -161,10 +196,17 @@ def test_rates_that_start_equal_part_and_several_starts_find_a_frequency():
         return m["a"] @ jnp.exp(-m["k"][:, None] * t) - y
 
     rng = np.random.default_rng(0)
-    ys = rng.uniform(1, 2, (8, 2)) @ np.exp(-np.outer([0.3, 2], T)) + rng.normal(0, 0.01, (8, len(T)))
-    result = lw.fit(decays, {"a": np.ones(2), "k": np.ones(2)}, args=(T, ys), in_axes=AXES, shared="k")
+    ys = rng.uniform(1, 2, (8, 2)) @ np.exp(-np.outer([0.3, 2], T)) + rng.normal(
+        0, 0.01, (8, len(T))
+    )
+    result = lw.fit(
+        decays, {"a": np.ones(2), "k": np.ones(2)}, args=(T, ys), in_axes=AXES, shared="k"
+    )
     np.testing.assert_allclose(np.sort(result.values["k"]), [0.3, 2], rtol=0.05)
-    ys, free = np.cos(5 * T) + simulated() / 50, {"**": None, "w": lw.Bounds(0.5, 8), "k": lw.Bounds(0, 0.1)}
+    ys, free = (
+        np.cos(5 * T) + simulated() / 50,
+        {"**": None, "w": lw.Bounds(0.5, 8), "k": lw.Bounds(0, 0.1)},
+    )
     with warnings.catch_warnings(action="ignore"):
         results = [together(ys, free, START | {"k": 0.05}, starts=starts) for starts in (1, 12)]
     assert [abs(r.values["w"] - 5) < 0.01 for r in results] == [False, True]
@@ -172,10 +214,17 @@ def test_rates_that_start_equal_part_and_several_starts_find_a_frequency():
 
 def test_ragged_rows_their_own_starts_and_a_memory_map(tmp_path):
     ys, lengths = simulated(), [32, 20, 25, 9, 30]
-    expected = together(np.where(np.arange(32) < np.array(lengths)[:, None], ys, np.nan), nan_policy="omit")
-    args = tuple(lw.ragged([row[:n] for row, n in zip(x, lengths, strict=True)]) for x in ([T] * 5, ys))
+    expected = together(
+        np.where(np.arange(32) < np.array(lengths)[:, None], ys, np.nan), nan_policy="omit"
+    )
+    args = tuple(
+        lw.ragged([row[:n] for row, n in zip(x, lengths, strict=True)]) for x in ([T] * 5, ys)
+    )
     axes = {"a": 0, "c": None, "k": None, "w": None}, 0, 0
-    assert_agree(lw.fit(ringing, START | {"a": ys[:, 0]}, args=args, in_axes=axes, shared=["k", "w"]), expected)
+    assert_agree(
+        lw.fit(ringing, START | {"a": ys[:, 0]}, args=args, in_axes=axes, shared=["k", "w"]),
+        expected,
+    )
     np.save(tmp_path / "ys.npy", ys)
     assert together(np.load(tmp_path / "ys.npy", mmap_mode="r")).cost == together(ys).cost
 
@@ -199,11 +248,23 @@ def test_many_shared_entries():
     rng = np.random.default_rng(0)
     gains, fluxes = rng.uniform(0.8, 1.2, 120), rng.uniform(5, 10, (200, 1))
     gains[0] = 1
-    ys, start = gains * fluxes + rng.normal(0, 0.01, (200, 120)), {"flux": 5.0, "gains": np.ones(120)}
+    ys, start = (
+        gains * fluxes + rng.normal(0, 0.01, (200, 120)),
+        {"flux": 5.0, "gains": np.ones(120)},
+    )
     params = lw.Parameterization(start, fixed="gains[0]")
-    result = lw.fit(lambda m, y: m["gains"] * m["flux"] - y, start, params, args=(ys,), in_axes=(None, 0), shared="gains")
+    result = lw.fit(
+        lambda m, y: m["gains"] * m["flux"] - y,
+        start,
+        params,
+        args=(ys,),
+        in_axes=(None, 0),
+        shared="gains",
+    )
     assert np.all(np.abs(result.values["gains"] - gains) <= 4 * result.errors["gains"])
-    assert result.errors["gains"][5] == pytest.approx(0.01 * np.hypot(1, gains[5]) / np.linalg.norm(fluxes), rel=0.02)
+    assert result.errors["gains"][5] == pytest.approx(
+        0.01 * np.hypot(1, gains[5]) / np.linalg.norm(fluxes), rel=0.02
+    )
 
 
 @pytest.mark.parametrize(
@@ -215,7 +276,13 @@ def test_many_shared_entries():
         (lambda: together(simulated(), shared=[3]), "Give a selector"),
         (lambda: together(simulated(), {"**": None, "k": lw.Bounds(2)}), "'k' starts at 0.8"),
         (
-            lambda: lw.fit(ringing, START | {"k": np.ones(5)}, args=(T, simulated()), shared="k", in_axes=(dict.fromkeys(START) | {"k": 0}, None, 0)),
+            lambda: lw.fit(
+                ringing,
+                START | {"k": np.ones(5)},
+                args=(T, simulated()),
+                shared="k",
+                in_axes=(dict.fromkeys(START) | {"k": 0}, None, 0),
+            ),
             "'k' is shared, but in_axes gives it a start for each row",
         ),
     ],
@@ -231,7 +298,9 @@ def test_intervals_cover_the_truth():
     for seed in range(1000):
         noise = np.random.default_rng(seed).normal(0, 0.05, (4, len(T)))
         result = together(np.asarray(ringing(START, T, 0)) + noise)
-        covered.append([np.ravel(abs(result.values[n] - START[n]) < result.errors[n])[0] for n in "ka"])
+        covered.append(
+            [np.ravel(abs(result.values[n] - START[n]) < result.errors[n])[0] for n in "ka"]
+        )
     np.testing.assert_allclose(np.mean(covered, axis=0), 0.6827, atol=0.03)
 
 
@@ -262,7 +331,13 @@ def test_two_processes_share_one_fit():
 def test_real_fluorescence_has_its_published_rates():
     from fluorescence import START, read, residuals
 
-    result = lw.fit(residuals, START, args=read(DATA), in_axes=AXES, shared=["k", "centre", "width"])
+    result = lw.fit(
+        residuals, START, args=read(DATA), in_axes=AXES, shared=["k", "centre", "width"]
+    )
     assert result.dof == 45_025
-    np.testing.assert_allclose(result.values["k"], [0.22498, 0.068069, 0.0212251, 1.5968e-4], rtol=5e-5)
-    np.testing.assert_allclose(result.errors["k"], [0.00147, 0.000531, 0.0000524, 0.0099e-4], rtol=5e-3)
+    np.testing.assert_allclose(
+        result.values["k"], [0.22498, 0.068069, 0.0212251, 1.5968e-4], rtol=5e-5
+    )
+    np.testing.assert_allclose(
+        result.errors["k"], [0.00147, 0.000531, 0.0000524, 0.0099e-4], rtol=5e-3
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from leafwise.curves import _data, _orthogonal, _red
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
-from leafwise.curves._result import CurveResult, Setting, arguments
+from leafwise.curves._result import CurveResult, arguments
 from leafwise.curves._start import (
     Draft,
     Start,
@@ -21,9 +21,11 @@ from leafwise.curves._start import (
     unit_names,
     whole_leaves,
 )
+from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, with_noise, without_noise
-from leafwise.errors import LeafwiseTypeError, LeafwiseWarning, _warn
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, LeafwiseWarning, _warn
 from leafwise.fitting import fit, minimize
+from leafwise.fitting.results import faults
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie, label_doubts
 from leafwise.tree import nearest, walk
 
@@ -84,12 +86,21 @@ def fit_curve(
         shared: Selectors of entries that all the rows of a batch have in common.
         axis: That of `y` along which the points lie.
         **options: Passed to `fit`, or to `minimize` for Poisson and red noise.
+
+    Returns:
+        A `FitResult` whose `model` is the fitted curve. It also has `predict(x)`, `residuals`,
+        `p_value` and `plot(ax=None, *, level=0.6827)`.
     """
     kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     _check_options(options, kind)
     points = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
+    if (shared := _listed(shared)) and not points.batch:
+        raise LeafwiseValueError(
+            "shared names what the rows of a batch have in common, but y is one row.\n"
+            "Give y a row for each data set, or use tied for entries that are equal."
+        )
     units = _data.unit_of(x), _data.unit_of(y)
-    constraints, shared = {} if constraints is None else constraints, _listed(shared)
+    constraints = {} if constraints is None else constraints
     of_noise = {}
     if isinstance(kind, Red) and isinstance(constraints, Mapping):
         of_noise = {k: rule for k, rule in constraints.items() if _names_noise(k)}
@@ -116,9 +127,9 @@ def fit_curve(
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
         sizes = {"length": points.units[0], "red": points.units[1], "white": points.units[1]}
         names.update({f"{NOISE}.{name}": unit for name, unit in sizes.items() if unit})
-    result = _solve(start, choices, setting, options)
+    result, others = _solve(start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
-    if found := [*_label_doubts(labelled), *result._faults()]:
+    if found := [*_label_doubts(labelled), *others, *result._faults()]:
         _warn("\n".join(found), depth=1)
     return result
 
@@ -131,11 +142,9 @@ def _label_doubts(labelled: dict[str, Any]) -> list[str]:
 
 
 def _listed(selectors: str | Iterable[str]) -> list[str]:
-    return (
-        list(selectors)
-        if isinstance(selectors, Iterable) and not isinstance(selectors, str)
-        else [selectors]
-    )
+    if isinstance(selectors, Iterable) and not isinstance(selectors, str):
+        return list(selectors)
+    return [] if selectors is None else [selectors]
 
 
 def _names_noise(selector: Any) -> bool:
@@ -161,36 +170,38 @@ def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
 
 def _solve(
     start: Start, choices: _Choices, setting: Setting, options: Mapping[str, Any]
-) -> CurveResult[Any]:
-    """The fit itself, whose warnings are left for `fit_curve` to give at the user's line."""
-    kind, points = NOISES[setting.noise], setting.points
+) -> tuple[CurveResult[Any], list[str]]:
+    """The fit itself, and those of its warnings that the result does not hold."""
+    kind, points, like = NOISES[setting.noise], setting.points, setting.like
     params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
     data, axes = arguments(kind, points)
-    options = {
-        "args": (data,),
-        "in_axes": (start.axes(), axes) if points.batch else None,
-        **options,
-    }
-    if choices.shared:
-        options["shared"] = choices.shared
+    if isinstance(kind, Red):
+        limits = limits_of(walk(start.one), choices.free).get(f"{NOISE}.length", [0, np.inf])
+        data["easing"], axes["easing"] = _red.easing(*np.ravel(limits)).astype(float_dtype()), None
+    in_axes = (start.axes(), axes) if points.batch else None
+    options = {"args": (data,), "in_axes": in_axes, "shared": choices.shared, **options}
     function = kind.objective if isinstance(kind, Likelihood) else kind.residuals
 
     def objective(model: Any, data: Any) -> Any:
         if isinstance(kind, Red):
-            return function(without_noise(model, setting.like), model[NOISE], data)
+            return function(without_noise(model, like), model[NOISE], data)
         return function(model, None, data)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", LeafwiseWarning)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LeafwiseWarning)
         if isinstance(kind, Likelihood):
             found = minimize(objective, start.model(), params, **options)
         else:
             options.setdefault("scale_errors", not kind.is_known)
             options["nan_policy"] = "raise" if points.used.all() else "omit"
             found = fit(objective, start.model(), params, **options)
+    for warning in (w for w in caught if w.category is not LeafwiseWarning):
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    said = {str(w.message) for w in caught if w.category is LeafwiseWarning}
+    others = sorted(said - {"\n".join(faults(found._record))})
     if len(points.batch) > 1:
         found = found.reshape(*points.batch)
-    return CurveResult(found._record, found._refitter, setting)
+    return CurveResult(found._record, found._refitter, setting), others
 
 
 def _with_red_noise(
@@ -204,7 +215,7 @@ def _with_red_noise(
     of_curve = [name for name in choices.shared if not _names_noise(name)]
     first = _solve(
         start, choices._replace(shared=of_curve), plain, {"errors": False, "progress": False}
-    )
+    )[0]
     x = points.in_order(points.x)
     guesses = _red.starting_noise(x, points.in_order(points.y - first._fitted))
     one = with_noise(start.one, dict.fromkeys(guesses, 1.0))

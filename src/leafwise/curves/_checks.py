@@ -12,6 +12,10 @@ from leafwise.curves._red import autocorrelation, memory
 ALARM = 0.002
 """How often each of three checks fires on a sound fit. Together they stay under 1%."""
 
+_TOLERABLE = 1.2
+"""Red noise only approximates real noise. What it leaves is mentioned once errors are this many
+times too small, when a 68% interval covers 60%."""
+
 
 def chi_square_tail(value: Floats, mean: Floats, variance: Floats) -> Floats:
     """The chance of a higher value, from the scaled chi-square that has these moments."""
@@ -50,6 +54,8 @@ def correlation(noise: Noise, residuals: Floats, *, can_be_red: bool) -> Iterato
         return
     correlations = autocorrelation(scaled[flags])
     factor = np.median(np.sqrt(1 + 2 * memory(correlations)))
+    if isinstance(noise, Red) and factor < _TOLERABLE:
+        return
     fix = "try noise='red'" if can_be_red else "fit with sigma and noise='red', or a covariance"
     fix = "the noise is of some other kind" if isinstance(noise, Red) else fix
     yield (

@@ -172,6 +172,7 @@ class Red(Likelihood):
         return {"unit": np.asarray(np.nanstd(points.y) or 1.0)}
 
     def objective(self, curve: Any, noise: Any, data: Data) -> Any:
+        noise = noise | {"length": _red.eased(noise["length"], data["easing"])}
         new, variances = self._innovations(curve, noise, data)
         is_used = ~jnp.isnan(data["y"][data["order"]])
         logs = jnp.log(2 * np.pi * variances) + 2 * jnp.log(data["unit"])

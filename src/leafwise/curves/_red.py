@@ -18,6 +18,41 @@ _LONGEST = 10.0
 _LEAST_SHARE = 0.1
 """Each kind starts with at least this share of the variance, since at zero it has no gradient."""
 
+_EASING, _LAST_SLOPE = 0.01, 0.1
+"""The share of a limit over which the length is eased into it, and the slope that is left there."""
+
+SIGNIFICANT = 3.0
+"""Two more parameters lower the negative log-likelihood by this much 5% of the time."""
+
+
+def easing(lower: float, upper: float) -> Floats:
+    """For each limit of the length, where easing into it begins and how far it goes."""
+    ends = np.array([lower if lower > 0 else -np.inf, upper])
+    zones = np.where(np.isfinite(ends), _EASING * np.minimum(ends, upper - lower), 1)
+    return np.array([ends + zones * [1, -1], zones])
+
+
+def eased(length: jax.Array, easing: jax.Array) -> jax.Array:
+    """The length, flattening as it meets a limit.
+
+    In white noise it often ends on one with the likelihood still rising. The Hessian there need not
+    be positive definite, which would leave the curve with no errors. Flattened, it is a true minimum.
+    """
+    (first, last), zones = easing
+    below, above = jnp.maximum(first - length, 0), jnp.maximum(length - last, 0)
+    return length + (1 - _LAST_SLOPE) / 2 * (below**2 / zones[0] - above**2 / zones[1])
+
+
+def white_objective(residuals: Floats, known: Floats | None) -> Floats:
+    """Each row's negative log-likelihood if its noise is white, and at least as large as `known`."""
+    floor = 0 if known is None else known**2
+    count = np.maximum(np.sum(~np.isnan(residuals), axis=-1, keepdims=True), 1)
+    excess = np.nansum(residuals**2 - floor, axis=-1, keepdims=True) / count
+    variances = floor + np.maximum(excess, 0)
+    with np.errstate(all="ignore"):
+        terms = residuals**2 / variances + np.log(2 * np.pi * variances)
+    return np.asarray(np.nansum(terms, axis=-1) / 2)
+
 
 def length_limits(x: Floats) -> tuple[float, float]:
     """The correlation lengths that ascending rows of x can measure."""

@@ -22,13 +22,12 @@ def title(opening: str, statistic: str, cost: float, dof: int, p_value: float | 
 
 def _cells(value: Any, error: Any, converged: NDArray[np.bool_]) -> dict[str, str]:
     """The cells that a single fit or a batch might show."""
-    values, errors = np.ravel(value), np.ravel(error)
-    if values.size == 1:
-        text = rounded(values.item(), errors.item())
-        cells = {"value": text[0], "error": f"± {text[1]}"}
-    else:
-        cells = {}
-    kept = np.broadcast_to(converged, values.shape) if converged.size in (1, values.size) else False
+    values, errors, is_one_fit = np.ravel(value), np.ravel(error), not converged.ndim
+    if is_one_fit and (values == values[0]).all():
+        text = rounded(values[0].item(), errors[0].item())
+        return {"value": text[0], "error": f"± {text[1]}"}
+    cells: dict[str, str] = {}
+    kept = (is_one_fit | np.ravel(converged)) & np.isfinite(values)
     if np.any(kept):
         finite = errors[kept & np.isfinite(errors)]
         typical = float(np.median(finite)) if finite.size else math.nan
@@ -70,7 +69,7 @@ def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
         where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
             is_white.size > 1
         )
-        yield f"No red noise was found{where}, so its length means nothing, and the errors are those of white noise."
+        yield f"White noise alone fits about as well{where}, so the red size and length mean little."
 
 
 def without_omissions(footer: str) -> str:

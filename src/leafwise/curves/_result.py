@@ -12,40 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves import _checks, _counts, _data, _figure, _report
+from leafwise.curves import _checks, _counts, _data, _figure, _red, _report, _storing
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._noise import NOISES, Likelihood, Noise, Poisson, Red
+from leafwise.curves._properties import peak_properties
 from leafwise.curves._shapes import Peak, Polynomial
-from leafwise.curves._start import reported
+from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
 from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import FitRecord, faults
-from leafwise.tree import Table, is_array, join, walk
+from leafwise.tree import StoredClass, Table, is_array, register_stored
 
 T = TypeVar("T")
 
 _ROUNDING = 1e3
 """Residuals within this many roundings of the data are those of an exact fit, and not noise."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Setting:
-    """What a curve's result knows beyond its fit.
-
-    Attributes:
-        noise: The name of the noise model.
-        like: The starting curve of one fit.
-        is_robust: Whether the cost is that of a robust loss, which no distribution describes.
-        units: Of the entries, by name.
-    """
-
-    points: Points
-    noise: str
-    like: Any
-    is_robust: bool
-    units: dict[str, str]
 
 
 def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -59,6 +42,11 @@ def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, A
         for k, v in data.items()
     }
     return data, dict.fromkeys(data) | axes
+
+
+def _on_host(leaf: Any) -> Any:
+    """Shapes compute with NumPy if they can, which spares JAX compiling each operation."""
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 class CurveResult(FitResult[T]):
@@ -224,20 +212,17 @@ class CurveResult(FitResult[T]):
 
     def _components(self, grid: Floats) -> dict[str, Floats]:
         """Each term, standing on the background: what is not a peak, or else the polynomials."""
-        each = dict(terms(self.model))
-        if len(each) == 1:
-            return {}
+        each = dict(terms(jax.tree.map(_on_host, self.model)))
         values = {
             k: np.asarray(term_values(k, v, grid.astype(float_dtype()))) for k, v in each.items()
         }
         above = [path for path, term in each.items() if isinstance(term, Peak)]
         above = above or [path for path, term in each.items() if not isinstance(term, Polynomial)]
         background = sum(v for path, v in values.items() if path not in above)
-        return {
-            f"{type(each[path]).__name__} {path}" if path.startswith("[") else path: v
-            + background * (path in above)
-            for path, v in values.items()
-        }
+        # A lone term on its background is the fit itself.
+        shown = [path for path in each if len(each) > 1 and [path] != above]
+        labels = {p: f"{type(each[p]).__name__} {p}" if p.startswith("[") else p for p in shown}
+        return {labels[p]: values[p] + background if p in above else values[p] for p in shown}
 
     def _error_bars(self) -> Floats | None:
         points = self._points
@@ -264,13 +249,7 @@ class CurveResult(FitResult[T]):
     def _derived(
         self, record: FitRecord, refitter: Any, positions: NDArray[np.intp]
     ) -> "CurveResult[T]":
-        is_same = (
-            self._points.batch
-            and not self._record.shape
-            and not positions.ndim
-            and not record.shape
-        )
-        points = self._points if is_same else self._points.rows(positions)
+        points = self._points.rows(positions)
         return CurveResult(record, refitter, dataclasses.replace(self._setting, points=points))
 
     def __reduce__(self) -> Any:
@@ -278,10 +257,13 @@ class CurveResult(FitResult[T]):
 
     @cached_property
     def _is_white(self) -> NDArray[np.bool_]:
-        """Which fits found no red noise, and so no length for it."""
-        if not isinstance(self._noise, Red) or f"{NOISE}.red" not in self.values:
+        """Which fits white noise alone explains about as well."""
+        if not isinstance(self._noise, Red):
             return np.zeros(1, bool)
-        return np.ravel(self.at_bound[f"{NOISE}.red"])
+        white = self._totals(
+            _red.white_objective(self._points.y - self._fitted, self._points.sigma)
+        )
+        return np.asarray(white - np.ravel(self.cost) < _red.SIGNIFICANT)
 
     @cached_property
     def _excused(self) -> FitRecord:
@@ -336,21 +318,10 @@ class CurveResult(FitResult[T]):
             self._noise, residuals[is_noisy & converged], can_be_red=can_be_red
         )
 
-    def _properties(self) -> dict[str, tuple[Any, Any]]:
-        """The value and error of each property that a shape reports."""
-
-        def properties(curve: Any) -> dict[str, Any]:
-            nodes = walk(curve).nodes()
-            return {
-                join(n.path, f".{k}"): getattr(n.value, k) for n in nodes for k in reported(n.value)
-            }
-
-        if not self._record.has_errors or not any(
-            reported(n.value) for n in walk(self.model).nodes()
-        ):
+    def _properties(self) -> dict[str, tuple[Floats, Floats]]:
+        if not self._record.has_errors:
             return {}
-        values, errors = self.propagate(properties)
-        return {name: (values[name], errors[name]) for name in values}
+        return peak_properties(self._record.rows(self._positions), self._setting.like, self.fixed)
 
     def _table(self) -> Table:
         return self._report
@@ -359,7 +330,7 @@ class CurveResult(FitResult[T]):
     def _report(self) -> Table:
         table = FitResult(self._excused, None)._table()
         table = _report.with_rows(
-            table, self._properties(), np.ravel(self.success), self._setting.units
+            table, self._properties(), np.asarray(self.success), self._setting.units
         )
         title = table.title
         if not np.ndim(self.cost):
@@ -376,3 +347,19 @@ class CurveResult(FitResult[T]):
             notes=[*table.notes, *_report.notes(self._points, self._is_white)],
             footer=_report.without_omissions(table.footer),
         )
+
+
+def _restored(state: dict[str, Any], version: int) -> CurveResult[Any]:
+    record = state["fit"]._record
+    return CurveResult(record, None, _storing.from_state(state, record.batch.shape))
+
+
+register_stored(
+    StoredClass(
+        CurveResult,
+        "leafwise.CurveResult",
+        _storing.VERSION,
+        state=lambda result: {"fit": result._plain} | _storing.to_state(result._setting),
+        restore=_restored,
+    )
+)

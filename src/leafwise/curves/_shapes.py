@@ -6,7 +6,6 @@ A shape is a model that can be called with x. `fit_curve` also reads these, from
 - `linear`: the field to which the shape is proportional.
 - `guess(x, y, weights)`: candidates for the other fields.
 - `units`: the powers of the units of x and y that make each field's unit.
-- `reported`: properties to list in the report, with errors.
 """
 
 import dataclasses
@@ -32,6 +31,9 @@ Units = Mapping[str, tuple[int, int]]
 
 _X, _Y, _PER_X, _AREA = (1, 0), (0, 1), (-1, 0), (1, 1)
 
+_MODE_REACH = 12.0
+"""An `ExpGaussian` peaks within this many sigmas, unless its decay is over 1e30 of them long."""
+
 
 def _ready(shape: Any, x: Values) -> Values:
     """`x` as an array, if the shape has all its values."""
@@ -54,7 +56,7 @@ class Peak:
     center: Values
 
     linear: ClassVar[str] = "area"
-    reported: ClassVar[tuple[str, ...]] = ("height", "fwhm")
+    _reported: ClassVar[tuple[str, ...]] = ("height", "fwhm")
     units: ClassVar[Units] = {"area": _AREA, "height": _Y, "rate": _PER_X} | dict.fromkeys(
         ("center", "sigma", "gamma", "fwhm"), _X
     )
@@ -172,7 +174,7 @@ class PseudoVoigt(Peak):
     fraction: Values = None
 
     domain: ClassVar[Domain] = {"fwhm": Exp(), "fraction": Bounds(0, 1)}
-    reported: ClassVar[tuple[str, ...]] = ("height",)
+    _reported: ClassVar[tuple[str, ...]] = ("height",)
 
     def _profile(self, offset: Values) -> Values:
         core = _profiles.gaussian(offset, self.fwhm / GAUSSIAN_FWHM)
@@ -223,7 +225,8 @@ class ExpGaussian(Peak):
         def rise(offset: Values) -> Values:
             return _profiles.gaussian(offset, self.sigma) - self._profile(offset)
 
-        return jax.lax.stop_gradient(crossing(rise, 0 * self.sigma, 1 / self.rate))
+        xp = namespace(self.sigma, self.rate)
+        return crossing(rise, 0.0, xp.minimum(_MODE_REACH * self.sigma, 1 / self.rate))
 
     def _profile(self, offset: Values) -> Values:
         return _profiles.exp_gaussian(offset, self.sigma, self.rate)

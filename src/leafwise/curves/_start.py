@@ -10,7 +10,7 @@ import numpy as np
 
 from leafwise.curves._data import Points, flat, float_dtype, numbers, unit_of
 from leafwise.curves._guessing import Part, guess
-from leafwise.curves._shapes import Function, Polynomial, linear_shape, with_fields
+from leafwise.curves._shapes import Function, Peak, Polynomial, linear_shape, with_fields
 from leafwise.curves._terms import term_values, terms
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
@@ -63,17 +63,12 @@ def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
     found = {}
     for node in walk(one).nodes() if units != (None, None) else ():
         names = {name: np.shape(child.value) for name, child in _fields(node) if child.is_leaf}
-        for name, shape in (names | dict.fromkeys(reported(node.value), ())).items():
+        derived = node.value._reported if isinstance(node.value, Peak) else ()
+        for name, shape in (names | dict.fromkeys(derived, ())).items():
             for entry in range(math.prod(shape)):
                 unit = field_unit(node.value, name, units, entry)
                 found[entry_name(join(node.path, f".{name}"), shape, entry)] = str(unit or "")
     return {name: unit for name, unit in found.items() if unit}
-
-
-def reported(shape: Any) -> tuple[str, ...]:
-    """The properties of a shape that the report lists."""
-    names = getattr(type(shape), "reported", ())
-    return names if isinstance(names, tuple) else ()
 
 
 class Draft:

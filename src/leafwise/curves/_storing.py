@@ -1,0 +1,65 @@
+"""What a curve's result knows beyond its fit, and how a checkpoint holds it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from leafwise.curves._data import Points
+from leafwise.curves._noise import NOISES
+
+VERSION = 1
+
+_ARRAYS = "x", "y", "sigma", "x_sigma", "covariance"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting:
+    """The data of a fit, and what was said of them.
+
+    Attributes:
+        noise: The name of the noise model.
+        like: The starting curve of one fit.
+        is_robust: Whether the cost is that of a robust loss, which no distribution describes.
+        units: Of the entries, by name.
+    """
+
+    points: Points
+    noise: str
+    like: Any
+    is_robust: bool
+    units: dict[str, str]
+
+
+def to_state(setting: Setting) -> dict[str, Any]:
+    """docs/checkpoint-format.md specifies this state."""
+    points = setting.points
+    return {name: getattr(points, name) for name in _ARRAYS} | {
+        "axis": points.axis,
+        "labels": list(points.names),
+        "data_units": list(points.units),
+        "noise": setting.noise,
+        "start": setting.like,
+        "is_robust": setting.is_robust,
+        "units": dict(setting.units),
+    }
+
+
+def from_state(state: dict[str, Any], batch: tuple[int, ...]) -> Setting:
+    """The setting whose state this is, for fits of this shape."""
+    x, y = (np.asarray(state[name], float) for name in _ARRAYS[:2])
+    sigma, x_sigma, covariance = (
+        None if state[name] is None else np.asarray(state[name], float) for name in _ARRAYS[2:]
+    )
+    if state["noise"] not in NOISES:
+        raise ValueError(f"its noise is {state['noise']!r}")
+    shapes = {array.shape for array in (x, sigma, x_sigma) if array is not None}
+    if not y.ndim or y.shape[:-1] != batch or not shapes <= {y.shape, y.shape[-1:]}:
+        raise ValueError("its data do not have a row for each fit and a column for each point")
+    x_name, y_name = map(str, state["labels"])
+    x_unit, y_unit = map(str, state["data_units"])
+    points = Points(
+        x, y, sigma, x_sigma, covariance, int(state["axis"]), (x_name, y_name), (x_unit, y_unit)
+    )
+    units = {str(name): str(unit) for name, unit in state["units"].items()}
+    return Setting(points, state["noise"], state["start"], bool(state["is_robust"]), units)
