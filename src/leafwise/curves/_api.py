@@ -12,6 +12,7 @@ from leafwise.curves import _data, _orthogonal, _red
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
 from leafwise.curves._result import CurveResult, arguments
+from leafwise.curves._shapes import PowerLaw
 from leafwise.curves._start import (
     Draft,
     Start,
@@ -22,12 +23,12 @@ from leafwise.curves._start import (
     whole_leaves,
 )
 from leafwise.curves._storing import Setting
-from leafwise.curves._terms import NOISE, evaluate, with_noise, without_noise
+from leafwise.curves._terms import NOISE, evaluate, terms, with_noise, without_noise
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, LeafwiseWarning, _warn
 from leafwise.fitting import fit, minimize
 from leafwise.fitting.results import faults
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie, label_doubts
-from leafwise.tree import nearest, walk
+from leafwise.tree import nearest, quoted, walk
 
 T = TypeVar("T")
 
@@ -107,19 +108,24 @@ def fit_curve(
         constraints = {k: rule for k, rule in constraints.items() if k not in of_noise}
     of_curve = [name for name in shared if not (isinstance(kind, Red) and _names_noise(name))]
 
+    fixed = _listed(fixed)
+    for name in filter(_names_noise, fixed if isinstance(kind, Red) else ()):
+        raise LeafwiseValueError(
+            f"{name!r} is fixed, but fitted noise has no given value to hold.\nLimit it with "
+            "constraints, hold it with result.refit, or pass noise that is known as covariance."
+        )
+
     draft = Draft(curve, points, units)
-    choices = _Choices(
-        free_entries(draft.one, constraints, {}), _listed(fixed), tied or {}, of_curve
-    )
+    choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),
         whole_leaves(draft.one, of_curve, "shared"),
     )
-    start = draft.started(choices.free, held, common)
+    is_robust = options.get("loss", "linear") != "linear"
+    start = draft.started(choices.free, held, common, is_robust=is_robust)
+    _check_defined(start, points)
     names = unit_names(start.one, units)
-    setting = Setting(
-        points, kind.name, start.one, options.get("loss", "linear") != "linear", names
-    )
+    setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
@@ -132,6 +138,19 @@ def fit_curve(
     if found := [*_label_doubts(labelled), *others, *result._faults()]:
         _warn("\n".join(found), depth=1)
     return result
+
+
+def _check_defined(start: Start, points: _data.Points) -> None:
+    """Refuse points at which a power law has no value, before they are taken for missing ones."""
+    for path, term in terms(start.one):
+        if isinstance(term, PowerLaw):
+            _data.refuse_where(
+                (points.x < 0) & points.used,
+                np.broadcast_to(points.x, points.y.shape),
+                "x",
+                f"{quoted(path) if path else 'The curve'} is a PowerLaw, which needs x from 0 up. "
+                "To leave a point out, make its y NaN.",
+            )
 
 
 def _label_doubts(labelled: dict[str, Any]) -> list[str]:
@@ -180,7 +199,7 @@ def _solve(
         data["easing"], axes["easing"] = _red.easing(*np.ravel(limits)).astype(float_dtype()), None
     in_axes = (start.axes(), axes) if points.batch else None
     options = {"args": (data,), "in_axes": in_axes, "shared": choices.shared, **options}
-    function = kind.objective if isinstance(kind, Likelihood) else kind.residuals
+    function = kind.checked if isinstance(kind, Likelihood) else kind.residuals
 
     def objective(model: Any, data: Any) -> Any:
         if isinstance(kind, Red):

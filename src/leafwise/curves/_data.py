@@ -78,6 +78,11 @@ def unit_of(value: Any) -> Any:
     return value.unit if is_quantity(value) else astropy_unit(value)
 
 
+def step_unit(unit: Any) -> Any:
+    """The unit of a difference of two values, which for magnitudes has no zero point."""
+    return getattr(unit, "function_unit", unit)
+
+
 def numbers(value: Any, name: str, unit: Any = None, *, of: str = "") -> Floats:
     """Floats, with NaN for what is masked. A quantity is converted to `unit`, that of `of`."""
     own = unit_of(value)
@@ -118,7 +123,7 @@ def _floats(value: Any, name: str) -> Floats:
             raise
         raise LeafwiseTypeError(
             f"{name} is not an array of real numbers: {error}.\nPass numbers, with NaN for any that "
-            "are missing and in rows of equal length."
+            "are missing. For rows of unequal length, use leafwise.ragged."
         ) from None
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         floats[np.broadcast_to(value.mask, floats.shape)] = np.nan
@@ -242,7 +247,7 @@ def read(
     sigmas = x_sigmas = None
     is_missing = np.isnan(xs)
     if sigma is not None:
-        sigmas = numbers(sigma, "sigma", y_unit, of="y")
+        sigmas = numbers(sigma, "sigma", step_unit(y_unit), of="y")
         refuse_where(
             (sigmas <= 0) & _matters(sigmas, ys),
             sigmas,
@@ -254,7 +259,7 @@ def read(
         is_missing = is_missing | ~np.isfinite(sigmas)
         sigmas = np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas, 1.0)
     if x_sigma is not None:
-        x_sigmas = numbers(x_sigma, "x_sigma", x_unit, of="x")
+        x_sigmas = numbers(x_sigma, "x_sigma", step_unit(x_unit), of="x")
         refuse_where(
             x_sigmas < 0, x_sigmas, "x_sigma", "An error cannot be negative; 0 is an exact x."
         )
@@ -277,7 +282,7 @@ def read(
         ys,
         sigmas,
         x_sigmas,
-        None if covariance is None else _covariance(covariance, y_unit, used),
+        None if covariance is None else _covariance(covariance, step_unit(y_unit), used),
         int(axis),
         (_name(x, "x"), _name(y, "counts" if counts else "y")),
         (str(x_unit or ""), str(y_unit or "")),

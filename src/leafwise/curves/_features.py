@@ -35,6 +35,17 @@ _TICKS_PER_CYCLE = 16
 _MOST_PHASORS, _FEWEST_ROWS = 2**21, 16
 """A table of phasors this small, shared by this many rows, is quicker than their FFTs."""
 
+_SPIKE_WINDOW = 5
+"""A running median this long removes outliers that come alone or in pairs."""
+
+
+def despiked(y: Floats) -> Floats:
+    """The running median of each row. Missing points stay missing."""
+    padded = np.pad(y, ((0, 0), (_SPIKE_WINDOW // 2,) * 2), mode="reflect")
+    windows = np.sort(np.lib.stride_tricks.sliding_window_view(padded, _SPIKE_WINDOW, axis=1))
+    middle = np.sum(~np.isnan(windows), axis=-1, keepdims=True) // 2
+    return np.where(np.isnan(y), np.nan, np.take_along_axis(windows, middle, -1)[..., 0])
+
 
 def span(x: Floats) -> Floats:
     """The range of each row, as a column; 1 if all its points coincide."""

@@ -21,16 +21,22 @@ _MOST_VECTORS = 5000
 _BINS = 60
 """Of the residuals of many points."""
 
+_UNEQUAL = 5.0
+"""Once errors differ by this ratio, the largest residuals would flatten the rest into a line. Each
+is then drawn in units of its own error."""
+
 _CURVE, _DATA = "#c1272d", "0.2"
+_BAND = {"color": _CURVE, "alpha": 0.25, "lw": 0, "zorder": 3}
 _COMPONENTS = ("#0072b2", "#009e73", "#e69f00", "#7b3294", "#56b4e9", "#8c510a")
 
 
 class Drawing(NamedTuple):
-    """What is drawn. `errors` and `residuals` are at the points, and the rest on `grid`."""
+    """What is drawn. The errors and residuals are at the points, and the rest on `grid`."""
 
     points: Points
     errors: Floats | None
     residuals: Floats
+    residual_errors: Floats | None
     grid: Floats
     curve: Floats
     band: Floats | None
@@ -101,19 +107,32 @@ def _binned(ax: Any, x: Floats, residuals: Floats) -> None:
     ax.errorbar(*np.transpose(rows), fmt="o", ms=2.2, color=_DATA, elinewidth=0.8, zorder=4)
 
 
+def _draw_residuals(drawing: Drawing, ax: Any) -> None:
+    used, band = drawing.points.used, drawing.band
+    x, residuals = drawing.points.x[used], drawing.residuals[used]
+    errors = None if drawing.residual_errors is None else drawing.residual_errors[used]
+    ax.set_ylabel("data − fit")
+    if errors is not None and 0 < _UNEQUAL * errors.min() < np.quantile(errors, 0.95):
+        residuals, errors = residuals / errors, np.ones(x.size)
+        ax.set_ylabel("residual / error")
+    elif band is not None:
+        ax.fill_between(drawing.grid, -band, band, **_BAND)
+    _scatter(ax, x, residuals, errors, None)
+    if x.size > _MOST_BARS:
+        _binned(ax, x, residuals)
+    ax.axhline(0, color=_CURVE, lw=1, zorder=3)
+
+
 def draw(drawing: Drawing, ax: Any) -> Any:
     """Data, curve, band and components on the axes that are returned, and residuals below them."""
     top, below = _panels(ax)
     points, used, grid = drawing.points, drawing.points.used, drawing.grid
-    x, residuals = points.x[used], drawing.residuals[used]
+    x, band = points.x[used], drawing.band
     errors, x_errors = (None if e is None else e[used] for e in (drawing.errors, points.x_sigma))
     legend = [(_scatter(top, x, points.y[used], errors, x_errors), "data")]
     legend.append((top.plot(grid, drawing.curve, color=_CURVE, lw=1.3, zorder=4)[0], "fit"))
-    if drawing.band is not None and np.isfinite(drawing.band).any():
-        band = np.where(np.isfinite(drawing.band), drawing.band, np.nan)
-        style = {"color": _CURVE, "alpha": 0.25, "lw": 0, "zorder": 3}
-        shaded = top.fill_between(grid, drawing.curve - band, drawing.curve + band, **style)
-        below.fill_between(grid, -band, band, **style)
+    if band is not None and np.isfinite(band).any():
+        shaded = top.fill_between(grid, drawing.curve - band, drawing.curve + band, **_BAND)
         legend.append((shaded, f"{100 * drawing.level:.3g}% confidence"))
     lines = _require("matplotlib.lines", "plot")
     for i, (name, values) in enumerate(drawing.components.items()):
@@ -128,14 +147,9 @@ def draw(drawing: Drawing, ax: Any) -> Any:
         fontsize="small",
         markerscale=1 if x.size <= _MOST_BARS else 3,
     )
-    _scatter(below, x, residuals, errors, None)
-    if x.size > _MOST_BARS:
-        _binned(below, x, residuals)
-    below.axhline(0, color=_CURVE, lw=1, zorder=3)
+    _draw_residuals(drawing, below)
     top.set_ylabel(top.get_ylabel() or _label(points.names[1], points.units[1]))
-    below.set(
-        xlabel=top.get_xlabel() or _label(points.names[0], points.units[0]), ylabel="data − fit"
-    )
+    below.set_xlabel(top.get_xlabel() or _label(points.names[0], points.units[0]))
     top.set_xlabel("")
     top.figure.align_ylabels([top, below])
     return top

@@ -70,10 +70,14 @@ class Part:
     def is_hinted(self) -> bool:
         return any(name != self.linear for name in self.given)
 
-    @property
-    def is_moved(self) -> bool:
-        """Whether it is guessed about the middle of the data, where its phase is well defined."""
-        return hasattr(self.shape, "_moved") and "phase" in self.missing
+    def origin(self, x: Floats) -> Floats | None:
+        """Where x is measured from while it is guessed, if not from 0."""
+        is_moved = self.values is None and hasattr(self.shape, "_origin")
+        return self.shape._origin(x) if is_moved else None
+
+    def own_x(self, x: Floats) -> Floats:
+        origin = self.origin(x)
+        return x if origin is None else x - origin
 
     @property
     def sign(self) -> Any:
@@ -141,7 +145,7 @@ class _Search:
 
     def __init__(self, x: Floats, y: Floats, weights: Floats) -> None:
         self.x, self.weights, self.roots = x, weights, np.sqrt(weights)
-        self.y, self.middle = y * self.roots, (x[:, :1] + x[:, -1:]) / 2
+        self.y = y * self.roots
         self.is_used = True if weights.all() else weights > 0
 
     def run(self, parts: Sequence[Part]) -> list[Fields]:
@@ -205,7 +209,7 @@ class _Search:
         if part.values is None:
             values = {name: np.asarray(v)[..., None] for name, v in fields.items()}
             shape = with_fields(part.shape, values | ({part.linear: linear} if part.linear else {}))
-            found = np.asarray(shape((self.x - self.middle if part.is_moved else self.x)[:, None]))
+            found = np.asarray(shape(part.own_x(self.x)[:, None]))
         else:
             found = part.values[:, None]
         found = found * self.roots[:, None]
@@ -241,7 +245,7 @@ class _Search:
     def candidates(self, part: Part, residuals: Floats) -> Fields:
         """Each searched field, with shape (rows or 1, candidates)."""
         hints = part.given | ({part.linear: part.sign} if part.linear else {})
-        x, weights = self.x - self.middle if part.is_moved else self.x, self.weights
+        x, weights = part.own_x(self.x), self.weights
         if "center" in part.limits:
             weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
         left = residuals / np.where(self.roots > 0, self.roots, np.inf)
@@ -317,12 +321,13 @@ class _Search:
         return _outside(change, found.basis)
 
     def finished(self, part: Part, fields: Fields, found: _Solution) -> Fields:
-        if part.is_moved:
-            fields = fields | with_fields(part.shape, fields)._moved(self.middle)
+        if part.linear:
+            fields = fields | {part.linear: np.hstack(found.coefficients[part])}
+        if (origin := part.origin(self.x)) is not None:
+            fields = fields | with_fields(part.shape, fields)._moved(origin)
         rows = {k: np.broadcast_to(v[:, 0], len(self.y)) for k, v in fields.items()}
         if part.linear:
-            shape = (len(self.y), *linear_shape(part.shape))
-            rows[part.linear] = np.hstack(found.coefficients[part]).reshape(shape)
+            rows[part.linear] = fields[part.linear].reshape(-1, *linear_shape(part.shape))
         return {name: values for name, values in rows.items() if name not in part.held}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from leafwise.curves import _counts, _orthogonal, _red
 from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
+from leafwise.curves._profiles import namespace
 from leafwise.curves._terms import evaluate
 from leafwise.errors import LeafwiseValueError
 
@@ -40,6 +41,10 @@ class Noise:
     def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
         """Residuals that are independent and equally large if the model is right; NaN if missing."""
         return data["y"] - evaluate(curve, data["x"])
+
+    def for_checks(self, curve: Any, noise: Any, data: Data) -> Any:
+        """Those residuals, or a close likeness that a report can have without compiling."""
+        return self.residuals(curve, noise, data)
 
     def in_order(self, points: Points, residuals: Floats) -> Floats:
         """Those residuals as rows, by ascending x."""
@@ -73,6 +78,16 @@ class BothAxes(Known):
         return _orthogonal.distances(
             lambda x: evaluate(curve, x), lambda x: evaluate(frozen, x), **data
         )
+
+    def for_checks(self, curve: Any, noise: Any, data: Data) -> Any:
+        return (data["y"] - evaluate(curve, data["x"])) / self.along_y(curve, noise, data)
+
+    def along_y(self, curve: Any, noise: Any, data: Data) -> Any:
+        """The error in y, with what the error in x adds to it through the curve."""
+        at, *sides = (evaluate(curve, data["x"] + k * data["x_sigma"]) for k in (0, -1, 1))
+        xp = namespace(at, data["sigma"])
+        moved = xp.nan_to_num(abs(xp.stack(sides) - at), posinf=0)
+        return xp.hypot(data["sigma"], moved.mean(axis=0))
 
 
 class Correlated(Noise):
@@ -133,6 +148,14 @@ class Likelihood(Noise):
         """The negative log-likelihood."""
         raise NotImplementedError
 
+    def checked(self, curve: Any, noise: Any, data: Data) -> Any:
+        """The objective; or NaN for a row with no points, which would pass for a perfect fit."""
+        return self.objective(curve, noise, data) + data["void"][0]
+
+    def data(self, points: Points) -> dict[str, Any]:
+        has_points = points.used.any(axis=-1, keepdims=True)
+        return super().data(points) | {"void": np.where(has_points, 0.0, np.nan)}
+
 
 class Poisson(Likelihood):
     """Counts. The objective is half the deviance."""
@@ -159,9 +182,7 @@ class Red(Likelihood):
         if points.sigma is not None:
             known = np.take_along_axis(*np.broadcast_arrays(known, order), -1)
         gaps = np.diff(x, prepend=x[..., :1])
-        return {
-            "x": points.x,
-            "y": points.y,
+        return super().data(points) | {
             "order": order.astype(np.int32),
             "gaps": gaps,
             "known": known,

@@ -59,6 +59,7 @@ def length_limits(x: Floats) -> tuple[float, float]:
     return _SHORTEST * spacing(x), _LONGEST * float(span(x).max())
 
 
+@jax.jit
 def innovations(
     noise: Mapping[str, Any],
     gaps: jax.Array,

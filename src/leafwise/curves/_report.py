@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,10 @@ def title(opening: str, statistic: str, cost: float, dof: int, p_value: float | 
 def _cells(value: Any, error: Any, converged: NDArray[np.bool_]) -> dict[str, str]:
     """The cells that a single fit or a batch might show."""
     values, errors, is_one_fit = np.ravel(value), np.ravel(error), not converged.ndim
-    if is_one_fit and (values == values[0]).all():
+    is_common = (values == values[0]).all() and np.allclose(
+        errors, errors[0], atol=0, equal_nan=True
+    )
+    if is_one_fit and is_common:
         text = rounded(values[0].item(), errors[0].item())
         return {"value": text[0], "error": f"± {text[1]}"}
     cells: dict[str, str] = {}
@@ -42,8 +45,9 @@ def with_rows(
     properties: Mapping[str, tuple[Any, Any]],
     converged: NDArray[np.bool_],
     units: Mapping[str, str],
+    at_bound: Collection[str],
 ) -> Table:
-    """With each shape's properties after its fields, and with units."""
+    """With each shape's properties after its fields, with units, and with more entries flagged."""
     rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
     for name, (value, error) in properties.items() if rows else ():
         owner = name.rpartition(".")[0]
@@ -54,6 +58,8 @@ def with_rows(
             )
     for row in rows:
         row["unit"] = units.get(row["name"], "")
+        if row["name"] in at_bound and "value" in row:
+            row |= {"error": "", "note": "at bound"}
     names = [*(name for name in table.columns if name not in ("unit", "note")), "unit", "note"]
     names = [name for name in names if any(row.get(name) for row in rows)]
     return dataclasses.replace(
@@ -65,6 +71,8 @@ def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
     """What was left out, and whether red noise was looked for in vain."""
     if left_out := np.count_nonzero(~points.used):
         yield f"Left out as missing: {left_out:,} of {counted(points.y.size, 'point')}."
+    if empty := np.count_nonzero(~points.used.any(axis=-1)):
+        yield f"With no points at all, and so not fitted: {counted(empty, 'row')}."
     if is_white.any():
         where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
             is_white.size > 1

@@ -15,20 +15,23 @@ from numpy.typing import NDArray
 from leafwise.curves import _checks, _counts, _data, _figure, _red, _report, _storing
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
-from leafwise.curves._noise import NOISES, Likelihood, Noise, Poisson, Red
+from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Poisson, Red
 from leafwise.curves._properties import peak_properties
-from leafwise.curves._shapes import Peak, Polynomial
+from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
 from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import FitRecord, faults
-from leafwise.tree import StoredClass, Table, is_array, register_stored
+from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored
 
 T = TypeVar("T")
 
 _ROUNDING = 1e3
 """Residuals within this many roundings of the data are those of an exact fit, and not noise."""
+
+_FAR = 10
+"""With x this many of its ranges from zero, each power of x costs over a digit."""
 
 
 def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -202,6 +205,7 @@ class CurveResult(FitResult[T]):
             self._points,
             self._error_bars(),
             self.residuals,
+            self._residual_bars(),
             grid[order],
             curve[order],
             band,
@@ -223,6 +227,12 @@ class CurveResult(FitResult[T]):
         shown = [path for path in each if len(each) > 1 and [path] != above]
         labels = {p: f"{type(each[p]).__name__} {p}" if p.startswith("[") else p for p in shown}
         return {labels[p]: values[p] + background if p in above else values[p] for p in shown}
+
+    def _residual_bars(self) -> Floats | None:
+        """The error bars, plus what an error in x does along the slope."""
+        if isinstance(self._noise, BothAxes):
+            return self._each(self._noise.along_y, *arguments(self._noise, self._points))
+        return self._error_bars()
 
     def _error_bars(self) -> Floats | None:
         points = self._points
@@ -283,7 +293,22 @@ class CurveResult(FitResult[T]):
     def _faults(self) -> Iterator[str]:
         """What the call warns of."""
         yield from faults(self._excused)
+        yield from self._far_from_zero()
         yield from self._starved()
+
+    def _far_from_zero(self) -> Iterator[str]:
+        x, undetermined = self._points.x, self.undetermined or {}
+        if np.abs(x).min() <= _FAR * np.ptp(x):
+            return
+        for path, term in terms(self._setting.like):
+            if isinstance(term, Exponential) or (isinstance(term, Polynomial) and term.degree):
+                name = join(path, f".{term.linear}")
+                is_lost = np.any(undetermined.get(name, False)) or not np.any(self.success)
+                if is_lost and np.ptp(x):
+                    yield (
+                        f"{quoted(name)} describes the curve at x = 0, far from the data, which "
+                        "costs precision. Measure x from nearer them, as with x - x.min()."
+                    )
 
     def _starved(self) -> Iterator[str]:
         if isinstance(self._noise, Poisson):
@@ -297,6 +322,7 @@ class CurveResult(FitResult[T]):
                 )
 
     def _cautions(self) -> Iterator[str]:
+        yield from self._far_from_zero()
         yield from self._starved()
         converged = np.ravel(self.success)
         if self._test is not None:
@@ -311,7 +337,7 @@ class CurveResult(FitResult[T]):
         )
         is_noisy = np.fmax.reduce(np.abs(flat(points.y - self._fitted)), axis=1) > floor
         residuals = self._noise.in_order(
-            points, self._each(self._noise.residuals, *arguments(self._noise, points))
+            points, self._each(self._noise.for_checks, *arguments(self._noise, points))
         )
         can_be_red = self._noise.name in ("scatter", "sigma")
         yield from _checks.correlation(
@@ -329,8 +355,13 @@ class CurveResult(FitResult[T]):
     @cached_property
     def _report(self) -> Table:
         table = FitResult(self._excused, None)._table()
+        excused = [
+            path
+            for path, flags in (self.at_bound.items() if isinstance(self._noise, Red) else ())
+            if path.startswith(f"{NOISE}.") and not flags.ndim and flags
+        ]
         table = _report.with_rows(
-            table, self._properties(), np.asarray(self.success), self._setting.units
+            table, self._properties(), np.asarray(self.success), self._setting.units, excused
         )
         title = table.title
         if not np.ndim(self.cost):

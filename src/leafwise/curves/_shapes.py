@@ -9,6 +9,7 @@ A shape is a model that can be called with x. `fit_curve` also reads these, from
 """
 
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -264,6 +265,14 @@ class Exponential:
     def _halves(self) -> list[Fields]:
         return [{"decay": self.decay * ratio} for ratio in (0.4, 2.0)]
 
+    def _origin(self, x: Floats) -> Floats:
+        """The x about which to guess: there, no candidate underflows."""
+        return x[:, :1]
+
+    def _moved(self, origin: Floats) -> Fields:
+        """The fields of this decay in `x - origin`, as a decay in x."""
+        return {"amplitude": self.amplitude * np.exp(origin / self.decay)}
+
 
 @model(name="leafwise.shapes.PowerLaw")
 class PowerLaw:
@@ -277,9 +286,11 @@ class PowerLaw:
     def __call__(self, x: Values) -> Values:
         x = _ready(self, x)
         xp = namespace(x, self.exponent)
-        at_zero = xp.where(self.exponent > 0, 0.0, xp.where(self.exponent < 0, xp.inf, 1.0))
-        power = xp.exp(self.exponent * xp.log(xp.where(x == 0, 1, x)))
-        return self.amplitude * xp.where(x == 0, at_zero, power)
+        power = xp.exp(self.exponent * xp.log(xp.where(x <= 0, 1, x)))
+        values = self.amplitude * xp.where((x == 0) & (self.exponent > 0), 0, power)
+        # Chosen last, these leave the derivatives finite at a point that is left out.
+        pole = xp.where(self.amplitude < 0, -xp.inf, xp.inf)
+        return xp.where(x < 0, xp.nan, xp.where((x == 0) & (self.exponent < 0), pole, values))
 
     def guess(self, x: Floats, y: Floats, weights: Floats) -> Fields:
         """Exponents from -6 to 6, but not 0, which is a constant."""
@@ -335,6 +346,10 @@ class Sine:
         found = _features.frequency(x, y, weights) if self.frequency is None else self.frequency
         phase = _features.phase(x, y, weights, found) if self.phase is None else self.phase
         return {"frequency": found, "phase": phase}
+
+    def _origin(self, x: Floats) -> Floats | None:
+        """The x about which to guess: there, the phase does not depend on the frequency."""
+        return (x[:, :1] + x[:, -1:]) / 2 if self.phase is None else None
 
     def _moved(self, origin: Floats) -> Fields:
         """The fields of this sine of `x - origin`, as a sine of x."""
@@ -396,6 +411,7 @@ class Function:
             raise LeafwiseValueError(
                 f"{name!r} is None, but a Function cannot guess.\nGive it a starting value."
             )
+        _check_keywords(f, start)
         arrays = {k: np.array(v, float) for k, v in start.items() if isinstance(v, list)}
         vars(self).update(_function=f, _values=start | arrays)
 
@@ -425,6 +441,18 @@ class Function:
         self = cls.__new__(cls)
         vars(self).update(_function=known[0], _values=dict(zip(known[1], children, strict=True)))
         return self
+
+
+def _check_keywords(f: Callable[..., Values], start: Fields) -> None:
+    try:
+        inspect.signature(f).bind("x", **start)
+    except ValueError:  # a built-in may have no signature
+        return
+    except TypeError as error:
+        raise LeafwiseTypeError(
+            f"The function cannot be called with x and {list(start)}: {error}.\n"
+            "Give a start for each of its arguments after x, by name."
+        ) from None
 
 
 def linear_shape(shape: Any) -> tuple[int, ...]:

@@ -8,9 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from leafwise.curves._data import Points, flat, float_dtype, numbers, unit_of
+from leafwise.curves._data import Points, flat, float_dtype, numbers, step_unit, unit_of
+from leafwise.curves._features import despiked
 from leafwise.curves._guessing import Part, guess
-from leafwise.curves._shapes import Function, Peak, Polynomial, linear_shape, with_fields
+from leafwise.curves._shapes import (
+    Exponential,
+    Function,
+    Peak,
+    Polynomial,
+    linear_shape,
+    with_fields,
+)
 from leafwise.curves._terms import term_values, terms
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
@@ -54,7 +62,8 @@ def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) ->
     declared = getattr(type(shape), "units", None)
     powers = declared.get(name) if isinstance(declared, Mapping) else None
     powers = (-entry, 1) if isinstance(shape, Polynomial) else powers
-    factors = [u**p for u, p in zip(units, powers or (0, 0), strict=True) if p and u is not None]
+    each = zip(map(step_unit, units), powers or (0, 0), strict=True)
+    factors = [unit**power for unit, power in each if power and unit is not None]
     return math.prod(factors[1:], start=factors[0]) if factors else None
 
 
@@ -117,13 +126,17 @@ class Draft:
             )
         return values.astype(float_dtype())
 
-    def started(self, free: Mapping[str, Any], fixed: set[str], shared: set[str]) -> Start:
+    def started(
+        self, free: Mapping[str, Any], fixed: set[str], shared: set[str], *, is_robust: bool
+    ) -> Start:
         """With every missing field guessed. `fixed` and `shared` are the paths of whole leaves."""
         for path in sorted(self._missing & fixed):
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
         root, rows = walk(self.one), dict(self._rows)
         if self._missing:
-            rows |= self._guesses(root, limits_of(root, free), fixed)
+            limits = limits_of(root, free)
+            self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
+            rows |= self._guesses(root, limits, fixed, is_robust)
         common = {
             path: np.median(rows.pop(path), axis=0)
             for path in list(rows)
@@ -131,7 +144,22 @@ class Draft:
         }
         return Start(Start(self.one, common).model(), rows)
 
-    def _guesses(self, root: Node, limits: dict[str, Any], fixed: set[str]) -> dict[str, Any]:
+    def _check_hints(self, root: Node, limits: dict[str, Any]) -> None:
+        """Guessing would move a hint into its limits, and so hide the mistake."""
+        for leaf in root.leaves():
+            if leaf.path in limits and leaf.path not in self._missing:
+                lower, upper = limits[leaf.path].astype(float_dtype())
+                values = np.reshape(self._rows.get(leaf.path, leaf.value), (-1, lower.size))
+                for row, at in np.argwhere((values < lower) | (values > upper))[:1]:
+                    raise LeafwiseValueError(
+                        f"{quoted(leaf.path)} is {values[row, at]:g}, outside its limits "
+                        f"({lower[at]:g}, {upper[at]:g}).\nGive a value within them, leave it "
+                        "out to have it guessed, or change them with constraints."
+                    )
+
+    def _guesses(
+        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool
+    ) -> dict[str, Any]:
         points, nodes = self._points, {node.path: node for node in root.nodes()}
         parts = [self._part(nodes[path], limits, fixed) for path in self._order]
         covered = {join(part.path, f".{name}") for part in parts for name in part.missing}
@@ -145,13 +173,17 @@ class Draft:
         weights = np.ones((1, y.shape[1]))
         if sigma is not None:
             weights = np.nan_to_num(points.in_order(np.nanmedian(sigma) / sigma) ** 2, posinf=0)
+        y = despiked(y) if is_robust else y
         if (is_missing := np.isnan(y)).any():
             weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
         found = {}
         for part, fields in zip(parts, guess(parts, x, y, weights), strict=True):
             for name, values in fields.items():
                 path = join(part.path, f".{name}")
-                found[path] = inside(values, limits.get(path)).astype(float_dtype())
+                with np.errstate(over="ignore"):
+                    found[path] = inside(values, limits.get(path)).astype(float_dtype())
+                if isinstance(part.shape, Exponential) and name == part.linear:
+                    _check_in_range(path, found[path], x)
         return found
 
     def _part(self, node: Node, limits: dict[str, Any], fixed: set[str]) -> Part:
@@ -187,6 +219,15 @@ class Draft:
                 for name, child in fields.items()
                 if child.path in limits and child.value.size == 1
             },
+        )
+
+
+def _check_in_range(path: str, amplitudes: Any, x: Any) -> None:
+    """Refuse a decay so far from x = 0 that most rows cannot hold its value there."""
+    if 2 * np.count_nonzero(~np.isfinite(amplitudes)) > amplitudes.size:
+        raise LeafwiseValueError(
+            f"{quoted(path)} is the value at x = 0, which is beyond the range of a float: x begins "
+            f"at {x.min():.10g}.\nMeasure x from nearer the data, as with x - x.min()."
         )
 
 
