@@ -16,7 +16,7 @@ from leafwise.curves._shapes import Fields, Peak, linear_shape, with_fields
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import join, quoted
 
-_POINTS_AT_ONCE = 2**14
+_POINTS_AT_ONCE = 2**15
 """Rows are taken in blocks of about this many points, whose candidates stay in the cache."""
 
 _DEPENDENT = 1e-12
@@ -27,6 +27,9 @@ _REDUNDANT = 1e-9
 
 _POLISHING_STEPS, _SETTLED = 12, 1.0
 """Polishing ends sooner once a step could gain less than this much chi-square."""
+
+_STRAGGLERS = 0.6
+"""Once under this share of the rows are moving, setting them apart saves more than it costs."""
 
 _FIRST_DAMPING, _DAMPING_RATIO = 1e-2, 8.0
 """Levenberg and Marquardt's, on columns of unit length."""
@@ -93,6 +96,9 @@ class Part:
 Placed = dict[Part, Fields]
 """The fields, other than the linear one, of the parts placed so far. Each is a column."""
 
+Scored = tuple[Placed, Floats]
+"""Those, and each row's cost."""
+
 
 class _Solution(NamedTuple):
     """The best linear fields for some placed parts. `basis` spans their weighted columns."""
@@ -103,23 +109,29 @@ class _Solution(NamedTuple):
     residuals: Floats
     cost: Floats
 
+    def updated(self, is_better: Any, new: "_Solution") -> "_Solution":
+        """With the rows of `new` where they are better."""
+        if is_better.all() or not is_better.any():
+            return new if is_better.any() else self
+
+        def pick(news: Any, olds: Any) -> list[Floats]:
+            return [np.where(is_better, a, b) for a, b in zip(news, olds, strict=True)]
+
+        return _Solution(
+            {part: pick(new.columns[part], old) for part, old in self.columns.items()},
+            pick(new.basis, self.basis),
+            {part: pick(new.coefficients[part], old) for part, old in self.coefficients.items()},
+            *pick((new.residuals, new.cost), (self.residuals, self.cost)),
+        )
+
 
 def guess(parts: Sequence[Part], x: Floats, y: Floats, weights: Floats) -> list[Fields]:
     """Each part's fields, with a row for each row of `y`. Missing points have no weight."""
     step, blocks = max(1, _POINTS_AT_ONCE // y.shape[1]), []
     for start in range(0, len(y), step):
-
-        def own(array: Any, rows: slice = slice(start, start + step)) -> Any:
-            return array if array is None or len(array) == 1 else array[rows]
-
-        block = [
-            dataclasses.replace(
-                p, given={k: own(v) for k, v in p.given.items()}, values=own(p.values)
-            )
-            for p in parts
-        ]
+        rows = np.arange(start, min(start + step, len(y)))
         with np.errstate(all="ignore"):
-            blocks.append(_Search(own(x), own(y), own(weights)).run(block))
+            blocks.append(_Search(_own(x, rows), y[rows], _own(weights, rows), rows).run(parts))
     return [
         {name: np.concatenate([block[i][name] for block in blocks]) for name in blocks[0][i]}
         for i in range(len(parts))
@@ -140,13 +152,38 @@ def _chosen(is_better: Any, new: Placed, old: Placed) -> Placed:
     return {p: {k: np.where(is_better, new[p][k], v) for k, v in old[p].items()} for p in old}
 
 
-class _Search:
-    """The search over one block of rows."""
+def _own(array: Any, rows: Any) -> Any:
+    """Some rows of an array, unless it has one for all."""
+    return array if array is None or len(array) == 1 else array[rows]
 
-    def __init__(self, x: Floats, y: Floats, weights: Floats) -> None:
+
+def _rows(placed: Placed, rows: Any) -> Placed:
+    return {p: {k: _own(v, rows) for k, v in fields.items()} for p, fields in placed.items()}
+
+
+def _merged(every: Scored, some: Scored, rows: Any) -> Scored:
+    """With these rows replaced."""
+
+    def put(old: Floats, new: Floats) -> Floats:
+        values = np.array(np.broadcast_to(old, every[1].shape))
+        values[rows] = new
+        return values
+
+    placed = {p: {k: put(v, some[0][p][k]) for k, v in old.items()} for p, old in every[0].items()}
+    return placed, put(every[1], some[1])
+
+
+class _Search:
+    """The search over some rows, which are at `positions` in the batch."""
+
+    def __init__(self, x: Floats, y: Floats, weights: Floats, positions: Any) -> None:
         self.x, self.weights, self.roots = x, weights, np.sqrt(weights)
-        self.y = y * self.roots
+        self.data, self.y, self.positions = y, y * self.roots, positions
         self.is_used = True if weights.all() else weights > 0
+
+    def rows(self, rows: Any) -> "_Search":
+        x, weights = _own(self.x, rows), _own(self.weights, rows)
+        return _Search(x, self.data[rows], weights, self.positions[rows])
 
     def run(self, parts: Sequence[Part]) -> list[Fields]:
         # Broad shapes go before peaks, which would otherwise be spent on the background.
@@ -169,18 +206,32 @@ class _Search:
         is_mixed = len({type(part.shape) for part in loose}) > 1
         orders = [loose, loose[::-1]] if is_mixed else [loose]
         best = self.best(self.grow(placed, order) for order in orders)
-        for part in waiting if len(waiting) > 2 or is_mixed else ():
-            others = {p: fields for p, fields in best[0].items() if p is not part}
-            best = self.best([best, self.add(others, part)])
+        if len(waiting) > 2 or is_mixed:
+            rows = np.flatnonzero(self.is_doubtful(best[0]))
+            if rows.size:
+                again = self.rows(rows).revise((_rows(best[0], rows), best[1][rows]), waiting)
+                best = _merged(best, again, rows)
         return best[0]
 
-    def grow(self, placed: Placed, parts: Sequence[Part]) -> tuple[Placed, Floats]:
+    def is_doubtful(self, placed: Placed) -> Any:
+        """Which rows have residuals whose neighbours are alike, as a missed feature makes them."""
+        residuals = self.solve(placed).residuals
+        return ~(_dot(residuals[:, 1:], residuals[:, :-1]) <= 0)
+
+    def revise(self, best: Scored, parts: Sequence[Part]) -> Scored:
+        """With each part in turn taken out and added again, where that helps."""
+        for part in parts:
+            others = {p: fields for p, fields in best[0].items() if p is not part}
+            best = self.best([best, self.add(others, part)])
+        return best
+
+    def grow(self, placed: Placed, parts: Sequence[Part]) -> Scored:
         found = placed, self.solve(placed).cost
         for part in parts:
             found = self.add(found[0], part)
         return found
 
-    def add(self, placed: Placed, part: Part) -> tuple[Placed, Floats]:
+    def add(self, placed: Placed, part: Part) -> Scored:
         """With one more part: where most is left over, or as half of one like it."""
         trials = [self.place(placed, part)]
         if hasattr(part.shape, "_halves") and not part.is_hinted:
@@ -193,11 +244,14 @@ class _Search:
                 trials.append(placed | {p: self.limited(p, fields) for p, fields in halves})
         return self.best(map(self.polish, trials))
 
-    def best(self, trials: Any) -> tuple[Placed, Floats]:
+    def best(self, trials: Any) -> Scored:
         (placed, cost), *others = trials
         for other, other_cost in others:
             placed, cost = _chosen(other_cost < cost, other, placed), np.fmin(cost, other_cost)
         return placed, cost
+
+    def sign(self, part: Part) -> Any:
+        return _own(part.sign, self.positions) if np.ndim(part.sign) else part.sign
 
     def limited(self, part: Part, fields: Fields) -> Fields:
         return {
@@ -211,7 +265,7 @@ class _Search:
             shape = with_fields(part.shape, values | ({part.linear: linear} if part.linear else {}))
             found = np.asarray(shape(part.own_x(self.x)[:, None]))
         else:
-            found = part.values[:, None]
+            found = _own(part.values, self.positions)[:, None]
         found = found * self.roots[:, None]
         return found if self.is_used is True else np.where(self.is_used[:, None], found, 0)
 
@@ -244,13 +298,14 @@ class _Search:
 
     def candidates(self, part: Part, residuals: Floats) -> Fields:
         """Each searched field, with shape (rows or 1, candidates)."""
-        hints = part.given | ({part.linear: part.sign} if part.linear else {})
+        given = {name: _own(values, self.positions) for name, values in part.given.items()}
+        hints = given | ({part.linear: self.sign(part)} if part.linear else {})
         x, weights = part.own_x(self.x), self.weights
         if "center" in part.limits:
             weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
         left = residuals / np.where(self.roots > 0, self.roots, np.inf)
         offered = with_fields(part.shape, hints).guess(x, left, weights)
-        offered = part.given | dict(offered) | {name: part.given[name] for name in part.held}
+        offered = given | dict(offered) | {name: given[name] for name in part.held}
         for name in (name for name in part.searched if name not in offered):
             raise LeafwiseValueError(
                 f"{quoted(join(part.path, '.' + name))} is None, and {type(part.shape).__name__}.guess "
@@ -270,44 +325,58 @@ class _Search:
         if part.linear is None:
             gain = 2 * overlap - length
         else:
-            gain = overlap * (abs(overlap) * part.sign if part.sign is not None else overlap)
+            sign = self.sign(part)
+            gain = overlap * (overlap if sign is None else abs(overlap) * sign)
             gain = np.where(length > _REDUNDANT * whole, gain / length, -np.inf)
         best = np.where(np.isnan(gain), -np.inf, gain).argmax(axis=1)[:, None]
         picked = {k: np.take_along_axis(v, best, 1) for k, v in candidates.items()}
         return placed | {part: picked}
 
-    def polish(self, placed: Placed) -> tuple[Placed, Floats]:
+    def polish(
+        self, placed: Placed, damping: Any = _FIRST_DAMPING, most: int = _POLISHING_STEPS
+    ) -> Scored:
         """Levenberg-Marquardt steps, with Kaufman's Jacobian."""
         free = [(p, k) for p in placed if p.linear for k in placed[p] if k not in p.held]
         found = self.solve(placed)
-        damping = np.full(found.cost.shape, _FIRST_DAMPING)
+        damping = np.broadcast_to(damping, found.cost.shape)
         is_moving = np.ones(damping.shape, bool)
-        for _ in range(_POLISHING_STEPS if free else 0):
-            slopes = np.stack([self.slope(p, placed[p], k, found) for p, k in free], axis=1)
-            lengths = np.sqrt(np.vecdot(slopes, slopes))
-            counts = np.isfinite(lengths) & (lengths > 0)
-            slopes = np.where(counts[..., None], slopes / lengths[..., None], 0)
-            gradient = slopes @ found.residuals[..., None]
-            normal = slopes @ slopes.mT + damping[..., None] * np.eye(len(free))
-            steps = np.linalg.solve(normal, gradient)[..., 0]
-            is_moving &= _dot(steps, gradient[..., 0]) * self.y.shape[1] > _SETTLED * found.cost
-            if not is_moving.any():
+        for left in reversed(range(most if free else 0)):
+            trial, gain = self.stepped(placed, free, found, damping)
+            is_moving &= gain * self.y.shape[1] > _SETTLED * found.cost
+            rows = np.flatnonzero(is_moving)
+            if not rows.size:
                 break
-            trial = {part: dict(fields) for part, fields in placed.items()}
-            for (part, name), step in zip(
-                free, np.where(counts, steps / lengths, 0).T, strict=True
-            ):
-                old = placed[part][name]
-                new = old + step[:, None]
-                if part.limits.get(name, (None,))[0] == 0:
-                    new = np.clip(new, old / _LARGEST_RATIO, old * _LARGEST_RATIO)
-                trial[part] |= self.limited(part, {name: new})
+            if rows.size < _STRAGGLERS * is_moving.size:
+                some = self.rows(rows).polish(_rows(placed, rows), damping[rows], left + 1)
+                return _merged((placed, found.cost), some, rows)
             tried = self.solve(trial)
             is_better = is_moving & (tried.cost < found.cost)
-            placed = _chosen(is_better, trial, placed)
-            found = tried if is_better.all() else self.solve(placed) if is_better.any() else found
+            placed, found = _chosen(is_better, trial, placed), found.updated(is_better, tried)
             damping = np.where(is_better, damping / _DAMPING_RATIO, damping * _DAMPING_RATIO)
         return placed, found.cost
+
+    def stepped(
+        self, placed: Placed, free: list[tuple[Part, str]], found: _Solution, damping: Floats
+    ) -> tuple[Placed, Floats]:
+        """One step on, and what it should take off the cost."""
+        slopes = np.stack([self.slope(p, placed[p], k, found) for p, k in free], axis=1)
+        basis = np.stack(np.broadcast_arrays(*found.basis), axis=1)
+        slopes -= (slopes @ basis.mT) @ basis
+        normal, gradient = slopes @ slopes.mT, (slopes @ found.residuals[..., None])[..., 0]
+        lengths = np.sqrt(np.einsum("...ii->...i", normal))
+        scales = np.where(lengths > 0, 1 / lengths, 0)
+        normal = np.nan_to_num(normal * scales[:, None] * scales[..., None], posinf=0, neginf=0)
+        gradient = np.nan_to_num(gradient * scales, posinf=0, neginf=0)
+        normal += damping[..., None] * np.eye(len(free))
+        steps = np.linalg.solve(normal, gradient[..., None])[..., 0]
+        trial = {part: dict(fields) for part, fields in placed.items()}
+        for (part, name), step in zip(free, (steps * scales).T, strict=True):
+            old = placed[part][name]
+            new = old + step[:, None]
+            if part.limits.get(name, (None,))[0] == 0:
+                new = np.clip(new, old / _LARGEST_RATIO, old * _LARGEST_RATIO)
+            trial[part] |= self.limited(part, {name: new})
+        return trial, _dot(steps, gradient)
 
     def slope(self, part: Part, fields: Fields, name: str, found: _Solution) -> Floats:
         value = fields[name]
@@ -317,8 +386,8 @@ class _Search:
         nudged = value + np.maximum(_NUDGE * size, np.spacing(abs(value)))
         moved = self.columns(part, fields | {name: nudged})
         each = zip(moved, found.columns[part], found.coefficients[part], strict=True)
-        change: Any = sum((new - old) * (share / (nudged - value)) for new, old, share in each)
-        return _outside(change, found.basis)
+        first, *rest = ((new - old) * (share / (nudged - value)) for new, old, share in each)
+        return np.asarray(sum(rest, first))
 
     def finished(self, part: Part, fields: Fields, found: _Solution) -> Fields:
         if part.linear:
