@@ -1,6 +1,8 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
+from leafwise import shapes
 from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
+from leafwise.curves import fit_curve
 from leafwise.errors import LeafwiseError, LeafwiseWarning
 from leafwise.exports import export, load_export
 from leafwise.fitting import FitResult, Status, fit, minimize, ragged, solve
@@ -80,6 +82,7 @@ __all__ = [
     "diff",
     "export",
     "fit",
+    "fit_curve",
     "flatten_func",
     "get",
     "labels",
@@ -97,6 +100,7 @@ __all__ = [
     "release",
     "replace",
     "save",
+    "shapes",
     "solve",
     "stack",
     "static",
