@@ -46,7 +46,11 @@ def follow_ups(_):
 
     first, result = once(lambda: lw.minimize(poisson, {"signal": 20.0, "tau": 5.0, "floor": 3.0}))
     later, _ = once(
-        lambda: (result.profile("tau"), result.refit({"floor": 4.0}), result.contour("signal", "tau"))
+        lambda: (
+            result.profile("tau"),
+            result.refit({"floor": 4.0}),
+            result.contour("signal", "tau"),
+        )
     )
     return [first, later]
 

@@ -74,7 +74,9 @@ def a_million_rows():
         (tenth,) = race(lambda: with_leafwise(data[: 10**5]), rounds=3)
         added, (whole, result) = peak_memory(lambda: once(lambda: with_leafwise(data)))
     assert abs(result.values["k1"] - 2) < 4 * result.errors["k1"]
-    report("10^6 rows against 10^5", f"{whole:.1f} s against {tenth:.2f} s", whole / tenth, at_most=12)
+    report(
+        "10^6 rows against 10^5", f"{whole:.1f} s against {tenth:.2f} s", whole / tenth, at_most=12
+    )
     report("memory added by 10^6 rows, results included (GiB)", "", added / 2**30, at_most=1)
 
 

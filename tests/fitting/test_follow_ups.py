@@ -71,7 +71,9 @@ def test_a_contour_follows_a_bound_that_cuts_it():
 def test_a_batch_answers_as_each_of_its_fits():
     ys = noisy(6)
     batch, single = fit_peaks(ys), fit_peak(ys[4])
-    np.testing.assert_allclose(np.array(batch.profile("width"))[:, 4], single.profile("width"), 1e-5)
+    np.testing.assert_allclose(
+        np.array(batch.profile("width"))[:, 4], single.profile("width"), 1e-5
+    )
     widths = np.linspace(0.9, 1.1, 6)
     assert batch.refit({"width": widths}).cost[4] == pytest.approx(
         single.refit({"width": widths[4]}).cost
@@ -114,7 +116,9 @@ def test_information_criteria():
 
 
 def test_ragged_rows_fit_as_each_does_alone():
-    xs, ys = ([row[:n] for row, n in zip(a, (64, 50, 45), strict=True)] for a in ([X] * 3, noisy(3)))
+    xs, ys = (
+        [row[:n] for row, n in zip(a, (64, 50, 45), strict=True)] for a in ([X] * 3, noisy(3))
+    )
     with pytest.raises(lw.LeafwiseError, match="ragged"):
         lw.fit(peak_residuals, START, args=(xs, ys), in_axes=(None, 0, 0))
     batch = lw.fit(peak_residuals, START, args=(lw.ragged(xs), lw.ragged(ys)), in_axes=(None, 0, 0))

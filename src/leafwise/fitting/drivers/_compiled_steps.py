@@ -38,7 +38,11 @@ class Layout:
         self._places, self.rows = [slice(*pair) for pair in itertools.pairwise(ends)], ends[-1]
         self.size = size
         self.start: State = self._structure.unflatten(ends[:-1])
-        self.lengths = self.rows, (size + 1) ** 2, len(Geometry._fields) * size + len(Limits._fields)
+        self.lengths = (
+            self.rows,
+            (size + 1) ** 2,
+            len(Geometry._fields) * size + len(Limits._fields),
+        )
 
     def unpack(self, packed: Array) -> State:
         """Views of the array. `blocked` is a float among them."""
@@ -55,7 +59,9 @@ def layout_for(size: int) -> Layout:
     return Layout(size) if size in SIZES else layout_for(size + 1)
 
 
-def _advance(kind: CostKind, layout: Layout, packed: Array, found: Array, constants: Array) -> Array:
+def _advance(
+    kind: CostKind, layout: Layout, packed: Array, found: Array, constants: Array
+) -> Array:
     """`constants` holds the geometry and then the limits."""
     size, count = layout.size, len(Limits._fields)
     geometry = Geometry(*constants[:-count].reshape(-1, size, 1))

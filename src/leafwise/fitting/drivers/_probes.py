@@ -130,9 +130,7 @@ def leave_flat_places(search: Search, rows: Array, stopped: Stopped) -> tuple[Ar
     state = stopped.state
     lowest, best = state.at.cost - significant(search, state), state.x.copy()
     for lanes, direction, distances in _lines(search, rows, stopped):
-        cost, x = lowest_along(
-            search, rows[lanes], state.x[:, lanes], direction, distances
-        )
+        cost, x = lowest_along(search, rows[lanes], state.x[:, lanes], direction, distances)
         lower = cost < lowest[lanes]
         lowest[lanes[lower]], best[:, lanes[lower]] = cost[lower], x[:, lower]
     return restarted(search, rows, stopped, best)

@@ -94,7 +94,9 @@ class CompiledSteps:
         jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
         step = self._natively if self._native else self._by_xla
         step(bordered, every, np.flatnonzero(state.stop == Stop.RUNNING), pause)
-        stepped: State = views._replace(trial=views.trial._replace(blocked=views.trial.blocked != 0))
+        stepped: State = views._replace(
+            trial=views.trial._replace(blocked=views.trial.blocked != 0)
+        )
         return stepped
 
     def _pad(self, new: Array, found: Array) -> Array:

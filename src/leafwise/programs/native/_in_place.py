@@ -165,7 +165,9 @@ def _function(body: _Body, state: int, each: int, processor: Processor) -> str:
 %next{k} = getelementptr double, ptr %next, i64 {k}
 call void @copy(ptr %old{k}, i64 {width}, ptr %state{k}, i64 1, i64 {state})
 call void @copy(ptr %new{k}, i64 {width}, ptr %found{k}, i64 %lanes, i64 {each})""")
-        scatter.append(f"call void @copy(ptr %state{k}, i64 1, ptr %next{k}, i64 {width}, i64 {state})")
+        scatter.append(
+            f"call void @copy(ptr %state{k}, i64 1, ptr %next{k}, i64 {width}, i64 {state})"
+        )
     return "\n".join(
         [
             "define void @kernel(i64 %lanes, ptr %rows, ptr %states, ptr %found, ptr %constants) {",

@@ -169,7 +169,9 @@ class _Scalariser:
             carried = yield from _every(loop.carried)
             going = yield loop.going, ()
             found = Repeated(starts, carried, going, (yield from _every(loop.following)), [])
-            found.results += (self.graph.apply("repeated", x.dtype, (), (found, x)) for x in carried)
+            found.results += (
+                self.graph.apply("repeated", x.dtype, (), (found, x)) for x in carried
+            )
             self.loops[loop] = found
         inside = yield loop.carried[value.output], index
         return self.graph.apply("repeated", value.dtype, (), (self.loops[loop], inside))
