@@ -1,4 +1,4 @@
-"""First calls in a new process, against the first call of `jax.jit` on the model and its Jacobian."""
+"""First calls in a new process, against that of `jax.jit` on the model and its Jacobian."""
 
 import os
 import subprocess

@@ -140,12 +140,11 @@ def minimize(
     if _is_given(shared):
         if optimizer is not None:
             raise LeafwiseValueError(
-                "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of them out."
+                "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of "
+                "them out."
             )
-        options, divided = (
-            _options(problem, max_steps, tolerance, errors, starts),
-            with_shared(negative_log_likelihood, problem, shared),
-        )
+        options = _options(problem, max_steps, tolerance, errors, starts)
+        divided = with_shared(negative_log_likelihood, problem, shared)
         return run_shared(divided, Likelihood(), options, mesh, progress)
     is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large
@@ -177,8 +176,9 @@ def _check_size(problem: Problem, because: str, fix: str) -> None:
         raise LeafwiseValueError(
             f"There are {size:,} free coordinates, {largest.positions.size:,} of them in "
             f"{quoted(slots[largest.leaf].path)}, but {because}, which limits them to "
-            f"{MAX_DENSE:,}.\n{fix} If that leaf is data, list it in fixed=. If it has an entry for each of "
-            "many data sets, give those as rows with in_axes, and name what they have in common in shared."
+            f"{MAX_DENSE:,}.\n{fix} If that leaf is data, list it in fixed=. If it has an entry "
+            "for each of many data sets, give those as rows with in_axes, and name what they "
+            "have in common in shared."
         )
 
 
@@ -210,8 +210,8 @@ def _check_limits(max_steps: Any, tolerance: Any, starts: Any, mesh: Any) -> Non
         raise LeafwiseValueError(f"max_steps is {max_steps!r}.\nPass a whole number from 0 up.")
     if not (_is_whole(starts) and 1 <= starts <= MAX_STARTS):
         raise LeafwiseValueError(
-            f"starts is {starts!r}.\nPass how many to try, from 1 to {MAX_STARTS:,}. For starts of your "
-            "own, give the model a row for each and use in_axes."
+            f"starts is {starts!r}.\nPass how many to try, from 1 to {MAX_STARTS:,}. For starts "
+            "of your own, give the model a row for each and use in_axes."
         )
     if tolerance is not None:
         _check_positive("tolerance", tolerance)

@@ -119,7 +119,7 @@ def _copied(value: Any) -> Any:
 
 
 def _rows_first(leaf: Input) -> Any:
-    """A mapped leaf that the caller cannot change, unless it is a file that may not fit in memory."""
+    """A mapped leaf that the caller cannot change, unless it is a file, which may be huge."""
     value = leaf.value
     if isinstance(value, jax.Array) and len(value.sharding.device_set) > 1:
         value = to_host(value)

@@ -37,11 +37,9 @@ def divide(
     varies = {leaf: np.ones(slots[leaf].size, bool) for leaf in mapped}
     flags = []
     for leaf, positions in selection.free:
-        slot, rules, is_shared = (
-            slots[leaf],
-            selection.rules[leaf],
-            np.isin(positions, chosen.get(leaf, ())),
-        )
+        slot = slots[leaf]
+        rules = selection.rules[leaf]
+        is_shared = np.isin(positions, chosen.get(leaf, ()))
         if is_shared.any() and leaf in mapped:
             raise LeafwiseValueError(
                 f"{quoted(slot.path)} is shared, but in_axes gives it a start for each row.\n"

@@ -55,7 +55,7 @@ def compile_solver(lowered: jax.stages.Lowered, lanes: int) -> jax.stages.Compil
 
 @contextlib.contextmanager
 def unchecked() -> Iterator[None]:
-    """Turn off JAX's aids to debugging. A solver meets NaN on purpose, and mixes ranks and dtypes."""
+    """Turn off JAX's aids to debugging. A solver meets NaN on purpose, and mixes dtypes."""
     with (
         jax.debug_nans(False),
         jax.debug_infs(False),
@@ -68,7 +68,7 @@ def unchecked() -> Iterator[None]:
 
 
 def same_settings() -> Callable[[], contextlib.ExitStack]:
-    """A way for another thread to enter the settings that context managers have made in this one."""
+    """A way for another thread to enter the settings that context managers have made here."""
     kinds = type(jax.enable_x64)
     options = [(option, option.value) for option in vars(jax).values() if isinstance(option, kinds)]
 

@@ -107,11 +107,9 @@ def _is_as_near_as_can_be(limits: Limits, gain: Array, noise: Noise) -> Array:
 
 def _is_hopeless(kind: CostKind, state: State, free: Array, gain: Array, noise: Noise) -> Array:
     """Whether the fit is creeping after a gain that noise alone could offer."""
-    xp, fall, chance = (
-        namespace(gain),
-        state.history.review_cost - state.at.cost,
-        kind.chance_gain(state),
-    )
+    xp = namespace(gain)
+    fall = state.history.review_cost - state.at.cost
+    chance = kind.chance_gain(state)
     # One coordinate that noise could explain is common, as an offset. Two are a height and a shape.
     is_faint = free & ((state.x * state.at.scale) ** 2 <= chance)
     impatience = (state.steps / FAINT_STEPS) ** 2

@@ -1,4 +1,4 @@
-"""One step by the normal equations as machine code. It knows only vectors, so it is kept on disk."""
+"""A step by the normal equations, compiled. It knows only vectors, so it is kept on disk."""
 
 import functools
 import hashlib

@@ -65,7 +65,7 @@ class Estimates(NamedTuple):
     def of_plain_fits(
         cls, values: Array, at_bound: Array, cost: Array, *counts: Array
     ) -> "Estimates":
-        """With nothing to remark on, and no errors. `counts` are `used` to `status`, less `lost`."""
+        """With no remarks and no errors. `counts` are `used` to `status`, less `lost`."""
         used, determined, steps, status = (
             np.asarray(x).astype(np.int64 if np.max(x, initial=0) >= 2**31 else np.int32)
             for x in counts
@@ -204,10 +204,8 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     if objective.is_robust:
         axes = sandwiched(objective.sandwich_layers(search.block, rows, state.x, axes), axes)
     size = objective.error_size(cost, used, objective.dof(used, determined), found.unit)
-    directions, kinds = (
-        axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1),
-        axes.kinds,
-    )
+    directions = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1)
+    kinds = axes.kinds
     if not began.all() or task.held.any():
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, kinds, np.int8(Curvature.DETERMINED))
@@ -227,7 +225,7 @@ def told_from_noise(search: Search, rows: Array, x: Array, status: Array, culpri
 
 
 def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) -> Axes:
-    """The axes of the covariance. Where a gradient remains, a bijector adds curvature of its own."""
+    """The axes of the covariance, less the curvature that a bijector adds to a gradient."""
     task, axes = search.task, stopped.axes
     if task.chart.is_flat or axes.kinds is None:
         return axes

@@ -46,7 +46,7 @@ class Method(Protocol):
     is_scaled: bool
 
     def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, Array, Array]:
-        """The best points after some steps, how many were taken, and which lanes can go no further."""
+        """The best points after some steps, how many were taken, and which lanes are spent."""
 
     def move(self, lanes: Array, x: Array) -> None:
         """Start afresh at other points."""

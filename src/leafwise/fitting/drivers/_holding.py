@@ -107,8 +107,8 @@ class Refitter(NamedTuple):
             for leaf in problem.data:
                 if not getattr(leaf.value, "is_fully_addressable", True):
                     raise LeafwiseValueError(
-                        f"{quoted(leaf.path)} is spread over processes, so its rows cannot be fitted "
-                        "again here.\nFit a row alone, starting from result[i].model."
+                        f"{quoted(leaf.path)} is spread over processes, so its rows cannot be "
+                        "fitted again here.\nFit a row alone, starting from result[i].model."
                     )
             local = LocalRows(problem.inputs, None)
         evaluator = Evaluator(problem, self.objective, local and local.devices[0])

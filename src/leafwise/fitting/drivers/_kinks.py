@@ -50,10 +50,8 @@ def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array
         trials, gradients = (
             a.reshape(len(x), len(OF_NEWTON_STEP), -1) for a in (trials, gradients)
         )
-        falls, each = (
-            np.nan_to_num(cost - costs.reshape(len(OF_NEWTON_STEP), -1), nan=-np.inf),
-            np.arange(len(lanes)),
-        )
+        falls = np.nan_to_num(cost - costs.reshape(len(OF_NEWTON_STEP), -1), nan=-np.inf)
+        each = np.arange(len(lanes))
         has_fallen = falls.max(axis=0) > small[lanes]
         best[:, lanes[has_fallen]] = trials[:, falls.argmax(axis=0), each][:, has_fallen]
         is_minimum[lanes[has_fallen]] = False

@@ -33,7 +33,7 @@ from leafwise.solvers import Array, Complement, Elimination, Stop, eliminate, ta
 T = TypeVar("T")
 
 OWN_TOLERANCE = 0.1
-"""The share of the tolerance to which own coordinates are solved, so that their error is not felt."""
+"""The share of the tolerance to which own coordinates are solved, so that no error is felt."""
 
 
 NOT_BEGUN = Stop.NON_FINITE, Stop.INVALID_START
@@ -49,7 +49,7 @@ class OwnFits(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The rows at one shared point. `left_out` counts those of all processes that are not in `total`."""
+    """The rows at one shared point. `left_out` counts those, of any process, not in `total`."""
 
     own: OwnFits | None
     total: Complement
@@ -71,14 +71,13 @@ class Pool:
         self.problem, self.objective, self.local = problem, objective, local
         if local.summed(np.array(float(not local.rows))):
             raise LeafwiseValueError(
-                f"Some processes would have none of the {local.total:,} rows.\nUse a smaller mesh, or none."
+                f"Some processes would have none of the {local.total:,} rows.\nUse a smaller "
+                "mesh, or none."
             )
         self.evaluators = [Evaluator(problem.whole, objective, device) for device in local.devices]
         sums = self.evaluators[0].sum_dtype
-        self.task, self._source = (
-            Task(problem.whole, objective, options, sums),
-            RowSource(problem.whole, local),
-        )
+        self.task = Task(problem.whole, objective, options, sums)
+        self._source = RowSource(problem.whole, local)
         is_shared = problem.is_shared[self.task.chart.nearest_entry]
         self.shared, self.order = np.count_nonzero(is_shared), np.argsort(~is_shared, kind="stable")
         precision = objective.precision(
@@ -87,10 +86,8 @@ class Pool:
         self.eps = max(precision, self.task.eps**1.5)
         if problem.own is not None:
             options = options._replace(tolerance=OWN_TOLERANCE * options.tolerance, errors=False)
-            self._own_task, self._own_source = (
-                Task(problem.own, objective, options, sums),
-                RowSource(problem.own, local),
-            )
+            self._own_task = Task(problem.own, objective, options, sums)
+            self._own_source = RowSource(problem.own, local)
             self._own_task.cancelled = self.task.cancelled
             self._own_evaluators = [
                 Evaluator(problem.own, objective, device) for device in local.devices
@@ -102,10 +99,8 @@ class Pool:
         threads = max(1, min(max(cores(), devices), count // BATCH_LANES))
         most = chunk_rows(self.problem.whole, self.objective.terms) // self.task.options.starts
         size = max(1, min(most, -(-count // threads)))
-        chunks, found = (
-            [np.arange(i, min(i + size, count)) for i in range(0, count, size)],
-            dict[int, T](),
-        )
+        chunks = [np.arange(i, min(i + size, count)) for i in range(0, count, size)]
+        found = dict[int, T]()
         numbers, lock = iter(range(len(chunks))), threading.Lock()
 
         def share(thread: int) -> None:
@@ -190,7 +185,7 @@ class Pool:
     def whole_rows(
         self, device: int, rows: Array, x: Array, own: OwnFits
     ) -> tuple[Search, Array, Array]:
-        """A search over all the coordinates of some rows, the lanes that began, and their starts."""
+        """A search over all coordinates of some rows, the lanes that began, and their starts."""
         block, entries = self._source.read(self.evaluators[device], rows)
         points = np.empty((len(self.order), len(rows)))
         points[self.order[: self.shared]], points[self.order[self.shared :]] = x[:, None], own.x

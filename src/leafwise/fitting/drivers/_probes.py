@@ -147,7 +147,7 @@ def restarted(search: Search, rows: Array, stopped: Stopped, x: Array) -> tuple[
 
 
 def off_the_bounds(search: Search, rows: Array, x: Array, is_stuck: Array) -> Array:
-    """The best point inside, for starts on a bound where the function or its slope is not finite."""
+    """The best point inside, for starts on a bound where the cost or its slope is not finite."""
     geometry = search.geometry
     inward = ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
     lanes, x = np.flatnonzero(is_stuck & inward.any(axis=0)), x.copy()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 DELAY = 1.5
+"""Seconds before the bar appears. Shorter work is over before it could be read."""
 
 
 def _is_watched() -> bool:

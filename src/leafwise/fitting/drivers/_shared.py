@@ -49,11 +49,11 @@ PARTING = np.array([0.3, 0.03])
 """Shares of its size by which a shared coordinate is moved, at the price of a pass for each."""
 
 MAX_RENEWALS = 4
-"""How often the shared entries are fitted again because rows have found better minima, or parted."""
+"""How often the shared entries are fitted again after rows find better minima, or rates part."""
 
 
 class SharedEstimates(NamedTuple):
-    """`rows` has each row's own entries, whose directions are those of `common` and then its own."""
+    """`rows` has each row's own entries, along the directions of `common` and then its own."""
 
     common: Estimates
     rows: Estimates
@@ -188,10 +188,8 @@ def _estimates(
         culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit]),
         is_exact=search.noise(stopped.state).is_least,
     )
-    chunks.axes, chunks.size = (
-        axes,
-        objective.error_size(cost, used, objective.dof(used, determined), 1.0),
-    )
+    chunks.axes = axes
+    chunks.size = objective.error_size(cost, used, objective.dof(used, determined), 1.0)
     if options.errors and objective.is_robust:
         chunks.sandwich = SharedSandwich.of(
             pool.summed(pool.each_chunk(chunks.sandwich_sums), np.zeros((2, len(x), len(x))))

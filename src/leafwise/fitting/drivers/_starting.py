@@ -29,10 +29,8 @@ def coordinates(task: Task, block: Block, rows: Array, entries: Array) -> tuple[
         x, inside = entries.astype(float), np.isfinite(entries)
     else:
         x, inside = block.run(Formula(_located, Reads.TIES), rows, entries)
-        x, inside = (
-            np.nan_to_num(x.astype(float), nan=np.nan, posinf=FAR, neginf=-FAR),
-            inside.copy(),
-        )
+        x = np.nan_to_num(x.astype(float), nan=np.nan, posinf=FAR, neginf=-FAR)
+        inside = inside.copy()
         inside[task.chart.entry_of[task.held]] = True
     geometry = task.geometry
     return x, inside.all(axis=0) & ((geometry.lower <= x) & (x <= geometry.upper)).all(axis=0)
@@ -81,9 +79,9 @@ def refusal(search: Search) -> LeafwiseValueError:
     coordinate, position = np.argwhere(is_bad)[0]
     name, output = problem.selection.coordinate_names[coordinate], problem.residual_name(position)
     return LeafwiseValueError(
-        f"The derivative of {output if problem.outputs is None else quoted(output)} with respect to "
-        f"{quoted(name)} is not finite at the start.{found}\n"
-        "Start away from singular points such as sqrt(0), or give it a bound there."
+        f"The derivative of {output if problem.outputs is None else quoted(output)} with respect "
+        f"to {quoted(name)} is not finite at the start.{found}\nStart away from singular points "
+        "such as sqrt(0), or give it a bound there."
     )
 
 

@@ -42,7 +42,7 @@ def with_slopes_from_inside(
     geometry: Geometry,
     dtype: np.dtype[Any],
 ) -> T:
-    """`evaluate(rows, x)`, but from just inside where only that shows the cost falling to a bound."""
+    """`evaluate(rows, x)`, but from just inside a steep bound towards which the cost falls."""
     found = evaluate(rows, x)
     lanes = np.flatnonzero(is_steep(as_quadratic(found), x, geometry))
     if not lanes.size:

@@ -41,7 +41,7 @@ class TracedCost(NamedTuple):
 
     def rounded(self, x: jax.Array) -> jax.Array:
         """The point that the function really sees. XLA may drop a cast there and back."""
-        kind = np.finfo(self.function.dtype)
+        kind = jnp.finfo(self.function.dtype)
         return jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
     def residuals(self, x: jax.Array) -> jax.Array:

@@ -20,8 +20,8 @@ class Block:
 
     Attributes:
         keep: Which residuals of each row count, if some may not.
-        is_guarded: Which rows have had a finite cost with derivatives that are not. They keep to the guarded
-            program, so that no row's rounding depends on its neighbours.
+        is_guarded: Which rows have had a finite cost with derivatives that are not. They keep to
+            the guarded program, so that no row's rounding depends on its neighbours.
     """
 
     def __init__(self, evaluator: Evaluator, given: list[NDArray[Any]], count: int) -> None:

@@ -149,7 +149,7 @@ class Objective(Protocol):
         """The quadratic as that algebra holds it."""
 
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
-        """An accurate quadratic plus the square of a function, given by its value and derivatives."""
+        """An accurate quadratic plus the square of a function, given with its derivatives."""
 
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         """The bordered `H` that `straightened` takes its axes from."""

@@ -37,7 +37,7 @@ def sandwiched(layers: Array, axes: Axes) -> Axes:
 
 
 class SharedSandwich(NamedTuple):
-    """The same for rows whose first directions are shared: `A^-1` and a root of the covariance there."""
+    """For rows whose first directions are shared: `A^-1` and a root of the covariance there."""
 
     inverse: Array
     root: Array
@@ -66,7 +66,7 @@ class SharedSandwich(NamedTuple):
         return _mixed(axes, self.root)
 
     def row_axes(self, layers: Array, axes: Axes) -> Axes:
-        """Those of each row's, of which the first move the shared coordinates as `common_axes` do."""
+        """Each row's, of which the first move the shared coordinates as `common_axes` do."""
         shared, meat = len(self.root), layers[1]
         inverse, moves = self._eliminating(layers[0], shared)
         # A row's own scatter also moves the shared entries, so the two are correlated.

@@ -16,7 +16,7 @@ RAYS = 48
 """The chords of an ellipse with this many points lie within 0.3% of it."""
 
 MAX_SAG = 0.02
-"""A side is split if the level at its middle, in standard errors, is out by more than this share."""
+"""A side is split if the level at its middle, in standard errors, is out by over this share."""
 
 MAX_SPLITS = 12
 """Rounds of splitting. Each halves the sides that cut a corner, or follows a bend further."""
@@ -60,15 +60,15 @@ def _check_closed(record: FitRecord, places: list[int], points: Points) -> None:
     if not np.isfinite(points.at).all():
         a, b = (quoted(record.layout.name(place)) for place in places)
         raise LeafwiseValueError(
-            f"The contour of {a} and {b} does not close: in some direction the cost never rises that "
-            "far.\nLower the level, or give them Bounds."
+            f"The contour of {a} and {b} does not close: in some direction the cost never rises "
+            "that far.\nLower the level, or give them Bounds."
         )
 
 
 def _split(
     surface: Surface, points: Points, is_rough: Array, root: Array, rise: float
 ) -> tuple[Points, Array]:
-    """Add a point across the middle of each rough side, which also follows a contour that bends back.
+    """Add a point across the middle of each rough side. That follows a contour that bends back.
 
     Side `i` runs from point `i` to the next.
     """

@@ -58,10 +58,8 @@ def curve(record: FitRecord, refitter: Refitter, place: int, rise: float) -> Cur
         ends, best, points = _ends(surface, rise)[:, 0], surface.best.at.item(), [surface.best]
         for side, end, limit in zip((-1, 1), ends, surface.limits.ravel(), strict=True):
             reach = 2 * abs(end - best) if math.isfinite(end) else 6 * surface.widths.item()
-            reach, near = (
-                min(reach, abs(limit - best) * (0.999 if surface.is_open else 1)),
-                surface.best,
-            )
+            reach = min(reach, abs(limit - best) * (0.999 if surface.is_open else 1))
+            near = surface.best
             for distance in np.linspace(0, reach, PLOTTED_POINTS + 1)[1:] if reach else ():
                 points.append(
                     near := surface.at(lanes, np.full((1, 1), best + side * distance), near)

@@ -73,10 +73,8 @@ def propagate(
 
     def computed_for(positions: Any, compiled: Any) -> Any:
         part = record.rows(positions)
-        found, own = (
-            part.estimates,
-            {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped},
-        )
+        found = part.estimates
+        own = {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped}
         with jax.debug_nans(False), jax.debug_infs(False):
             values, errors, tied = compiled(
                 (found.values, own, Spread(found.factor, found.kinds, found.at_bound))
@@ -106,10 +104,8 @@ def _check_ties(record: FitRecord, tied: list[Any]) -> None:
     for ((leaf, _), places), now in zip(layout.groups[len(layout.free) :], tied, strict=False):
         if now is None:
             continue
-        then, close = (
-            found.values[:, places],
-            float(float_info(layout.reference.slots[leaf].dtype).eps),
-        )
+        then = found.values[:, places]
+        close = float(float_info(layout.reference.slots[leaf].dtype).eps)
         # A value near zero may be a difference of large ones, which its error shows.
         slack = np.nan_to_num(1e-3 * found.errors[:, places], nan=0)
         if np.any(np.abs(np.asarray(now) - then) > close**0.5 * np.abs(then) + slack):

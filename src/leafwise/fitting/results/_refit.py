@@ -89,7 +89,8 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
         targets = np.broadcast_to(np.ma.filled(np.ma.asarray(number, float), np.nan), shape)
     except (TypeError, ValueError):
         raise LeafwiseValueError(
-            f"{name!r} cannot be held at {value!r}.\nGive a real number, or an array of shape {shape}."
+            f"{name!r} cannot be held at {value!r}.\nGive a real number, or an array of shape "
+            f"{shape}."
         ) from None
     targets = targets.reshape(record.count, places.size)
     lower, upper = layout.domain[:, places.ravel()]
@@ -97,8 +98,8 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
         ~((lower <= targets) & (targets <= upper) & np.isfinite(targets))
     )[:1]:
         raise LeafwiseValueError(
-            f"{quoted(layout.name(places.flat[column]))} cannot be held at {targets[row, column]}, outside "
-            f"its limits [{lower[column]:.15g}, {upper[column]:.15g}].\nHold it inside them, or fit "
-            "again with wider ones."
+            f"{quoted(layout.name(places.flat[column]))} cannot be held at "
+            f"{targets[row, column]}, outside its limits [{lower[column]:.15g}, "
+            f"{upper[column]:.15g}].\nHold it inside them, or fit again with wider ones."
         )
     return targets

@@ -90,7 +90,10 @@ def _notes(record: FitRecord) -> Iterator[str]:
         cost = np.nan_to_num(rows.cost / np.maximum(rows.estimates.used, 1), nan=-np.inf)
         worst = [i for i in np.argsort(-cost)[:WORST_ROWS] if np.isfinite(cost[i])]
         named = ", ".join(f"{row_name(rows, i)} ({rows.cost[i]:.4g})" for i in worst)
-        yield f"Of {counted(rows.count, 'row')}, with a median cost of {np.nanmedian(rows.cost):.4g}, the worst are {named}."
+        yield (
+            f"Of {counted(rows.count, 'row')}, with a median cost of "
+            f"{np.nanmedian(rows.cost):.4g}, the worst are {named}."
+        )
     yield from fixed_summary(record.whole)
 
 

@@ -124,7 +124,7 @@ def _is_plain(value: Any) -> bool:
 def _leaf_numbers(
     paths: list[str], leaves: list[Any], parts: list[dict[str, Any]]
 ) -> dict[str, int]:
-    """The leaf that each stored path now is. A fitted leaf that has moved is known by its values."""
+    """The leaf that each stored path now is. One that has moved is known by its values."""
     numbers = {path: i for i, path in enumerate(paths)}
     for part in parts:
         start = 0
@@ -136,9 +136,9 @@ def _leaf_numbers(
             found = [i for i, leaf in enumerate(leaves) if _holds(leaf, positions, values)]
             if len(found) != 1:
                 raise ValueError(
-                    f"the values fitted for {quoted(path)} are not those of exactly one leaf of the "
-                    "model as it loads, so their errors cannot be placed. Load it with raw=True, and "
-                    "enable x64 if it was fitted in float64"
+                    f"the values fitted for {quoted(path)} are not those of exactly one leaf of "
+                    "the model as it loads, so their errors cannot be placed. Load it with "
+                    "raw=True, and enable x64 if it was fitted in float64"
                 )
             numbers[path] = found[0]
     return numbers

@@ -72,8 +72,8 @@ def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) ->
     if refitter is None:
         raise LeafwiseValueError(
             f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
-            "result, or a row of a shared one, holds neither function nor data.\nFit again, starting "
-            "from result.model. For a shared entry, ask the whole result."
+            "result, or a row of a shared one, holds neither function nor data.\nFit again, "
+            "starting from result.model. For a shared entry, ask the whole result."
         )
     reason = None
     if record.count and not np.isfinite(record.cost).any():
@@ -88,7 +88,7 @@ def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) ->
 
 
 class Surface:
-    """The profiled cost of some fits of a record. Lane `i` is fit `fits[i]`, and row `i` of `holder`.
+    """The profiled cost of some fits of a record. Lane `i` is `fits[i]`, and row `i` of `holder`.
 
     Attributes:
         widths: The standard error of each entry, or a stand-in for it.
@@ -104,11 +104,9 @@ class Surface:
         holder: Holder,
     ) -> None:
         self._record, self._fits, self._holder = record, fits, holder
-        layout, found, chart = (
-            record.layout,
-            record.estimates,
-            refitter.problem.selection.solver_chart,
-        )
+        layout = record.layout
+        found = record.estimates
+        chart = refitter.problem.selection.solver_chart
         self._origins, self._eps = layout.origins[list(places)], refitter.problem.eps
         self._name = " and ".join(quoted(layout.name(place)) for place in places)
         self._cost = record.cost[fits]
@@ -190,13 +188,14 @@ class Surface:
             points = put(points, some, closer)
             if (is_cliff := np.isinf(far.points.rise) | np.isinf(near.points.rise)).any():
                 self.warnings[f"cliff {np.sign(direction.flat[0])}"] = (
-                    f"The function is not finite beyond {self._where(closer, lanes[some], is_cliff)}, so "
-                    "the interval ends there, short of its level. If it is a limit, use Bounds."
+                    "The function is not finite beyond "
+                    f"{self._where(closer, lanes[some], is_cliff)}, so the interval ends there, "
+                    "short of its level. If it is a limit, use Bounds."
                 )
             if (is_unsure := ~closer.has_converged & ~is_cliff).any():
                 self.warnings["unsure"] = (
-                    f"The fit at {self._where(closer, lanes[some], is_unsure)} did not converge, so that "
-                    "end of the interval may be too close. Raise max_steps."
+                    f"The fit at {self._where(closer, lanes[some], is_unsure)} did not converge, "
+                    "so that end of the interval may be too close. Raise max_steps."
                 )
         return points
 
@@ -213,13 +212,11 @@ class _Ray:
     def __init__(
         self, surface: Surface, lanes: Array, start: Points, direction: Array, rise: float
     ) -> None:
-        self.surface, self.lanes, self.start, self.direction, self.rise = (
-            surface,
-            lanes,
-            start,
-            direction,
-            rise,
-        )
+        self.surface = surface
+        self.lanes = lanes
+        self.start = start
+        self.direction = direction
+        self.rise = rise
         self.sense = np.where(start.rise < rise, 1, -1)
         limit = np.where(direction < 0, *surface.limits)
         room = np.where(direction == 0, np.inf, (limit - start.at) / direction)
@@ -299,8 +296,6 @@ class _Ray:
                 np.where(is_past == np.array([[True], [False]]), kept, 1),
                 now,
             )
-            near, far = (
-                put(near, at[~is_past], take(stop, ~is_past)),
-                put(far, at[is_past], take(stop, is_past)),
-            )
+            near = put(near, at[~is_past], take(stop, ~is_past))
+            far = put(far, at[is_past], take(stop, is_past))
         return near, far

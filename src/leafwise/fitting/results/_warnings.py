@@ -106,15 +106,16 @@ def faults(record: FitRecord) -> Iterator[str]:
         yield message(record)
     if found.lost.any():
         yield (
-            f"The function itself, and not missing data, makes {counted(found.lost.sum(), 'residual')} "
-            f"NaN{in_how_many(record, found.lost)}, so good points may have been omitted. Start "
-            "where it is finite for every point, and add bounds that keep it so."
+            "The function itself, and not missing data, makes "
+            f"{counted(found.lost.sum(), 'residual')} NaN{in_how_many(record, found.lost)}, so "
+            "good points may have been omitted. Start where it is finite for every point, and "
+            "add bounds that keep it so."
         )
     if np.any(is_ambiguous := found.rival < ABOUT_AS_WELL):
         yield (
-            f"A clearly different solution fits about as well{in_how_many(record, is_ambiguous)}: its "
-            f"chi-square is higher by {found.rival.min():.2f}, which the errors do not allow for. Add "
-            "bounds that choose between them."
+            f"A clearly different solution fits about as well{in_how_many(record, is_ambiguous)}: "
+            f"its chi-square is higher by {found.rival.min():.2f}, which the errors do not allow "
+            "for. Add bounds that choose between them."
         )
     if record.has_errors:
         yield from _undetermined(record)
@@ -151,14 +152,15 @@ def _undetermined(record: FitRecord) -> Iterator[str]:
         yield f"The {who} {names(record, flags)} undetermined.{fix}"
     if is_unread.any():
         yield (
-            f"The function never reads {listed(layout, is_unread.any(axis=0))}. If a class computes "
-            "from it in __init__, free what it computes, or compute in a method; otherwise fix it."
+            f"The function never reads {listed(layout, is_unread.any(axis=0))}. If a class "
+            "computes from it in __init__, free what it computes, or compute in a method; "
+            "otherwise fix it."
         )
     if is_dead.any():
         yield (
-            f"A component has died: with {listed(layout, (found.at_bound & is_dead).any(axis=0))} on a "
-            f"bound, it leaves {names(record, found.switched_off)} undetermined. If it should be "
-            f"there, try {'more starts' if record.starts > 1 else 'starts=8'}."
+            f"A component has died: with {listed(layout, (found.at_bound & is_dead).any(axis=0))} "
+            f"on a bound, it leaves {names(record, found.switched_off)} undetermined. If it "
+            f"should be there, try {'more starts' if record.starts > 1 else 'starts=8'}."
         )
     if (flags & ~is_unread).any() and found.values.dtype == np.float32:
         yield (
@@ -181,6 +183,7 @@ def _lacking_errors(record: FitRecord) -> Iterator[str]:
     few &= record.objective.needs_scatter & ~np.isfinite(found.errors).any(axis=1)
     if few.any():
         yield (
-            f"There are no degrees of freedom (dof <= 0){in_how_many(record, few)}, so the errors are "
-            "NaN. Add data, or divide the residuals by known errors and pass scale_errors=False."
+            f"There are no degrees of freedom (dof <= 0){in_how_many(record, few)}, so the errors "
+            "are NaN. Add data, or divide the residuals by known errors and pass "
+            "scale_errors=False."
         )

@@ -164,8 +164,9 @@ def _check_even(value: Any, axis: int, name: str) -> None:
         }
         if len(lengths) > 1:
             raise LeafwiseValueError(
-                f"in_axes maps over {name}, which holds arrays of lengths {min(lengths)} to {max(lengths)}.\n"
-                "If each is the data of one fit, pass leafwise.ragged of the list."
+                f"in_axes maps over {name}, which holds arrays of lengths {min(lengths)} to "
+                f"{max(lengths)}.\nIf each is the data of one fit, pass leafwise.ragged of the "
+                "list."
             )
 
 

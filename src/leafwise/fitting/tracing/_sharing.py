@@ -46,8 +46,8 @@ def with_shared(
     inputs = whole.inputs
     if not inputs.rows:
         raise LeafwiseValueError(
-            "shared needs a batch with at least one row.\nGive in_axes, to say which arguments have "
-            "a row for each data set."
+            "shared needs a batch with at least one row.\nGive in_axes, to say which arguments "
+            "have a row for each data set."
         )
     mapped = [i for i, leaf in enumerate(inputs.model) if leaf.axis is not None]
     selectors = list(shared) if isinstance(shared, list | tuple | set | frozenset) else [shared]

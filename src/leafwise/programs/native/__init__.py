@@ -2,8 +2,8 @@
 
 A trace is inlined (`_values`), each element of its outputs is written as an expression
 (`_scalarise`), the expressions become loops in LLVM's language (`_emit`, `_lane`, `_loop`), and
-those are compiled (`_compile`) and called (`_program`). A solver's step has no loop over points, and
-is vectorised across lanes instead (`_in_place`).
+those are compiled (`_compile`) and called (`_program`). A solver's step has no loop over points,
+and is vectorised across lanes instead (`_in_place`).
 """
 
 from leafwise.programs._roles import Role, Unsupported

@@ -2,7 +2,7 @@
 
     void kernel(i64 lanes, ptr rows, ptr states, ptr found, ptr constants)
 
-This is the shape of a solver's step: no loop over points, but loops that run until no lane is going.
+This is the shape of a solver's step: no loop over points, but loops that run until all lanes end.
 """
 
 import collections
