@@ -39,7 +39,9 @@ nav:
       - parameters.md
       - fitting.md
       - batches.md
+      - shared.md
       - uncertainty.md
+      - speed.md
       - sampling.md
       - differentiating.md
   - Saving:

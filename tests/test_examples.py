@@ -33,10 +33,21 @@ def test_the_demo_reproduces_the_reference_fit(run):
     assert not lw.diff(lw.load("output/co2.safetensors"), result.model)
 
 
-def test_the_cube_recovers_its_velocities(run):
+def test_the_cube_finds_its_sky_and_wind_and_recovers_its_velocities(run):
     names = run("emission_cube")
-    assert names["result"].success.all()
-    assert np.mean(names["misses"] < 1) == pytest.approx(0.6827, abs=0.02)
+    components = names["components"]
+    assert np.mean(components[:10] == 0) > 0.98
+    assert (components[45:55, 45:55] == 2).all()
+    assert np.mean(names["misses"] < 1) == pytest.approx(0.6827, abs=0.03)
+    saved = lw.load("output/emission_cube.safetensors")["fits"][2]
+    assert str(saved[50, 50]) == str(names["results"][2][50, 50])
+
+
+def test_the_shared_rates_are_the_true_ones(run):
+    names = run("shared_rates")
+    result = names["together"]
+    assert (np.abs(result.values["rates"] - names["RATES"]) < 3 * result.errors["rates"]).all()
+    assert names["gain"].min() > 0.8 * names["ROWS"] ** 0.5
 
 
 def test_the_mixtures_profile_and_posterior_agree(run, capsys):

@@ -15,10 +15,14 @@ from leafwise.checkpoint import (
     FORMAT,
     INDEX,
     LeafwiseDamageError,
-    _inspecting,
     arrays_in,
+    as_json,
+    changes,
+    contents,
+    damaged_arrays,
     explaining_os_errors,
     members,
+    metadata_of,
     open_checkpoint,
     show,
 )
@@ -65,14 +69,14 @@ def _inspect_series(folder: Path, steps: dict[int, Path]) -> _Outcome:
         try:
             with open_checkpoint(path) as checkpoint:
                 sizes = [array.nbytes for array in arrays_in(checkpoint.manifest.tree)]
-                metadata = _inspecting.metadata_of(checkpoint)
+                metadata = metadata_of(checkpoint)
         except FileNotFoundError:  # the run has removed it since
             continue
         except LeafwiseDamageError as error:
             records.append(record | {"problem": str(error)})
             rows.append((str(step), path.name, "damaged", ""))
             continue
-        plain = {key: _inspecting.as_json(code) for key, code in metadata.items()}
+        plain = {key: as_json(code) for key, code in metadata.items()}
         records.append(record | {"problem": None, "bytes": sum(sizes), "metadata": plain})
         shown = ", ".join(f"{key}={value!r}" for key, value in plain.items())
         rows.append((str(step), path.name, _amount(sizes), _shortened(shown)))
@@ -87,14 +91,14 @@ def _inspect(options: argparse.Namespace) -> _Outcome:
     if steps := _series_in(options.file):
         return _inspect_series(options.file, steps)
     with open_checkpoint(options.file) as checkpoint:
-        records = list(_inspecting.contents(checkpoint))
-        metadata = _inspecting.metadata_of(checkpoint)
+        records = list(contents(checkpoint))
+        metadata = metadata_of(checkpoint)
     sizes = [record["bytes"] for record in records if "bytes" in record]
     data = {
         "format": FORMAT,
         "sharded": options.file.is_dir(),
         "bytes": sum(sizes),
-        "metadata": {key: _inspecting.as_json(code) for key, code in metadata.items()},
+        "metadata": {key: as_json(code) for key, code in metadata.items()},
         "entries": records,
     }
     if options.json:  # the table of a large tree takes a while
@@ -111,14 +115,14 @@ def _inspect(options: argparse.Namespace) -> _Outcome:
 def _diff(options: argparse.Namespace) -> _Outcome:
     tolerance = Tolerance.checked(options.rtol, options.atol)
     with open_checkpoint(options.a) as left, open_checkpoint(options.b) as right:
-        changes = list(_inspecting.changes(left, right, tolerance))
+        found = list(changes(left, right, tolerance))
     lines = [
         f"{path or '(root)'}: {kind} "
         + (f"{was}, {note}" if note else f"{_shortened(was)} -> {_shortened(now)}")
-        for path, kind, was, now, note in changes
+        for path, kind, was, now, note in found
     ]
-    data = {"same": not changes, "differences": [change._asdict() for change in changes]}
-    return _Outcome(_FOUND if changes else _FINE, data, lines)
+    data = {"same": not found, "differences": [change._asdict() for change in found]}
+    return _Outcome(_FOUND if found else _FINE, data, lines)
 
 
 def _verify(options: argparse.Namespace) -> _Outcome:
@@ -138,7 +142,7 @@ def _verify_one(path: Path) -> _Outcome:
     bad = []
     try:
         with open_checkpoint(path) as checkpoint:
-            if bad := _inspecting.damaged_arrays(checkpoint):
+            if bad := damaged_arrays(checkpoint):
                 raise checkpoint.bad_data(bad)
             sizes = [array.nbytes for array in arrays_in(checkpoint.manifest.tree)]
     except LeafwiseDamageError as error:

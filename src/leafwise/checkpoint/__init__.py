@@ -2,6 +2,7 @@
 
 from leafwise.checkpoint._api import PathLike, as_path, load, read_metadata, save
 from leafwise.checkpoint._errors import LeafwiseDamageError, damaged, explaining_os_errors, named
+from leafwise.checkpoint._inspecting import as_json, changes, contents, damaged_arrays, metadata_of
 from leafwise.checkpoint._manifest import FORMAT
 from leafwise.checkpoint._members import members
 from leafwise.checkpoint._migrations import migration
@@ -19,11 +20,16 @@ __all__ = [
     "PathLike",
     "Schema",
     "arrays_in",
+    "as_json",
     "as_path",
+    "changes",
+    "contents",
     "damaged",
+    "damaged_arrays",
     "explaining_os_errors",
     "load",
     "members",
+    "metadata_of",
     "migration",
     "named",
     "open_checkpoint",

@@ -39,7 +39,7 @@ def run(
     if local is None:
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
-    with unchecked(), progress_bar(progress, local and local.rows) as advance:
+    with unchecked(), progress_bar(progress, local.rows if local else None) as advance:
         evaluators = [
             Evaluator(problem, objective, d) for d in (local.devices if local else [None])
         ]
@@ -53,7 +53,7 @@ def run(
     warn_of_faults(record, depth=2)
     numbers = np.arange(record.count)
     return FitResult(
-        record, Refitter(problem, objective, options, task.held, numbers, found.values)
+        record, Refitter(problem, objective, objective, options, task.held, numbers, found.values)
     )
 
 
@@ -81,7 +81,7 @@ def run_shared(
         found.common,
         evaluator,
     )
-    record = SharedRecord(**vars(single) | {"unread": whole.unread}, own=own)
+    record = SharedRecord(**vars(dataclasses.replace(single, unread=whole.unread)), own=own)
     warn_of_faults(record, depth=2)
     return FitResult(record, refitter)
 

@@ -34,7 +34,7 @@ def _boxes(mask: Mask, shape: Shape) -> Iterator[tuple[str, ...]]:
         yield ()
         return
     rows = mask.reshape(len(mask), -1)
-    left = rows.any(axis=1)
+    left = np.asarray(rows.any(axis=1))
     while left[first := int(left.argmax())]:
         alike = (rows == rows[first]).all(axis=1)
         left &= ~alike

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,10 +13,10 @@ class Cache(Generic[T]):
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._slots = collections.OrderedDict[Hashable, tuple[threading.Lock, list[T]]]()
+        self._slots = collections.OrderedDict[object, tuple[threading.Lock, list[T]]]()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The value for `key`, from `make` if there is none yet."""
+    def get(self, key: object, make: Callable[[], T]) -> T:
+        """The value for a hashable `key`, from `make` if there is none yet."""
         with self._lock:
             slot = self._slots.pop(key, None) or (threading.Lock(), [])
             self._slots[key] = slot

@@ -35,7 +35,8 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     rules = {"mul": _product, "div": _quotient, "dot_general": _sum_of_products}
 
     def guarded(vector: jax.Array) -> Any:
-        small = 2.0 ** -(jnp.finfo(vector.dtype).maxexp // HEADROOM)
+        limits: Any = jnp.finfo
+        small = 2.0 ** -(limits(vector.dtype).maxexp // HEADROOM)
         return _call_rewritten(linear, lambda name, _: rules.get(name), vector * small) / small
 
     return guarded
@@ -119,11 +120,15 @@ def _rewritten(jaxpr: Any, rule_for: RuleFor, sources: Sequence[Any]) -> Any:
     return jaxpr.replace(eqns=eqns)
 
 
+def _is_trace(param: object) -> bool:
+    return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+
+
 def _within(eqn: Any, rule_for: RuleFor, reached: set[Any], param: Any) -> Any:
     """A parameter of an equation, rewritten if it is the body of a call, a branch or a loop."""
     if type(param) is tuple:
         return tuple(_within(eqn, rule_for, reached, item) for item in param)
-    if not isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+    if not _is_trace(param):
         return param
     body: Any = getattr(param, "jaxpr", param)
     sources = body.invars

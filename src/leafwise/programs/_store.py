@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 from jax.extend import core
 
@@ -44,9 +44,11 @@ def stored_xla(
     from jax.experimental import serialize_executable
 
     def load(data: bytes) -> jax.stages.Compiled:
-        return serialize_executable.deserialize_and_load(
-            *pickle.loads(data), backend=device.client, execution_devices=[device]
+        code, inputs, outputs = pickle.loads(data)
+        compiled: jax.stages.Compiled = serialize_executable.deserialize_and_load(
+            code, inputs, outputs, backend=device.client, execution_devices=[device]
         )
+        return compiled
 
     def dump(compiled: jax.stages.Compiled) -> bytes:
         return pickle.dumps(serialize_executable.serialize(compiled))
@@ -114,7 +116,7 @@ def _platform() -> tuple[object, ...]:
     features: object = np.show_config(mode="dicts").get("SIMD Extensions"), platform.node()
     with contextlib.suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         features = next(line for line in lines if line.startswith(("flags", "Features")))
-    versions = jax.__version__, jaxlib.__version__, platform.python_version()
+    versions = jax.__version__, jaxlib.version.__version__, platform.python_version()
     return *versions, platform.system(), platform.machine(), features
 
 

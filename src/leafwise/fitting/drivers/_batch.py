@@ -1,7 +1,5 @@
 """Feed a batch of fits to the solver in chunks, from one thread for each core or device."""
 
-import concurrent.futures
-import os
 import threading
 from collections.abc import Callable
 
@@ -14,47 +12,13 @@ from leafwise.fitting.drivers._sources import RowSource, as_index
 from leafwise.fitting.drivers._starting import search_from
 from leafwise.fitting.drivers._stepping import BATCH_LANES
 from leafwise.fitting.drivers._task import Task
+from leafwise.fitting.drivers._threads import chunk_rows, cores, in_threads
 from leafwise.fitting.evaluators import Evaluator
-from leafwise.fitting.tracing import Problem
-from leafwise.programs import same_settings, unchecked
 from leafwise.solvers import Array, State, take
-
-CHUNK_ROWS, CHUNK_BYTES = 8192, 2**25
-"""A chunk ends with lanes idle, so it should be long. These bound what a thread holds at once."""
 
 FIRST_STEPS = 32
 """Rows that need more steps, or more care, wait for others like them. Each step of a chunk costs
 the same however few of its lanes are busy."""
-
-
-def chunk_rows(problem: Problem, terms: int) -> int:
-    """How many rows a thread may hold at once."""
-    data = sum(x.row_size * x.dtype.itemsize for x in problem.data if x.axis is not None)
-    matrices = 4 * 8 * problem.selection.solver_chart.size**2
-    return max(1, min(CHUNK_ROWS, CHUNK_BYTES // (data + terms + matrices)))
-
-
-def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_threads(work: Callable[[int], None], count: int, cancelled: threading.Event) -> None:
-    """Call `work` with each number below `count`. An error or Ctrl-C sets `cancelled`."""
-    settings = same_settings()
-
-    def run(number: int) -> None:
-        with settings(), unchecked():
-            work(number)
-
-    with concurrent.futures.ThreadPoolExecutor(count, "leafwise") as pool:
-        try:
-            tasks = [pool.submit(run, number) for number in range(count)]
-            for task in concurrent.futures.as_completed(tasks):
-                task.result()
-        except BaseException:
-            cancelled.set()
-            raise
 
 
 class Batch:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,7 @@ class Layout:
     def __init__(self, size: int) -> None:
         state = begin(np.zeros(size), 0)
         state = state._replace(at=state.at._replace(matrix=np.zeros((size, size))))
+        self._structure: Any
         self._like, self._structure = jax.tree.flatten(state)
         ends = list(itertools.accumulate((np.size(x) for x in self._like), initial=0))
         self._places, self.rows = [slice(*pair) for pair in itertools.pairwise(ends)], ends[-1]

@@ -10,8 +10,8 @@ from leafwise.fitting._status import Status
 from leafwise.fitting.drivers._omitting import find_gaps
 from leafwise.fitting.drivers._reviving import switched_off
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.fitting.evaluators import Block
-from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Spread, sandwiched
+from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Rows, Spread, sandwiched
+from leafwise.params import Chart
 from leafwise.solvers import (
     Array,
     Axes,
@@ -131,9 +131,9 @@ def physical(search: Search, rows: Array, x: Array) -> Array:
     return described(search, rows, x, np.zeros(x.shape, bool), entries, entries != 0)[0]
 
 
-def entries_at(block: Block, x: Array) -> Array:
+def entries_at(block: Rows, chart: Chart, x: Array) -> Array:
     """The free entries at coordinates `x` of a single fit."""
-    if block.evaluator.problem.selection.solver_chart.is_flat:
+    if chart.is_flat:
         return x
     return block.run(Formula(_entries, Reads.TIES), np.zeros(1, int), x)[0]
 
@@ -148,7 +148,7 @@ def described(
     """The free and tied entries, with some `given` in place of `x`, and which lie on a bound."""
     problem = search.task.problem
     if search.task.chart.is_flat and not problem.selection.links:
-        return [np.where(is_given, given, x).astype(problem.dtype), pinned]
+        return [np.asarray(np.where(is_given, given, x), problem.dtype), pinned]
     return search.block.run(Formula(_values, Reads.TIES), rows, x, pinned, given, is_given)
 
 
@@ -175,7 +175,7 @@ def verdicts(search: Search, stopped: Stopped) -> tuple[Array, Array, Array]:
 
 def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Estimates:
     """`given` holds the starting entries, which stand wherever the fit has not moved them."""
-    task, state, objective = search.task, stopped.state, search.objective
+    task, state, objective = search.task, stopped.state, search.task.objective
     status, culprit, pinned = verdicts(search, stopped)
     status = told_from_noise(search, rows, state.x, status, culprit)
     began = (status != Status.INVALID_START) & (status != Status.NON_FINITE)
@@ -197,7 +197,7 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
         unit=search.block.unit[rows],
         is_exact=search.noise(state).is_least & began,
         lost=_lost(search, rows, state.x),
-        culprit=np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]).astype(np.int32),
+        culprit=np.asarray(np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]), np.int32),
     )
     if not task.options.errors:
         return found
@@ -236,7 +236,7 @@ def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) 
         return axes
     x, some = take((stopped.state.x, axes), lanes)
     return put(
-        axes, lanes, search.objective.straightened(search.block, rows[lanes], x, some, task.eps)
+        axes, lanes, task.objective.straightened(search.block, rows[lanes], x, some, task.eps)
     )
 
 

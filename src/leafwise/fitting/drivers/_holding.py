@@ -1,12 +1,12 @@
 """Fit again with some entries held at other values, on the programs that the fit compiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers._batch import Batch, chunk_rows, cores, in_threads
+from leafwise.fitting.drivers._batch import Batch
 from leafwise.fitting.drivers._estimates import Estimates, physical, verdicts
 from leafwise.fitting.drivers._fitting import fit_one
 from leafwise.fitting.drivers._mesh import LocalRows
@@ -15,10 +15,10 @@ from leafwise.fitting.drivers._search import Search
 from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._springs import Spring
 from leafwise.fitting.drivers._starting import coordinates, search_from
-from leafwise.fitting.drivers._stepping import BATCH_LANES
 from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.drivers._threads import chunk_rows, in_chunks
 from leafwise.fitting.evaluators import Evaluator
-from leafwise.fitting.objectives import Objective
+from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import unchecked
 from leafwise.solvers import Array, Stop
@@ -41,7 +41,7 @@ class Holder:
     An entry with a coordinate of its own is held exactly. Any other is drawn by a spring.
     """
 
-    def __init__(self, search: Search, places: Sequence[int]) -> None:
+    def __init__(self, search: Search, places: Array) -> None:
         self._search, self._places = search, np.array(places)
         search.may_scan[:] = False  # a profile follows one valley
         self._is_exact = np.isin(places, search.task.chart.entry_of)
@@ -83,6 +83,7 @@ class Refitter(NamedTuple):
     """What it takes to solve the fits of a result again.
 
     Attributes:
+        cost: What is minimised: the objective, or the pooled rows of a shared fit.
         held: Which coordinates the result itself holds.
         numbers: Which row of the data each fit is.
         values: The free and tied entries of the problem that each fit ended at, rows first.
@@ -90,6 +91,7 @@ class Refitter(NamedTuple):
 
     problem: Problem
     objective: Objective
+    cost: Cost
     options: Options
     held: Array
     numbers: Array
@@ -100,7 +102,7 @@ class Refitter(NamedTuple):
         return self._replace(numbers=self.numbers[index], values=self.values[index])
 
     def _prepared(
-        self, options: Options, places: Sequence[int], entries: Array
+        self, options: Options, places: Array, entries: Array
     ) -> tuple[Task, Evaluator, RowSource]:
         problem, local = self.problem, None
         if problem.inputs.rows is not None:
@@ -111,14 +113,14 @@ class Refitter(NamedTuple):
                         "fitted again here.\nFit a row alone, starting from result[i].model."
                     )
             local = LocalRows(problem.inputs, None)
-        evaluator = Evaluator(problem, self.objective, local and local.devices[0])
+        evaluator = Evaluator(problem, self.cost, local.devices[0] if local else None)
         held = self.held | np.isin(problem.selection.solver_chart.entry_of, places)
-        task = Task(problem, self.objective, options, evaluator.sum_dtype, held)
+        task = Task(problem, self.objective, options, evaluator.sum_dtype, held, self.cost)
         count = len(task.chart.domain[0])
         return task, evaluator, RowSource(problem, local).picking(self.numbers, entries[:, :count])
 
     def holding(
-        self, places: Sequence[int], work: Callable[[Array, Holder], T], copies: int = 1
+        self, places: Array, work: Callable[[Array, Holder], T], copies: int = 1
     ) -> list[T]:
         """`work` of each chunk of the fits in turn, with each of its rows `copies` times over."""
         options = self.options._replace(
@@ -126,21 +128,16 @@ class Refitter(NamedTuple):
         )
         with unchecked():
             task, evaluator, source = self._prepared(options, places, self.values)
-            threads = max(1, min(cores(), source.count // BATCH_LANES))
-            size = min(chunk_rows(task.problem, task.objective.terms), -(-source.count // threads))
-            chunks = np.split(np.arange(source.count), range(size, source.count, size))
-            found: dict[int, T] = {}
 
-            def share(first: int) -> None:
-                for number in range(first, len(chunks), threads):
-                    block, entries = source.read(evaluator, chunks[number], copies)
-                    search = search_from(task, block, entries.repeat(copies, axis=1))[0]
-                    found[number] = work(chunks[number], Holder(search, places))
+            def chunk(rows: Array, device: int) -> T:
+                block, entries = source.read(evaluator, rows, copies)
+                search = search_from(task, block, entries.repeat(copies, axis=1))[0]
+                return work(rows, Holder(search, places))
 
-            share(0) if threads == 1 else in_threads(share, threads, task.cancelled)
-        return [found[number] for number in range(len(chunks))]
+            most = chunk_rows(task.problem, task.objective.terms)
+            return in_chunks(chunk, source.count, most, 1, task.cancelled)
 
-    def refit(self, places: Sequence[int], targets: Array) -> tuple["Refitter", Estimates]:
+    def refit(self, places: Array, targets: Array) -> tuple["Refitter", Estimates]:
         """The fits with these entries held, each of which has a coordinate of its own."""
         entries = self.values.copy()
         entries[:, places] = targets

@@ -34,14 +34,19 @@ class _Optimizer:
         self, stored: list[jax.Array], x: jax.Array, gradient: jax.Array, now: jax.Array, value: Any
     ) -> Any:
         like, structure = jax.tree.flatten(self.optax.init(x))
-        state = structure.unflatten(
+        leaves = (
             jax.random.wrap_key_data(array, impl=jax.random.key_impl(first))
             if is_random_key(first)
             else array
             for array, first in zip(stored, like, strict=True)
         )
         step, state = self.optax.update(
-            gradient, state, x, value=now, grad=gradient, value_fn=value
+            gradient,
+            jax.tree.unflatten(structure, leaves),
+            x,
+            value=now,
+            grad=gradient,
+            value_fn=value,
         )
         return step.astype(x.dtype), [
             new.astype(old.dtype) for new, old in zip(_stored(state), stored, strict=True)

@@ -5,7 +5,6 @@ with nothing in it thus wanders in a trust region of its own, only the shared bl
 threads and processes, and nothing but the own coordinates is kept between passes.
 """
 
-import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +12,6 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers._batch import chunk_rows, cores, in_threads
 from leafwise.fitting.drivers._estimates import told_from_noise, verdicts
 from leafwise.fitting.drivers._fitting import settle
 from leafwise.fitting.drivers._mesh import LocalRows
@@ -23,8 +21,8 @@ from leafwise.fitting.drivers._search import Search
 from leafwise.fitting.drivers._several import best_start
 from leafwise.fitting.drivers._sources import RowSource
 from leafwise.fitting.drivers._starting import search_from
-from leafwise.fitting.drivers._stepping import BATCH_LANES
 from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.drivers._threads import chunk_rows, in_chunks
 from leafwise.fitting.evaluators import Evaluator
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.tracing import SharedProblem
@@ -34,7 +32,6 @@ T = TypeVar("T")
 
 OWN_TOLERANCE = 0.1
 """The share of the tolerance to which own coordinates are solved, so that no error is felt."""
-
 
 NOT_BEGUN = Stop.NON_FINITE, Stop.INVALID_START
 
@@ -51,7 +48,7 @@ class OwnFits(NamedTuple):
 class Pass(NamedTuple):
     """The rows at one shared point. `left_out` counts those, of any process, not in `total`."""
 
-    own: OwnFits | None
+    own: OwnFits
     total: Complement
     used: int
     left_out: int
@@ -79,7 +76,7 @@ class Pool:
         self.task = Task(problem.whole, objective, options, sums)
         self._source = RowSource(problem.whole, local)
         is_shared = problem.is_shared[self.task.chart.nearest_entry]
-        self.shared, self.order = np.count_nonzero(is_shared), np.argsort(~is_shared, kind="stable")
+        self.shared, self.order = int(is_shared.sum()), np.argsort(~is_shared, kind="stable")
         precision = objective.precision(
             self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums)
         )[0]
@@ -95,24 +92,8 @@ class Pool:
 
     def each_chunk(self, work: Callable[[Array, int], T]) -> list[T]:
         """`work` of each chunk's rows and the number of its device, in order."""
-        count, devices = self.local.rows, len(self.evaluators)
-        threads = max(1, min(max(cores(), devices), count // BATCH_LANES))
         most = chunk_rows(self.problem.whole, self.objective.terms) // self.task.options.starts
-        size = max(1, min(most, -(-count // threads)))
-        chunks = [np.arange(i, min(i + size, count)) for i in range(0, count, size)]
-        found = dict[int, T]()
-        numbers, lock = iter(range(len(chunks))), threading.Lock()
-
-        def share(thread: int) -> None:
-            while not self.task.cancelled.is_set():
-                with lock:
-                    number = next(numbers, None)
-                if number is None:
-                    return
-                found[number] = work(chunks[number], thread % devices)
-
-        share(0) if threads == 1 else in_threads(share, threads, self.task.cancelled)
-        return [found[number] for number in range(len(chunks))]
+        return in_chunks(work, self.local.rows, most, len(self.evaluators), self.task.cancelled)
 
     def summed(self, parts: list[T], blank: T) -> T:
         """The sum over chunks and processes, which is the same in each of them."""
@@ -123,7 +104,8 @@ class Pool:
 
     def blank(self) -> Complement:
         """The complement of no rows."""
-        return Complement(np.zeros((self.shared + 1,) * 2), *np.zeros((2, self.shared)), 0)
+        nothing = np.zeros(self.shared)
+        return Complement(np.zeros((self.shared + 1,) * 2), nothing, nothing, 0)
 
     def visit(self, x: Array, entries: Array, near: OwnFits | None, *, starts: int = 1) -> Pass:
         """Solve every row at these shared coordinates and entries, from `near` or its own start."""

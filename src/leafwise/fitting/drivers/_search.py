@@ -74,7 +74,7 @@ class Search:
 
     def __init__(self, task: Task, block: Block, start: Array) -> None:
         self.task, self.block, self.start = task, block, start
-        self.objective, self.geometry = task.objective, task.geometry
+        self.objective, self.geometry = task.cost, task.geometry
         self.is_provisional = np.zeros(block.count, bool)
         self.may_scan = np.ones(block.count, bool)
         self.spring: Spring | None = None

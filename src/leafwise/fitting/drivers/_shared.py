@@ -26,7 +26,7 @@ from leafwise.fitting.drivers._several import SAME_MINIMUM, best_start, compared
 from leafwise.fitting.drivers._starting import coordinates, refusal
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.evaluators import Block, Evaluator
-from leafwise.fitting.objectives import Objective, SharedSandwich, Spread
+from leafwise.fitting.objectives import Likelihood, Objective, SharedSandwich, Spread
 from leafwise.fitting.tracing import SharedProblem
 from leafwise.programs import unchecked
 from leafwise.solvers import (
@@ -74,19 +74,19 @@ def solve_shared(
 ) -> tuple[SharedEstimates, Refitter]:
     """Fit from these shared entries, with the rows starting from `origin`."""
     common, options, first = pool.problem.common, pool.task.options, np.zeros(1, int)
-    blank = Pooled(pool, Pass(None, pool.blank(), 0, 0))
-    block = Block(Evaluator(common, blank), [], options.starts)
+    objective = pool.objective
+    block = Block(Evaluator(common, Likelihood()), [], options.starts)
     x = coordinates(
-        Task(common, blank, options, np.dtype(float), held), block, first, entries[:, None]
+        Task(common, Likelihood(), options, np.dtype(float), held), block, first, entries[:, None]
     )[0]
-    origin = pool.visit(x[:, 0], entries, origin and origin.own)
+    origin = pool.visit(x[:, 0], entries, origin.own if origin else None)
     if origin.left_out == pool.local.total:
         raise _refusal(pool, x[:, 0], origin)
     steps, ends = 0.0, None
     for _ in range(MAX_RENEWALS):
         pooled = block.evaluator.objective = Pooled(pool, origin)
         pooled.anchors[0] = x[:, 0].copy(), origin
-        task = Task(common, pooled, options, np.dtype(float), held)
+        task = Task(common, objective, options, np.dtype(float), held, pooled)
         search = Search(task, block, x.repeat(options.starts, axis=1))
         if ends is None and options.starts > 1:
             rows, stopped, ends = best_start(
@@ -99,7 +99,7 @@ def solve_shared(
         last = origin = pooled.at(block, rows.item(), x[:, 0])
         if options.starts > 1:
             origin = pool.visit(
-                x[:, 0], entries_at(block, x)[:, 0], last.own, starts=options.starts
+                x[:, 0], entries_at(block, task.chart, x)[:, 0], last.own, starts=options.starts
             )
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
         if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
@@ -107,13 +107,15 @@ def solve_shared(
         may_have_met = 2 * last.total.unresolved > pool.local.total
         if not may_have_met or (x := _parted(search, rows, stopped)) is None:
             break
-        origin = pool.visit(x[:, 0], entries_at(block, x)[:, 0], None)
+        origin = pool.visit(x[:, 0], entries_at(block, task.chart, x)[:, 0], None)
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
     if ends is not None:
         found = found._replace(common=compared(search, found.common, ends))
     pooled = Pooled(pool, last)
     pooled.is_anchored = True
-    return found, SharedRefitter(common, pooled, options, held, first, found.common.values)
+    return found, SharedRefitter(
+        common, objective, pooled, options, held, first, found.common.values
+    )
 
 
 def _parted(search: Search, rows: Array, stopped: Stopped) -> Array:
@@ -135,7 +137,7 @@ class SharedRefitter(Refitter):
 
     def refit_shared(self, places: Any, targets: Array) -> tuple[SharedEstimates, Refitter]:
         """As `refit`, with the rows' estimates too."""
-        pooled, chart = self.objective, self.problem.selection.solver_chart
+        pooled, chart = self.cost, self.problem.selection.solver_chart
         assert isinstance(pooled, Pooled)
         entries = put(self.values[0], places, targets[0])[: len(chart.domain[0])]
         with unchecked():

@@ -41,7 +41,7 @@ def search_from(task: Task, block: Block, entries: Array) -> tuple[Search, Array
     rows = np.arange(block.count)
     x, is_valid = coordinates(task, block, rows, entries)
     search = Search(task, block, x)
-    if task.objective.omits:
+    if task.cost.omits:
         omit_gaps(search, rows, x)
     stop = np.where(search.used(rows) > 0, Stop.RUNNING, Stop.NON_FINITE)
     return search, np.where(is_valid, stop, Stop.INVALID_START)
@@ -62,12 +62,12 @@ def refusal(search: Search) -> LeafwiseValueError:
         )
     ((outputs,),) = search.block.run(Formula(_outputs, is_long=True), rows, x)
     if (bad := np.flatnonzero(~np.isfinite(outputs))).size:
-        said, fix = search.objective.not_finite(
+        said, fix = search.task.objective.not_finite(
             problem.residual_name(int(bad[0])), outputs[bad[0]], bad.size
         )
         return LeafwiseValueError(f"{said}{found}\n{fix}")
     search.block.is_guarded[:] = True
-    slopes = search.objective.derivatives(
+    slopes = search.task.objective.derivatives(
         search.block, rows, x, not search.task.options.is_first_order
     )
     if np.isfinite(slopes).all():

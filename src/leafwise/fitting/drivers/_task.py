@@ -8,7 +8,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._compiled_steps import SIZES
 from leafwise.fitting.drivers._stepping import BATCH_LANES, CompiledSteps
-from leafwise.fitting.objectives import Objective
+from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array, Geometry, Limits
 
@@ -38,6 +38,7 @@ class Task:
     """A problem, how to solve it, and the same in a solver's terms.
 
     Attributes:
+        cost: What is minimised: the objective, or the pooled rows of a shared fit.
         held: Which coordinates stay at their starts.
         cancelled: Set to make every thread give up at its next step.
     """
@@ -49,8 +50,10 @@ class Task:
         options: Options,
         sum_dtype: np.dtype[Any],
         held: Array | None = None,
+        cost: Cost | None = None,
     ) -> None:
         self.problem, self.objective, self.options = problem, objective, options
+        self.cost = cost = cost or objective
         self.chart = chart = problem.selection.solver_chart
         self.held = np.zeros(chart.size, bool) if held is None else held
         self.cancelled = threading.Event()
@@ -59,7 +62,7 @@ class Task:
         columns = *box, self.held, eps, chart.curved, *chart.logarithmic, *chart.open_ended
         self.geometry = Geometry(*(column[:, None] for column in columns))
         self.eps, kinds = float(eps.max()), (np.finfo(problem.dtype), np.finfo(sum_dtype))
-        precision, tiny = objective.precision(self.eps, *kinds)
+        precision, tiny = cost.precision(self.eps, *kinds)
         # A step's error is about the condition number times the precision of H.
         most = min(precision ** (ERROR_DIGITS - 1), self.eps ** (2 * ERROR_DIGITS - 2))
         most = min(most, options.tolerance / precision)
@@ -67,19 +70,17 @@ class Task:
             options.tolerance,
             options.max_steps,
             self.eps,
-            (objective.terms + chart.size) * tiny,
+            (cost.terms + chart.size) * tiny,
             most,
         )
-        self.algebra = objective.algebra(self.eps)
-        self.is_small = chart.size <= SIZES[-1] and objective.is_cheap
+        self.algebra = cost.algebra(self.eps)
+        self.is_small = chart.size <= SIZES[-1] and cost.is_cheap
 
     @functools.cached_property
     def compiled_steps(self) -> CompiledSteps:
         """The fast way to step, if the problem `is_small`."""
         width = 1 if self.problem.inputs.rows is None else BATCH_LANES
-        return CompiledSteps(
-            self.objective.kind, self.geometry, self.limits, self.problem.dtype, width
-        )
+        return CompiledSteps(self.cost.kind, self.geometry, self.limits, self.problem.dtype, width)
 
     @functools.cached_property
     def unread(self) -> Array:

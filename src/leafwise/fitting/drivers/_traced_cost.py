@@ -10,7 +10,7 @@ from jax.extend import core
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.fitting.objectives import Derivatives, LeastSquares, Mode, plain_quadratic
-from leafwise.params import Chart
+from leafwise.params import Chart, float_info
 from leafwise.solvers import Orthogonal, Quadratic, matmul
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class TracedCost(NamedTuple):
 
     def rounded(self, x: jax.Array) -> jax.Array:
         """The point that the function really sees. XLA may drop a cast there and back."""
-        kind = jnp.finfo(self.function.dtype)
+        kind = float_info(self.function.dtype)
         return jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
     def residuals(self, x: jax.Array) -> jax.Array:

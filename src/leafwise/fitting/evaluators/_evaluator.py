@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from leafwise.fitting.evaluators._placement import devices_of, placed
 from leafwise.fitting.evaluators._tracing import MAX_UNROLLED, Traced, reduced, traced
-from leafwise.fitting.objectives import Formula, Objective, Reads
+from leafwise.fitting.objectives import Cost, Formula, Reads
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import (
     Cache,
@@ -73,7 +73,7 @@ class Evaluator:
         description: Which code gave the quadratic, and why.
     """
 
-    def __init__(self, problem: Problem, objective: Objective, device: Any | None = None) -> None:
+    def __init__(self, problem: Problem, objective: Cost, device: Any | None = None) -> None:
         self.problem, self.objective = problem, objective
         self._mapped = tuple(leaf.axis is not None for leaf in problem.data)
         self.stages = split(problem.jaxpr, self._mapped)
@@ -86,7 +86,7 @@ class Evaluator:
         self._device = some if self._shards == 1 else None
         self._is_remote = self._shards > 1 or some.platform != "cpu"
         self._where = self._device or tuple(getattr(x, "sharding", None) for x in given)
-        self._found: dict[Hashable, Program] = {}
+        self._found: dict[object, Program] = {}
         self._shared = given + self._shared_stage(given)
         self.description = ""
 
@@ -155,15 +155,16 @@ class Evaluator:
             )
             return list(compiled(*arrays))
 
-    def _cached(self, what: Hashable, make: Any) -> Any:
+    def _cached(self, what: object, make: Any) -> Any:
         kind = self.objective.omits, self._mapped, self._is_batch, self._where
         return _programs.get((self.problem.key, kind, what), make)
 
     def program(self, formula: Formula, inputs: Sequence[NDArray[Any]]) -> Program:
         """The formula, compiled for lanes with inputs like these."""
-        key = formula, *((array.shape[:-1], array.dtype) for array in inputs)
+        kinds = [(array.shape[:-1], array.dtype) for array in inputs]
+        key = formula, *kinds
         if key not in self._found:
-            like = [jax.ShapeDtypeStruct(*pair) for pair in key[1:]]
+            like = [jax.ShapeDtypeStruct(*pair) for pair in kinds]
             why_xla = self._why_not_native()
             program = self._cached((key, why_xla), lambda: self._compile(formula, like, why_xla))
             self._found[key] = program

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
-from leafwise.fitting.objectives import Derivatives, Formula, Mode, Objective, Reads, Row
+from leafwise.fitting.objectives import Cost, Derivatives, Formula, Mode, Reads, Row
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import Part, Role
 
@@ -26,7 +26,7 @@ class Traced(NamedTuple):
 def traced(
     formula: Formula,
     problem: Problem,
-    objective: Objective,
+    objective: Cost,
     part: Part,
     inputs: Sequence[jax.ShapeDtypeStruct],
 ) -> Traced:

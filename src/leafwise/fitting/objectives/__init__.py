@@ -4,12 +4,21 @@ from leafwise.fitting.objectives._derivatives import Derivatives, Mode
 from leafwise.fitting.objectives._least_squares import LeastSquares, plain_quadratic
 from leafwise.fitting.objectives._likelihood import Likelihood
 from leafwise.fitting.objectives._losses import LOSSES
-from leafwise.fitting.objectives._objective import Formula, Objective, Reads, Remainder, Row, Rows
+from leafwise.fitting.objectives._objective import (
+    Cost,
+    Formula,
+    Objective,
+    Reads,
+    Remainder,
+    Row,
+    Rows,
+)
 from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
 from leafwise.fitting.objectives._spread import Spread
 
 __all__ = [
     "LOSSES",
+    "Cost",
     "Derivatives",
     "Formula",
     "LeastSquares",

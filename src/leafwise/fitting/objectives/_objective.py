@@ -92,23 +92,24 @@ class Rows(Protocol):
         """The same for a bordered matrix, finding out which fits need them."""
 
 
-class Objective(Protocol):
-    """A kind of cost. Arrays have the lanes last.
+class Cost(Protocol):
+    """What a search needs of the function that it minimises. Arrays have the lanes last.
 
     Attributes:
         modes: The ways to differentiate that are exact enough.
-        cost_share: The share of the solver's cost that is reported.
         is_cheap: Whether an evaluation costs so little that the solver's own time matters.
-        name: What the reported cost is called.
     """
 
-    kind: ClassVar[CostKind]
     modes: ClassVar[Sequence[Mode]]
-    cost_share: ClassVar[float]
     is_cheap: ClassVar[bool]
 
     @property
-    def name(self) -> str: ...
+    def kind(self) -> CostKind:
+        """What the size of the cost means."""
+
+    @property
+    def cost_share(self) -> float:
+        """The share of the solver's cost that is reported."""
 
     @property
     def terms(self) -> int:
@@ -130,15 +131,6 @@ class Objective(Protocol):
     def is_out_of_range(self, cost: Array, least: float) -> Array:
         """Which costs could be computed better in another `unit`."""
 
-    def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
-        """For one fit, numbers by coordinate and output that are finite if its derivatives are."""
-
-    def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
-        """What to say of outputs that are not finite at the start, and the fix."""
-
-    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
-        """The axes without the curvature that bijectors add wherever a gradient remains."""
-
     def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
         """The `Remainder` of each fit."""
 
@@ -150,6 +142,23 @@ class Objective(Protocol):
 
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         """An accurate quadratic plus the square of a function, given with its derivatives."""
+
+
+class Objective(Cost, Protocol):
+    """A cost with its statistics, and the words to report them."""
+
+    @property
+    def name(self) -> str:
+        """What the reported cost is called."""
+
+    def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
+        """For one fit, numbers by coordinate and output that are finite if its derivatives are."""
+
+    def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
+        """What to say of outputs that are not finite at the start, and the fix."""
+
+    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+        """The axes without the curvature that bijectors add wherever a gradient remains."""
 
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         """The bordered `H` that `straightened` takes its axes from."""

@@ -50,7 +50,7 @@ class EntryLayout:
 
     @property
     def free_count(self) -> int:
-        return self.domain.shape[1]
+        return len(self.domain[0])
 
     @cached_property
     def varying(self) -> list[int]:

@@ -86,7 +86,7 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
     try:
         if np.asarray(number).dtype.kind not in "iuf":
             raise TypeError(number)
-        targets = np.broadcast_to(np.ma.filled(np.ma.asarray(number, float), np.nan), shape)
+        targets: Array = np.broadcast_to(np.ma.filled(np.ma.asarray(number, float), np.nan), shape)
     except (TypeError, ValueError):
         raise LeafwiseValueError(
             f"{name!r} cannot be held at {value!r}.\nGive a real number, or an array of shape "

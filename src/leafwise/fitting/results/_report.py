@@ -80,7 +80,7 @@ def _notes(record: FitRecord) -> Iterator[str]:
     if record.starts > 1 and record.count:
         agreeing = record.estimates.agreeing
         said = f"{int(np.median(agreeing)):,} of {record.starts:,} starts reached the best minimum"
-        lone = np.count_nonzero(agreeing == 1)
+        lone = int(np.sum(agreeing == 1))
         yield (
             f"Typically {said}; in {counted(lone, 'fit')} only one did."
             if record.shape

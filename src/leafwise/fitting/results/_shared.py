@@ -54,7 +54,7 @@ class SharedRecord(FitRecord):
 
     def rows(self, positions: NDArray[np.intp], *, with_factor: bool = True) -> FitRecord:
         own, (layout, places) = self.own.rows(positions), self._joining
-        fields, found = {"factor": None}, own.estimates
+        fields, found = dict[str, Any](factor=None), own.estimates
         for name in BY_ENTRY:
             common, each = getattr(self.estimates, name), getattr(found, name)
             if common is not None and (with_factor or name != "factor"):

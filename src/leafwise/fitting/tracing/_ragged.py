@@ -37,10 +37,10 @@ def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
             )
     dtype = np.result_type(*({row.dtype for _, row in filled} or [float]))
     shape = len(rows), max(map(len, rows), default=0), *rest
-    padded = Padded(np.zeros(shape, dtype), np.ones(shape, bool))
+    data, mask = np.zeros(shape, dtype), np.ones(shape, bool)
     for number, row in filled:
-        padded.data[number, : len(row)], padded.mask[number, : len(row)] = row, np.ma.getmask(row)
-    return padded
+        data[number, : len(row)], mask[number, : len(row)] = row, np.ma.getmask(row)
+    return Padded(data, mask)
 
 
 def _row(value: Any, name: str, path: str) -> np.ndarray[Any, Any]:
@@ -51,7 +51,8 @@ def _row(value: Any, name: str, path: str) -> np.ndarray[Any, Any]:
             f"{name} is a {kind_name(value)}, and not a row of numbers.\nPass a list with an array "
             "for each row, and take off any units."
         )
-    return np.asanyarray(row)
+    array: np.ndarray[Any, Any] = np.asanyarray(row)
+    return array
 
 
 def is_only_padded(values: Iterable[Any]) -> bool:

@@ -50,7 +50,9 @@ def with_shared(
             "have a row for each data set."
         )
     mapped = [i for i, leaf in enumerate(inputs.model) if leaf.axis is not None]
-    selectors = list(shared) if isinstance(shared, list | tuple | set | frozenset) else [shared]
+    selectors: list[Any] = (
+        list(shared) if isinstance(shared, list | tuple | set | frozenset) else [shared]
+    )
     division = divide(whole.selection, selectors, whole.leaves, mapped)
     slots, model = whole.selection.reference.slots, list(inputs.model)
     for leaf in division.common.free_leaves:  # a Python float would be weakly typed as data
