@@ -23,10 +23,8 @@ class Gas:
     dispersion: float
 
     def line(self, rest):
-        centre, width = (
-            rest * (1 + self.velocity / LIGHT_SPEED),
-            rest * self.dispersion / LIGHT_SPEED,
-        )
+        centre = rest * (1 + self.velocity / LIGHT_SPEED)
+        width = rest * self.dispersion / LIGHT_SPEED
         return self.flux * jax.scipy.stats.norm.pdf(WAVELENGTHS, centre, width)
 
     def doublet(self):
@@ -49,9 +47,8 @@ def simulate():
     disc = Gas(25 * np.exp(-6 * radius**2), 150 * np.tanh(4 * radius) * along / radius, 70.0)
     wind = Gas(15 * np.exp(-40 * (x**2 + y**2)), -200.0, 300.0)
     clean = spectrum({"gas": [disc, wind], "sky": 0.2})
-    return disc.velocity.reshape(SIDE, SIDE), clean + np.random.default_rng(0).normal(
-        0, NOISE, clean.shape
-    )
+    noise = np.random.default_rng(0).normal(0, NOISE, clean.shape)
+    return disc.velocity.reshape(SIDE, SIDE), clean + noise
 
 
 def fit(cube, components):
