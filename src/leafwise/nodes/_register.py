@@ -8,7 +8,7 @@ from jax import tree_util
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes._codegen import Flattened, Layout
-from leafwise.tree import ClassInfo, Parts, class_info, register_class
+from leafwise.tree import ClassInfo, Parts, class_info, record_class
 
 
 def register_class(
@@ -47,7 +47,7 @@ def register_class(
 
     tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     name = f"{cls.__module__}.{cls.__qualname__}"
-    register_class(ClassInfo(cls, name, 1, fields, static_names, split, build))
+    record_class(ClassInfo(cls, name, 1, fields, static_names, split, build))
 
 
 def check_identity(name: object, version: object) -> None:
@@ -61,7 +61,7 @@ def check_identity(name: object, version: object) -> None:
 def set_identity(cls: type, name: str | None, version: int) -> None:
     """Give a registered class the name and version that checkpoints record."""
     if info := class_info(cls):
-        register_class(dataclasses.replace(info, name=name or info.name, version=version))
+        record_class(dataclasses.replace(info, name=name or info.name, version=version))
 
 
 def check_class(cls: object) -> None:

@@ -17,7 +17,7 @@ from leafwise.tree._arrays import (
     plain_numpy,
     sum_leaves,
 )
-from leafwise.tree._classes import ClassInfo, Parts, class_info, register_class, registered_classes
+from leafwise.tree._classes import ClassInfo, Parts, class_info, record_class, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
 from leafwise.tree._labels import labels
@@ -115,8 +115,8 @@ __all__ = [
     "plain_numpy",
     "printable",
     "quoted",
+    "record_class",
     "register_stored",
-    "register_class",
     "registered_classes",
     "release",
     "replace",

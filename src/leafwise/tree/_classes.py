@@ -39,7 +39,7 @@ class ClassInfo:
 _REGISTERED: dict[type, ClassInfo] = {}
 
 
-def register_class(info: ClassInfo) -> None:
+def record_class(info: ClassInfo) -> None:
     """Record a class, or its new name and version."""
     _REGISTERED[info.cls] = info
 
