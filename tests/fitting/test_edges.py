@@ -115,7 +115,22 @@ def test_a_profile_says_when_rounding_swamps_it():
             result.profile("**")
 
 
+def float32_line(offset):
+    """The fit of a line far from its origin, and the exact slope with its error."""
+    t = np.linspace(offset, offset + 25, 101, dtype="f4")
+    y, centred = np.sin(t), t - t.mean(dtype=float)
+    with jax.enable_x64(False):
+        result = lw.minimize(lambda p: jnp.sum((p[0] + p[1] * t - y) ** 2), np.zeros(2, "f4"))
+    return result, centred @ y / (centred @ centred), (2 * centred @ centred) ** -0.5
+
+
+@pytest.mark.parametrize("offset", [3e3, 1e6])
+def test_float32_reaches_an_ill_conditioned_minimum(offset):
+    result, slope, error = float32_line(offset)
+    assert result.values[""][1] == pytest.approx(slope, abs=0.05 * error)
+    assert result.errors[""][1] == pytest.approx(error, rel=1e-2)
+
+
 def test_float32_is_blamed_for_what_it_cannot_tell_apart():
-    t = np.linspace(3e6, 3e6 + 25, 101, dtype="f4")
-    with jax.enable_x64(False), pytest.warns(UserWarning, match="In float32.*Centre the data"):
-        lw.minimize(lambda p: jnp.sum((p[0] + p[1] * t - jnp.sin(t)) ** 2), np.zeros(2, "f4"))
+    with pytest.warns(UserWarning, match="In float32.*Centre the data"):
+        assert np.isinf(float32_line(1e7)[0].errors[""]).all()

@@ -46,6 +46,7 @@ def test_a_profile_a_refit_and_a_contour_agree_with_minuit_and_compile_nothing()
     other = minuit(**DECAY).migrad().minos("rate")
     sides = other.merrors["rate"]
     np.testing.assert_allclose(interval - result.values["rate"], (sides.lower, sides.upper), 2e-3)
+    other.tol, other.strategy = 0.1, 1  # it finds no contour under stricter settings
     theirs = other.mncontour("rate", "amount", cl=0.6827, size=40)
     np.testing.assert_array_equal(points[0], points[-1])
     dense = np.linspace(points[:-1], points[1:], 30).reshape(-1, 2)
