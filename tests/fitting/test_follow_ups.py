@@ -1,5 +1,7 @@
 """What a result can be asked after the fit."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +24,7 @@ from scipy import stats
 import leafwise as lw
 
 T, COUNTS = np.arange(8.0), np.array([48, 33, 15, 14, 6, 7, 3, 4.0])
+MANY = 5 * COUNTS  # Minuit finds no contour with fewer
 DECAY = {"amount": 50.0, "floor": 2.0, "rate": 1.0}
 
 
@@ -31,14 +34,14 @@ def poisson(m, counts=COUNTS):
 
 
 def minuit(**start):
-    cost = jax.jit(poisson)
+    cost = jax.jit(functools.partial(poisson, counts=MANY))
     fitter = Minuit(lambda *p: cost(dict(zip(DECAY, p, strict=True))), name=[*DECAY], **start)
     fitter.errordef, fitter.tol, fitter.strategy = 0.5, 1e-4, 2
     return fitter
 
 
 def test_a_profile_a_refit_and_a_contour_agree_with_minuit_and_compile_nothing():
-    result = lw.minimize(poisson, DECAY)
+    result = lw.minimize(poisson, DECAY, args=(MANY,))
     with compilations() as compiled:
         interval, null = result.profile("rate"), result.refit({"floor": 0.0})
         points = result.contour("rate", "amount")
@@ -46,7 +49,6 @@ def test_a_profile_a_refit_and_a_contour_agree_with_minuit_and_compile_nothing()
     other = minuit(**DECAY).migrad().minos("rate")
     sides = other.merrors["rate"]
     np.testing.assert_allclose(interval - result.values["rate"], (sides.lower, sides.upper), 2e-3)
-    other.tol, other.strategy = 0.1, 1  # it finds no contour under stricter settings
     theirs = other.mncontour("rate", "amount", cl=0.6827, size=40)
     np.testing.assert_array_equal(points[0], points[-1])
     dense = np.linspace(points[:-1], points[1:], 30).reshape(-1, 2)
