@@ -2,14 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+NOT_SCRIPTS := $(addprefix benchmarks/,harness.py peaks.py everyday.py fluorescence.py)
 
-.PHONY: demo test lint docs bench package
+.PHONY: demo test test-slow lint docs bench package
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/co2.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -23,7 +28,7 @@ docs: $(VENV)/.lint
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
-	set -e; for script in $(filter-out %/harness.py,$(wildcard benchmarks/*.py)); do \
+	set -e; for script in $(filter-out $(NOT_SCRIPTS),$(wildcard benchmarks/*.py)); do \
 		echo "== $$script"; $(BIN)/python $$script; done
 
 package: $(VENV)/.lint

@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+# Tests run on every core already, and BLAS's idle threads would spin on them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 from hypothesis import HealthCheck, settings
 

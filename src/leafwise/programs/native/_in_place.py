@@ -53,8 +53,11 @@ class InPlaceProgram:
             (constants, FLOAT64, (shared,)),
         )
         for array, dtype, shape in expected:
-            if array.dtype != dtype or array.shape != shape or not array.flags.carray:
+            is_dense = array.flags.c_contiguous and array.flags.aligned
+            if array.dtype != dtype or array.shape != shape or not is_dense:
                 raise ValueError(f"A dense array of {dtype} and shape {shape} is needed.")
+        if not states.flags.writeable:
+            raise ValueError("States that can be written to are needed.")
         if not len(rows) or rows.view(np.uint64).max() >= len(states):
             raise IndexError(f"Rows from 0 to {len(states) - 1} are needed.")
         self._function(len(rows), *(x.ctypes.data for x in (rows, states, found, constants)))
