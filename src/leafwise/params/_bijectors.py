@@ -269,7 +269,9 @@ class PositiveDefinite(AbstractBijector):
         return (product + product.mT) / 2 + jax.lax.stop_gradient(margin)
 
     def inverse(self, y: ArrayLike) -> jax.Array:
-        factor = jnp.linalg.cholesky(_floating(y))
+        y = _floating(y)
+        wide = jnp.promote_types(y.dtype, np.float32)  # LAPACK has nothing narrower
+        factor = jnp.linalg.cholesky(y.astype(wide)).astype(y.dtype)
         rows, columns = np.tril_indices(factor.shape[-1])
         entries, diagonal = factor[..., rows, columns], np.flatnonzero(rows == columns)
         return jnp.asarray(entries.at[..., diagonal].set(jnp.log(entries[..., diagonal])))
