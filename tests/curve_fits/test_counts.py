@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from curve_fits.spectra import CURVE, X, assert_agrees, fit_line, formula, said
+from scipy import stats
+
+import leafwise as lw
+from leafwise import shapes
+
+TRUTH = 30.0, 9.0, 1.2, 0.5
+COUNTS = np.random.default_rng(0).poisson(formula(X, *TRUTH))
+
+
+@pytest.mark.parametrize("missing", [[], [2, 36]])
+def test_counts_agree_with_iminuit_with_empty_bins_included(missing):
+    from iminuit import Minuit, cost
+
+    is_missing = np.isin(np.arange(X.size), missing)
+    x, counts = X[~is_missing], COUNTS[~is_missing]
+    assert np.count_nonzero(counts == 0) > 20
+    other = Minuit(lambda *p: cost.poisson_chi2(counts, formula(x, *p)), *TRUTH)
+    other.tol, other.strategy = 1e-6, 2
+    assert other.migrad().hesse().valid
+    result = fit_line(y=np.ma.array(COUNTS, mask=is_missing), noise="poisson")
+    assert_agrees(result, np.array(other.values), np.array(other.covariance), within=3e-3)
+    assert (2 * result.cost, result.dof) == (pytest.approx(other.fval), x.size - 4)
+
+
+def test_the_fitted_counts_add_up_to_those_seen():
+    assert fit_line(y=COUNTS, noise="poisson").residuals.sum() == pytest.approx(0, abs=1e-3)
+
+
+def test_with_many_counts_the_deviance_is_chi_square():
+    counts = np.random.default_rng(1).poisson(2000 * formula(X, *TRUTH))
+    result = fit_line(y=counts, noise="poisson")
+    assert result.p_value == pytest.approx(stats.chi2.sf(2 * result.cost, 76), abs=0.005)
+
+
+def test_a_start_that_expects_negative_counts_is_led_back():
+    start = {"line": shapes.Gaussian(30, 9, 1.2), "sky": shapes.Polynomial(0, -0.1)}
+    found = fit_line(y=COUNTS, curve=start, noise="poisson")
+    assert found.cost == pytest.approx(fit_line(y=COUNTS, noise="poisson").cost)
+
+
+def test_counts_that_scatter_too_much_are_noticed():
+    assert "Deviance is too high" in said(fit_line(y=10 * COUNTS, noise="poisson"))
+
+
+@pytest.mark.slow
+def test_a_curve_that_expects_no_counts_where_some_are_seen_warns():
+    curve = CURVE | {"line": shapes.Gaussian(sigma=1.0), "sky": shapes.Polynomial(0, 0.0)}
+    with pytest.warns(lw.LeafwiseWarning, match="expects no counts"):
+        fit_line(y=COUNTS, curve=curve, noise="poisson", fixed=["line.sigma", "sky"])

@@ -1,0 +1,122 @@
+import guesses
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from advice import refusal
+from curve_fits.spectra import CURVE, SIGMA, X, Y, assert_agrees, fit_line, formula, with_scipy
+
+import leafwise as lw
+from leafwise import shapes
+
+TWO = formula(X, 12, 5, 0.8, 2) + formula(X, 4, 14, 0.8, 0) + (Y - formula(X, 12, 9, 1.2, 2))
+
+
+def reached(name, count, seed):
+    """Whether each guess leads to the minimum that the truth leads to."""
+    best, found = guesses.chi_squares(*guesses.problems(name, count, seed))
+    return found <= best + guesses.SAME
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "three Gaussians and dips",
+        "two overlapping Gaussians",
+        "a sine on uneven Julian dates",
+        "two decays",
+        "a line of 1e-17 near 6,500",
+    ],
+)
+def test_a_fit_needs_no_start_whatever_the_order_of_x(name):
+    assert reached(name, count=3, seed=1).all()
+
+
+@pytest.mark.slow
+def test_97_in_100_guesses_reach_the_best_minimum():
+    each = np.hstack([reached(name, count=25, seed=2) for name in guesses.KINDS])
+    assert each.size == 500
+    assert each.mean() >= 0.97
+
+
+@pytest.mark.parametrize(("hint", "center"), [(None, 5), (13, 14), (6, 5)])
+def test_a_given_center_picks_the_peak_near_it(hint, center):
+    result = fit_line(y=TWO, curve=CURVE | {"line": shapes.Gaussian(center=hint)})
+    assert result.model["line"].center == pytest.approx(center, abs=0.2)
+
+
+def test_the_sign_of_a_given_area_picks_a_dip_over_a_stronger_peak():
+    y = TWO - 2 * formula(X, 4, 14, 0.8, 0)
+    result = fit_line(y=y, curve=CURVE | {"line": shapes.Gaussian(area=-1)})
+    assert result.model["line"].center == pytest.approx(14, abs=0.2)
+
+
+def test_limits_on_the_center_confine_the_search():
+    result = fit_line(y=TWO, constraints={"line.center": lw.Bounds(11, 18)})
+    assert result.model["line"].center == pytest.approx(14, abs=0.2)
+
+
+def test_like_peaks_come_out_in_order_of_center():
+    curve = [shapes.Gaussian(), shapes.Gaussian(), shapes.Polynomial(0)]
+    first, second, _ = lw.fit_curve(curve, X, np.array([TWO, TWO[::-1]])).model
+    np.testing.assert_allclose([first.center, second.center], [[5, 6], [14, 15]], atol=0.2)
+
+
+def test_each_row_of_a_batch_gets_its_own_guess():
+    rng = np.random.default_rng(0)
+    centers, areas = rng.uniform(3, 17, 500), rng.choice([-8, 8], 500)
+    y = rng.normal(formula(X, areas[:, None], centers[:, None], 0.6, 2), SIGMA)
+    np.testing.assert_allclose(fit_line(y=y).model["line"].center, centers, atol=0.1)
+
+
+@pytest.mark.slow
+def test_outliers_do_not_capture_the_guess_of_a_robust_fit():
+    y = Y + 200 * np.isin(np.arange(X.size), [5, 70])
+    result = fit_line(y=y, sigma=SIGMA, loss="cauchy")
+    assert result.model["line"].center == pytest.approx(9, abs=0.1)
+    assert result.p_value is None
+
+
+@lw.model
+class Bell:
+    area: float = None
+    center: float = None
+    sigma: float = None
+
+    linear = "area"
+    domain = {"sigma": lw.Exp()}
+
+    def __call__(self, x):
+        z = (x - self.center) / self.sigma
+        return self.area * jnp.exp(-z * z / 2) / (self.sigma * np.sqrt(2 * np.pi))
+
+    def guess(self, x, y, weights):
+        top = np.take_along_axis(x, y.argmax(axis=1)[:, None], 1)
+        return {"center": top, "sigma": [0.1, 1.0, 10.0]}
+
+
+def test_a_users_shape_supplies_a_guess_and_a_domain():
+    assert_agrees(fit_line(curve=CURVE | {"line": Bell()}), *with_scipy())
+    refusal(lambda: fit_line(curve=CURVE | {"line": Bell(sigma=-1.0)}), "'line.sigma' is -1")
+
+
+def test_a_field_that_a_users_guess_leaves_out_is_named():
+    @lw.model
+    class Vague:
+        slope: float = None
+
+        def __call__(self, x):
+            return self.slope * x
+
+        def guess(self, x, y, weights):
+            return {}
+
+    refusal(lambda: fit_line(curve={"a": Vague()}), "'a.slope' is None, and Vague.guess")
+
+
+def test_a_fixed_field_needs_a_value():
+    refusal(lambda: fit_line(fixed="line.sigma"), "'line.sigma' is fixed, but has no value")
+
+
+def test_a_decay_far_from_zero_is_refused_with_the_shift_to_make():
+    y = np.exp(-X / 4)
+    refusal(lambda: lw.fit_curve(shapes.Exponential(), X + 2_459_000, y), "x - x.min()")

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from curve_fits.spectra import (
+    CURVE,
+    NAMES,
+    TRUTH,
+    assert_same,
+    correlated,
+    fit_line,
+    formula,
+    noisy,
+    red_covariance,
+    said,
+    vector,
+)
+from scipy import stats
+
+import leafwise as lw
+
+NOISE = "noise.red", "noise.length", "noise.white"
+X = np.sort(np.random.default_rng(0).uniform(0, 20, 200))
+Y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1))
+
+
+def dense(p, known=0.0):
+    """The negative log-likelihood, from the whole matrix."""
+    matrix = red_covariance(X, *p[4:]) + known**2 * np.eye(X.size)
+    return -stats.multivariate_normal.logpdf(
+        Y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
+    )
+
+
+@pytest.fixture(scope="module")
+def result():
+    return fit_line(X, Y, noise="red")
+
+
+def test_the_fit_is_the_minimum_of_the_dense_likelihood(result):
+    from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+    values, errors = (vector(found, NAMES + NOISE) for found in (result.values, result.errors))
+    assert result.cost == pytest.approx(dense(values))
+    np.testing.assert_allclose(approx_fprime(values, dense) * errors, 0, atol=2e-3)
+    expected = np.sqrt(np.diag(np.linalg.inv(approx_hess(values, dense))))
+    np.testing.assert_allclose(errors, expected, rtol=2e-3)
+
+
+def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
+    assert lw.paths(result.model) == list(NAMES)
+    assert all(name in said(result) for name in NOISE)
+    assert "White noise alone" not in said(result)
+    assert (result.dof, result.p_value) == (200 - 7, None)
+
+
+def test_the_order_of_the_points_does_not_matter(result):
+    order = np.random.default_rng(1).permutation(X.size)
+    shuffled = fit_line(X[order], Y[order], noise="red")
+    assert_same(shuffled, result)
+    np.testing.assert_allclose(shuffled.residuals, result.residuals[order], atol=1e-5)
+
+
+def test_a_given_sigma_is_part_of_the_white_noise(result):
+    found = fit_line(X, Y, noise="red", sigma=0.05)
+    assert np.hypot(found.values["noise.white"], 0.05) == pytest.approx(
+        result.values["noise.white"], rel=1e-4
+    )
+    assert found.cost == pytest.approx(dense(vector(found.values, NAMES + NOISE), 0.05))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_white_noise_gives_about_the_ordinary_fit_and_says_so(seed):
+    y = noisy(seed=seed, x=X)
+    red, white = fit_line(X, y, noise="red"), fit_line(X, y)
+    assert red.success
+    np.testing.assert_allclose(vector(red.errors), vector(white.errors), rtol=0.35)
+    assert np.all(abs(vector(red.values) - vector(white.values)) < vector(white.errors) / 2)
+    assert "White noise alone fits about as well" in said(red)
+
+
+@pytest.mark.slow
+def test_a_missing_point_is_as_good_as_absent():
+    kept = np.arange(X.size) % 7 > 0
+    holed = fit_line(X, np.where(kept, Y, np.nan), noise="red")
+    assert_same(holed, fit_line(X[kept], Y[kept], noise="red"))
+
+
+@pytest.mark.slow
+def test_the_noise_takes_constraints():
+    found = fit_line(X, Y, noise="red", constraints={"noise.length": lw.Bounds(3, 10)})
+    assert found.values["noise.length"] == pytest.approx(3, rel=0.01)
+
+
+@pytest.mark.slow
+def test_rows_may_share_their_noise():
+    y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1), 12)
+    found = lw.fit_curve(CURVE, X, y, noise="red", shared="noise")
+    misses = (vector(found.values, NOISE) - [0.3, 0.8, 0.1]) / vector(found.errors, NOISE)
+    assert found.success
+    assert found.model["line"].area.shape == (12,)
+    assert np.all(abs(misses) < 4)
+
+
+@pytest.mark.slow
+def test_100_000_points_need_no_matrix():
+    from scipy.signal import lfilter
+
+    x, rng = np.linspace(0, 20, 100_000), np.random.default_rng(2)
+    kept = np.exp(-x[1] / 0.01)
+    red = lfilter([0.3 * np.sqrt(1 - kept**2)], [1, -kept], rng.normal(size=x.size))
+    found = fit_line(x, noisy(x=x) + red, noise="red")
+    np.testing.assert_allclose(vector(found.values, NOISE), [0.3, 0.01, 0.2], rtol=0.1)
