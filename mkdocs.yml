@@ -36,6 +36,7 @@ nav:
       - compiled-calls.md
       - capture-and-ownership.md
   - Fitting:
+      - curves.md
       - parameters.md
       - fitting.md
       - batches.md

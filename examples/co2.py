@@ -1,14 +1,15 @@
 """Fit a trend and a seasonal cycle to weekly CO2 at Mauna Loa, 1958 to 2001.
 
 The data are from C. D. Keeling and T. P. Whorf (Scripps Institution of Oceanography), as shipped
-with statsmodels. The errors assume independent residuals, which this series does not have: the
-plot shows them wandering for years at a time, so the true uncertainties are larger.
+with statsmodels. The residuals wander for years at a time, so errors that assume independent noise
+are far too small. Fitting the noise as red gives honest ones.
 """
 
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import pandas as pd
 from statsmodels.datasets import co2
 
@@ -52,6 +53,7 @@ FREE = {"**": None, "trend.amplitude": lw.Exp(), "trend.tau": lw.Exp(), "season.
 
 
 def residuals(model, t, ppm):
+    """The naive fit as `lw.fit` takes it, which the benchmarks time."""
     return model(t) - ppm
 
 
@@ -61,31 +63,29 @@ def load():
     return (weeks.index - pd.Timestamp("1980-01-01")).days.to_numpy() / 365.25, weeks.to_numpy()
 
 
-def plot(model, t, ppm, file):
-    import matplotlib.pyplot as plt
+def side_by_side(naive, honest):
+    naive, honest = naive.to_pandas(), honest.to_pandas()
+    yield f"{'':<16}{'white noise (naive)':^23}{'red noise (honest)':^23}  error grows by"
+    for name in naive.index:
+        cells = (f"{f.value[name]:>11.4f} ± {f.error[name]:<9.4f}" for f in (naive, honest))
+        yield f"{name:<16}{''.join(cells)}{honest.error[name] / naive.error[name]:>10.1f}"
 
-    figure, (top, bottom) = plt.subplots(
-        2, sharex=True, height_ratios=(3, 1), figsize=(8, 4.5), layout="constrained"
-    )
-    dense = jnp.linspace(t[0], t[-1], 4000)
-    top.plot(1980 + t, ppm, ".", color="0.55", markersize=3, label="weekly mean")
-    top.plot(1980 + dense, model(dense), color="C3", linewidth=0.8, label="fit")
-    top.set(ylabel="CO₂ (ppm)", title="Mauna Loa")
-    top.legend(frameon=False, markerscale=2)
-    bottom.plot(1980 + t, ppm - model(t), ".", color="0.55", markersize=2)
-    bottom.axhline(0, color="C3", linewidth=0.8)
-    bottom.set(xlabel="year", ylabel="data − fit (ppm)")
+
+def plot(result, file):
+    figure, ax = plt.subplots(figsize=(8, 4.5), layout="constrained")
+    ax.set(title="Mauna Loa", xlabel="years since 1980", ylabel="CO₂ (ppm)")
+    result.plot(ax)
     figure.savefig(file, dpi=110)
 
 
 if __name__ == "__main__":
     t, ppm = load()
-    result = lw.fit(residuals, START, FREE, args=(t, ppm))
-    print(result)
-    print("These errors assume independent residuals, which this series does not have.")
+    naive = lw.fit_curve(START, t, ppm, constraints=FREE)
+    result = lw.fit_curve(START, t, ppm, constraints=FREE, noise="red")
+    print(result, "", *side_by_side(naive, result), "", sep="\n")
 
     output = Path("output")
     output.mkdir(exist_ok=True)
-    plot(result.model, t, ppm, output / "co2.png")
-    lw.save(output / "co2.safetensors", result.model, metadata={"sum_of_squares": result.cost})
+    plot(result, output / "co2.png")
+    lw.save(output / "co2.safetensors", result)
     print("Wrote output/co2.png and output/co2.safetensors.")

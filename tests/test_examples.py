@@ -23,14 +23,23 @@ def run(tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_the_demo_reproduces_the_reference_fit(run):
-    result = run("co2")["result"]
+def test_the_demo_reproduces_the_reference_fits(run, capsys):
+    names = run("co2")
+    naive, result = names["naive"], names["result"]
     values = [258.93177, 78.78020, 59.73736, 0.99958286, 2.622512, -0.416886, -1.028095, 0.640281]
     errors = [0.94034, 0.95945, 0.69591, 1.0190e-4, 0.025926, 0.025918, 0.025860, 0.025854]
-    assert (result.dof, result.cost) == (2225 - 8, pytest.approx(1652.208514, abs=1e-6))
-    np.testing.assert_allclose(np.hstack(list(result.values.values())), values, rtol=2e-6)
-    np.testing.assert_allclose(np.hstack(list(result.errors.values())), errors, rtol=1e-4)
-    assert not lw.diff(lw.load("output/co2.safetensors"), result.model)
+    assert (naive.dof, naive.cost) == (2225 - 8, pytest.approx(1652.208514, abs=1e-6))
+    np.testing.assert_allclose(np.hstack(list(naive.values.values())), values, rtol=2e-6)
+    np.testing.assert_allclose(np.hstack(list(naive.errors.values())), errors, rtol=1e-4)
+    assert "correlated along x" in str(naive)
+
+    tau = result.values["trend.tau"], result.errors["trend.tau"]
+    assert tau == pytest.approx((59.0, 5.7), abs=0.05)
+    assert result.values["noise.red"] == pytest.approx(0.82, abs=0.005)
+    assert result.values["noise.length"] == pytest.approx(0.99, abs=0.005)
+    assert result.values["noise.white"] == pytest.approx(0.283, abs=0.0005)
+    assert re.search(r"trend.tau +59.7\d+ ± 0.69\d+ +5[89]\.\d+ ± 5\.", capsys.readouterr().out)
+    assert not lw.diff(lw.load("output/co2.safetensors").model, result.model)
 
 
 def test_the_cube_recovers_its_velocities(run):
