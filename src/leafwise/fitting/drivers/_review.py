@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from leafwise.fitting.drivers._faint import give_up
 from leafwise.fitting.drivers._kinks import cross_kinks
 from leafwise.fitting.drivers._omitting import admit
 from leafwise.fitting.drivers._probes import leave_flat_places, start_inside
@@ -36,6 +37,7 @@ LOOKS: tuple[Look, ...] = (
     cross_kinks,
     revive,
     scan,
+    give_up,
     _persist,
 )
 
