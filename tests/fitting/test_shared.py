@@ -341,3 +341,42 @@ def test_real_fluorescence_has_its_published_rates():
     np.testing.assert_allclose(
         result.errors["k"], [0.00147, 0.000531, 0.0000524, 0.0099e-4], rtol=5e-3
     )
+
+
+def decay(m, y):
+    return m["a"] * jnp.exp(-m["k"] * T) + m["c"] - y
+
+
+FLOORS = np.array([[0.3], [-0.1], [0.2], [0.5], [-0.05]])
+DECAYS = np.random.default_rng(0).normal(2 * np.exp(-1.2 * T) + FLOORS, 0.05)
+
+
+@pytest.mark.parametrize("floor", [lw.Exp(), lw.Bounds(0)])
+def test_rows_that_press_on_a_limit_leave_the_shared_entries_determined(floor):
+    start, free = {"a": 1.0, "c": 0.1, "k": 1.0}, {"**": None, "c": floor, "k": lw.Exp()}
+    result = lw.fit(decay, start, free, args=(DECAYS,), in_axes=(None, 0), shared="k")
+    wide = start | {name: np.full((5, 1), start[name]) for name in "ac"}
+    assert result.at_bound["c"].sum() == 2
+    assert_agree(result, lw.fit(decay, wide, free, args=(DECAYS,)))
+
+
+@pytest.mark.parametrize("rate", [1e-9, 1e3, 1e6])
+@pytest.mark.parametrize("constraint", [None, lw.Exp()])
+def test_a_shared_start_may_be_in_the_wrong_unit(rate, constraint):
+    def fitted(rate):
+        start, free = {"a": 1.0, "c": 0.0, "k": rate}, {"**": None, "k": constraint}
+        return lw.fit(decay, start, free, args=(DECAYS,), in_axes=(None, 0), shared="k")
+
+    assert_agree(fitted(rate), fitted(1.0))
+
+
+def test_squares_that_underflow_are_refused_with_a_fix_that_works():
+    def fitted(unit):
+        start, data = {"a": 1e-170, "c": 0.0, "k": 1.0}, [1e-170 * DECAYS]
+        return lw.fit(
+            lambda m, y: decay(m, y) / unit, start, args=data, in_axes=(None, 0), shared="k"
+        )
+
+    with pytest.raises(lw.LeafwiseError, match="about 2e-171.*\nDivide them"):
+        fitted(1.0)
+    assert fitted(1e-171).values["k"] == pytest.approx(1.2, abs=0.05)

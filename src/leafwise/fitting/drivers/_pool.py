@@ -124,7 +124,7 @@ class Pool:
                 before = near.status[rows]
                 own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
             search, lanes, _ = self.whole_rows(device, rows, x, own)
-            lanes, _, total = self.eliminated(search, lanes, ~own.pinned, self.objective.normal)
+            lanes, _, total = self.eliminated(search, lanes, own.pinned, is_final=False)
             status = np.full(len(rows), Stop.NON_FINITE, np.int8)
             status[lanes] = own.status[lanes]
             own = own._replace(
@@ -180,9 +180,14 @@ class Pool:
         return search, lanes[has_begun], entries
 
     def eliminated(
-        self, search: Search, lanes: Array, free: Array, bordered_of: Callable[..., Array]
+        self, search: Search, lanes: Array, pinned: Array, *, is_final: bool
     ) -> tuple[Array, Elimination, Complement]:
-        """Those of the lanes that are finite, and their elimination."""
+        """Those of the lanes that are finite, and their elimination.
+
+        As in any fit, the final errors are those that there would be without the bounds.
+        """
+        is_straight = is_final and not self.task.chart.is_flat
+        bordered_of = self.objective.straight if is_straight else self.objective.normal
         size = len(self.order) + 1
         bordered = np.zeros((size, size, 0))
         if lanes.size:
@@ -192,4 +197,6 @@ class Pool:
             ]
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = lanes[is_finite], take(bordered, is_finite)
-        return lanes, *eliminate(bordered, self.shared, free[:, lanes], self.eps)
+        # What presses on a bound is no sign that a row has yet to converge.
+        bordered[-1, self.shared : -1][pinned[:, lanes]] = 0
+        return lanes, *eliminate(bordered, self.shared, ~pinned[:, lanes] | is_final, self.eps)

@@ -11,14 +11,19 @@ def _largest(row: Row, x: Array) -> list[Array]:
     return [abs(row.at(x)).max()]
 
 
+def largest_residuals(search: Search, rows: Array, x: Array) -> Array:
+    """That of each fit, in the function's own unit."""
+    return search.block.run(Formula(_largest), rows, x)[0].astype(float)
+
+
 def rescale(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Carry on in units of the largest residual."""
     state, block = stopped.state, search.block
     lanes = np.flatnonzero(search.is_out_of_range(state))
     if lanes.size:
-        (largest,) = block.run(Formula(_largest), rows[lanes], state.x[:, lanes])
+        largest = largest_residuals(search, rows[lanes], state.x[:, lanes])
         # A power of two rounds nothing.
-        unit = np.exp2(np.round(np.log2(largest.astype(float))))
+        unit = np.exp2(np.round(np.log2(largest)))
         is_better = np.isfinite(unit) & np.isfinite(1 / unit) & (unit != block.unit[rows[lanes]])
         lanes, unit = lanes[is_better], unit[is_better]
     if not lanes.size:

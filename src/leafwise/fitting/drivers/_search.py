@@ -174,8 +174,7 @@ class Search:
 
     def is_out_of_range(self, state: State) -> Array:
         """Which fits have terms that underflow or overflow when they are squared."""
-        least = self.task.limits.underflow / self.task.eps**4
-        return self.objective.is_out_of_range(state.at.cost, least)
+        return self.objective.is_out_of_range(state.at.cost, self.task.least_cost)
 
     def is_singular(self, rows: Array, state: State) -> Array:
         """Which coordinates sit where the rule for zero times infinity may have hidden a slope."""

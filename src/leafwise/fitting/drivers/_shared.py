@@ -21,6 +21,7 @@ from leafwise.fitting.drivers._mesh import LocalRows
 from leafwise.fitting.drivers._pool import Pass, Pool
 from leafwise.fitting.drivers._pooled import Pooled
 from leafwise.fitting.drivers._probes import MAX_SINGLY, both_ways, lowest_along, significant
+from leafwise.fitting.drivers._rescaling import largest_residuals
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._several import SAME_MINIMUM, best_start, compared
 from leafwise.fitting.drivers._starting import coordinates, refusal
@@ -47,6 +48,9 @@ from leafwise.solvers import (
 
 PARTING = np.array([0.3, 0.03])
 """Shares of its size by which a shared coordinate is moved, at the price of a pass for each."""
+
+UNITS = 10.0 ** both_ways(np.arange(1, 13))
+"""Factors by which a start may be out, as between seconds and picoseconds."""
 
 MAX_RENEWALS = 4
 """How often the shared entries are fitted again after rows find better minima, or rates part."""
@@ -82,6 +86,7 @@ def solve_shared(
     origin = pool.visit(x[:, 0], entries, origin.own if origin else None)
     if origin.left_out == pool.local.total:
         raise _refusal(pool, x[:, 0], origin)
+    _check_range(pool, x[:, 0], origin)
     steps, ends = 0.0, None
     for _ in range(MAX_RENEWALS):
         pooled = block.evaluator.objective = Pooled(pool, origin)
@@ -104,8 +109,7 @@ def solve_shared(
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
         if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
             continue
-        may_have_met = 2 * last.total.unresolved > pool.local.total
-        if not may_have_met or (x := _parted(search, rows, stopped)) is None:
+        if (x := _lower_point(pool, search, rows, stopped, last)) is None:
             break
         origin = pool.visit(x[:, 0], entries_at(block, task.chart, x)[:, 0], None)
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
@@ -118,18 +122,45 @@ def solve_shared(
     )
 
 
-def _parted(search: Search, rows: Array, stopped: Stopped) -> Array:
-    """A lower point along some shared coordinate, if there is one.
+def _lower_point(pool: Pool, search: Search, rows: Array, stopped: Stopped, last: Pass) -> Array:
+    """One along some shared coordinate, if the fit is doubtful and there is one.
 
-    Two rates that meet make their amplitudes one in every row, and hide the fall that parts them.
+    Two rates that meet make their amplitudes one in every row, and hide the fall that parts them. A
+    rate in the wrong unit has no effect.
     """
-    state = stopped.state
-    sizes = or_one(search.geometry.size(state.x)) * ~search.geometry.held
-    for axis in np.eye(len(sizes))[:MAX_SINGLY, :, None] * sizes:
-        cost, x = lowest_along(search, rows, state.x, axis, both_ways(PARTING))
+    state, (directions, kinds), geometry = stopped.state, stopped.loose, search.geometry
+    may_have_met = 2 * last.total.unresolved > pool.local.total
+    is_flat = ((directions != 0) & (kinds != Curvature.DETERMINED)).any(axis=1)
+    is_doubtful = is_flat | may_have_met | (state.stop == Stop.STALLED)
+    is_doubtful &= ~geometry.held & ~search.noise(state).is_least
+    axes = np.eye(len(state.x))[..., None]
+    places, size = np.flatnonzero(is_doubtful)[:MAX_SINGLY], or_one(geometry.size(state.x))
+    lines = [(axes[i] * size, both_ways(PARTING)) for i in places if may_have_met]
+    for i in places:
+        scaled = axes[i] * np.where(state.x == 0, 1, state.x), UNITS - 1
+        lines.append((axes[i], np.log(UNITS)) if geometry.curved[i] else scaled)
+    for direction, distances in lines:
+        cost, x = lowest_along(search, rows, state.x, direction, distances)
         if cost < state.at.cost - significant(search, state):
             return x
     return None
+
+
+def _check_range(pool: Pool, x: Array, first: Pass) -> None:
+    """Refuse residuals whose squares underflow, since rows with other units could not be summed."""
+    if not pool.objective.is_out_of_range(first.total.bordered[-1, -1], pool.task.least_cost):
+        return
+
+    def largest(rows: Array, device: int) -> float:
+        search = pool.whole_rows(device, rows, x, take(first.own, rows))[0]
+        found = largest_residuals(search, np.arange(len(rows)), search.start)
+        return float(np.nan_to_num(found, posinf=0).max())
+
+    if size := pool.local.summed(np.array(max(pool.each_chunk(largest)))):
+        raise LeafwiseValueError(
+            f"The residuals are about {size:.0e}, so a float cannot hold the sum of their squares."
+            "\nDivide them by their errors, or by a constant of about that size."
+        )
 
 
 class SharedRefitter(Refitter):
@@ -220,13 +251,7 @@ class _Chunks:
     ) -> tuple[Search, Array, Array, Elimination, Complement]:
         pool, own = self.pool, take(self.own, rows)
         search, lanes, entries = pool.whole_rows(device, rows, self.x, own)
-        # As in any fit, the errors are those that there would be without the bounds.
-        bordered_of = pool.objective.normal if pool.task.chart.is_flat else pool.objective.straight
-        return (
-            search,
-            entries,
-            *pool.eliminated(search, lanes, np.ones(own.x.shape, bool), bordered_of),
-        )
+        return search, entries, *pool.eliminated(search, lanes, own.pinned, is_final=True)
 
     def sums(self, rows: Array, device: int) -> Any:
         """The complement, how many own directions are determined, and the count of each status."""

@@ -40,6 +40,7 @@ class Task:
     Attributes:
         cost: What is minimised: the objective, or the pooled rows of a shared fit.
         held: Which coordinates stay at their starts.
+        least_cost: Below this, the squares of small changes in the residuals underflow.
         cancelled: Set to make every thread give up at its next step.
     """
 
@@ -73,6 +74,7 @@ class Task:
             (cost.terms + chart.size) * tiny,
             most,
         )
+        self.least_cost = self.limits.underflow / self.eps**4
         self.algebra = cost.algebra(self.eps)
         self.is_small = chart.size <= SIZES[-1] and cost.is_cheap
 
