@@ -1,6 +1,7 @@
 """Batches that are mostly noise."""
 
 import numpy as np
+import peaks
 import pytest
 from curves import X, fit_peak, fit_peaks, noisy
 
@@ -33,3 +34,10 @@ def test_a_faint_real_peak_is_still_fitted_to_the_end():
     batch = fit_peaks(ys)
     assert batch.cost[7] == pytest.approx(fit_peak(ys[7]).cost)
     assert batch.success.all()
+
+
+def test_a_broad_peak_and_a_line_that_only_cancel_are_given_up():
+    noise = peaks.TWO.noise(10_881)[[5840, 10_880]]
+    heights = {"": lw.Bounds(np.where(np.isin(np.arange(8), (0, 3)), 0, -np.inf))}
+    with pytest.warns(lw.LeafwiseWarning, match="2 found nothing there"):
+        assert peaks.TWO.leafwise(noise, heights).steps.max() < 600

@@ -136,3 +136,14 @@ def test_a_fit_to_noiseless_data_says_that_its_errors_mean_nothing():
     assert "no scatter" in str(result)
     assert "no scatter" not in str(fit_peak(noisy(noise=0), scale_errors=False))
     assert "no scatter" not in str(fit_peak(noisy(noise=1e-9)))
+
+
+def test_ragged_indices_are_told_how_to_stay_integers():
+    def fitted(indices):
+        args = indices, lw.ragged([[1, 2, 1.2, 2.2], [3, 4, 4.2]])
+        return lw.fit(lambda p, i, y: p[i] - y, np.zeros(2), args=args, in_axes=(None, 0, 0))
+
+    indices = lw.ragged([[0, 1, 0, 1], [0, 1, 1]])
+    with pytest.raises(TypeError, match=r"pass array.filled\(0\)"):
+        fitted(indices)
+    np.testing.assert_allclose(fitted(indices.filled(0)).values[""], [[1.1, 2.1], [3, 4.1]])

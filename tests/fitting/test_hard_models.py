@@ -225,3 +225,27 @@ def test_a_slice_of_everyday_models_has_no_false_success():
     ours, theirs = (np.sum([result[name] for result in found], axis=0) for name in found[0])
     assert ours[0] >= theirs[0]
     assert ours[1] == 0
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1"])
+def test_the_size_of_an_outlier_does_not_matter_to_a_robust_loss(loss):
+    x = np.linspace(0, 10, 40)
+    y = np.random.default_rng(0).normal(3 * np.exp(-0.5 * x), 0.2)
+
+    def fitted(fill):
+        data = [np.where(x == x[20], fill, y)]
+        options = {"args": data, "loss": loss, "loss_scale": 0.4}
+        return lw.fit(lambda p, y: p[0] * jnp.exp(-p[1] * x) - y, np.ones(2), **options)
+
+    np.testing.assert_allclose(fitted(9.97e36).model, fitted(1e3).model, rtol=1e-6)
+
+
+def test_two_zeros_in_a_product_do_not_hide_each_other():
+    x, truth = np.linspace(0, 10, 60), np.array([10, 8, 0.9])
+
+    def gompertz(p):
+        return p[0] * jnp.exp(-p[1] * jnp.exp(-p[2] * x))
+
+    y = np.random.default_rng(0).normal(gompertz(truth), 0.1)
+    result = lw.fit(lambda p: gompertz(p) - y, np.zeros(3), {"": lw.Bounds(0)})
+    np.testing.assert_allclose(result.model, truth, rtol=0.05)

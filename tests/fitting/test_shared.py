@@ -380,3 +380,81 @@ def test_squares_that_underflow_are_refused_with_a_fix_that_works():
     with pytest.raises(lw.LeafwiseError, match="about 2e-171.*\nDivide them"):
         fitted(1.0)
     assert fitted(1e-171).values["k"] == pytest.approx(1.2, abs=0.05)
+
+
+def shared_and_dense(function, start, free, ys, shared):
+    wide = {k: v if k in shared else np.full((len(ys), 1), v) for k, v in start.items()}
+    result = lw.fit(function, start, free, args=(ys,), in_axes=(None, 0), shared=shared)
+    return result, lw.fit(function, wide, free, args=(ys,))
+
+
+@pytest.mark.parametrize("origin", [2_460_000.0, 1.7e9])
+@pytest.mark.parametrize("shared", [["slope"], ["slope", "offset"], ["bump"]])
+def test_dates_far_from_their_origin_lose_nothing(origin, shared):
+    def line(m, y):
+        return m["offset"] + m["slope"] * (origin + T) + m["bump"] * np.sin(3 * T) - y
+
+    ys = np.random.default_rng(0).normal(7 * T + np.sin(3 * T), 0.1, (5, len(T)))
+    start = {"bump": 0.0, "offset": 0.0, "slope": 0.0}
+    result, dense = shared_and_dense(line, start, None, ys, shared)
+    assert (result.success, result.dof) == (True, dense.dof)
+    for name in start:
+        values, errors = dense.values[name].ravel(), dense.errors[name].ravel()
+        assert np.all(np.abs(result.values[name].ravel() - values) < 0.02 * errors)
+        np.testing.assert_allclose(result.errors[name].ravel(), errors, rtol=1e-3)
+    if shared == ["slope"]:
+        np.testing.assert_allclose(result.profile("slope"), dense.profile("slope"), rtol=1e-5)
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.5])
+def test_an_own_entry_whose_slope_vanishes_does_not_hold_the_fit(rate):
+    def squared(m, y):
+        return decay(m | {"c": m["c"] ** 2}, y)
+
+    start = {"a": 1.0, "c": 0.1, "k": rate}
+    assert_agree(*shared_and_dense(squared, start, None, DECAYS - FLOORS + 0.1, ["k"]))
+
+
+def test_a_shared_weight_at_its_edge_leaves_the_others_their_errors():
+    basis = np.exp(-np.outer([3, 1, 0.2], T))
+    ys = np.random.default_rng(0).normal([0.5, 0.5, -0.02] @ basis * (2 + FLOORS), 0.02)
+    start, free = {"a": 1.0, "w": np.ones(3) / 3}, {"a": None, "w": lw.Simplex()}
+    found = shared_and_dense(lambda m, y: m["a"] * (m["w"] @ basis) - y, start, free, ys, ["w"])
+    assert found[0].at_bound["w"][2]
+    assert_agree(*found)
+
+
+def test_a_shared_entry_may_end_on_a_kink_or_start_on_a_steep_bound():
+    ys = np.random.default_rng(0).normal(np.abs(T - T[17]) - (T[17] == T), 0.1, (5, len(T)))
+    start = {"a": 1.0, "k": 3.0}
+    result, dense = shared_and_dense(
+        lambda m, y: m["a"] * abs(T - m["k"]) - y, start, None, ys, ["k"]
+    )
+    assert result.success
+    assert result.cost == pytest.approx(dense.cost, rel=1e-5)
+    ys = np.random.default_rng(0).normal(np.sqrt(T + 0.02), 0.02, (5, len(T)))
+    start, free = {"a": 1.0, "k": 0.0}, {"a": None, "k": lw.Bounds(0)}
+    assert_agree(
+        *shared_and_dense(lambda m, y: m["a"] * jnp.sqrt(T + m["k"]) - y, start, free, ys, ["k"])
+    )
+
+
+@pytest.mark.parametrize("shared", [pytest.param("centre", marks=pytest.mark.slow), "width"])
+def test_empty_rows_do_not_spoil_a_shared_likelihood(shared):
+    x = np.linspace(-5, 5, 50)
+
+    def halved(m, y):
+        peak = m["height"] * jnp.exp(-0.5 * ((x - m["centre"]) / m["width"]) ** 2)
+        return 50 * jnp.sum((peak - y) ** 2)
+
+    def fitted(ys):
+        start = {"height": 1.0, "centre": 0.0, "width": 1.0}
+        return lw.minimize(halved, start, args=(ys,), in_axes=(None, 0), shared=shared)
+
+    heights = np.repeat([[3.0], [0.0]], [10, 20], axis=0)
+    ys = np.random.default_rng(1).normal(heights * np.exp(-((x - 0.3) ** 2)), 0.1)
+    with warnings.catch_warnings(action="ignore", category=lw.LeafwiseWarning):
+        result, bright = fitted(ys), fitted(ys[:10])
+    assert result.success
+    assert result.values[shared] == pytest.approx(bright.values[shared], abs=bright.errors[shared])
+    assert result.errors[shared] == pytest.approx(bright.errors[shared], rel=0.05)

@@ -238,6 +238,9 @@ class Chart:
             return block.limits[:2]
         ends = self._probed(block)
         values = np.array([end.last.item() for end in ends])
+        rises = np.diff([values[0], *(end.first.item() for end in ends), values[1]])
+        if not ((rises >= 0).all() or (rises <= 0).all()):  # its ends say nothing, as for 1 / x
+            return block.limits[:2]
         limits = np.where(
             [end.is_open.item() for end in ends], np.sign(values - values[::-1]) * np.inf, values
         )

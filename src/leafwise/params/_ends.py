@@ -25,11 +25,13 @@ class End(NamedTuple):
     Attributes:
         is_open: Whether the values grow without limit, rather than approach an edge.
         is_logarithmic: Whether they do either exponentially.
-        last: The farthest finite values, as rows.
+        first: The nearest values, as rows.
+        last: The farthest finite ones.
     """
 
     is_open: NDArray[np.bool_]
     is_logarithmic: NDArray[np.bool_]
+    first: NDArray[np.float64]
     last: NDArray[np.float64]
 
 
@@ -47,4 +49,4 @@ def probed(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], si
         is_open = changes[np.maximum(rungs - 1, 0), each] > LEVELLED * largest
         is_steep = ((early[1:] > STEEP * early[:-1]) & (early[:-1] > 0)).any(axis=0)
         is_spent = early[-1] <= np.finfo(float).eps * largest
-    return End(is_open, np.where(is_open, is_steep, is_spent), values[rungs, each])
+    return End(is_open, np.where(is_open, is_steep, is_spent), values[0], values[rungs, each])

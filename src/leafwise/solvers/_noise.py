@@ -64,7 +64,7 @@ class SumOfSquares:
 
     def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
         xp, cost, floor = namespace(state.x), state.at.cost, _floor(state, geometry, limits)
-        unit = cost / xp.maximum(state.dof, 1)
+        unit = xp.minimum(cost / xp.maximum(state.dof, 1), limits.most_unit)
         # Each residual's rounding is multiplied by the residual itself. This is four deviations.
         crossed = 8 * xp.sqrt(floor) * xp.sqrt(unit)
         resolution = SUM_ROUNDING * limits.eps * cost + 4 * floor + crossed

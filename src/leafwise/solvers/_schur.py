@@ -4,9 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.solvers._arrays import Array, diagonal, or_one, product, put, take
+from leafwise.solvers._arrays import (
+    Array,
+    diagonal,
+    lanes_first,
+    or_one,
+    product,
+    put,
+    take,
+    transposed,
+)
 from leafwise.solvers._normal import Normal
-from leafwise.solvers._quadratic import Axes, Curvature, cancellation
+from leafwise.solvers._orthogonal import Orthogonal
+from leafwise.solvers._quadratic import Axes, Curvature, Quadratic, cancellation
 from leafwise.solvers._spectral import Spectral
 
 MOST_LOST = 0.6
@@ -15,6 +25,8 @@ MOST_LOST = 0.6
 ROUNDING = 256
 """Units in the last place of the terms that cancel, below which what is left is rounding."""
 
+SHARP = 1e4
+"""A curvature this many times its rounding gives errors to four digits."""
 
 BENDING = 8
 """A product or a power of entries bends a flat valley by a small multiple of the gradient."""
@@ -42,12 +54,14 @@ class Complement(NamedTuple):
         cancelled: For each shared coordinate, the size of the terms that its curvature is left of.
         bent: The curvature that what remains of the own gradients may add, times the coordinate.
         unresolved: How many rows have own coordinates that act only in combination.
+        root: None, or a matrix whose square is `bordered` but for the cost. Those of rows stack.
     """
 
     bordered: Array
     cancelled: Array
     bent: Array
     unresolved: Array
+    root: Array = None
 
 
 def eliminate(
@@ -77,6 +91,56 @@ def eliminate(
     unresolved = (axes.kinds != Curvature.DETERMINED).sum(axis=0) > (at.scale == 0).sum(axis=0)
     total = Complement(*(x.sum(axis=-1) for x in (complement, cancelled**2, bent, unresolved)))
     return Elimination(axes, coupling, scale), total
+
+
+def eliminate_roots(
+    at: Quadratic, shared: int, free: Array, algebra: Orthogonal
+) -> tuple[Elimination, Complement]:
+    """The same from each row's root of `H`. Nothing is squared until after it has cancelled."""
+    own_matrix, sides = at.matrix[:, shared:], np.delete(at.matrix, np.s_[shared:-1], axis=1)
+    own_scale = np.where(free, at.scale[shared:], 0)
+    axes = Axes(np.zeros((0, 0, len(at.cost))), np.zeros((0, len(at.cost)), np.int8))
+    if len(free):
+        axes = algebra.axes(at._replace(matrix=own_matrix, scale=own_scale), free)
+    directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
+    basis, explained = product(own_matrix[:, :-1], directions), 0
+    for _ in range(2):  # the second removes what rounding has left of the first
+        shares = product(transposed(basis), sides)
+        sides, explained = sides - product(basis, shares), explained + shares
+    coupling = product(directions, explained)[:, :-1]
+    root = triangle(lanes_first(sides).reshape(-1, shared + 1))
+    bordered = root.T @ root
+    bordered[-1, -1] = at.cost.sum()
+    cancelled = at.scale[:shared] + np.einsum("ij...,i...->j...", np.abs(coupling), own_scale)
+    unresolved = (axes.kinds != Curvature.DETERMINED).sum(axis=0) > (own_scale == 0).sum(axis=0)
+    sums = (cancelled**2).sum(axis=-1), np.zeros(shared), unresolved.sum()
+    return Elimination(axes, coupling, at.scale), Complement(bordered, *sums, root)
+
+
+def triangle(rows: Array) -> Array:
+    """The square, triangular matrix with the same square."""
+    return np.linalg.qr(np.concatenate([rows, np.zeros((rows.shape[1],) * 2)]), "r")
+
+
+def is_blurred(total: Complement, eps: float) -> bool:
+    """Whether squaring may have lost a direction that roots would resolve."""
+    size = np.sqrt(or_one(ROUNDING * eps * total.cancelled))
+    values = np.linalg.eigvalsh(total.bordered[:-1, :-1] / size / size[:, None])
+    return bool(total.unresolved or np.sum(values < SHARP) > np.sum(total.cancelled == 0))
+
+
+def root_without_rounding(total: Complement, algebra: Orthogonal) -> Array:
+    """As `without_rounding`, but bordered as `Orthogonal` takes it."""
+    size = algebra.cutoff(len(total.root)) * np.sqrt(or_one(total.cancelled))
+    scaled = total.root[:, :-1] / size
+    is_live = np.linalg.norm(scaled, axis=0) > 1
+    left, singular, right = np.linalg.svd(scaled * is_live, full_matrices=False)
+    root = triangle(np.column_stack([total.root[:, :-1] * is_live, total.root[:, -1]]))
+    if np.sum(singular > 1) < is_live.sum():
+        rows = singular[:, None] * right * size * is_live, total.root[:, -1] @ left
+        root = triangle(np.column_stack(rows)[singular > 1])
+    root[-1, -1] = total.bordered[-1, -1]
+    return root
 
 
 def without_rounding(total: Complement, x: Array, eps: float) -> Array:

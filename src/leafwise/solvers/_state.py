@@ -1,6 +1,7 @@
 """What a solver is told about a problem, and what it remembers between steps."""
 
 import enum
+import math
 from typing import NamedTuple
 
 from leafwise.solvers._arrays import Array, namespace
@@ -61,6 +62,7 @@ class Limits(NamedTuple):
         eps: The precision of the least precise coordinate.
         underflow: The cost below which terms are lost.
         most_condition: The condition number above which the normal equations are not believed.
+        most_unit: The most that moving by one standard error can cost.
     """
 
     tolerance: Array
@@ -68,6 +70,7 @@ class Limits(NamedTuple):
     eps: Array
     underflow: Array
     most_condition: Array
+    most_unit: Array = math.inf
 
 
 class Region(NamedTuple):

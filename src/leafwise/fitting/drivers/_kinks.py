@@ -12,6 +12,9 @@ from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.programs import has_corners
 from leafwise.solvers import Array, Curvature, Stop, take, total, transposed, weighted
 
+MAX_COORDINATES = 32
+"""Each gradient takes a Jacobian at many points, which is too slow for more."""
+
 MAX_GRADIENTS = 12
 """Kinks that meet at a minimum take one gradient each. More are seldom resolved by adding more."""
 
@@ -21,9 +24,9 @@ def cross_kinks(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, S
     is_stalled = stopped.state.stop == Stop.STALLED
     # Closing in on a kink looks like creeping after noise.
     if (is_slow := stopped.state.stop == Stop.WEAK_SIGNAL).any():
-        is_stalled |= is_slow & has_corners(search.task.problem.jaxpr)
+        is_stalled |= is_slow & has_corners(search.task.traced)
     lanes = np.flatnonzero(is_stalled)
-    if not lanes.size or not search.task.is_small:
+    if not lanes.size or search.task.chart.size > MAX_COORDINATES:
         return lanes[:0], stopped
     x, stop = stopped.state.x.copy(), stopped.state.stop.copy()
     x[:, lanes], is_minimum = _bundle(search, rows[lanes], take(stopped, lanes))

@@ -93,8 +93,12 @@ class LocalRows:
 
     def summed(self, own: Any) -> Any:
         """The sum of a small array over the processes, with the same rounding in each of them."""
+        return own if self.mesh is None else self.gathered(own).sum(axis=0)
+
+    def gathered(self, own: Any) -> Any:
+        """The small array of each process, along a new first axis, among arrays of zeros."""
         if self.mesh is None:
-            return own
+            return own[None]
         # As words, so that float64 travels whole even with x64 off.
         words = np.zeros((len(self.devices), 1, 2 * own.size), np.uint32)
         words[0, 0] = np.ascontiguousarray(own, float).ravel().view(np.uint32)
@@ -102,7 +106,7 @@ class LocalRows:
         every = jax.make_array_from_single_device_arrays(
             (self.mesh.size, 2 * own.size), self.sharding, shards
         )
-        return to_host(every).view(float).sum(axis=0).reshape(own.shape)
+        return to_host(every).view(float).reshape(-1, *own.shape)
 
     def collect(self, own: Any) -> Any:
         """The results of every process, in row order, given those of this one."""

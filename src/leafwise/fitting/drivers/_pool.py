@@ -16,6 +16,7 @@ from leafwise.fitting.drivers._estimates import told_from_noise, verdicts
 from leafwise.fitting.drivers._fitting import settle
 from leafwise.fitting.drivers._mesh import LocalRows
 from leafwise.fitting.drivers._omitting import omit_gaps
+from leafwise.fitting.drivers._probes import significant
 from leafwise.fitting.drivers._reviving import switched_off
 from leafwise.fitting.drivers._search import Search
 from leafwise.fitting.drivers._several import best_start
@@ -26,7 +27,17 @@ from leafwise.fitting.drivers._threads import chunk_rows, in_chunks
 from leafwise.fitting.evaluators import Evaluator
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.tracing import SharedProblem
-from leafwise.solvers import Array, Complement, Elimination, Stop, eliminate, take
+from leafwise.solvers import (
+    Array,
+    Complement,
+    Elimination,
+    Orthogonal,
+    Stop,
+    eliminate,
+    eliminate_roots,
+    take,
+    triangle,
+)
 
 T = TypeVar("T")
 
@@ -37,12 +48,20 @@ NOT_BEGUN = Stop.NON_FINITE, Stop.INVALID_START
 
 
 class OwnFits(NamedTuple):
-    """Where each row's own coordinates ended, with the lanes last."""
+    """Where each row's own coordinates ended, with the lanes last.
+
+    Attributes:
+        resting: Which are `pinned`, or else held where a slope remains, as on a kink. They do not
+            follow the shared coordinates.
+        has_run_off: Which rows have failed only in that a coordinate has lost its effect.
+    """
 
     x: Array
     pinned: Array
+    resting: Array
     switched_off: Array
     status: Array
+    has_run_off: Array
 
 
 class Pass(NamedTuple):
@@ -53,6 +72,11 @@ class Pass(NamedTuple):
     used: int
     left_out: int
 
+    @property
+    def has_roots(self) -> bool:
+        """Whether the rows were eliminated in the slow way that loses no digits."""
+        return self.total.root is not None
+
 
 class Pool:
     """This process's rows of a shared fit.
@@ -60,6 +84,7 @@ class Pool:
     Attributes:
         order: The coordinates of a whole row, with the shared ones first.
         eps: The precision of a row's `H`.
+        roots: The algebra of a row's root of `H`, if the objective has one.
     """
 
     def __init__(
@@ -81,6 +106,7 @@ class Pool:
             self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums)
         )[0]
         self.eps = max(precision, self.task.eps**1.5)
+        self.roots = Orthogonal(self.task.eps, objective.terms) if objective.has_root else None
         if problem.own is not None:
             options = options._replace(tolerance=OWN_TOLERANCE * options.tolerance, errors=False)
             self._own_task = Task(problem.own, objective, options, sums)
@@ -102,19 +128,25 @@ class Pool:
         )
         return total
 
-    def blank(self) -> Complement:
-        """The complement of no rows."""
-        nothing = np.zeros(self.shared)
-        return Complement(np.zeros((self.shared + 1,) * 2), nothing, nothing, 0)
+    def combined(self, parts: list[Complement]) -> Complement:
+        """That of the rows of every chunk and process."""
+        blank = Complement(*(0 * x for x in parts[0][:-1]))
+        total = self.summed([part._replace(root=None) for part in parts], blank)
+        if parts[0].root is None:
+            return total
+        own = triangle(np.concatenate([part.root for part in parts]))
+        return total._replace(root=triangle(np.concatenate(self.local.gathered(own))))
 
-    def visit(self, x: Array, entries: Array, near: OwnFits | None, *, starts: int = 1) -> Pass:
+    def visit(
+        self, x: Array, entries: Array, near: OwnFits | None, *, has_roots: bool, starts: int = 1
+    ) -> Pass:
         """Solve every row at these shared coordinates and entries, from `near` or its own start."""
         evaluators = []
         if self.problem.own is not None:
             data = self.problem.shared_data(entries)
             evaluators = [evaluator.with_data(data) for evaluator in self._own_evaluators]
 
-        def work(rows: Array, device: int) -> tuple[OwnFits, tuple[Complement, int, int]]:
+        def work(rows: Array, device: int) -> tuple[OwnFits, Complement, tuple[int, int]]:
             own = (
                 self._solved(evaluators[device], rows, near, starts)
                 if evaluators
@@ -124,22 +156,22 @@ class Pool:
                 before = near.status[rows]
                 own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
             search, lanes, _ = self.whole_rows(device, rows, x, own)
-            lanes, _, total = self.eliminated(search, lanes, own.pinned, is_final=False)
+            lanes, _, total = self.eliminated(search, lanes, own, has_roots, is_final=False)
             status = np.full(len(rows), Stop.NON_FINITE, np.int8)
             status[lanes] = own.status[lanes]
             own = own._replace(
                 status=np.where(own.status == Stop.INVALID_START, own.status, status)
             )
-            return own, (total, search.used(lanes).sum(), len(rows) - len(lanes))
+            return own, total, (search.used(lanes).sum(), len(rows) - len(lanes))
 
-        found = self.each_chunk(work)
-        total, used, left_out = self.summed([sums for _, sums in found], (self.blank(), 0, 0))
-        own = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *(own for own, _ in found))
-        return Pass(own, total, int(used), int(left_out))
+        fits, totals, counts = zip(*self.each_chunk(work), strict=True)
+        used, left_out = self.summed(list(counts), (0, 0))
+        own = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *fits)
+        return Pass(own, self.combined(list(totals)), int(used), int(left_out))
 
     def _nothing(self, rows: Array) -> OwnFits:
-        empty = np.zeros((0, len(rows)))
-        return OwnFits(empty, empty != 0, empty != 0, np.full(len(rows), Stop.CONVERGED, np.int8))
+        none, status = np.zeros((0, len(rows)), bool), np.full(len(rows), Stop.CONVERGED, np.int8)
+        return OwnFits(none * 1.0, none, none, none, status, np.zeros(len(rows), bool))
 
     def _solved(
         self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int
@@ -162,7 +194,10 @@ class Pool:
         status, culprit, pinned = verdicts(search, stopped)
         status = told_from_noise(search, lanes, stopped.state.x, status, culprit)
         is_off = switched_off(search, stopped.state) & ~pinned & pinned.any(axis=0)
-        return OwnFits(stopped.state.x, pinned, is_off, status.astype(np.int8))
+        x, at = stopped.state[:2]
+        resting = pinned | ((at.gradient / at.scale) ** 2 > significant(search, stopped.state))
+        has_run_off = (status == Stop.STALLED) & (culprit >= 0)
+        return OwnFits(x, pinned, resting, is_off, status.astype(np.int8), has_run_off)
 
     def whole_rows(
         self, device: int, rows: Array, x: Array, own: OwnFits
@@ -180,23 +215,30 @@ class Pool:
         return search, lanes[has_begun], entries
 
     def eliminated(
-        self, search: Search, lanes: Array, pinned: Array, *, is_final: bool
+        self, search: Search, lanes: Array, own: OwnFits, has_roots: bool, *, is_final: bool
     ) -> tuple[Array, Elimination, Complement]:
         """Those of the lanes that are finite, and their elimination.
 
         As in any fit, the final errors are those that there would be without the bounds.
         """
-        is_straight = is_final and not self.task.chart.is_flat
-        bordered_of = self.objective.straight if is_straight else self.objective.normal
-        size = len(self.order) + 1
-        bordered = np.zeros((size, size, 0))
-        if lanes.size:
-            order = np.append(self.order, size - 1)
-            bordered = bordered_of(search.block, lanes, search.start[:, lanes])[
-                order[:, None], order
-            ]
+        size, objective = len(self.order) + 1, self.objective
+        order, x = np.append(self.order, size - 1), search.start[:, lanes]
+        bordered = np.zeros((size, size, len(lanes)))
+        if lanes.size and has_roots:
+            at = objective.accurate(search.block, lanes, x)
+            bordered[:-1], bordered[-1, -1] = at.matrix[:, order], at.cost
+        elif lanes.size:
+            is_straight = is_final and not self.task.chart.is_flat
+            bordered_of = objective.straight if is_straight else objective.normal
+            bordered = bordered_of(search.block, lanes, x)[order[:, None], order]
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = lanes[is_finite], take(bordered, is_finite)
-        # What presses on a bound is no sign that a row has yet to converge.
-        bordered[-1, self.shared : -1][pinned[:, lanes]] = 0
-        return lanes, *eliminate(bordered, self.shared, ~pinned[:, lanes] | is_final, self.eps)
+        free = ~own.resting[:, lanes] | is_final
+        if has_roots and self.roots:
+            at = Orthogonal.quadratic(bordered)
+            return lanes, *eliminate_roots(at, self.shared, free, self.roots)
+        # A slope that remains at rest is no sign that a row has yet to converge.
+        bordered[-1, self.shared : -1][own.resting[:, lanes]] = 0
+        eliminated, total = eliminate(bordered, self.shared, free, self.eps)
+        # A square of first derivatives is not bent by the gradient.
+        return lanes, eliminated, total._replace(bent=total.bent * (not self.roots))

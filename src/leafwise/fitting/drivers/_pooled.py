@@ -8,7 +8,15 @@ import numpy as np
 from leafwise.fitting.drivers._estimates import entries_at
 from leafwise.fitting.drivers._pool import Pass, Pool
 from leafwise.fitting.objectives import Likelihood, Mode, Remainder, Rows
-from leafwise.solvers import Array, Quadratic, Spectral, without_rounding
+from leafwise.solvers import (
+    Array,
+    Complement,
+    Orthogonal,
+    Quadratic,
+    Spectral,
+    root_without_rounding,
+    without_rounding,
+)
 
 
 class Pooled:
@@ -28,6 +36,7 @@ class Pooled:
         self.cost_share = pool.objective.cost_share
         self.anchors: dict[int, tuple[Array, Pass]] = {}
         self.is_anchored = False
+        self._roots = pool.roots if origin.has_roots else None
         own = len(pool.order) - pool.shared
         self.terms = max(1, origin.used - own * (pool.local.total - origin.left_out))
 
@@ -37,7 +46,9 @@ class Pooled:
         if np.array_equal(point, x):
             return anchor
         chart = self.pool.problem.common.selection.solver_chart
-        found = self.pool.visit(x, entries_at(data, chart, x[:, None])[:, 0], anchor.own)
+        found = self.pool.visit(
+            x, entries_at(data, chart, x[:, None])[:, 0], anchor.own, has_roots=anchor.has_roots
+        )
         is_lower = point is None or found.total.bordered[-1, -1] < anchor.total.bordered[-1, -1]
         if is_lower and self._is_whole(found) and not self.is_anchored:
             self.anchors[row] = x.copy(), found
@@ -47,32 +58,35 @@ class Pooled:
         """A point at which a row is lost would seem lower for that alone."""
         return found.left_out <= self.origin.left_out
 
+    def bordered(self, total: Complement, x: Array, held: Array) -> Array:
+        """The matrix that the algebra takes, with nothing for the held coordinates."""
+        kept = np.append(~held, True)
+        if self._roots:
+            return root_without_rounding(total._replace(root=total.root * kept), self._roots)
+        total = total._replace(bordered=np.where(kept & kept[:, None], total.bordered, 0))
+        return without_rounding(total, x, self.pool.eps)
+
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
-        held = np.append(data.held, False)
-        bordered = np.empty((len(held), len(held), len(rows)))
-        for lane, row in enumerate(rows):
-            found = self.at(data, int(row), x[:, lane])
-            total = found.total._replace(
-                bordered=np.where(held | held[:, None], 0, found.total.bordered)
-            )
-            bordered[..., lane] = (
-                without_rounding(total, x[:, lane], self.pool.eps)
-                if self._is_whole(found)
-                else np.nan
-            )
-        return bordered
+        passes = (self.at(data, int(row), point) for row, point in zip(rows, x.T, strict=True))
+        return np.stack(
+            [p.total.bordered * (1 if self._is_whole(p) else np.nan) for p in passes], axis=-1
+        )
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         return self.normal(data, rows, x)[-1, -1]
 
-    def algebra(self, eps: float) -> Spectral:
-        return Spectral(self.pool.eps)
+    def algebra(self, eps: float) -> Orthogonal | Spectral:
+        return self._roots or Spectral(self.pool.eps)
 
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
-        return Spectral.quadratic(self.normal(data, rows, x))
+        bordered = np.full((len(x) + 1, len(x) + 1, len(rows)), np.nan)
+        for lane, row in enumerate(rows):
+            if self._is_whole(found := self.at(data, int(row), x[:, lane])):
+                bordered[..., lane] = self.bordered(found.total, x[:, lane], data.held)
+        return self.algebra(self.pool.eps).quadratic(bordered)
 
     def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
-        return Likelihood().with_spring(at, stretch)
+        return (self.pool.objective if self._roots else Likelihood()).with_spring(at, stretch)
 
     def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
         return self.pool.objective.precision(eps, own, sums)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from leafwise.fitting.drivers._search import Search, Stopped
+from leafwise.fitting.drivers._steep_bounds import inward
 from leafwise.solvers import (
     NEGLIGIBLE,
     Array,
@@ -149,14 +150,14 @@ def restarted(search: Search, rows: Array, stopped: Stopped, x: Array) -> tuple[
 def off_the_bounds(search: Search, rows: Array, x: Array, is_stuck: Array) -> Array:
     """The best point inside, for starts on a bound where the cost or its slope is not finite."""
     geometry = search.geometry
-    inward = ((x <= geometry.lower) * 1.0 - (x >= geometry.upper)) * ~geometry.held
-    lanes, x = np.flatnonzero(is_stuck & inward.any(axis=0)), x.copy()
+    side = inward(x, geometry)
+    lanes, x = np.flatnonzero(is_stuck & side.any(axis=0)), x.copy()
     if lanes.size:
         width = geometry.upper - geometry.lower
         size = np.where(np.isfinite(width), width / 2, or_one(np.abs(x[:, lanes])))
         distances = ANY_SIZE[ANY_SIZE <= 1]
         x[:, lanes] = lowest_along(
-            search, rows[lanes], x[:, lanes], inward[:, lanes] * size, distances
+            search, rows[lanes], x[:, lanes], side[:, lanes] * size, distances
         )[1]
     return x
 

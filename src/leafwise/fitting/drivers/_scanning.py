@@ -69,11 +69,16 @@ def _scanned(search: Search, rows: Array) -> Array:
     is_linear, places = _linear(search, rows, x), _places(search)
     x = search.inside(np.where(is_linear, 0, x))
     scanned = np.flatnonzero(~is_linear.all(axis=1) & ~search.task.held & ~search.task.unread)
+    # Two zeros in a product hide each other.
+    is_zero = (x == 0) & ~is_linear & ~geometry.curved & ~geometry.held
+    x = search.inside(np.where(is_zero & (is_zero.sum(axis=0) > 1), 1, x))
     for i in np.tile(scanned, SWEEPS):
         values = x[i] + np.log(FACTORS)[:, None]
         if not geometry.curved[i]:
             values = np.where(x[i] == 0, 1, x[i]) * FACTORS[:, None]
-            values = np.concatenate([x[None, i], values, places.repeat(len(rows), axis=1)])
+            values = np.concatenate(
+                [x[None, i], search.start[i, rows][None], values, places.repeat(len(rows), axis=1)]
+            )
         trials = x[:, None].repeat(len(values), axis=1)
         trials[i] = values
         trials = search.inside(trials.reshape(len(x), -1))

@@ -147,10 +147,11 @@ class Search:
     ) -> T:
         self.check()
         evaluate = functools.partial(formula, self.block)
-        if not self.block.is_guarded.any():
-            return evaluate(rows, x)
+        found = evaluate(rows, x)
+        if self.block.was_finite:
+            return found
         dtype = self.task.problem.dtype
-        return with_slopes_from_inside(evaluate, as_quadratic, rows, x, self.geometry, dtype)
+        return with_slopes_from_inside(found, evaluate, as_quadratic, rows, x, self.geometry, dtype)
 
     def quickly(self, rows: Array, state: State, pause: Array) -> tuple[State, Stopped]:
         """Step by the normal equations. The state can be resumed; only plain fits are final."""

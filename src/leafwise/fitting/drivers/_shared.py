@@ -25,6 +25,7 @@ from leafwise.fitting.drivers._rescaling import largest_residuals
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._several import SAME_MINIMUM, best_start, compared
 from leafwise.fitting.drivers._starting import coordinates, refusal
+from leafwise.fitting.drivers._steep_bounds import inward, well_inside
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.evaluators import Block, Evaluator
 from leafwise.fitting.objectives import Likelihood, Objective, SharedSandwich, Spread
@@ -36,14 +37,13 @@ from leafwise.solvers import (
     Complement,
     Curvature,
     Elimination,
-    Spectral,
     Stop,
+    is_blurred,
     joint_axes,
     lanes_first,
     or_one,
     put,
     take,
-    without_rounding,
 )
 
 PARTING = np.array([0.3, 0.03])
@@ -52,7 +52,7 @@ PARTING = np.array([0.3, 0.03])
 UNITS = 10.0 ** both_ways(np.arange(1, 13))
 """Factors by which a start may be out, as between seconds and picoseconds."""
 
-MAX_RENEWALS = 4
+MAX_RENEWALS = 6
 """How often the shared entries are fitted again after rows find better minima, or rates part."""
 
 
@@ -80,38 +80,51 @@ def solve_shared(
     common, options, first = pool.problem.common, pool.task.options, np.zeros(1, int)
     objective = pool.objective
     block = Block(Evaluator(common, Likelihood()), [], options.starts)
-    x = coordinates(
-        Task(common, Likelihood(), options, np.dtype(float), held), block, first, entries[:, None]
-    )[0]
-    origin = pool.visit(x[:, 0], entries, origin.own if origin else None)
+    plain = Task(common, Likelihood(), options, np.dtype(float), held)
+    x, near = coordinates(plain, block, first, entries[:, None])[0], origin
+
+    def visit(x: Array, near: Pass | None, *, has_roots: bool, starts: int = 1) -> Pass:
+        at, own = entries_at(block, plain.chart, x)[:, 0], near.own if near else None
+        return pool.visit(x[:, 0], at, own, has_roots=has_roots, starts=starts)
+
+    def sharpened(x: Array, found: Pass) -> Pass:
+        is_needed = pool.roots and not found.has_roots and is_blurred(found.total, pool.eps)
+        return visit(x, found, has_roots=True) if is_needed else found
+
+    origin = pool.visit(x[:, 0], entries, near.own if near else None, has_roots=False)
+    if origin.left_out == pool.local.total and inward(x, plain.geometry).any():
+        x = well_inside(x, plain.geometry)
+        origin = visit(x, near, has_roots=False)
     if origin.left_out == pool.local.total:
         raise _refusal(pool, x[:, 0], origin)
     _check_range(pool, x[:, 0], origin)
-    steps, ends = 0.0, None
+    steps, ends, origin = 0.0, None, sharpened(x, origin)
     for _ in range(MAX_RENEWALS):
         pooled = block.evaluator.objective = Pooled(pool, origin)
         pooled.anchors[0] = x[:, 0].copy(), origin
         task = Task(common, objective, options, np.dtype(float), held, pooled)
+        task.traced = pool.task.traced
         search = Search(task, block, x.repeat(options.starts, axis=1))
         if ends is None and options.starts > 1:
-            rows, stopped, ends = best_start(
-                search, np.full(options.starts, Stop.RUNNING), options.starts, settle
-            )
+            running = np.full(options.starts, Stop.RUNNING)
+            rows, stopped, ends = best_start(search, running, options.starts, settle)
         else:
             rows = first
             stopped = settle(search, rows, search.begin(rows, x)._replace(steps=np.full(1, steps)))
         x, steps = stopped.state.x, stopped.state.steps.item()
-        last = origin = pooled.at(block, rows.item(), x[:, 0])
+        last = pooled.at(block, rows.item(), x[:, 0])
+        if (origin := sharpened(x, last)) is not last:
+            continue
         if options.starts > 1:
-            origin = pool.visit(
-                x[:, 0], entries_at(block, task.chart, x)[:, 0], last.own, starts=options.starts
-            )
+            origin = visit(x, last, has_roots=last.has_roots, starts=options.starts)
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
         if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
             continue
         if (x := _lower_point(pool, search, rows, stopped, last)) is None:
             break
-        origin = pool.visit(x[:, 0], entries_at(block, task.chart, x)[:, 0], None)
+        origin = visit(x, None, has_roots=last.has_roots)
+    else:
+        stopped = stopped._replace(state=stopped.state._replace(stop=np.full(1, Stop.STALLED)))
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
     if ends is not None:
         found = found._replace(common=compared(search, found.common, ends))
@@ -135,7 +148,7 @@ def _lower_point(pool: Pool, search: Search, rows: Array, stopped: Stopped, last
     is_doubtful &= ~geometry.held & ~search.noise(state).is_least
     axes = np.eye(len(state.x))[..., None]
     places, size = np.flatnonzero(is_doubtful)[:MAX_SINGLY], or_one(geometry.size(state.x))
-    lines = [(axes[i] * size, both_ways(PARTING)) for i in places if may_have_met]
+    lines = [(axes[i] * size, both_ways(PARTING)) for i in places]
     for i in places:
         scaled = axes[i] * np.where(state.x == 0, 1, state.x), UNITS - 1
         lines.append((axes[i], np.log(UNITS)) if geometry.curved[i] else scaled)
@@ -196,21 +209,16 @@ def _estimates(
     x = stopped.state.x
     status, culprit, pinned = verdicts(search, stopped)
     chunks = _Chunks(pool, x[:, 0], last, pinned)
-    total, determined, failures = pool.summed(
-        pool.each_chunk(chunks.sums), (pool.blank(), 0, np.zeros(len(Status)))
-    )
-    kept = np.append(~held, True)
-    bordered = without_rounding(
-        total._replace(bordered=np.where(kept & kept[:, None], total.bordered, 0)),
-        x[:, 0],
-        pool.eps,
-    )
-    axes = Spectral(pool.eps).axes(Spectral.quadratic(bordered[..., None]), ~held[:, None])
+    totals, counts = zip(*pool.each_chunk(chunks.sums), strict=True)
+    determined, failures = pool.summed(list(counts), (0, np.zeros(len(Status))))
+    bordered = Pooled(pool, last).bordered(pool.combined(list(totals)), x[:, 0], held)
+    algebra = search.task.algebra
+    axes = algebra.axes(algebra.quadratic(bordered[..., None]), ~held[:, None])
     axes = axes._replace(directions=np.where(held[:, None, None], 0, axes.directions))
     determined += np.count_nonzero(axes.kinds == Curvature.DETERMINED) - np.count_nonzero(held)
     cost, used = stopped.state.at.cost * objective.cost_share, np.full(1, last.used)
-    # A row that has failed, though there is something in it, leaves the whole short of its minimum.
-    for failure in (Status.SADDLE, Status.STALLED, Status.MAX_STEPS):
+    # A row that can still fall leaves the whole short of its minimum. One on a saddle could not.
+    for failure in (Status.STALLED, Status.MAX_STEPS):
         status = np.where((status == Status.CONVERGED) & (failures[failure] > 0), failure, status)
     is_given = np.isin(np.arange(len(given)), search.task.chart.entry_of[held])[:, None]
     values, at_bound = described(search, rows, x, pinned, given, is_given)
@@ -245,19 +253,21 @@ class _Chunks:
 
     def __init__(self, pool: Pool, x: Array, last: Pass, pinned: Array) -> None:
         self.pool, self.x, self.own, self.pinned = pool, x, last.own, pinned
+        self.has_roots = last.has_roots
 
     def _eliminated(
         self, rows: Array, device: int
     ) -> tuple[Search, Array, Array, Elimination, Complement]:
         pool, own = self.pool, take(self.own, rows)
         search, lanes, entries = pool.whole_rows(device, rows, self.x, own)
-        return search, entries, *pool.eliminated(search, lanes, own.pinned, is_final=True)
+        return search, entries, *pool.eliminated(search, lanes, own, self.has_roots, is_final=True)
 
     def sums(self, rows: Array, device: int) -> Any:
         """The complement, how many own directions are determined, and the count of each status."""
         *_, eliminated, total = self._eliminated(rows, device)
         determined = np.count_nonzero(eliminated.axes.kinds == Curvature.DETERMINED)
-        return total, determined, np.bincount(self.own.status[rows], minlength=len(Status))
+        failed = self.own.status[rows][~self.own.has_run_off[rows]]
+        return total, (determined, np.bincount(failed, minlength=len(Status)))
 
     def _joint(self, rows: Array, device: int) -> tuple[Array, Search, Array, Axes]:
         search, entries, lanes, eliminated, _ = self._eliminated(rows, device)

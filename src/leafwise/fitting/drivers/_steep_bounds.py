@@ -5,9 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from leafwise.solvers import Array, Geometry, Quadratic, is_finite, namespace, put, take
+from leafwise.solvers import Array, Geometry, Quadratic, is_finite, namespace, or_one, put, take
 
 T = TypeVar("T")
+
+INSIDE = 1e-3
+"""A start on a bound where the slope is not finite moves in by this share of its room."""
 
 NEAR_ZERO = 1 / 3
 """The power of the least float that stands for zero. Its inverse square is still finite."""
@@ -24,17 +27,28 @@ def just_inside(x: Array, geometry: Geometry, dtype: np.dtype[Any]) -> Array:
     return x + inward(x, geometry) * namespace(x).maximum(2 * geometry.eps * abs(x), least)
 
 
+def well_inside(x: Array, geometry: Geometry) -> Array:
+    """A start in place of one on a bound where a fit cannot begin."""
+    xp, width = namespace(x), geometry.upper - geometry.lower
+    room = xp.where(xp.isfinite(width), width, or_one(abs(x)))
+    return x + INSIDE * room * inward(x, geometry)
+
+
 def is_steep(at: Quadratic, x: Array, geometry: Geometry) -> Array:
-    """Whether a point on a bound has a finite cost, but no finite slope."""
-    return namespace(x).isfinite(at.cost) & ~is_finite(at) & inward(x, geometry).any(axis=0)
+    """Whether a point on a bound has no finite slope. Its cost may be NaN, as `0 * log(0)` is."""
+    return ~namespace(x).isinf(at.cost) & ~is_finite(at) & inward(x, geometry).any(axis=0)
 
 
-def falls_to_bounds(near: Quadratic, x: Array, geometry: Geometry) -> Array:
+def falls_to_bounds(at: Quadratic, near: Quadratic, x: Array, geometry: Geometry) -> Array:
     """Whether the cost, seen from just inside, falls towards every bound that `x` is on."""
-    return is_finite(near) & (near.gradient * inward(x, geometry) >= 0).all(axis=0)
+    xp, side = namespace(x), inward(x, geometry)
+    # A plateau, as at a width of zero, is no reason to rest where the function is NaN.
+    falls = xp.where(xp.isnan(at.cost), near.gradient * side > 0, near.gradient * side >= 0)
+    return is_finite(near) & (falls | (side == 0)).all(axis=0)
 
 
 def with_slopes_from_inside(
+    found: T,
     evaluate: Callable[[Array, Array], T],
     as_quadratic: Callable[[T], Quadratic],
     rows: Array,
@@ -42,11 +56,12 @@ def with_slopes_from_inside(
     geometry: Geometry,
     dtype: np.dtype[Any],
 ) -> T:
-    """`evaluate(rows, x)`, but from just inside a steep bound towards which the cost falls."""
-    found = evaluate(rows, x)
+    """What was `found`, but from just inside a steep bound towards which the cost falls."""
     lanes = np.flatnonzero(is_steep(as_quadratic(found), x, geometry))
     if not lanes.size:
         return found
     inside = evaluate(rows[lanes], just_inside(x[:, lanes], geometry, dtype))
-    is_pressed = falls_to_bounds(as_quadratic(inside), x[:, lanes], geometry)
+    is_pressed = falls_to_bounds(
+        take(as_quadratic(found), lanes), as_quadratic(inside), x[:, lanes], geometry
+    )
     return put(found, lanes[is_pressed], take(inside, is_pressed))

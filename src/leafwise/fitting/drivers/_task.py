@@ -40,6 +40,7 @@ class Task:
     Attributes:
         cost: What is minimised: the objective, or the pooled rows of a shared fit.
         held: Which coordinates stay at their starts.
+        traced: The user's function, from which the cost comes.
         least_cost: Below this, the squares of small changes in the residuals underflow.
         cancelled: Set to make every thread give up at its next step.
     """
@@ -57,6 +58,7 @@ class Task:
         self.cost = cost = cost or objective
         self.chart = chart = problem.selection.solver_chart
         self.held = np.zeros(chart.size, bool) if held is None else held
+        self.traced = problem.jaxpr
         self.cancelled = threading.Event()
         eps = np.maximum(chart.per_coordinate(lambda block: block.eps.max()), problem.eps)
         box = chart.box.astype(problem.dtype).astype(float)
@@ -73,6 +75,7 @@ class Task:
             self.eps,
             (cost.terms + chart.size) * tiny,
             most,
+            objective.most_variance if objective.most_variance > tiny else np.inf,
         )
         self.least_cost = self.limits.underflow / self.eps**4
         self.algebra = cost.algebra(self.eps)

@@ -11,7 +11,12 @@ import numpy as np
 from leafwise.fitting.drivers._full_hessian import Shape, shape_at, undetermined
 from leafwise.fitting.drivers._implicit import Minimum, following
 from leafwise.fitting.drivers._review import MAX_ROUNDS
-from leafwise.fitting.drivers._steep_bounds import falls_to_bounds, inward, is_steep, just_inside
+from leafwise.fitting.drivers._steep_bounds import (
+    falls_to_bounds,
+    is_steep,
+    just_inside,
+    well_inside,
+)
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
 from leafwise.fitting.drivers._walks import Findings, walk_out
@@ -32,15 +37,11 @@ from leafwise.solvers import (
     begin,
     choose,
     is_finite,
-    or_one,
     restart,
 )
 from leafwise.tree import plain_numpy
 
 T = TypeVar("T")
-
-INSIDE = 1e-3
-"""A start on a bound where the slope is not finite moves in by this share of its room."""
 
 MAX_PROGRAMS = 32
 """How many compiled loops are kept, for calls that are not themselves under `jit`."""
@@ -135,7 +136,7 @@ def _next_round(cost: TracedCost, last: _Round, geometry: Geometry, limits: Limi
     is_at_rest = is_finite(state.at) & (state.stop != Stop.MAX_STEPS.value)
     findings = walk_out(cost, state, geometry, limits, shape, is_at_rest & ~noise.is_least)
     stop = jnp.where(is_at_rest, _verdict(state, noise, shape, findings), state.stop)
-    x = jnp.where(is_finite(state.at), findings.x, _inside(state.x, geometry))
+    x = jnp.where(is_finite(state.at), findings.x, well_inside(state.x, geometry))
     unit = _unit(cost, state, limits)
     # Scales are in the unit of the residuals, and the first cost matters only to a likelihood.
     largest = jnp.nan_to_num(state.history.largest_scale * (last.unit / unit), posinf=0)
@@ -177,7 +178,7 @@ def _quadratic(cost: TracedCost, x: jax.Array, geometry: Geometry, like: Quadrat
         tries, at = carry
         inside = just_inside(x, geometry, cost.function.dtype)
         new = cost.quadratic(jnp.where(tries == 0, x, inside))
-        return tries + 1, choose((tries == 0) | falls_to_bounds(new, x, geometry), new, at)
+        return tries + 1, choose((tries == 0) | falls_to_bounds(at, new, x, geometry), new, at)
 
     return jax.lax.while_loop(is_wanted, evaluate, (jnp.zeros((), int), like))[1]
 
@@ -192,12 +193,6 @@ def _verdict(state: State, noise: Noise, shape: Shape, findings: Findings) -> ja
     failure = jnp.where(has_converged, Stop.STALLED.value, state.stop)
     failure = jnp.where(is_saddle & findings.is_confined, Stop.SADDLE.value, failure)
     return jnp.where(is_minimum, Stop.CONVERGED.value, failure)
-
-
-def _inside(x: jax.Array, geometry: Geometry) -> jax.Array:
-    width = geometry.upper - geometry.lower
-    room = jnp.where(jnp.isfinite(width), width, or_one(jnp.abs(x)))
-    return jnp.asarray(x + INSIDE * room * inward(x, geometry))
 
 
 def _unit(cost: TracedCost, state: State, limits: Limits) -> jax.Array:

@@ -22,6 +22,7 @@ class Block:
         keep: Which residuals of each row count, if some may not.
         is_guarded: Which rows have had a finite cost with derivatives that are not. They keep to
             the guarded program, so that no row's rounding depends on its neighbours.
+        was_finite: Whether the last bordered matrices all were.
     """
 
     def __init__(self, evaluator: Evaluator, given: list[NDArray[Any]], count: int) -> None:
@@ -30,6 +31,7 @@ class Block:
         self.keep = np.ones((count, objective.terms * objective.omits), bool)
         self.unit, self.is_guarded = np.ones(count), np.zeros(count, bool)
         self.held = np.zeros(evaluator.problem.selection.solver_chart.size, bool)
+        self.was_finite = True
         self._calls: dict[Hashable, Call] = {}
 
     def run(self, formula: Formula, rows: Array, *inputs: Array) -> list[Array]:
@@ -54,7 +56,8 @@ class Block:
     def bordered(self, formula: Formula, rows: Array, *inputs: Array, is_symmetric: bool) -> Array:
         """A bordered matrix in float64, with nothing for the held coordinates."""
         found = self._without_held(self.run(formula, rows, *inputs)[0], is_symmetric)
-        if not np.isfinite(sums := found.sum(axis=(0, 1))).all():
+        self.was_finite = bool(np.isfinite(sums := found.sum(axis=(0, 1))).all())
+        if not self.was_finite:
             spoilt = ~np.isfinite(sums) & np.isfinite(found[-1, -1]) & ~self.is_guarded[rows]
             if spoilt.any():
                 self.is_guarded[rows[spoilt]] = True

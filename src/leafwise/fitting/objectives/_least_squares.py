@@ -146,6 +146,11 @@ class LeastSquares:
     modes: ClassVar[Sequence[Mode]] = (Mode.FORWARD, Mode.REVERSE)
     cost_share: ClassVar[float] = 1.0
     is_cheap: ClassVar[bool] = True
+    has_root: ClassVar[bool] = True
+
+    @property
+    def most_variance(self) -> float:
+        return self.loss_scale * self.loss_scale if self.is_robust else np.inf
 
     @property
     def name(self) -> str:
@@ -249,8 +254,10 @@ class LeastSquares:
             return np.ones_like(cost)
         return cost / np.where(dof > 0, dof, np.nan)
 
-    def deviance(self, cost: Array, used: Array) -> Array:
-        return used * np.log(cost / used) if self._is_scaled else cost
+    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
+        if self._is_scaled:
+            return used * (np.log(cost / used) + 2 * np.log(unit))
+        return cost * unit**2
 
     def why_no_profile(self, cost: Array, dof: Array) -> str | None:
         if self.loss != "linear":

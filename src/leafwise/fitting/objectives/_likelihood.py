@@ -74,6 +74,8 @@ class Likelihood:
     terms: ClassVar[int] = 1
     omits: ClassVar[bool] = False
     is_cheap: ClassVar[bool] = True
+    has_root: ClassVar[bool] = False
+    most_variance: ClassVar[float] = np.inf
     is_robust: ClassVar[bool] = False
     needs_scatter: ClassVar[bool] = False
 
@@ -162,7 +164,7 @@ class Likelihood:
     def variance(self, cost: Array, dof: Array) -> Array:
         return np.full_like(cost, 0.5)
 
-    def deviance(self, cost: Array, used: Array) -> Array:
+    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
         return 2 * cost
 
     def why_no_profile(self, cost: Array, dof: Array) -> None:

@@ -145,7 +145,17 @@ class Cost(Protocol):
 
 
 class Objective(Cost, Protocol):
-    """A cost with its statistics, and the words to report them."""
+    """A cost with its statistics, and the words to report them.
+
+    Attributes:
+        has_root: Whether `accurate` gives a root of `H`, as `Orthogonal` holds it.
+    """
+
+    has_root: ClassVar[bool]
+
+    @property
+    def most_variance(self) -> float:
+        """The most that one standard error can cost, however much outliers add to the total."""
 
     @property
     def name(self) -> str:
@@ -179,8 +189,8 @@ class Objective(Cost, Protocol):
     def variance(self, cost: Array, dof: Array) -> Array:
         """The rise in the reported cost that makes one standard error."""
 
-    def deviance(self, cost: Array, used: Array) -> Array:
-        """-2 log L, up to a constant."""
+    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
+        """-2 log L, up to a constant, from a cost in units of `unit` squared."""
 
     def why_no_profile(self, cost: Array, dof: Array) -> str | None:
         """Why a rise in this cost gives no interval, and what to do; None if it does."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers import Holder, Refitter
+from leafwise.fitting.results._profile import intervals
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._surface import Points, Surface
-from leafwise.solvers import Array, Curvature, take
+from leafwise.solvers import Array, Curvature, put, take
 from leafwise.tree import quoted
 
 RAYS = 48
@@ -17,6 +18,9 @@ RAYS = 48
 
 MAX_SAG = 0.02
 """A side is split if the level at its middle, in standard errors, is out by over this share."""
+
+MAX_SHORTFALL = 0.01
+"""The share of an entry's interval by which a contour may fall short of either end."""
 
 MAX_SPLITS = 12
 """Rounds of splitting. Each halves the sides that cut a corner, or follows a bend further."""
@@ -26,23 +30,71 @@ def contour(
     record: FitRecord, refitter: Refitter, places: list[int], rise: float
 ) -> tuple[Array, list[str]]:
     """The points of a single fit's contour, anticlockwise and closed, and any warnings."""
+    extent = np.concatenate([intervals(record, refitter, p, rise)[0].T for p in places])
+    _check_closed(record, places, extent)
+    tried = []
+    # Rays from the best fit cannot see round a bend. Rungs across one entry's interval can.
+    for along in (None, 0, 1):
+        rungs = None if along is None else _floor(record, refitter, places[along], extent[along])
+        at, warnings = _traced(record, refitter, places, rise, along, rungs)
+        reached = np.column_stack([at.min(axis=0), at.max(axis=0)])
+        short = ((reached - extent) * [1, -1]).max(axis=1) / np.ptp(extent, axis=1)
+        if not (short > MAX_SHORTFALL).any():
+            return at, warnings
+        tried.append((short.max(), at, warnings))
+    _, at, warnings = min(tried, key=lambda attempt: attempt[0])
+    a, b = (quoted(record.layout.name(place)) for place in places)
+    said = f"The contour misses part of the region, which the profiles of {a} and {b} reach."
+    return at, [*warnings, f"{said} Use profile, or entries that are less curved together."]
+
+
+def _floor(record: FitRecord, refitter: Refitter, place: int, ends: Array) -> Points:
+    """The best fits across an entry's interval, closer together near its ends."""
+    count = RAYS // 2
+
+    def work(fits: Array, holder: Holder) -> Points:
+        surface = Surface(record, refitter, [place], fits.repeat(count), holder)
+        targets = ends[0] + np.ptp(ends) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2
+        return surface.at(np.arange(count), np.clip(targets, *ends)[None], surface.best)
+
+    return refitter.holding(record.layout.origins[[place]], work, count)[0]
+
+
+def _traced(
+    record: FitRecord,
+    refitter: Refitter,
+    places: list[int],
+    rise: float,
+    along: int | None,
+    floor: Points | None,
+) -> tuple[Array, list[str]]:
+    """By rays from the best fit, or else by rungs from the `floor` that runs `along` one entry."""
+    origins, lanes = record.layout.origins[places], np.arange(RAYS)
 
     def work(fits: Array, holder: Holder) -> tuple[Array, list[str]]:
         surface = Surface(record, refitter, places, fits.repeat(RAYS), holder)
         root = _root(record, places, surface.widths[:, 0]) * math.sqrt(rise)
-        angles = 2 * np.pi * np.arange(RAYS) / RAYS
-        directions = root @ [np.cos(angles), np.sin(angles)]
-        points = surface.crossing(np.arange(RAYS), surface.best, directions, rise)
+        if floor is None or along is None:
+            angles = 2 * np.pi * lanes / RAYS
+            directions = root @ [np.cos(angles), np.sin(angles)]
+            points = surface.crossing(lanes, surface.best, directions, rise)
+        else:
+            points = take(floor._replace(at=floor.values[origins]), np.minimum(lanes, lanes[::-1]))
+            width = np.linalg.det(root) / np.linalg.norm(root[along])
+            across = np.eye(2)[:, [1 - along]] * width * (2 * along - 1)
+            some = np.flatnonzero(points.rise < (1 - MAX_SAG) * rise)
+            directions = across * np.where(some < RAYS // 2, 1, -1)
+            points = put(points, some, surface.crossing(some, take(points, some), directions, rise))
         is_rough = np.ones(RAYS, bool)
         for _ in range(MAX_SPLITS):
-            _check_closed(record, places, points)
+            _check_closed(record, places, points.at)
             if not is_rough.any():
                 break
             points, is_rough = _split(surface, points, is_rough, root, rise)
         at = points.at[:, (points.at != np.roll(points.at, 1, axis=1)).any(axis=0)].T
         return np.concatenate([at, at[:1]]), list(surface.warnings.values())
 
-    return refitter.holding(record.layout.origins[places], work, RAYS)[0]
+    return refitter.holding(origins, work, RAYS)[0]
 
 
 def _root(record: FitRecord, places: list[int], widths: Array) -> Array:
@@ -56,8 +108,8 @@ def _root(record: FitRecord, places: list[int], widths: Array) -> Array:
     return widths[:, None] * np.array([[1, 0], [correlation, across]])
 
 
-def _check_closed(record: FitRecord, places: list[int], points: Points) -> None:
-    if not np.isfinite(points.at).all():
+def _check_closed(record: FitRecord, places: list[int], values: Array) -> None:
+    if not np.isfinite(values).all():
         a, b = (quoted(record.layout.name(place)) for place in places)
         raise LeafwiseValueError(
             f"The contour of {a} and {b} does not close: in some direction the cost never rises "

@@ -10,6 +10,9 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._surface import Surface
 from leafwise.solvers import Array, take
 
+TINY = 1e-6
+"""Strides that begin with this one pass every ordinary size."""
+
 PLOTTED_POINTS = 20
 """On each side. A curve through this many looks smooth."""
 
@@ -20,6 +23,10 @@ def _ends(surface: Surface, rise: float) -> Array:
         for end, side in zip(ends, (-1, 1), strict=True):
             direction = side * math.sqrt(rise) * surface.widths[:, lanes]
             end[lanes] = surface.crossing(lanes, take(surface.best, lanes), direction, rise).at[0]
+            # A value that has all but reached zero says nothing of how far to look.
+            if (lost := lanes[np.isinf(end[lanes]) & (np.abs(direction[0]) < TINY)]).size:
+                direction = np.full((1, lost.size), side * TINY)
+                end[lost] = surface.crossing(lost, take(surface.best, lost), direction, rise).at[0]
     return ends
 
 

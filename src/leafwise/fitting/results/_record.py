@@ -64,7 +64,9 @@ class FitRecord:
     @property
     def deviance(self) -> Array:
         with np.errstate(all="ignore"):
-            return self.objective.deviance(self.cost, self.estimates.used)
+            return self.objective.deviance(
+                self.estimates.cost, self.estimates.used, self.estimates.unit
+            )
 
     def shaped(self, array: Array) -> Array:
         """An array with a row for each fit, as the user sees it."""

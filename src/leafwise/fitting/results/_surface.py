@@ -32,6 +32,15 @@ BEYOND_REACH = 1e3
 CLOSE = 1e-7
 """A crossing is found to this share of its distance."""
 
+MAX_RETRIES = 12
+"""Each narrows a crossing by `CLOSE` again, or gets past a place where only the start was NaN."""
+
+AFTER_CLIFF = 0.3
+"""The share of their length that strides keep where long ones have led to NaN."""
+
+ON_LEVEL = 1e-3
+"""In standard errors. A crossing that is further than this from its level is tried again."""
+
 MAX_REFINEMENTS = 60
 """Bisection, which a cliff forces, has reached the last digit by then."""
 
@@ -75,13 +84,16 @@ def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) ->
             "result, or a row of a shared one, holds neither function nor data.\nFit again, "
             "starting from result.model. For a shared entry, ask the whole result."
         )
-    reason = None
-    if record.count and not np.isfinite(record.cost).any():
+    reason, found = None, record.estimates
+    if record.count and not np.isfinite(found.cost).any():
         reason = "this fit never began.\nSee its message."
     elif refitter.problem.selection.solver_chart.size > MAX_DENSE:
         reason = f"there are more than {MAX_DENSE} free coordinates.\nFix some of them."
+    elif record.count and ((found.cost > 0) & np.isin(record.cost, (0, np.inf))).all():
+        reason = "a float cannot hold its cost.\nDivide the residuals by their errors."
     elif record.count:
-        reason = record.objective.why_no_profile(record.cost, record.dof)
+        scatter = np.where(found.is_exact, 0, record.cost)
+        reason = record.objective.why_no_profile(scatter, record.dof)
     if reason:
         raise LeafwiseValueError(f"{quoted(name)} has no profile, because {reason}")
     return refitter
@@ -132,7 +144,9 @@ class Surface:
         self.warnings: dict[str, str] = {}
         self._lowest = 0.0
         slack = 1e-3 * self._variance + self._eps**0.7 * np.abs(self._cost)
-        if np.any(self.is_sound & ~(np.abs(holder.cost_at_start() - self._cost) <= slack)):
+        now = holder.cost_at_start()
+        is_limit = np.isnan(now) & found.at_bound[fits].any(axis=1)  # as of 0 * log(0)
+        if np.any(self.is_sound & ~is_limit & ~(np.abs(now - self._cost) <= slack)):
             raise LeafwiseValueError(
                 f"The data have changed since this fit, so {self._name} cannot be profiled."
                 "\nFit again, or pass a copy of arrays that you go on to change."
@@ -167,7 +181,9 @@ class Surface:
             )
         return points
 
-    def crossing(self, lanes: Array, start: Points, direction: Array, rise: float) -> Points:
+    def crossing(
+        self, lanes: Array, start: Points, direction: Array, rise: float, retries: int = MAX_RETRIES
+    ) -> Points:
         """Where the cost first passes `rise`, going from `start` about as far as `direction`.
 
         If it never does, that is the limit of the entries, or infinitely far.
@@ -186,6 +202,11 @@ class Surface:
             near, far = ray.refine(some, take(inner, some), take(outer, some))
             closer = choose(np.abs(far.excess) < np.abs(near.excess), far.points, near.points)
             points = put(points, some, closer)
+            again, onward = self._unfinished(lanes[some], near, far, direction[:, some])
+            if retries and again.any():
+                rest = lanes[some[again]], take(near.points, again), onward[:, again]
+                points = put(points, some[again], self.crossing(*rest, rise, retries - 1))
+                some, near, far, closer = take((some, near, far, closer), ~again)
             if (is_cliff := np.isinf(far.points.rise) | np.isinf(near.points.rise)).any():
                 self.warnings[f"cliff {np.sign(direction.flat[0])}"] = (
                     "The function is not finite beyond "
@@ -198,6 +219,19 @@ class Surface:
                     "so that end of the interval may be too close. Raise max_steps."
                 )
         return points
+
+    def _unfinished(
+        self, lanes: Array, near: "_Stop", far: "_Stop", direction: Array
+    ) -> tuple[Array, Array]:
+        """Which brackets hold no crossing yet, and in what direction to carry on from `near`."""
+        gap, is_cliff = far.points.at - near.points.at, np.isinf(far.points.rise)
+        # From a start that is many decades away, a narrow bracket may still be wide where it is.
+        is_wide = (np.abs(gap) > CLOSE**0.5 * np.abs(near.points.at)).any(axis=0)
+        again = is_wide & (np.minimum(-near.excess, far.excess) > ON_LEVEL)
+        if (some := np.flatnonzero(is_cliff & ~is_wide)).size:
+            beyond = self.at(lanes[some], far.points.at[:, some], take(near.points, some))
+            again[some] = np.isfinite(beyond.rise)
+        return again, np.where(is_wide, gap, AFTER_CLIFF * direction)
 
 
 class _Stop(NamedTuple):

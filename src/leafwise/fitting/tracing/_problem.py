@@ -210,6 +210,11 @@ def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
                 "becomes a JAX array if it is passed in args. Use np.stack for a list of arrays, "
                 "and NaN rather than None."
             )
+        if "Indexer must have integer" in str(error):
+            error.add_note(
+                "Masked or ragged integers reach the function as floats, with NaN for the gaps. "
+                "For indices, pass array.filled(0) instead."
+            )
         raise
 
 
