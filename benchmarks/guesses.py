@@ -168,12 +168,21 @@ def problems(name, count=EACH, seed=0):
     return np.array(x), np.array(y), noise, truths
 
 
-def chi_squares(x, y, noise, truths):
+def with_hint(shape, rng):
+    """Blank, but for the centre of a peak, which is off by up to 0.4 of its full width."""
+    if type(shape).__name__ not in PEAKS:
+        return blank(shape)
+    misses = rng.uniform(-0.4, 0.4, shape.center.shape)
+    return type(shape)(center=shape.center + misses * shape.fwhm)
+
+
+def chi_squares(x, y, noise, truths, hinted=False):
     """Those reached from the truth and from our guess."""
     stacked = jax.tree.map(lambda *leaves: np.array(leaves), *truths)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lw.LeafwiseWarning)
-        curves = stacked, [blank(shape) for shape in truths[0]]
+        start = partial(with_hint, rng=np.random.default_rng(0)) if hinted else blank
+        curves = stacked, [start(shape) for shape in stacked]
         return [lw.fit_curve(curve, x, y, sigma=noise).cost for curve in curves]
 
 
@@ -216,11 +225,13 @@ def cost_of_guessing(name, count):
 
 
 if __name__ == "__main__":
-    ours, theirs, ours_there = [], [], []
+    ours, theirs, ours_there, hinted = [], [], [], []
     for name in KINDS:
         x, y, noise, truths = problems(name)
         best, found = chi_squares(x, y, noise, truths)
         ours += (reached := list(found <= best + SAME))
+        if any(type(shape).__name__ in PEAKS for shape in truths[0]):
+            hinted += list(chi_squares(x, y, noise, truths, hinted=True)[1] <= best + SAME)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             other = [with_lmfit(a, b, noise, t) for a, b, t in zip(x, y, truths, strict=True)]
@@ -231,6 +242,7 @@ if __name__ == "__main__":
             said = sum(theirs[-EACH:])
         print(f"{name:<36} of {EACH}: leafwise {sum(reached)}, lmfit {said}", flush=True)
     report("reached, %", f"{sum(ours)} of {len(ours)}", 100 * np.mean(ours), at_least=97)
+    report("with rough centres, %", f"{sum(hinted)} of {len(hinted)}", 100 * np.mean(hinted))
     print(
         f"Of the {len(theirs)} that lmfit guesses: leafwise {sum(ours_there)}, lmfit {sum(theirs)}"
     )

@@ -2,7 +2,7 @@
 
 Each noise model gets 2,000 simulations of a Gaussian on a level. An interval is the value plus or
 minus 1 or 1.96 errors, and one that is missing does not cover. The figure given is that of the
-parameter furthest from the nominal rate.
+parameter furthest from the nominal rate. The data span 50 lengths of red noise, unless stated.
 """
 
 import warnings
@@ -59,8 +59,8 @@ def poisson(rng, count, exposure=1.0):
     return X, rng.poisson(exposure * truth_at(X), (count, X.size)), {"noise": "poisson"}
 
 
-def red(rng, count):
-    return X, gaussian(rng, count, covariance(0.3, 2, 0.3)), {"noise": "red"}
+def red(rng, count, length=2):
+    return X, gaussian(rng, count, covariance(0.3, length, 0.3)), {"noise": "red"}
 
 
 CASES = {
@@ -72,6 +72,7 @@ CASES = {
     "red": (red, 5),
     "red, on white noise": (lambda *args: (*scatter(*args)[:2], {"noise": "red"}), 5),
     "nothing given, on red noise": (lambda *args: (*red(*args)[:2], {}), None),
+    "red, over 200 lengths": (lambda *args: red(*args, length=0.5), 5),
 }
 """How to simulate each, and by how many points its coverage may miss. None if the noise is misstated."""
 

@@ -43,7 +43,7 @@ def test_names_and_signatures_are_as_pinned():
 
 def test_nothing_else_looks_public():
     layers = {"checkpoint", "cli", "errors", "fitting", "nodes", "params", "plans", "tree"}
-    layers |= {"exports", "programs", "solvers"}
+    layers |= {"curves", "exports", "programs", "solvers"}
     inner = {"drivers", "evaluators", "native", "objectives", "results", "tracing"}
     assert {name for name in vars(lw) if not name.startswith("_")} - layers == set(lw.__all__)
     modules = (

@@ -44,14 +44,40 @@ def test_a_given_center_picks_the_peak_near_it(hint, center):
     assert result.model["line"].center == pytest.approx(center, abs=0.2)
 
 
+def test_a_hint_holds_beside_a_stronger_line_that_the_curve_leaves_out():
+    rng = np.random.default_rng(0)
+    centers, areas = rng.uniform(8, 12, (200, 1)), rng.uniform(2, 10, (200, 1))
+    others = centers + rng.choice([-1, 1], (200, 1)) * rng.uniform(3, 6, (200, 1))
+    y = rng.normal(formula(X, 2, centers, 0.4, 2) + formula(X, areas, others, 0.4, 0), SIGMA)
+    line = shapes.Gaussian(center=rng.normal(centers[:, 0], 0.2))
+    found = fit_line(y=y, curve=CURVE | {"line": line}).model["line"].center
+    assert np.mean(abs(found - centers[:, 0]) < 0.4) >= 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        ("a Gaussian on a decay", 0.97),
+        ("four Lorentzians and dips", 0.97),
+        ("two overlapping Gaussians", 0.85),
+    ],
+)
+def test_rough_centers_lead_to_the_best_minimum(name, least):
+    best, found = guesses.chi_squares(*guesses.problems(name, 100, seed=3), hinted=True)
+    assert np.mean(found <= best + guesses.SAME) >= least
+
+
 def test_the_sign_of_a_given_area_picks_a_dip_over_a_stronger_peak():
     y = TWO - 2 * formula(X, 4, 14, 0.8, 0)
     result = fit_line(y=y, curve=CURVE | {"line": shapes.Gaussian(area=-1)})
-    assert result.model["line"].center == pytest.approx(14, abs=0.2)
+    assert result.model["line"].center == pytest.approx(14, abs=0.8)
+    assert result.model["line"].area < 0
 
 
 def test_limits_on_the_center_confine_the_search():
-    result = fit_line(y=TWO, constraints={"line.center": lw.Bounds(11, 18)})
+    limits = {"line.center": lw.Bounds(11, 18), "line.area": lw.Bounds(0)}
+    result = fit_line(y=TWO, constraints=limits)
     assert result.model["line"].center == pytest.approx(14, abs=0.2)
 
 

@@ -52,6 +52,13 @@ def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
     assert (result.dof, result.p_value) == (200 - 7, None)
 
 
+def test_the_report_says_when_the_data_span_few_lengths(result):
+    count = np.ptp(X) / result.values["noise.length"]
+    assert f"span only {count:.2g} lengths" in said(result)
+    brief = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.1, 0.05))
+    assert "span only" not in said(fit_line(X, brief, noise="red"))
+
+
 def test_the_order_of_the_points_does_not_matter(result):
     order = np.random.default_rng(1).permutation(X.size)
     shuffled = fit_line(X[order], Y[order], noise="red")
@@ -67,7 +74,7 @@ def test_a_given_sigma_is_part_of_the_white_noise(result):
     assert found.cost == pytest.approx(dense(vector(found.values, NAMES + NOISE), 0.05))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
 def test_white_noise_gives_about_the_ordinary_fit_and_says_so(seed):
     y = noisy(seed=seed, x=X)
     red, white = fit_line(X, y, noise="red"), fit_line(X, y)

@@ -73,7 +73,9 @@ def test_a_fixed_field_stays_and_a_tied_one_follows():
     tied = {"weak.sigma": "line.sigma", "weak.area": lw.Tie("line.area", 1 / 3)}
     result = fit_line(y=y, curve=curve, fixed="weak.center", tied=tied)
     line, weak = result.model["line"], result.model["weak"]
-    assert (weak.center, weak.sigma, weak.area) == pytest.approx((15, line.sigma, line.area / 3))
+    np.testing.assert_allclose(
+        [weak.center, weak.sigma, weak.area], [15, line.sigma, line.area / 3]
+    )
     assert result.dof == 76
     assert np.all(abs(vector(result.values) - TRUTH) < 4 * vector(result.errors))
 

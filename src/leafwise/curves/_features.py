@@ -17,6 +17,15 @@ _WIDTH_RATIO = 1.8
 _BOX_IN_FWHM = 1.19
 """The width of the box that best matches a Gaussian."""
 
+_HINT_REACH = 0.5
+"""In widths of a box: a hint is taken to lie within its bump, give or take."""
+
+_CLEAR = 4.0
+"""A bump this many times the noise is no accident among the few dozen boxes near a hint."""
+
+_MEDIAN_STEP = 0.954
+"""The median size of the difference of two standard normal values."""
+
 _OVERSAMPLING = 6
 """Frequencies tried within the width of one peak of the periodogram."""
 
@@ -74,11 +83,45 @@ def _lengths(longest: float) -> list[int]:
     return sorted({max(1, min(round(2 * _WIDTH_RATIO**k), int(longest))) for k in range(count)})
 
 
+def _prominence(sums: Floats, totals: Floats, first: NDArray[np.intp], length: int) -> Floats:
+    """How significantly each box stands out from both its flanks, with its sign.
+
+    Against their mean alone, the level ground beside a strong peak would pass for a dip.
+    """
+    edges = np.clip(first + length * np.arange(-1, 3)[:, None], 0, sums.shape[1] - 1)
+    amounts, weights = (np.diff(running[:, edges], axis=1) for running in (sums, totals))
+    weights = np.where(weights > 0, weights, np.nan)
+    means, flanks = amounts / weights, slice(None, None, 2)
+    scores = (means[:, 1:2] - means[:, flanks]) / np.sqrt(
+        1 / weights[:, 1:2] + 1 / weights[:, flanks]
+    )
+    least, most = np.fmin.reduce(scores, axis=1), np.fmax.reduce(scores, axis=1)
+    return np.asarray(np.fmax(least, 0) + np.fmin(most, 0))
+
+
+def _noise(y: Floats, weights: Floats) -> Floats:
+    """That of a point of unit weight, from the steps between neighbours, as a column."""
+    steps = np.abs(np.diff(y)) * np.sqrt(np.minimum(weights[:, 1:], weights[:, :-1]))
+    ascending = np.sort(np.pad(steps, ((0, 0), (1, 0))))
+    middle = y.shape[1] - 1 - np.count_nonzero(steps, axis=1, keepdims=True) // 2
+    return _at(ascending, middle) / _MEDIAN_STEP
+
+
+def _narrowest_clear(contrasts: Floats, noise: Floats) -> NDArray[np.intp]:
+    """The first width that is clear of the noise and beats the next, or else the best.
+
+    A wider box may stand out more only because it takes in a stronger neighbour.
+    """
+    is_top = contrasts == contrasts.max(axis=1, keepdims=True)
+    is_top[:, :-1] |= contrasts[:, :-1] > np.maximum(contrasts[:, 1:], _CLEAR * noise)
+    return np.asarray(is_top.argmax(axis=1)[:, None])
+
+
 def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[Floats, Floats]:
     """The centre and full width of the most significant bump of each size.
 
-    If `near` is given, the one bump near there that stands out most from its own flanks. If `sign`
-    is, only bumps of that sign count.
+    If `near` is given, the narrowest bump near there that stands clear of its own flanks. If
+    `sign` is, only bumps of that sign count.
     """
     count, sums, totals = y.shape[1], _running(weights * y), _running(weights)
     lengths = _lengths(0.6 * count)
@@ -89,22 +132,20 @@ def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[
         first = np.arange(0, count - length + 1, stride := max(1, length // 4))
         left, right = slice(0, count - length + 1, stride), slice(length, None, stride)
         inside, weight = sums[:, right] - sums[:, left], totals[:, right] - totals[:, left]
-        if near is not None:
-            ends = np.maximum(first - length, 0), np.minimum(first + 2 * length, count)
-            around, total = (s[:, ends[1]] - s[:, ends[0]] for s in (sums, totals))
-            share = weight / np.where(total > 0, total, np.inf)
-            inside, weight = inside - share * around, weight * (1 - share)
-        score = inside * np.where(weight > 0, weight, np.inf) ** -0.5
+        if near is None:
+            score = inside * np.where(weight > 0, weight, np.inf) ** -0.5
+        else:
+            score = _prominence(sums, totals, first, length)
         score = np.abs(score) if sign is None else score * np.sign(sign)
         if near is not None:
             low, high = x[:, left], x[:, length - 1 :: stride]
             away = ((low + high) / 2 - near) / (high - low + span(x) / count)
-            score = score / (1 + away**2)
+            score = score * np.exp(-0.5 * (away / _HINT_REACH) ** 2)
         best = score.argmax(axis=1)[:, None]
         starts[:, i : i + 1], contrasts[:, i : i + 1] = first[best], _at(score, best)
     sizes = np.broadcast_to(lengths, starts.shape)
     if near is not None:
-        best = contrasts.argmax(axis=1)[:, None]
+        best = _narrowest_clear(contrasts, _noise(y, weights))
         starts, sizes = (np.take_along_axis(a, best, 1) for a in (starts, sizes))
     low, high = _at(x, starts), _at(x, starts + sizes - 1)
     widths = np.where(high > low, (high - low) * sizes / np.maximum(sizes - 1, 1), span(x) / count)

@@ -6,6 +6,7 @@ strong feature leaves no remnant to be mistaken for a weak one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -199,19 +200,48 @@ class _Search:
         return list(fields.values())
 
     def arrange(self, placed: Placed, waiting: list[Part]) -> Placed:
-        for part in (part for part in waiting if part.is_hinted):
-            placed = self.place(placed, part)
-        placed = self.polish(placed)[0]
+        hinted = [part for part in waiting if part.is_hinted]
         loose = [part for part in waiting if not part.is_hinted]
         is_mixed = len({type(part.shape) for part in loose}) > 1
         orders = [loose, loose[::-1]] if is_mixed else [loose]
-        best = self.best(self.grow(placed, order) for order in orders)
+        followed = self.follow(placed, hinted)
+        trials = [self.grow(followed[0], order) for order in orders]
+        broad = [part for part in loose if not isinstance(part.shape, Peak)]
+        if hinted and broad:  # a hinted peak that goes first may be spent on the background
+            followed = self.follow(self.grow(placed, broad)[0], hinted)
+            trials.append(self.grow(followed[0], [part for part in loose if part not in broad]))
+        best = self.best(trials)
         if len(waiting) > 2 or is_mixed:
             rows = np.flatnonzero(self.is_doubtful(best[0]))
             if rows.size:
                 again = self.rows(rows).revise((_rows(best[0], rows), best[1][rows]), waiting)
                 best = _merged(best, again, rows)
         return best[0]
+
+    def follow(self, placed: Placed, hinted: Sequence[Part]) -> Scored:
+        """With the parts that have hints: at the features near those, or right on them."""
+        for part in hinted:
+            placed = self.place(placed, part)
+        peaks = [p for p in hinted if isinstance(p.shape, Peak) and "center" in p.given]
+        trials = [placed, placed | self.side_by_side(placed, peaks)] if peaks[1:] else [placed]
+        return self.best(map(self.polish, trials))
+
+    def side_by_side(self, placed: Placed, peaks: Sequence[Part]) -> Placed:
+        """Peaks at their given centres, no wider than the gaps. A blend shows only one bump."""
+        given = {
+            p: {k: _own(p.given[k], self.positions) for k in placed[p] if k in p.given}
+            for p in peaks
+        }
+        widest = functools.reduce(
+            np.fmax, (with_fields(p.shape, placed[p])._rough_fwhm() for p in peaks)
+        )
+        found = {}
+        for part, own in given.items():
+            gaps = (abs(own["center"] - given[p]["center"]) for p in peaks)
+            fwhm = functools.reduce(np.fmin, (np.where(gap, gap, np.inf) for gap in gaps), widest)
+            widths = {k: v + np.zeros_like(fwhm) for k, v in part.shape._widths(fwhm).items()}
+            found[part] = self.limited(part, widths | own)
+        return found
 
     def is_doubtful(self, placed: Placed) -> Any:
         """Which rows have residuals whose neighbours are alike, as a missed feature makes them."""

@@ -321,6 +321,18 @@ class CurveResult(FitResult[T]):
                     "from going negative with Bounds(0)."
                 )
 
+    def _few_lengths(self) -> Iterator[str]:
+        if isinstance(self._noise, Red) and not self._is_white.all():
+            x = np.where(self._points.used, self._points.x, np.nan)
+            spans = np.fmax.reduce(x, axis=-1) - np.fmin.reduce(x, axis=-1)
+            counts = np.ravel(spans / (self.values | self.fixed)[f"{NOISE}.length"])
+            counts = counts[np.isfinite(counts) & ~self._is_white]
+            if counts.size and (count := np.median(counts)) < _red.FEW_LENGTHS:
+                yield (
+                    f"The data span only {count:.2g} lengths of the red noise, so the errors are "
+                    "probably still too small, by a factor of 1.2 or more."
+                )
+
     def _cautions(self) -> Iterator[str]:
         yield from self._far_from_zero()
         yield from self._starved()
@@ -375,7 +387,11 @@ class CurveResult(FitResult[T]):
             table,
             title=title,
             warnings=[*table.warnings, *self._cautions()],
-            notes=[*table.notes, *_report.notes(self._points, self._is_white)],
+            notes=[
+                *table.notes,
+                *_report.notes(self._points, self._is_white),
+                *self._few_lengths(),
+            ],
             footer=_report.without_omissions(table.footer),
         )
 
