@@ -40,7 +40,9 @@ nav:
       - parameters.md
       - fitting.md
       - batches.md
+      - shared.md
       - uncertainty.md
+      - speed.md
       - sampling.md
       - differentiating.md
   - Saving:
