@@ -14,6 +14,7 @@ from curve_fits.spectra import (
     vector,
 )
 from scipy import stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import leafwise as lw
 
@@ -22,11 +23,11 @@ X = np.sort(np.random.default_rng(0).uniform(0, 20, 200))
 Y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1))
 
 
-def dense(p, known=0.0):
+def dense(p, known=0.0, y=Y):
     """The negative log-likelihood, from the whole matrix."""
     matrix = red_covariance(X, *p[4:]) + known**2 * np.eye(X.size)
     return -stats.multivariate_normal.logpdf(
-        Y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
+        y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
     )
 
 
@@ -36,8 +37,6 @@ def result():
 
 
 def test_the_fit_is_the_minimum_of_the_dense_likelihood(result):
-    from statsmodels.tools.numdiff import approx_fprime, approx_hess
-
     values, errors = (vector(found, NAMES + NOISE) for found in (result.values, result.errors))
     assert result.cost == pytest.approx(dense(values))
     np.testing.assert_allclose(approx_fprime(values, dense) * errors, 0, atol=2e-3)
@@ -54,7 +53,7 @@ def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
 
 def test_the_report_says_when_the_data_span_few_lengths(result):
     count = np.ptp(X) / result.values["noise.length"]
-    assert f"span only {count:.2g} lengths" in said(result)
+    assert f"span only {count:.1f} lengths" in said(result)
     brief = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.1, 0.05))
     assert "span only" not in said(fit_line(X, brief, noise="red"))
 
@@ -101,10 +100,15 @@ def test_the_noise_takes_constraints():
 def test_rows_may_share_their_noise():
     y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1), 12)
     found = lw.fit_curve(CURVE, X, y, noise="red", shared="noise")
-    misses = (vector(found.values, NOISE) - [0.3, 0.8, 0.1]) / vector(found.errors, NOISE)
+    rows = np.column_stack([found.values[name] for name in NAMES])
+    noise, errors = vector(found.values, NOISE), vector(found.errors, NOISE)
+
+    def total(noise):
+        return sum(dense([*p, *noise], y=row) for p, row in zip(rows, y, strict=True))
+
     assert found.success
-    assert found.model["line"].area.shape == (12,)
-    assert np.all(abs(misses) < 4)
+    assert found.cost == pytest.approx(total(noise))
+    np.testing.assert_allclose(approx_fprime(noise, total) * errors, 0, atol=0.01)
 
 
 @pytest.mark.slow

@@ -21,9 +21,9 @@ _LEAST_SHARE = 0.1
 _EASING, _LAST_SLOPE = 0.01, 0.1
 """The share of a limit over which the length is eased into it, and the slope that is left there."""
 
-FEW_LENGTHS = 60
+FEW_LENGTHS = 100
 """The curve absorbs the slowest noise, so the likelihood underestimates it. In simulations whose data
-span fewer fitted lengths than this, errors come out over 1.2 times too small."""
+span fewer fitted lengths than this, errors come out at least 1.15 times too small."""
 
 SIGNIFICANT = 3.0
 """Two more parameters lower the negative log-likelihood by this much 5% of the time."""

@@ -329,8 +329,8 @@ class CurveResult(FitResult[T]):
             counts = counts[np.isfinite(counts) & ~self._is_white]
             if counts.size and (count := np.median(counts)) < _red.FEW_LENGTHS:
                 yield (
-                    f"The data span only {count:.2g} lengths of the red noise, so the errors are "
-                    "probably still too small, by a factor of 1.2 or more."
+                    f"The data span only {count:.1f} lengths of the red noise, so the errors are "
+                    "probably still too small, by a factor of 1.15 or more."
                 )
 
     def _cautions(self) -> Iterator[str]:
