@@ -18,9 +18,17 @@ def signature(function):
     return str(inspect.Signature(map(bare, inspect.signature(function).parameters.values())))
 
 
-def surface():
+def public_values():
     for name in sorted(lw.__all__):
         value = getattr(lw, name)
+        if inspect.ismodule(value):
+            yield from ((f"{name}.{member}", getattr(value, member)) for member in value.__all__)
+        else:
+            yield name, value
+
+
+def surface():
+    for name, value in public_values():
         if not isinstance(value, type):
             yield name + signature(value)
             continue
@@ -49,4 +57,4 @@ def test_nothing_else_looks_public():
     modules = (
         module.name.split(".")[-1] for module in pkgutil.walk_packages(lw.__path__, "leafwise.")
     )
-    assert {name for name in modules if not name.startswith("_")} == layers | inner
+    assert {name for name in modules if not name.startswith("_")} == layers | inner | {"shapes"}
