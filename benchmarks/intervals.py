@@ -74,7 +74,7 @@ CASES = {
     "nothing given, on red noise": (lambda *args: (*red(*args)[:2], {}), None),
     "red, over 200 lengths": (lambda *args: red(*args, length=0.5), 5),
 }
-"""How to simulate each, and by how many points its coverage may miss. None if the noise is misstated."""
+"""How to simulate each, and by how many points coverage may miss. None for misstated noise."""
 
 
 def simulated(name, count=COUNT):

@@ -1,4 +1,4 @@
-"""Shapes for `fit_curve`. Each is a model that can be called with x; a field left as None is guessed."""
+"""Shapes for `fit_curve`. Each is a model to call with x; a field left as None is guessed."""
 
 from leafwise.curves import (
     ExpGaussian,

@@ -80,7 +80,7 @@ def fit_curve(
         covariance: A known covariance matrix of `y`.
         noise: `"poisson"` for counts. `"red"` fits white noise plus noise whose correlation falls
             exponentially with distance in x, as `noise.white`, `noise.red` and `noise.length`.
-        x_sigma: Known standard deviations of `x`, for orthogonal distance regression. Needs `sigma`.
+        x_sigma: Standard deviations of `x`, for orthogonal distance regression. Needs `sigma`.
         constraints: By selector. They take the place of a shape's natural domain.
         fixed: Selectors of entries to hold at their given values.
         tied: As for `Parameterization`.

@@ -80,13 +80,14 @@ def size(noise: Noise, p_values: Floats, ratios: Floats) -> Iterator[str]:
     if _is_alarming(flags := p_values < ALARM):
         factor = np.sqrt(np.median(ratios[flags]))
         yield (
-            f"{noise.statistic} is too high{_where(flags)}: the data scatter {factor:.3g} times as much as "
-            f"{stated}, so the errors are too small by about that factor. Either the curve misses "
-            f"something, or {rescale}."
+            f"{noise.statistic} is too high{_where(flags)}: the data scatter {factor:.3g} times "
+            f"as much as {stated}, so the errors are too small by about that factor. Either the "
+            f"curve misses something, or {rescale}."
         )
     if _is_alarming(flags := p_values > 1 - ALARM):
         factor = np.sqrt(np.median(ratios[flags]))
         yield (
-            f"{noise.statistic} is too low{_where(flags)}: the data scatter only {factor:.3g} times as much as "
-            f"{stated}, so the errors are too large. Check that the data are not smoothed or scaled, or {rescale}."
+            f"{noise.statistic} is too low{_where(flags)}: the data scatter only {factor:.3g} "
+            f"times as much as {stated}, so the errors are too large. Check that the data are not "
+            f"smoothed or scaled, or {rescale}."
         )

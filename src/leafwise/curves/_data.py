@@ -122,8 +122,9 @@ def _floats(value: Any, name: str) -> Floats:
         if isinstance(error, LeafwiseTypeError):
             raise
         raise LeafwiseTypeError(
-            f"{name} is not an array of real numbers: {error}.\nPass numbers, with NaN for any that "
-            "are missing. For rows of unequal length, use leafwise.ragged."
+            f"{name} is not an array of real numbers: {error}.\n"
+            "Pass numbers, with NaN for any that are missing. For rows of unequal length, use "
+            "leafwise.ragged."
         ) from None
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         floats[np.broadcast_to(value.mask, floats.shape)] = np.nan
@@ -190,8 +191,8 @@ def _along(values: Floats, name: str, shape: tuple[int, ...], axis: int) -> Floa
     elif name == "sigma" and values.shape == (count, count):
         fix = "Pass a covariance matrix as covariance=."
     raise LeafwiseValueError(
-        f"{name} has shape {values.shape}, but y has shape {shape}, with {count:,} points along axis "
-        f"{axis}.\n{fix}"
+        f"{name} has shape {values.shape}, but y has shape {shape}, with {count:,} points along "
+        f"axis {axis}.\n{fix}"
     )
 
 
@@ -252,8 +253,8 @@ def read(
             (sigmas <= 0) & _matters(sigmas, ys),
             sigmas,
             "sigma",
-            "An error must be above zero. To leave a point out, make its sigma infinite; for counts, "
-            "use noise='poisson'.",
+            "An error must be above zero. To leave a point out, make its sigma infinite; for "
+            "counts, use noise='poisson'.",
         )
         sigmas = _along(sigmas, "sigma", ys.shape, axis)
         is_missing = is_missing | ~np.isfinite(sigmas)
@@ -271,8 +272,8 @@ def read(
     used = ~np.isnan(flat(ys)).all(axis=0)
     if not used.any():
         raise LeafwiseValueError(
-            "Every point is left out: its x, y or sigma is NaN or masked, or its sigma is infinite.\n"
-            "Check the data, and that a mask is True for the points to leave out."
+            "Every point is left out: its x, y or sigma is NaN or masked, or its sigma is "
+            "infinite.\nCheck the data, and that a mask is True for the points to leave out."
         )
     if np.isnan(xs).any():
         last = np.fmax.reduce(xs, axis=-1, keepdims=True)

@@ -200,7 +200,7 @@ def _centred(y: Floats, weights: Floats) -> tuple[Floats, Floats]:
 
 
 def _sinusoid(data: Any, once: Any, twice: Any) -> tuple[Floats, Floats, Floats]:
-    """The power and the amplitudes of cosine and sine, from sums of data and weights times phasors."""
+    """The power, and amplitudes of cosine and sine, from sums of data and weights by phasors."""
     # Where the points cannot tell a sine from a cosine or a constant, this keeps the power finite.
     ridge = 1 / _TICKS_PER_CYCLE**2
     c, s, yc, ys = once.real, -once.imag, data.real, -data.imag

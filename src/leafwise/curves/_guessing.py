@@ -180,7 +180,7 @@ class _Search:
     def __init__(self, x: Floats, y: Floats, weights: Floats, positions: Any) -> None:
         self.x, self.weights, self.roots = x, weights, np.sqrt(weights)
         self.data, self.y, self.positions = y, y * self.roots, positions
-        self.is_used = True if weights.all() else weights > 0
+        self.is_used: Any = True if weights.all() else weights > 0
 
     def rows(self, rows: Any) -> "_Search":
         x, weights = _own(self.x, rows), _own(self.weights, rows)
@@ -302,7 +302,7 @@ class _Search:
     def columns(self, part: Part, fields: Fields) -> list[Floats]:
         size = linear_shape(part.shape) if part.linear else ()
         return [
-            self.evaluate(part, fields, one)[:, 0] for one in (np.eye(*size) if size else [1.0])
+            self.evaluate(part, fields, one)[:, 0] for one in (np.eye(size[0]) if size else [1.0])
         ]
 
     def solve(self, placed: Placed) -> _Solution:
@@ -338,8 +338,9 @@ class _Search:
         offered = given | dict(offered) | {name: given[name] for name in part.held}
         for name in (name for name in part.searched if name not in offered):
             raise LeafwiseValueError(
-                f"{quoted(join(part.path, '.' + name))} is None, and {type(part.shape).__name__}.guess "
-                "gives nothing for it.\nGive it a starting value, or return candidates for it."
+                f"{quoted(join(part.path, '.' + name))} is None, and "
+                f"{type(part.shape).__name__}.guess gives nothing for it.\n"
+                "Give it a starting value, or return candidates for it."
             )
         arrays = np.broadcast_arrays(*(np.array(offered[k], float, ndmin=2) for k in part.searched))
         return self.limited(part, dict(zip(part.searched, arrays, strict=True)))
@@ -406,7 +407,7 @@ class _Search:
             if part.limits.get(name, (None,))[0] == 0:
                 new = np.clip(new, old / _LARGEST_RATIO, old * _LARGEST_RATIO)
             trial[part] |= self.limited(part, {name: new})
-        return trial, _dot(steps, gradient)
+        return trial, _dot(np.asarray(steps, float), gradient)
 
     def slope(self, part: Part, fields: Fields, name: str, found: _Solution) -> Floats:
         value = fields[name]

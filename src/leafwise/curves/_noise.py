@@ -39,7 +39,7 @@ class Noise:
         return {}
 
     def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
-        """Residuals that are independent and equally large if the model is right; NaN if missing."""
+        """Residuals, independent and equally large if the model is right; NaN if missing."""
         return data["y"] - evaluate(curve, data["x"])
 
     def for_checks(self, curve: Any, noise: Any, data: Data) -> Any:
@@ -131,9 +131,9 @@ def _whitener(points: Points, used: Any) -> Floats:
     if failed or lost.size:
         at = np.flatnonzero(used)[failed - 1 if failed else lost[0]]
         raise LeafwiseValueError(
-            f"covariance is not positive definite: the points before it leave covariance[{at}, {at}] "
-            "no variance of its own.\nCheck that row, or add each point's independent variance to "
-            "the diagonal."
+            f"covariance is not positive definite: the points before it leave covariance[{at}, "
+            f"{at}] no variance of its own.\n"
+            "Check that row, or add each point's independent variance to the diagonal."
         )
     whitener = np.zeros(matrix.shape)
     if scale.size:
@@ -223,7 +223,8 @@ def choose(noise: Any, **given: Any) -> Noise:
     """The model that the arguments of `fit_curve` describe."""
     if noise is not None and not (isinstance(noise, str) and noise in ("poisson", "red")):
         raise LeafwiseValueError(
-            f"noise is {noise!r}.\nChoose 'poisson' or 'red', or leave it out. Known errors go in sigma."
+            f"noise is {noise!r}.\nChoose 'poisson' or 'red', or leave it out. Known errors go in "
+            "sigma."
         )
     stated = [name for name, value in given.items() if value is not None]
     match noise, stated:
@@ -235,9 +236,11 @@ def choose(noise: Any, **given: Any) -> Noise:
             return NOISES[noise]
         case None, ["x_sigma"]:
             raise LeafwiseValueError(
-                "x_sigma needs sigma, since the fit weighs the errors in x against those in y.\nPass both."
+                "x_sigma needs sigma, since the fit weighs the errors in x against those in y.\n"
+                "Pass both."
             )
     named = " and ".join([f"noise={noise!r}"] * (noise is not None) + stated)
     raise LeafwiseValueError(
-        f"{named} describe the noise in different ways.\nPass one. Only x_sigma and noise='red' go with sigma."
+        f"{named} describe the noise in different ways.\n"
+        "Pass one. Only x_sigma and noise='red' go with sigma."
     )

@@ -64,7 +64,7 @@ def distances(
     best = jax.lax.while_loop(
         is_unsettled, improve, (look(jnp.zeros_like(x)), jnp.ones_like(x), 0)
     )[0]
-    # The cost cannot see an error in the shift below the root of eps, but a small last step mends it.
+    # The cost cannot see an error in the shift below the root of eps; a small last step mends it.
     shift = best.shift + jnp.where(best.gain <= eps**0.5 * (1 + best.cost), best.step, 0)
     at = x + x_sigma * shift
     slope = sloped(at)[1]
@@ -79,5 +79,6 @@ def check_pointwise(curve: Curve, x: jax.Array) -> None:
     if np.abs(mixed / mix - plain).max() > np.finfo(x.dtype).eps ** 0.25 * np.abs(plain).max():
         raise LeafwiseValueError(
             "x_sigma moves each point on its own, but this curve's value at one x depends on the "
-            "others, as with x.mean() or a convolution.\nCompute such things from the data beforehand."
+            "others, as with x.mean() or a convolution.\n"
+            "Compute such things from the data beforehand."
         )

@@ -22,8 +22,8 @@ _EASING, _LAST_SLOPE = 0.01, 0.1
 """The share of a limit over which the length is eased into it, and the slope that is left there."""
 
 FEW_LENGTHS = 100
-"""The curve absorbs the slowest noise, so the likelihood underestimates it. In simulations whose data
-span fewer fitted lengths than this, errors come out at least 1.15 times too small."""
+"""The curve absorbs the slowest noise, so the likelihood underestimates it. In simulations whose
+data span fewer fitted lengths than this, errors come out at least 1.15 times too small."""
 
 SIGNIFICANT = 3.0
 """Two more parameters lower the negative log-likelihood by this much 5% of the time."""
@@ -40,7 +40,8 @@ def eased(length: jax.Array, easing: jax.Array) -> jax.Array:
     """The length, flattening as it meets a limit.
 
     In white noise it often ends on one with the likelihood still rising. The Hessian there need not
-    be positive definite, which would leave the curve with no errors. Flattened, it is a true minimum.
+    be positive definite, which would leave the curve with no errors. Flattened, it is a true
+    minimum.
     """
     (first, last), zones = easing
     below, above = jnp.maximum(first - length, 0), jnp.maximum(length - last, 0)
@@ -48,7 +49,7 @@ def eased(length: jax.Array, easing: jax.Array) -> jax.Array:
 
 
 def white_objective(residuals: Floats, known: Floats | None) -> Floats:
-    """Each row's negative log-likelihood if its noise is white, and at least as large as `known`."""
+    """Each row's negative log-likelihood if its noise is white, and no less than `known`."""
     floor = 0 if known is None else known**2
     count = np.maximum(np.sum(~np.isnan(residuals), axis=-1, keepdims=True), 1)
     excess = np.nansum(residuals**2 - floor, axis=-1, keepdims=True) / count
@@ -72,7 +73,7 @@ def innovations(
     known: jax.Array,
     unit: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """What is new in each residual, in its standard deviation; and that variance, in `unit` squared.
+    """What is new in each residual, in its standard deviation; and that variance over `unit**2`.
 
     The points ascend in x. `known` is the part of their white noise that is not fitted.
     """

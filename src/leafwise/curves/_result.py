@@ -111,18 +111,22 @@ class CurveResult(FitResult[T]):
         The error is that of the curve, without the noise of a new point. It is None if the fit ran
         with `errors=False`.
         """
-        own, unit = _data.unit_of(x), self._points.units[0]
-        unit = _require("astropy.units", "units").Unit(unit) if own is not None and unit else None
+        own, name = _data.unit_of(x), self._points.units[0]
+        unit = _require("astropy.units", "units").Unit(name) if own is not None and name else None
         places = _data.numbers(x, "x", unit, of="the x of the fit")
         row = places.ravel().astype(float_dtype())
         if self._record.has_errors:
             found = self.propagate(lambda curve: evaluate(curve, jnp.asarray(row)))
         else:
             found = self._each(lambda curve, _, x: evaluate(curve, x), row, None), None
-        return tuple(v if v is None else v.reshape(v.shape[:-1] + places.shape)[()] for v in found)
+        value, error = (
+            v if v is None else v.reshape(v.shape[:-1] + places.shape)[()] for v in found
+        )
+        return value, error
 
     def _each(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
         """`function(curve, noise, data)` for every fit. Mapped data have one axis of fits."""
+        structure: Any
         leaves, structure = jax.tree.flatten(self._plain.model)
         batch = self._points.batch
         mapped = structure.flatten_up_to(self._plain.model_axes) if batch else [None] * len(leaves)
@@ -187,17 +191,19 @@ class CurveResult(FitResult[T]):
         """
         if self._points.batch:
             raise LeafwiseValueError(
-                f"plot takes one fit, but this is a batch of shape {self._points.batch}.\nUse result[i].plot()."
+                f"plot takes one fit, but this is a batch of shape {self._points.batch}.\n"
+                "Use result[i].plot()."
             )
         if not isinstance(level, numbers.Real) or not 0 < level < 1:
             raise LeafwiseValueError(f"level is {level!r}.\nPass a probability, such as 0.95.")
         if not self._points.used.any():
             raise LeafwiseValueError("Every point of this fit was left out.\nPlot another row.")
-        grid, order = _figure.grid_for(self._points), slice(None)
+        grid = _figure.grid_for(self._points)
+        order: slice | NDArray[np.intp] = slice(None)
         try:
             curve, error = self.predict(grid)
         except (TypeError, ValueError):  # the curve holds an array with a value for each point
-            grid, order = self._points.x, np.argsort(self._points.x)  # type: ignore[assignment]
+            grid, order = self._points.x, np.argsort(self._points.x)
             curve, error = self.predict(grid)
         band = None if error is None else error[order] * NormalDist().inv_cdf((1 + level) / 2)
         parts = {name: values[order] for name, values in self._components(grid).items()}
@@ -242,9 +248,8 @@ class CurveResult(FitResult[T]):
             return np.sqrt(np.maximum(self._fitted, 0))
         if isinstance(self._noise, Red):
             white = (self.values | self.fixed)[f"{NOISE}.white"]
-            return np.hypot(
-                white, np.zeros(points.y.shape) if points.sigma is None else points.sigma
-            )
+            known = np.zeros(points.y.shape) if points.sigma is None else points.sigma
+            return np.hypot(float(white), known)
         if points.sigma is None and self.dof > 0:
             return np.full(points.y.shape, np.sqrt(self.cost / self.dof))
         return points.sigma
@@ -316,9 +321,9 @@ class CurveResult(FitResult[T]):
             if (is_starved := self._fitted < _counts.FLOOR * y).any():
                 at = ", ".join(map(str, np.argwhere(is_starved)[0]))
                 yield (
-                    f"The curve expects no counts, or fewer, at y[{at}] and {is_starved.sum() - 1:,} other "
-                    "points, so the likelihood and its errors do not hold. Add a background, and keep it "
-                    "from going negative with Bounds(0)."
+                    f"The curve expects no counts, or fewer, at y[{at}] and "
+                    f"{is_starved.sum() - 1:,} other points, so the likelihood and its errors do "
+                    "not hold. Add a background, and keep it from going negative with Bounds(0)."
                 )
 
     def _few_lengths(self) -> Iterator[str]:

@@ -327,7 +327,7 @@ class Logistic:
 
 @model(name="leafwise.shapes.Sine")
 class Sine:
-    """`amplitude * sin(2 pi frequency x + phase)`, with `frequency` in cycles for each unit of x."""
+    """`amplitude * sin(2 pi frequency x + phase)`, with `frequency` in cycles per unit of x."""
 
     amplitude: Values = None
     frequency: Values = None
@@ -396,7 +396,7 @@ class Polynomial:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Function:
-    """Any `f(x, **values)`, written with `jax.numpy`. The keywords are its fields and their starts."""
+    """Any `f(x, **values)`, written with `jax.numpy`. The keywords start its fields."""
 
     _function: Callable[..., Values]
     _values: Fields

@@ -46,7 +46,8 @@ class Start(NamedTuple):
         return self._mapped(lambda leaf: 0 if leaf.path in self.rows else None)
 
     def _mapped(self, function: Any) -> Any:
-        return jax.tree.structure(self.one).unflatten(map(function, walk(self.one).leaves()))
+        leaves = map(function, walk(self.one).leaves())
+        return jax.tree.unflatten(jax.tree.structure(self.one), leaves)
 
 
 def _is_shape(value: Any) -> bool:
@@ -94,8 +95,8 @@ class Draft:
         value = node.value
         if unit_of(value) is not None:
             raise LeafwiseTypeError(
-                f"{quoted(node.path)} is in {unit_of(value)}, but the curve is called with plain numbers."
-                "\nGive a plain number that agrees with the units of x and y."
+                f"{quoted(node.path)} is in {unit_of(value)}, but the curve is called with plain "
+                "numbers.\nGive a plain number that agrees with the units of x and y."
             )
         if node.is_leaf:
             is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
@@ -241,15 +242,17 @@ def _checked(path: str, term: Any) -> bool:
         raise LeafwiseTypeError(f"{where} is a class.\nPass an instance: {term.__name__}().")
     if jax.tree_util.all_leaves([term]):
         raise LeafwiseTypeError(
-            f"{where} is a {type(term).__name__} with no values to fit.\nName them and their starts, "
-            "as in shapes.Function(f, slope=1.0), or decorate its class with @leafwise.model."
+            f"{where} is a {type(term).__name__} with no values to fit.\n"
+            "Name them and their starts, as in shapes.Function(f, slope=1.0), or decorate its "
+            "class with @leafwise.model."
         )
     return True
 
 
 def _selected(root: Node, selectors: Any, use: str) -> dict[int, Any]:
     """Which entries of each leaf the selectors name."""
-    reference, flags = Reference.of(root), {}
+    reference = Reference.of(root)
+    flags: dict[int, Any] = {}
     for selector in [selectors] if isinstance(selectors, str) else selectors:
         for leaf, positions in reference.floating(root, selector, use):
             flags.setdefault(leaf, np.zeros(reference.slots[leaf].size, bool))[positions] = True
@@ -267,7 +270,8 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
     """Everything, under the user's constraints and elsewhere under the natural ones."""
     if not isinstance(constraints, Mapping):
         raise LeafwiseTypeError(
-            f"constraints is {constraints!r}.\nPass a dict such as {{'line.area': leafwise.Bounds(0)}}."
+            f"constraints is {constraints!r}.\n"
+            f"Pass a dict such as {{'line.area': leafwise.Bounds(0)}}."
         )
     root, natural = walk(model), dict(natural)
     for node in root.nodes():
@@ -279,7 +283,9 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
             path, shape = leaves[i].path, np.shape(leaves[i].value)
             left = flags & ~taken.get(i, np.False_)
             names = (
-                [path] if left.all() else [entry_name(path, shape, k) for k in np.flatnonzero(left)]
+                [path]
+                if left.all()
+                else [entry_name(path, shape, int(k)) for k in np.flatnonzero(left)]
             )
             free |= dict.fromkeys(names, rule)
     return free | dict(constraints)
@@ -287,7 +293,8 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
 
 def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
     """The lower and upper limits of the constrained leaves, over their flat entries."""
-    reference, found = Reference.of(root), {}
+    reference = Reference.of(root)
+    found: dict[str, Any] = {}
     for selector, rule in free.items():
         if isinstance(rule, Bounds):
             ends = rule.lower, rule.upper

@@ -26,9 +26,9 @@ def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from terms(term, join(path, key_step(key)))
     else:
         raise LeafwiseTypeError(
-            f"{quoted(path) if path else 'The curve'} is a {kind_name(curve)}, with nothing to call "
-            "with x.\nPass a shape such as shapes.Gaussian(), a model with __call__, or a dict or "
-            "list of them. A constant is shapes.Polynomial(0)."
+            f"{quoted(path) if path else 'The curve'} is a {kind_name(curve)}, with nothing to "
+            "call with x.\nPass a shape such as shapes.Gaussian(), a model with __call__, or a "
+            "dict or list of them. A constant is shapes.Polynomial(0)."
         )
 
 
@@ -57,7 +57,8 @@ def with_noise(curve: Any, noise: Any) -> OrderedDict[Any, Any]:
     joined = OrderedDict((_key(path[0]), child) for path, child in children)
     if NOISE in joined:
         raise LeafwiseValueError(
-            f"The curve has a part called {NOISE!r}, which is the path of the fitted noise.\nRename it."
+            f"The curve has a part called {NOISE!r}, which is the path of the fitted noise.\n"
+            "Rename it."
         )
     joined[NOISE] = noise
     return joined
