@@ -33,6 +33,7 @@ def test_the_other_axes_of_y_make_a_batch_of_their_shape():
     np.testing.assert_allclose(value[1, 2], formula(np.array([8, 9]), *values), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_rows_may_have_their_own_x_sigma_and_length():
     xs, sigmas = [X, X[:60] + 0.1], [SIGMA, 2 * SIGMA]
     ys = [noisy(x=x) for x in xs]
@@ -41,6 +42,7 @@ def test_rows_may_have_their_own_x_sigma_and_length():
         assert_agrees(row, *with_scipy(*data))
 
 
+@pytest.mark.slow
 def test_a_hint_may_differ_by_row():
     y = noisy(2) + formula(X, 12, 16, 1, 0)
     result = fit_line(y=y, curve=CURVE | {"line": shapes.Gaussian(center=np.array([16, 9]))})

@@ -145,6 +145,7 @@ def test_traced_data_are_refused():
     refusal(lambda: jax.jit(lambda y: fit_line(y=y).cost)(Y), "cannot run under jit")
 
 
+@pytest.mark.slow
 def test_float32_fits_what_it_can_hold_and_refuses_the_rest():
     with jax.enable_x64(False):
         assert_agrees(fit_line(X.astype("f4"), Y.astype("f4")), *with_scipy(), within=0.02)

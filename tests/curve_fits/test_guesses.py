@@ -1,3 +1,4 @@
+import astropy.units as u
 import guesses
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +21,8 @@ def reached(name, count, seed):
 @pytest.mark.parametrize(
     "name",
     [
-        "three Gaussians and dips",
-        "two overlapping Gaussians",
+        pytest.param("three Gaussians and dips", marks=pytest.mark.slow),
+        pytest.param("two overlapping Gaussians", marks=pytest.mark.slow),
         "a sine on uneven Julian dates",
         "two decays",
         "a line of 1e-17 near 6,500",
@@ -110,6 +111,7 @@ class Bell:
 
     linear = "area"
     domain = {"sigma": lw.Exp()}
+    units = {"sigma": (1, 0)}
 
     def __call__(self, x):
         z = (x - self.center) / self.sigma
@@ -123,6 +125,11 @@ class Bell:
 def test_a_users_shape_supplies_a_guess_and_a_domain():
     assert_agrees(fit_line(curve=CURVE | {"line": Bell()}), *with_scipy())
     refusal(lambda: fit_line(curve=CURVE | {"line": Bell(sigma=-1.0)}), "'line.sigma' is -1")
+
+
+def test_a_users_shape_supplies_its_units():
+    result = fit_line(X * u.nm, curve=CURVE | {"line": Bell()})
+    assert result.to_pandas()["unit"]["line.sigma"] == "nm"
 
 
 def test_a_field_that_a_users_guess_leaves_out_is_named():

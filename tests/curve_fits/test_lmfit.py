@@ -29,6 +29,15 @@ def test_a_shape_is_lmfits_after_the_stated_conversion(name):
     np.testing.assert_allclose(ours(X), getattr(lineshapes, name)(X, **theirs), atol=1e-12)
 
 
+@pytest.mark.slow
+def test_a_voigt_with_tied_widths_is_lmfits():
+    model, y = models.VoigtModel(), Y - 2
+    other = model.fit(y, model.guess(y, x=X), x=X)
+    result = fit_line(y=y, curve=shapes.Voigt(), tied={"gamma": "sigma"}, starts=3)
+    assert result.cost == pytest.approx(other.chisqr)
+    assert result.errors["area"] == pytest.approx(other.params["amplitude"].stderr, rel=1e-3)
+
+
 def test_scaled_errors_are_lmfits_default():
     model, sigma = models.GaussianModel() + models.ConstantModel(), np.linspace(1, 2, 80) * SIGMA
     other = model.fit(Y, x=X, weights=1 / sigma, c=2.0, **PEAK)

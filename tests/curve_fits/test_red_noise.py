@@ -65,6 +65,7 @@ def test_the_order_of_the_points_does_not_matter(result):
     np.testing.assert_allclose(shuffled.residuals, result.residuals[order], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_given_sigma_is_part_of_the_white_noise(result):
     found = fit_line(X, Y, noise="red", sigma=0.05)
     assert np.hypot(found.values["noise.white"], 0.05) == pytest.approx(

@@ -81,6 +81,7 @@ def test_a_fixed_field_stays_and_a_tied_one_follows():
 
 
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
+@pytest.mark.slow
 def test_a_constraint_takes_the_place_of_the_natural_domain():
     result = fit_line(constraints={"*.sigma": lw.Bounds(0.5, 1)})
     assert result.at_bound["line.sigma"]

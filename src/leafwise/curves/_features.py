@@ -75,7 +75,7 @@ def _running(values: Floats) -> Floats:
 
 def _at(values: Floats, places: NDArray[np.intp]) -> Floats:
     rows = np.arange(len(values))[:, None] if len(values) > 1 else 0
-    return values[rows, places]
+    return np.asarray(values[rows, places])
 
 
 def _lengths(longest: float) -> list[int]:

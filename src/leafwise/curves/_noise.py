@@ -180,7 +180,8 @@ class Red(Likelihood):
         x = np.take_along_axis(points.x, order, -1)
         known = np.zeros(x.shape[-1]) if points.sigma is None else points.sigma
         if points.sigma is not None:
-            known = np.take_along_axis(*np.broadcast_arrays(known, order), -1)
+            known, places = np.broadcast_arrays(known, order)
+            known = np.take_along_axis(known, places, -1)
         gaps = np.diff(x, prepend=x[..., :1])
         return super().data(points) | {
             "order": order.astype(np.int32),
@@ -209,9 +210,10 @@ class Red(Likelihood):
     def _innovations(self, curve: Any, noise: Any, data: Data) -> tuple[jax.Array, jax.Array]:
         y = data["y"][data["order"]]
         misses = jnp.where(jnp.isnan(y), 0, y - evaluate(curve, data["x"])[data["order"]])
-        return _red.innovations(
+        new, variances = _red.innovations(
             noise, data["gaps"], misses, ~jnp.isnan(y), data["known"], data["unit"]
         )
+        return new, variances
 
 
 NOISES = {

@@ -38,7 +38,7 @@ def distances(
     curve: Curve, frozen: Curve, x: jax.Array, y: jax.Array, sigma: jax.Array, x_sigma: jax.Array
 ) -> jax.Array:
     """Signed distances, with exact first derivatives. `frozen` is the curve with no gradient."""
-    eps = float(jnp.finfo(x.dtype).eps)
+    eps = float(np.finfo(x.dtype).eps)
 
     def sloped(at: jax.Array) -> tuple[jax.Array, jax.Array]:
         value, slope = jax.jvp(frozen, (at,), (x_sigma,))

@@ -45,7 +45,7 @@ def eased(length: jax.Array, easing: jax.Array) -> jax.Array:
     """
     (first, last), zones = easing
     below, above = jnp.maximum(first - length, 0), jnp.maximum(length - last, 0)
-    return length + (1 - _LAST_SLOPE) / 2 * (below**2 / zones[0] - above**2 / zones[1])
+    return length + (1 - _LAST_SLOPE) / 2 * jnp.subtract(below**2 / zones[0], above**2 / zones[1])
 
 
 def white_objective(residuals: Floats, known: Floats | None) -> Floats:
