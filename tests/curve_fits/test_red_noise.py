@@ -14,6 +14,7 @@ from curve_fits.spectra import (
     vector,
 )
 from scipy import stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import leafwise as lw
 
@@ -22,11 +23,11 @@ X = np.sort(np.random.default_rng(0).uniform(0, 20, 200))
 Y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1))
 
 
-def dense(p, known=0.0):
+def dense(p, known=0.0, y=Y):
     """The negative log-likelihood, from the whole matrix."""
     matrix = red_covariance(X, *p[4:]) + known**2 * np.eye(X.size)
     return -stats.multivariate_normal.logpdf(
-        Y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
+        y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
     )
 
 
@@ -36,8 +37,6 @@ def result():
 
 
 def test_the_fit_is_the_minimum_of_the_dense_likelihood(result):
-    from statsmodels.tools.numdiff import approx_fprime, approx_hess
-
     values, errors = (vector(found, NAMES + NOISE) for found in (result.values, result.errors))
     assert result.cost == pytest.approx(dense(values))
     np.testing.assert_allclose(approx_fprime(values, dense) * errors, 0, atol=2e-3)
@@ -52,6 +51,13 @@ def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
     assert (result.dof, result.p_value) == (200 - 7, None)
 
 
+def test_the_report_says_when_the_data_span_few_lengths(result):
+    count = np.ptp(X) / result.values["noise.length"]
+    assert f"span only {count:.1f} lengths" in said(result)
+    brief = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.1, 0.05))
+    assert "span only" not in said(fit_line(X, brief, noise="red"))
+
+
 def test_the_order_of_the_points_does_not_matter(result):
     order = np.random.default_rng(1).permutation(X.size)
     shuffled = fit_line(X[order], Y[order], noise="red")
@@ -59,6 +65,7 @@ def test_the_order_of_the_points_does_not_matter(result):
     np.testing.assert_allclose(shuffled.residuals, result.residuals[order], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_given_sigma_is_part_of_the_white_noise(result):
     found = fit_line(X, Y, noise="red", sigma=0.05)
     assert np.hypot(found.values["noise.white"], 0.05) == pytest.approx(
@@ -67,7 +74,7 @@ def test_a_given_sigma_is_part_of_the_white_noise(result):
     assert found.cost == pytest.approx(dense(vector(found.values, NAMES + NOISE), 0.05))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
 def test_white_noise_gives_about_the_ordinary_fit_and_says_so(seed):
     y = noisy(seed=seed, x=X)
     red, white = fit_line(X, y, noise="red"), fit_line(X, y)
@@ -94,10 +101,15 @@ def test_the_noise_takes_constraints():
 def test_rows_may_share_their_noise():
     y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1), 12)
     found = lw.fit_curve(CURVE, X, y, noise="red", shared="noise")
-    misses = (vector(found.values, NOISE) - [0.3, 0.8, 0.1]) / vector(found.errors, NOISE)
+    rows = np.column_stack([found.values[name] for name in NAMES])
+    noise, errors = vector(found.values, NOISE), vector(found.errors, NOISE)
+
+    def total(noise):
+        return sum(dense([*p, *noise], y=row) for p, row in zip(rows, y, strict=True))
+
     assert found.success
-    assert found.model["line"].area.shape == (12,)
-    assert np.all(abs(misses) < 4)
+    assert found.cost == pytest.approx(total(noise))
+    np.testing.assert_allclose(approx_fprime(noise, total) * errors, 0, atol=0.01)
 
 
 @pytest.mark.slow

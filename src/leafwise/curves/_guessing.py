@@ -6,6 +6,7 @@ strong feature leaves no remnant to be mistaken for a weak one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -179,7 +180,7 @@ class _Search:
     def __init__(self, x: Floats, y: Floats, weights: Floats, positions: Any) -> None:
         self.x, self.weights, self.roots = x, weights, np.sqrt(weights)
         self.data, self.y, self.positions = y, y * self.roots, positions
-        self.is_used = True if weights.all() else weights > 0
+        self.is_used: Any = True if weights.all() else weights > 0
 
     def rows(self, rows: Any) -> "_Search":
         x, weights = _own(self.x, rows), _own(self.weights, rows)
@@ -199,19 +200,48 @@ class _Search:
         return list(fields.values())
 
     def arrange(self, placed: Placed, waiting: list[Part]) -> Placed:
-        for part in (part for part in waiting if part.is_hinted):
-            placed = self.place(placed, part)
-        placed = self.polish(placed)[0]
+        hinted = [part for part in waiting if part.is_hinted]
         loose = [part for part in waiting if not part.is_hinted]
         is_mixed = len({type(part.shape) for part in loose}) > 1
         orders = [loose, loose[::-1]] if is_mixed else [loose]
-        best = self.best(self.grow(placed, order) for order in orders)
+        followed = self.follow(placed, hinted)
+        trials = [self.grow(followed[0], order) for order in orders]
+        broad = [part for part in loose if not isinstance(part.shape, Peak)]
+        if hinted and broad:  # a hinted peak that goes first may be spent on the background
+            followed = self.follow(self.grow(placed, broad)[0], hinted)
+            trials.append(self.grow(followed[0], [part for part in loose if part not in broad]))
+        best = self.best(trials)
         if len(waiting) > 2 or is_mixed:
             rows = np.flatnonzero(self.is_doubtful(best[0]))
             if rows.size:
                 again = self.rows(rows).revise((_rows(best[0], rows), best[1][rows]), waiting)
                 best = _merged(best, again, rows)
         return best[0]
+
+    def follow(self, placed: Placed, hinted: Sequence[Part]) -> Scored:
+        """With the parts that have hints: at the features near those, or right on them."""
+        for part in hinted:
+            placed = self.place(placed, part)
+        peaks = [p for p in hinted if isinstance(p.shape, Peak) and "center" in p.given]
+        trials = [placed, placed | self.side_by_side(placed, peaks)] if peaks[1:] else [placed]
+        return self.best(map(self.polish, trials))
+
+    def side_by_side(self, placed: Placed, peaks: Sequence[Part]) -> Placed:
+        """Peaks at their given centres, no wider than the gaps. A blend shows only one bump."""
+        given = {
+            p: {k: _own(p.given[k], self.positions) for k in placed[p] if k in p.given}
+            for p in peaks
+        }
+        widest = functools.reduce(
+            np.fmax, (with_fields(p.shape, placed[p])._rough_fwhm() for p in peaks)
+        )
+        found = {}
+        for part, own in given.items():
+            gaps = (abs(own["center"] - given[p]["center"]) for p in peaks)
+            fwhm = functools.reduce(np.fmin, (np.where(gap, gap, np.inf) for gap in gaps), widest)
+            widths = {k: v + np.zeros_like(fwhm) for k, v in part.shape._widths(fwhm).items()}
+            found[part] = self.limited(part, widths | own)
+        return found
 
     def is_doubtful(self, placed: Placed) -> Any:
         """Which rows have residuals whose neighbours are alike, as a missed feature makes them."""
@@ -272,7 +302,7 @@ class _Search:
     def columns(self, part: Part, fields: Fields) -> list[Floats]:
         size = linear_shape(part.shape) if part.linear else ()
         return [
-            self.evaluate(part, fields, one)[:, 0] for one in (np.eye(*size) if size else [1.0])
+            self.evaluate(part, fields, one)[:, 0] for one in (np.eye(size[0]) if size else [1.0])
         ]
 
     def solve(self, placed: Placed) -> _Solution:
@@ -308,8 +338,9 @@ class _Search:
         offered = given | dict(offered) | {name: given[name] for name in part.held}
         for name in (name for name in part.searched if name not in offered):
             raise LeafwiseValueError(
-                f"{quoted(join(part.path, '.' + name))} is None, and {type(part.shape).__name__}.guess "
-                "gives nothing for it.\nGive it a starting value, or return candidates for it."
+                f"{quoted(join(part.path, '.' + name))} is None, and "
+                f"{type(part.shape).__name__}.guess gives nothing for it.\n"
+                "Give it a starting value, or return candidates for it."
             )
         arrays = np.broadcast_arrays(*(np.array(offered[k], float, ndmin=2) for k in part.searched))
         return self.limited(part, dict(zip(part.searched, arrays, strict=True)))
@@ -376,7 +407,7 @@ class _Search:
             if part.limits.get(name, (None,))[0] == 0:
                 new = np.clip(new, old / _LARGEST_RATIO, old * _LARGEST_RATIO)
             trial[part] |= self.limited(part, {name: new})
-        return trial, _dot(steps, gradient)
+        return trial, _dot(np.asarray(steps, float), gradient)
 
     def slope(self, part: Part, fields: Fields, name: str, found: _Solution) -> Floats:
         value = fields[name]
