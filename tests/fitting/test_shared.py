@@ -371,15 +371,13 @@ def test_a_shared_start_may_be_in_the_wrong_unit(rate, constraint):
 
 
 def test_squares_that_underflow_are_refused_with_a_fix_that_works():
-    def fitted(unit):
-        start, data = {"a": 1e-170, "c": 0.0, "k": 1.0}, [1e-170 * DECAYS]
-        return lw.fit(
-            lambda m, y: decay(m, y) / unit, start, args=data, in_axes=(None, 0), shared="k"
-        )
+    def fitted(size):
+        start = {"a": size, "c": 0.0, "k": 1.0}
+        return lw.fit(decay, start, args=[size * DECAYS], in_axes=(None, 0), shared="k")
 
-    with pytest.raises(lw.LeafwiseError, match="about 2e-171.*\nDivide them"):
-        fitted(1.0)
-    assert fitted(1e-171).values["k"] == pytest.approx(1.2, abs=0.05)
+    with pytest.raises(lw.LeafwiseError, match="about 2e-171.*\nGive the data"):
+        fitted(1e-170)
+    assert fitted(1e-20).values["k"] == pytest.approx(fitted(1.0).values["k"])
 
 
 def shared_and_dense(function, start, free, ys, shared):
@@ -412,7 +410,9 @@ def test_an_own_entry_whose_slope_vanishes_does_not_hold_the_fit(rate):
         return decay(m | {"c": m["c"] ** 2}, y)
 
     start = {"a": 1.0, "c": 0.1, "k": rate}
-    assert_agree(*shared_and_dense(squared, start, None, DECAYS - FLOORS + 0.1, ["k"]))
+    result, dense = shared_and_dense(squared, start, None, DECAYS - FLOORS + 0.1, ["k"])
+    assert (result.success, result.cost) == (True, pytest.approx(dense.cost))
+    assert result.errors["k"] == pytest.approx(dense.errors["k"], rel=1e-4)
 
 
 def test_a_shared_weight_at_its_edge_leaves_the_others_their_errors():
@@ -456,5 +456,5 @@ def test_empty_rows_do_not_spoil_a_shared_likelihood(shared):
     with warnings.catch_warnings(action="ignore", category=lw.LeafwiseWarning):
         result, bright = fitted(ys), fitted(ys[:10])
     assert result.success
-    assert result.values[shared] == pytest.approx(bright.values[shared], abs=bright.errors[shared])
+    assert abs(result.values[shared] - bright.values[shared]) < bright.errors[shared]
     assert result.errors[shared] == pytest.approx(bright.errors[shared], rel=0.05)

@@ -172,7 +172,7 @@ def _check_range(pool: Pool, x: Array, first: Pass) -> None:
     if size := pool.local.summed(np.array(max(pool.each_chunk(largest)))):
         raise LeafwiseValueError(
             f"The residuals are about {size:.0e}, so a float cannot hold the sum of their squares."
-            "\nDivide them by their errors, or by a constant of about that size."
+            "\nGive the data, and the start, in a unit nearer to their size."
         )
 
 
