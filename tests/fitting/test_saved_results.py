@@ -101,3 +101,20 @@ def test_results_of_version_1_open():
     assert saved["shared"].model["slope"] == pytest.approx(slopes.mean())
     assert (saved["shared"].dof, saved["shared"][1].names) == (7, ("level", "slope"))
     assert saved["single"].propagate(lambda m: m["slope"] / 2)[0] == pytest.approx(slopes[0] / 2)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"in_axes": (None, 0)}, {"in_axes": (None, 0), "shared": "a"}]
+)
+def test_diff_compares_results_by_their_contents(tmp_path, options):
+    def fitted(y):
+        start = {"a": 1.0, "b": 0.0}
+        return lw.fit(
+            lambda m, y: m["a"] * np.arange(4.0) + m["b"] - y, start, args=(y,), **options
+        )
+
+    y = np.array([[0.1, 1.0, 2.2, 2.9], [1.0, 2.1, 2.9, 4.2]])
+    result = {"fit": fitted(y)}
+    lw.save(tmp_path / "a", result)
+    assert lw.diff(lw.load(tmp_path / "a"), result) == []
+    assert "fit.model.a" in [d.path for d in lw.diff(result, {"fit": fitted(2 * y)})]

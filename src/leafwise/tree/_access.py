@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.tree._arrays import plain_numpy
 from leafwise.tree._classes import class_info
+from leafwise.tree._meaning import astropy_unit, is_instance
 from leafwise.tree._select import Match, has_wildcard, match_path, select
 from leafwise.tree._statics import check_static, same_static
 from leafwise.tree._syntax import parse
@@ -62,8 +64,8 @@ def replace(tree: T, changes: Mapping[str, Any]) -> T:
     """A copy of `tree` in which whatever each selector names holds the new value.
 
     A selector may name leaves, entries of leaves, containers, or static fields. Changes to one leaf
-    apply in order. A bare number given for a quantity is in that quantity's unit. Like every
-    rebuild in JAX, this does not run `__init__`.
+    apply in order. A bare number given for a quantity is in that quantity's unit, and an Astropy
+    quantity is converted to it. Like every rebuild in JAX, this does not run `__init__`.
     """
     if not isinstance(changes, Mapping):
         raise LeafwiseTypeError(
@@ -85,7 +87,12 @@ def _edited(node: Node, edits: dict[Node, list[tuple[Match, Any]]]) -> Any:
     if node.is_leaf:
         value = node.value
         for match, new in own:
-            value = _set_entries(value, match, new) if match.indices else new
+            if match.indices:
+                value = _set_entries(value, match, new)
+            elif node.unit is not None:
+                value = in_unit(new, node.unit, f"The new value of {quoted(node.path)}")
+            else:
+                value = new
         return value
     whole = [new for match, new in own if match.static is None]
     if whole:
@@ -124,9 +131,13 @@ def _with_static(obj: Any, match: Match, new: Any) -> Any:
 
 def _set_entries(old: Any, match: Match, new: Any) -> Any:
     leaf = match.node.unwrapped
-    new = in_unit(new, leaf.unit, f"The new value of {quoted(leaf.path)}")
+    unit = astropy_unit(old) if leaf.unit is None else leaf.unit
+    new = in_unit(new, unit, f"The new value of {quoted(leaf.path)}")
     on_device = isinstance(old, jax.Array) or isinstance(new, jax.core.Tracer)
-    new = new if isinstance(new, jax.Array) else np.asarray(new)
+    mask = None
+    if np.ma.is_masked(new) and isinstance(old, np.ma.MaskedArray):
+        new, mask = np.asarray(new), np.ma.getmaskarray(new)
+    new = new if isinstance(new, jax.Array) else plain_numpy(new)
     entries, dtype = match.entries(), np.result_type(old.dtype if hasattr(old, "dtype") else old)
     if _kind_rank(new.dtype) > _kind_rank(dtype):
         raise LeafwiseTypeError(
@@ -148,6 +159,12 @@ def _set_entries(old: Any, match: Match, new: Any) -> Any:
     if on_device:
         return jnp.ravel(old).at[entries].set(new.astype(dtype)).reshape(np.shape(old))
     changed = np.array(old, order="C", subok=True)
+    if isinstance(changed, np.ma.MaskedArray):
+        changed.mask = np.ma.getmaskarray(changed)  # one for each entry, which views then share
+    if mask is not None:
+        new = np.ma.array(new, mask=np.broadcast_to(mask, entries.shape))
+    if is_instance(old, "astropy.units", "Quantity"):
+        new = new << unit
     changed.reshape(-1)[entries] = new
     return changed
 

@@ -9,6 +9,7 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._meaning import meaning_of
 from leafwise.tree._walk import flatten, quoted
+from leafwise.tree._wrappers import unit_phrase
 
 T = TypeVar("T")
 
@@ -123,9 +124,20 @@ def _as_array(value: Any, path: str) -> Any:
 
 
 def sum_leaves(tree: Any) -> jax.Array:
-    """The sum of all elements of all leaves, as a scalar; zero if there are none. Traceable."""
+    """The sum of all elements of all leaves, as a scalar; zero if there are none. Traceable.
+
+    Quantities must all have one unit, and the sum is a bare number in it.
+    """
     sums = []
-    for leaf in flatten(tree)[0]:
+    leaves = flatten(tree)[0]
+    for leaf in leaves:
+        units = ["" if node.unit is None else node.unit for node in (leaves[0], leaf)]
+        if units[0] != units[1]:
+            first, this = map(unit_phrase, units)
+            raise LeafwiseValueError(
+                f"{quoted(leaf.path)} is {this}, but {quoted(leaves[0].path)} is {first}.\n"
+                "Convert them to one unit. To add the bare numbers, pass jax.tree.leaves(tree)."
+            )
         if not is_numeric(leaf.value) or is_random_key(leaf.value):
             raise LeafwiseTypeError(
                 f"{quoted(leaf.path)} is a {kind_name(leaf.value)}, which cannot be summed.\n"

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.errors import LeafwiseError
 from leafwise.tree._arrays import (
     check_not_released,
     is_array,
@@ -19,8 +20,10 @@ from leafwise.tree._arrays import (
     is_released,
     plain_numpy,
 )
+from leafwise.tree._meaning import astropy_unit, meaning_of
 from leafwise.tree._select import entry_name
 from leafwise.tree._statics import same_static
+from leafwise.tree._stored import stored_class
 from leafwise.tree._table import printable
 from leafwise.tree._tolerance import EXACT, Tolerance
 from leafwise.tree._walk import Node, join, key_step, walk
@@ -104,10 +107,23 @@ def diff(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> list[Difference
 
     Floating and complex entries are the same if `|a - b| <= atol + rtol * |b|`, in their leaf's
     unit, and NaN equals NaN. All else compares exactly, static values included. A leaf reports its
-    shape, else its dtype, else its value. Where an array lives makes no difference.
+    shape, else its dtype, else its value. Where an array lives makes no difference. A unit is a
+    static value, and fit results are compared by what `save` keeps of them.
     """
-    leaves = functools.partial(_compare_leaves, tolerance=Tolerance.checked(rtol, atol))
+    leaves = functools.partial(_compare_contents, tolerance=Tolerance.checked(rtol, atol))
     return list(compare(walk(a), walk(b), leaves))
+
+
+def _compare_contents(left: Node, right: Node, tolerance: Tolerance) -> Iterator[Difference]:
+    """Two leaves, or the states of two objects that checkpoints look into although JAX does not."""
+    stored = stored_class(left.kind) if left.kind is right.kind else None
+    if stored is None or stored.is_setting or left.value is right.value:
+        return _compare_leaves(left, right, tolerance)
+    try:
+        a, b = (walk(dict(stored.state(side.value)), path=side.path) for side in (left, right))
+    except LeafwiseError:
+        return _compare_leaves(left, right, tolerance)
+    return compare(a, b, functools.partial(_compare_contents, tolerance=tolerance))
 
 
 def compare(
@@ -164,6 +180,11 @@ def _dtype(value: Any) -> Any:
     return dtype.newbyteorder("=") if isinstance(dtype, np.dtype) else dtype
 
 
+def _unit(value: Any) -> Any:
+    """The unit that an array carries itself, as Astropy's do; None if it is dimensionless."""
+    return astropy_unit(value) if meaning_of(value) else None
+
+
 def _compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> Iterator[Difference]:
     a, b = left.value, right.value
     for value in (a, b):
@@ -171,6 +192,8 @@ def _compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> It
     if not (_has_layout(a) and _has_layout(b)):
         if _has_layout(a) or _has_layout(b) or not same_static(a, b):
             yield Difference(left.path, "value", a, b)
+    elif _unit(a) != _unit(b):
+        yield Difference(join(left.path, ".unit"), "static", _unit(a), _unit(b))
     elif np.shape(a) != np.shape(b):
         yield Difference(left.path, "shape", np.shape(a), np.shape(b))
     elif _dtype(a) != _dtype(b):

@@ -17,6 +17,7 @@ from leafwise.tree._arrays import (
     plain_numpy,
 )
 from leafwise.tree._diff import Difference, compare
+from leafwise.tree._meaning import is_instance, meaning_of
 from leafwise.tree._statics import same_static
 from leafwise.tree._walk import Node, quoted, walk
 
@@ -48,12 +49,23 @@ def stack(trees: Iterable[T]) -> T:
     for number, root in enumerate(roots[1:], 1):
         for difference in compare(roots[0], root, _unlike):
             raise LeafwiseValueError(
-                f"Member {number} differs from member 0 at {difference}.\n{_FIXES[difference.kind]}"
+                f"Member {number} differs from member 0 at {difference}.\n{_fix(difference)}"
             )
     # By path, since ordered dicts may hold the same keys in different orders.
     members = [{leaf.path: leaf.value for leaf in root.leaves()} for root in roots]
     columns = ([member[path] for member in members] for path in members[0])
     return cast(T, roots[0].rebuild([_stacked(column) for column in columns]))
+
+
+def _fix(difference: Difference) -> str:
+    for side in (difference.left, difference.right) if difference.kind == "value" else ():
+        if meaning := meaning_of(side):
+            return meaning.fix
+        if hasattr(side, "to_numpy"):
+            return "Only arrays and numbers can vary among members. Convert it with .to_numpy()."
+    if difference.kind == "static" and is_instance(difference.left, "astropy.units", "UnitBase"):
+        return "Convert the members to one unit."
+    return _FIXES[difference.kind]
 
 
 def _member(number: int, tree: Any) -> Node:
