@@ -135,7 +135,11 @@ def as_path(path: Any) -> Path:
             f"{text!r} is not a path on a file system.\nName a local or mounted file."
         )
     # Unlike Path's, this leaves a ~ alone if it names no user.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    expanded = Path(os.path.expanduser(text))  # noqa: PTH111
+    if os.pardir in expanded.parts and not os.path.lexists(expanded):
+        # A save passes through a missing folder and back without making it, so a read must too.
+        return Path(os.path.realpath(expanded))
+    return expanded
 
 
 def _is_encodable(text: str) -> bool:

@@ -18,7 +18,14 @@ import numpy as np
 from leafwise.checkpoint._dtypes import dtype_name, parse_dtype
 from leafwise.checkpoint._names import full_name, short_name
 from leafwise.checkpoint._units import Spellings, quantity_name, spell
-from leafwise.checkpoint._values import check_scalar, encode, is_function, public_attributes, show
+from leafwise.checkpoint._values import (
+    check_scalar,
+    encode,
+    is_function,
+    public_attributes,
+    show,
+    untagged,
+)
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.tree import (
     ClassInfo,
@@ -237,6 +244,7 @@ def restorer(stored: StoredClass[Any], branch: Branch) -> Maker:
 
 
 def _leaf(value: Any, path: str, saving: bool) -> Entry:
+    value = untagged(value)
     if isinstance(value, np.ndarray | np.generic):
         return _numpy_array(value, path)
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):

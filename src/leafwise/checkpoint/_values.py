@@ -33,6 +33,8 @@ from leafwise.checkpoint._times import DATETIME, decode_datetime, encode_datetim
 from leafwise.checkpoint._units import check_spellings, factor_between, is_unit, parse_unit, spell
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import (
+    astropy_unit,
+    is_quantity,
     is_random_key,
     join,
     key_step,
@@ -75,12 +77,25 @@ def is_function(value: Any) -> bool:
     )
 
 
+def untagged(value: Any) -> Any:
+    """A NumPy array or Python number as it was before JAX handed it back in a subclass of its own.
+
+    JAX does that to what passes unchanged through `stop_gradient`, `checkpoint` or `vjp`.
+    """
+    if not type(value).__module__.startswith("jax.") or isinstance(value, enum.Enum):
+        return value
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    return next((kind(value) for kind in (int, float, complex) if isinstance(value, kind)), value)
+
+
 def encode(value: Any, path: str, *, data_only: bool = False) -> Any:
     """The code of a value. What is not data is described, or with `data_only` refused."""
     return _encode(value, path, 0, _refuse if data_only else _describe)
 
 
 def _encode(value: Any, path: str, depth: int, other: Callable[[Any, str, int], Any]) -> Any:
+    value = untagged(value)
     kind = type(value)
     if depth > MAX_VALUE_DEPTH:
         raise LeafwiseValueError(
@@ -189,6 +204,11 @@ def _jax_type(name: str) -> Any:
 
 
 def _refuse(value: Any, path: str, depth: int) -> Any:
+    if is_quantity(value) or astropy_unit(value) is not None:
+        raise LeafwiseTypeError(
+            f"{quoted(path)} is a quantity, which is not plain data.\n"
+            "Store (q.value, q.unit) for a scalar, or put an unxt.Quantity in the tree."
+        )
     fix = (
         "Put arrays in the tree, as leaves of their own."
         if isinstance(value, jax.Array | np.ndarray)
