@@ -22,7 +22,7 @@ from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Tie, links_from
 from leafwise.params._values import value_key
-from leafwise.tree import StoredClass, plain_numpy, register_stored, walk
+from leafwise.tree import StoredClass, meaning_of, plain_numpy, register_stored, walk
 
 T = TypeVar("T")
 
@@ -207,6 +207,11 @@ class Parameterization:
         return {s.path: v.reshape(stack + s.shape) for s, v in zip(slots, values, strict=True)}
 
     def _vector(self, vec: Any, *, stacked: bool = False) -> jax.Array:
+        if meaning := meaning_of(vec):
+            raise LeafwiseTypeError(
+                f"The vector is {meaning.found}, but coordinates have no unit.\n"
+                "Put the value in the model with leafwise.replace, and take to_vector of that."
+            )
         vec = jnp.asarray(plain_numpy(vec) if isinstance(vec, np.ndarray) else vec)
         if (vec.shape[-1:] if stacked else vec.shape) != (self.size,):
             raise LeafwiseValueError(

@@ -165,7 +165,11 @@ class Reference(NamedTuple):
         if slot.dtype is not None:
             return
         fix = "Leave it out of the selection."
-        if "int" in slot.kind:
+        if slot.kind in ("Series", "DataFrame", "DataArray"):
+            fix = "Convert it with .to_numpy(), or leave it out of the selection."
+        elif slot.kind == "Quantity":
+            fix = "Hold plain numbers or an unxt.Quantity, or leave it out of the selection."
+        elif slot.kind.startswith(("int", "uint")):
             fix = "Write it as a float: 1.0 rather than 1, or .astype(float)."
         elif "complex" in slot.kind:
             fix = "Hold its real and imaginary parts as two leaves."
@@ -179,7 +183,11 @@ class Reference(NamedTuple):
         root = walk(model)
         leaves, structure = jax.tree.flatten(model)
         if structure != self.structure:
-            found = [str(d) for d in compare(self.skeleton(), root, lambda *_: ())]
+            differences = compare(self.skeleton(), root, lambda *_: ())
+            # The skeleton's stand-ins are nothing that the user made.
+            found = [
+                str(d).replace("structure ShapeDtypeStruct", "structure leaf") for d in differences
+            ]
             raise LeafwiseValueError(
                 "This model differs from the one the Parameterization was built on: "
                 f"{'; '.join(found[:10])}.\nBuild a Parameterization for this model."
