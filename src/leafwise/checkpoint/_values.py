@@ -86,7 +86,8 @@ def untagged(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    return next((kind(value) for kind in (int, float, complex) if isinstance(value, kind)), value)
+    kinds: tuple[Any, ...] = (int, float, complex)
+    return next((kind(value) for kind in kinds if isinstance(value, kind)), value)
 
 
 def encode(value: Any, path: str, *, data_only: bool = False) -> Any:
