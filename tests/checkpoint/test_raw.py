@@ -17,13 +17,13 @@ import enum, sys
 import numpy as np
 import leafwise as lw
 
-class Shape(enum.Enum):
+class UnseenShape(enum.Enum):
     VOIGT = 1
 
 @lw.model(name="elsewhere.Line", version=3)
 class Line:
     width: object
-    shape: Shape = lw.static(default=Shape.VOIGT)
+    shape: UnseenShape = lw.static(default=UnseenShape.VOIGT)
     band: tuple = lw.static(default=("r", 2))
 
 lw.save(sys.argv[1], {"lines": [Line(np.float32(2))], 'f': np.sum, "none": None})
@@ -33,7 +33,7 @@ lw.save(sys.argv[1], {"lines": [Line(np.float32(2))], 'f': np.sum, "none": None}
 def test_classes_that_this_process_never_saw_are_dicts(tmp_path):
     run_python(WRITER, tmp_path / "a")
     refusal(lambda: lw.load(tmp_path / "a"), "raw=True")
-    line = {"width": 2.0, "shape": "Shape.VOIGT", "band": ("r", 2)}
+    line = {"width": 2.0, "shape": "UnseenShape.VOIGT", "band": ("r", 2)}
     assert lw.load(tmp_path / "a", raw=True) == {
         "lines": [line],
         "f": "<function sum>",
