@@ -1,11 +1,10 @@
 """Compile, fit and save nested scientific models on JAX, with every value known by its path."""
 
-from leafwise import shapes
+import importlib as _importlib
+import typing as _typing
+
 from leafwise.checkpoint import CheckpointSeries, load, migration, read_metadata, save
-from leafwise.curves import fit_curve
 from leafwise.errors import LeafwiseError, LeafwiseWarning
-from leafwise.exports import export, load_export
-from leafwise.fitting import FitResult, Status, fit, minimize, ragged, solve
 from leafwise.nodes import (
     PytreePolicy,
     derived,
@@ -47,6 +46,30 @@ from leafwise.tree import (
     sum_leaves,
     unstack,
 )
+
+# Fitting is half of the package, so it loads on first use.
+if _typing.TYPE_CHECKING:
+    from leafwise import shapes
+    from leafwise.curves import fit_curve
+    from leafwise.exports import export, load_export
+    from leafwise.fitting import FitResult, Status, fit, minimize, ragged, solve
+else:
+    _HOMES = {
+        **dict.fromkeys(("FitResult", "Status", "fit", "minimize", "ragged", "solve"), "fitting"),
+        **dict.fromkeys(("export", "load_export"), "exports"),
+        "fit_curve": "curves",
+        "shapes": "shapes",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'leafwise' has no attribute {name!r}")
+        home = _importlib.import_module(f"leafwise.{_HOMES[name]}")
+        return home if name == "shapes" else globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
 
 __version__ = "0.2.0"
 

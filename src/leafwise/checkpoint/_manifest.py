@@ -1,5 +1,6 @@
 """An outline as JSON text, and back. docs/checkpoint-format.md specifies the text."""
 
+import importlib
 import json
 import math
 import re
@@ -105,6 +106,8 @@ def loads(text: str, file: Path) -> Manifest:
     rest = text[_SEAL_LENGTH:]
     if not text.isascii() or text[:_SEAL_LENGTH] != _SEAL.format(zlib.crc32(rest.encode())):
         raise damaged(file, "its manifest does not match its checksum")
+    if "leafwise." in text:  # results and shapes are known only once their package has loaded
+        importlib.import_module("leafwise.curves")
     reader = _Reader()
     try:
         body = json.loads(text)

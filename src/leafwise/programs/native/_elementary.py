@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from leafwise.programs.native._expressions import INT32, DType, Node
 
@@ -34,10 +33,14 @@ def _split_log2(dtype: DType) -> tuple[float, float]:
 @functools.cache
 def _exp_coefficients(count: int) -> list[float]:
     """Of `(exp(r) - 1 - r) / r**2` for `|r| <= log(2) / 2`, by Chebyshev economisation."""
-    taylor = np.array([1 / math.factorial(k + 2) for k in range(count + 4)])
-    rest = Polynomial(np.where(np.arange(taylor.size) < count, 0, taylor))
-    series = rest.convert(domain=[-math.log(2) / 2, math.log(2) / 2], kind=Chebyshev)
-    return list(taylor[:count] + series.truncate(count).convert(kind=Polynomial).coef)
+    series = np.array([1 / math.factorial(k + 2) for k in range(count + 4)])
+    chebyshev, half = np.eye(len(series)), math.log(2) / 2
+    chebyshev[1] /= half
+    for n in range(2, len(series)):
+        chebyshev[n] = 2 / half * np.roll(chebyshev[n - 1], 1) - chebyshev[n - 2]
+    for n in reversed(range(count, len(series))):
+        series -= series[n] / chebyshev[n, n] * chebyshev[n]
+    return list(series[:count])
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
