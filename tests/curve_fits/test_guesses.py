@@ -153,3 +153,35 @@ def test_a_fixed_field_needs_a_value():
 def test_a_decay_far_from_zero_is_refused_with_the_shift_to_make():
     y = np.exp(-X / 4)
     refusal(lambda: lw.fit_curve(shapes.Exponential(), X + 2_459_000, y), "x - x.min()")
+
+
+@pytest.mark.parametrize(
+    "tied",
+    [{"b.area": lw.Tie("a.area", 1 / 3)}, {"b.center": lambda m: m["a"].center - 9}],
+    ids=["areas", "centres"],
+)
+def test_ties_decide_which_like_shape_takes_which_peak(tied):
+    curve = {"a": shapes.Gaussian(), "b": shapes.Gaussian(), "sky": shapes.Polynomial(0)}
+    result = fit_line(
+        y=TWO - formula(X, 8, 5, 0.8, 0) + formula(X, 8, 14, 0.8, 0), curve=curve, tied=tied
+    )
+    assert result.model["a"].center == pytest.approx(14, abs=0.2)
+    assert result.model["b"].center == pytest.approx(5, abs=0.2)
+
+
+def test_each_row_has_the_order_that_its_ties_need():
+    x = np.linspace(0, 20, 200)
+    areas = np.array([[9, 3, 5, 7, 2], [3, 9, 5, 7, 2]])
+    y = sum(formula(x, areas[:, [i]], 2 + 4 * i, 0.3, 0) for i in range(5))
+    y = np.random.default_rng(0).normal(y, 0.05)
+    tied = {"[1].area": lw.Tie("[0].area", 1 / 3)}
+    result = lw.fit_curve([shapes.Gaussian()] * 5, x, y, sigma=0.05, tied=tied)
+    np.testing.assert_allclose(result.model[0].center, [2, 6], atol=0.1)
+    np.testing.assert_allclose(result.model[1].center, [6, 2], atol=0.1)
+
+
+def test_a_tie_that_holds_in_any_order_keeps_the_order_of_centres():
+    y = TWO - formula(X, 12, 5, 0.8, 0) + formula(X, 3, 5, 0.4, 0) + formula(X, 20, 14, 0.8, 0)
+    curve = {"a": shapes.Gaussian(), "b": shapes.Gaussian(), "sky": shapes.Polynomial(0)}
+    model = fit_line(y=y, curve=curve, tied={"b.sigma": "a.sigma"}).model
+    assert model["a"].center < model["b"].center

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.curves import _data, _orthogonal, _red
+from leafwise.curves._assigning import assigned
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
 from leafwise.curves._result import CurveResult, arguments
@@ -122,8 +123,17 @@ def fit_curve(
         whole_leaves(draft.one, of_curve, "shared"),
     )
     is_robust = options.get("loss", "linear") != "linear"
-    start = draft.started(choices.free, held, common, is_robust=is_robust)
-    _check_defined(start, points)
+    guessed = draft.guessed(choices.free, held, is_robust=is_robust)
+    _check_defined(guessed, points)
+    if choices.tied and draft.alike:
+        guessed = assigned(
+            guessed,
+            draft.alike,
+            choices.tied,
+            points,
+            lambda trial: _costs(draft.settled(trial, set()), choices, points, kind, options),
+        )
+    start = draft.settled(guessed, common - held)
     names = unit_names(start.one, units)
     setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
@@ -221,6 +231,23 @@ def _solve(
     if len(points.batch) > 1:
         found = found.reshape(*points.batch)
     return CurveResult(found._record, found._refitter, setting), others
+
+
+def _costs(
+    start: Start, choices: _Choices, points: _data.Points, kind: Noise, options: Mapping[str, Any]
+) -> Any:
+    """What each row comes to when fitted alone, with no red noise and no errors in x."""
+    if isinstance(kind, Red | BothAxes):
+        kind = NOISES[Noise.name if points.sigma is None else "sigma"]
+    loss = {name: value for name, value in options.items() if name in ("loss", "loss_scale")}
+    setting = Setting(points, kind.name, start.one, False, {})
+    try:
+        found = _solve(
+            start, choices._replace(shared=[]), setting, {"errors": False, "progress": False} | loss
+        )[0]
+    except LeafwiseValueError:  # it cannot begin; if no start can, the fit itself says why
+        return np.inf
+    return np.nan_to_num(np.ravel(found.cost), nan=np.inf)
 
 
 def _with_red_noise(

@@ -71,6 +71,10 @@ class Part:
         return [name for name in (*self.given, *self.missing) if name != self.linear]
 
     @property
+    def guessed(self) -> set[str]:
+        return {*self.given, *self.missing} - self.held
+
+    @property
     def is_hinted(self) -> bool:
         return any(name != self.linear for name in self.given)
 
@@ -431,16 +435,19 @@ class _Search:
         return {name: values for name, values in rows.items() if name not in part.held}
 
 
-def _like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
+def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """The groups of parts that have the same shape, limits and hints."""
     groups: dict[Any, list[Part]] = {}
-    for part in (part for part in parts if part.searched and not part.given):
-        groups.setdefault((type(part.shape), tuple(part.limits.items())), []).append(part)
+    for part in (part for part in parts if part.searched and part.missing):
+        hints = tuple((name, values.tobytes()) for name, values in part.given.items())
+        key = type(part.shape), tuple(part.limits.items()), hints, part.held
+        groups.setdefault(key, []).append(part)
     return (group for group in groups.values() if len(group) > 1)
 
 
 def _sort_like_parts(fields: dict[Part, Fields]) -> None:
     """Put parts that nothing tells apart in the order of their first searched field."""
-    for group in _like_parts(list(fields)):
+    for group in like_parts([part for part in fields if not part.given]):
         order = np.argsort([fields[part][group[0].searched[0]] for part in group], axis=0)
         for name in fields[group[0]]:
             values = np.take_along_axis(np.array([fields[part][name] for part in group]), order, 0)

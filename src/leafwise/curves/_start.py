@@ -10,7 +10,7 @@ import numpy as np
 
 from leafwise.curves._data import Points, flat, float_dtype, numbers, step_unit, unit_of
 from leafwise.curves._features import despiked
-from leafwise.curves._guessing import Part, guess
+from leafwise.curves._guessing import Part, guess, like_parts
 from leafwise.curves._shapes import (
     Exponential,
     Function,
@@ -90,6 +90,8 @@ class Draft:
         self._missing: set[str] = set()
         self._rows: dict[str, Any] = {}
         self.one = self._cleaned(walk(curve))
+        self.alike: list[list[list[str]]] = []
+        """Once guessed: the shapes that no hint tells apart, each as the paths of its guesses."""
 
     def _cleaned(self, node: Node) -> Any:
         value = node.value
@@ -127,10 +129,8 @@ class Draft:
             )
         return values.astype(float_dtype())
 
-    def started(
-        self, free: Mapping[str, Any], fixed: set[str], shared: set[str], *, is_robust: bool
-    ) -> Start:
-        """With every missing field guessed. `fixed` and `shared` are the paths of whole leaves."""
+    def guessed(self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool) -> Start:
+        """With every missing field guessed for each row. `fixed` are the paths of whole leaves."""
         for path in sorted(self._missing & fixed):
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
         root, rows = walk(self.one), dict(self._rows)
@@ -138,10 +138,15 @@ class Draft:
             limits = limits_of(root, free)
             self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
             rows |= self._guesses(root, limits, fixed, is_robust)
+        return Start(self.one, rows)
+
+    def settled(self, guessed: Start, shared: set[str]) -> Start:
+        """With one value for each leaf that is shared, and for every leaf of a single fit."""
+        rows = dict(guessed.rows)
         common = {
             path: np.median(rows.pop(path), axis=0)
             for path in list(rows)
-            if not self._points.batch or (path in shared and path not in fixed)
+            if not self._points.batch or path in shared
         }
         return Start(Start(self.one, common).model(), rows)
 
@@ -177,6 +182,10 @@ class Draft:
         y = despiked(y) if is_robust else y
         if (is_missing := np.isnan(y)).any():
             weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
+        self.alike = [
+            [[join(part.path, f".{name}") for name in sorted(part.guessed)] for part in group]
+            for group in like_parts(parts)
+        ]
         found = {}
         for part, fields in zip(parts, guess(parts, x, y, weights), strict=True):
             for name, values in fields.items():
