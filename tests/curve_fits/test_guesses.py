@@ -185,3 +185,39 @@ def test_a_tie_that_holds_in_any_order_keeps_the_order_of_centres():
     curve = {"a": shapes.Gaussian(), "b": shapes.Gaussian(), "sky": shapes.Polynomial(0)}
     model = fit_line(y=y, curve=curve, tied={"b.sigma": "a.sigma"}).model
     assert model["a"].center < model["b"].center
+
+
+T = np.linspace(0, 20, 200)
+
+
+def waves(t, *pairs):
+    clean = sum(amplitude * np.sin(2 * np.pi * frequency * t + 1) for amplitude, frequency in pairs)
+    return np.random.default_rng(0).normal(clean, 0.2)
+
+
+@pytest.mark.parametrize("hint", [1.8, 2.0, 2.1, 2.4])
+def test_a_rough_frequency_finds_the_sine_near_it(hint):
+    result = lw.fit_curve(shapes.Sine(frequency=hint), T, waves(T, (3, 2.1), (4, 0.7)))
+    assert result.model.frequency == pytest.approx(2.1, abs=0.01)
+
+
+def test_right_frequencies_keep_their_sines_beside_a_stronger_one():
+    curve = [shapes.Sine(frequency=2.0), shapes.Sine(frequency=2.2)]
+    model = lw.fit_curve(curve, T, waves(T, (0.5, 2.0), (4, 2.2))).model
+    np.testing.assert_allclose([sine.frequency for sine in model], [2.0, 2.2], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("t", "band", "truth"),
+    [
+        (T, (1.5, 3), 2.1),
+        (T, (0.5, 100), 0.7),
+        (T, (11, 14), 12.1),
+        (np.sort(np.random.default_rng(1).uniform(0, 20, 200)), (30, 40), 36.3),
+    ],
+    ids=["weaker", "wide", "undersampled", "uneven"],
+)
+def test_bounds_on_a_frequency_confine_the_search(t, band, truth):
+    y = waves(t, (3, truth), (4, 0.7))
+    result = lw.fit_curve(shapes.Sine(), t, y, constraints={"frequency": lw.Bounds(*band)})
+    assert result.model.frequency == pytest.approx(truth, abs=0.01)

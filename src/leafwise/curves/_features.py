@@ -162,24 +162,33 @@ def step(x: Floats, y: Floats, weights: Floats) -> Floats:
     return (_at(x, best) + _at(x, np.maximum(best - 1, 0))) / 2
 
 
-def frequency(x: Floats, y: Floats, weights: Floats) -> Floats:
-    """The highest peak of the periodogram with a floating mean, as a column."""
+def frequency(
+    x: Floats, y: Floats, weights: Floats, band: tuple[float, float] = (0, math.inf)
+) -> Floats:
+    """The highest peak within `band` of the periodogram with a floating mean, as a column."""
     if len(x) > 1:
         rows = zip(*np.broadcast_arrays(x[:, None], y[:, None], weights[:, None]), strict=True)
-        return np.concatenate([frequency(*row) for row in rows])
+        return np.concatenate([frequency(one, data, own, band) for one, data, own in rows])
     gaps = np.diff(x[0]) / (gap := spacing(x))
     is_even = np.abs(gaps - gaps.round()).sum() <= _OFF_GRID * gaps.size
     resolution = 1 / (_OVERSAMPLING * span(x).item())
-    count = int(
-        np.clip((1 if is_even else _UNEVEN_REACH) / (2 * gap * resolution), 2, _MOST_FREQUENCIES)
-    )
+    reach = (1 if is_even else _UNEVEN_REACH) / (2 * gap)
+    lower, upper = max(band[0], 0), band[1]
+    # Twice the reach takes in every alias of even points, wherever the band begins.
+    top = min(upper + 2 * resolution, lower + reach * (1 if math.isinf(upper) else 2))
+    count = int(np.clip(top / resolution, 2, _MOST_FREQUENCIES))
     cycles = (x[0] - x[0, 0]) * resolution
     weights, y = _centred(y, weights)
     sums = _fourier(cycles, np.concatenate([weights, weights * y]), count)
     power = _sinusoid(
         sums[len(weights) :], sums[: len(weights)], _fourier(2 * cycles, weights, count)
     )[0]
-    return np.asarray(resolution * (1 + power[:, 1:].argmax(axis=1)[:, None]), float)
+    tried = resolution * np.arange(1, count)
+    is_open = (tried > lower - resolution) & (tried < upper + resolution)
+    if is_even:  # of the aliases in the band, only the lowest
+        is_open &= (tried <= reach) | (2 * reach * (tried // reach) - tried < lower)
+    best = np.where(is_open, power[:, 1:], -np.inf).argmax(axis=1)
+    return np.asarray(np.clip(tried[best, None], lower, upper), float)
 
 
 def phase(x: Floats, y: Floats, weights: Floats, frequency: Floats) -> Floats:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.curves._features import Floats
-from leafwise.curves._shapes import Fields, Peak, linear_shape, with_fields
+from leafwise.curves._features import Floats, frequency
+from leafwise.curves._shapes import Fields, Peak, Sine, linear_shape, with_fields
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import join, quoted
 
@@ -40,6 +40,15 @@ _NUDGE = 1e-7
 
 _LARGEST_RATIO = 3.0
 """A positive field changes by at most this factor in a step, so that it never reaches zero."""
+
+_DETUNING = 1.25
+"""A given frequency may be out by this factor, which stops short of its nearest harmonics."""
+
+_SIDELOBE = 1 / 3
+"""A sine under this share of another's amplitude may be only its sidelobe, which reaches 0.22."""
+
+_CLEAR_GAIN = 25.0
+"""In chi-square. Noise does not gain this much, five errors, anywhere in a band of frequencies."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,6 +86,21 @@ class Part:
     @property
     def is_hinted(self) -> bool:
         return any(name != self.linear for name in self.given)
+
+    def detuned(self) -> "Part":
+        """A sine whose given frequency may move, as one to be found near it. Else itself."""
+        if not isinstance(self.shape, Sine) or "frequency" not in self.given.keys() - self.held:
+            return self
+        given = dict(self.given)
+        hint, limits = given.pop("frequency"), self.limits.get("frequency", (0, np.inf))
+        lower, upper = np.clip([hint.min() / _DETUNING, hint.max() * _DETUNING], *limits)
+        return dataclasses.replace(
+            self,
+            shape=with_fields(self.shape, {"frequency": None}),
+            given=given,
+            missing=("frequency", *self.missing),
+            limits={**self.limits, "frequency": (lower, upper)},
+        )
 
     def origin(self, x: Floats) -> Floats | None:
         """Where x is measured from while it is guessed, if not from 0."""
@@ -191,6 +215,26 @@ class _Search:
         return _Search(x, self.data[rows], weights, self.positions[rows])
 
     def run(self, parts: Sequence[Part]) -> list[Fields]:
+        fields, cost = self.search(parts)
+        detuned = [part.detuned() for part in parts]
+        if detuned == list(parts):
+            return fields
+        # A fit finds a frequency only from within one cycle over the range of x. A hint further
+        # out ends on a sidelobe, and then gives way to the peak near it.
+        others, least = self.search(detuned)
+        is_lost, is_near = np.zeros(len(self.y), bool), np.ones(len(self.y), bool)
+        for part, loose, old, new in zip(parts, detuned, fields, others, strict=True):
+            if loose is not part:
+                ratio = new["frequency"] / _own(part.given["frequency"], self.positions)[:, 0]
+                is_near &= (ratio <= _DETUNING) & (ratio >= 1 / _DETUNING)
+                is_lost |= abs(old.get("amplitude", 0)) < _SIDELOBE * abs(new.get("amplitude", 1))
+        moves = is_lost & is_near & (cost > least * (1 + _CLEAR_GAIN / self.y.shape[1]))[:, 0]
+        return [
+            {name: np.where(moves, new[name].T, values.T).T for name, values in old.items()}
+            for old, new in zip(fields, others, strict=True)
+        ]
+
+    def search(self, parts: Sequence[Part]) -> tuple[list[Fields], Floats]:
         # Broad shapes go before peaks, which would otherwise be spent on the background.
         waiting = sorted((p for p in parts if p.searched), key=lambda p: isinstance(p.shape, Peak))
         placed: Placed = {part: {} for part in parts if not part.searched}
@@ -201,7 +245,7 @@ class _Search:
         found = self.solve(placed)
         fields = {part: self.finished(part, placed[part], found) for part in parts}
         _sort_like_parts(fields)
-        return list(fields.values())
+        return list(fields.values()), found.cost
 
     def arrange(self, placed: Placed, waiting: list[Part]) -> Placed:
         hinted = [part for part in waiting if part.is_hinted]
@@ -338,6 +382,8 @@ class _Search:
         if "center" in part.limits:
             weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
         left = residuals / np.where(self.roots > 0, self.roots, np.inf)
+        if isinstance(part.shape, Sine) and "frequency" in part.limits.keys() - given.keys():
+            hints["frequency"] = frequency(x, left, weights, part.limits["frequency"])
         offered = with_fields(part.shape, hints).guess(x, left, weights)
         offered = given | dict(offered) | {name: given[name] for name in part.held}
         for name in (name for name in part.searched if name not in offered):
