@@ -70,3 +70,9 @@ def test_red_noise_taken_for_white_covers_badly_and_is_noticed():
     result = intervals.simulated("nothing given, on red noise", 200)
     assert intervals.coverage(result)[68.27] < 45
     assert intervals.alarms(result) > 95
+
+
+def test_errors_that_are_rescaled_are_not_called_too_large():
+    result = fit_line(sigma=5 * SIGMA, scale_errors=True)
+    assert result.p_value is None
+    assert "Warning" not in str(result)

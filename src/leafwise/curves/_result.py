@@ -163,7 +163,11 @@ class CurveResult(FitResult[T]):
     @cached_property
     def _test(self) -> tuple[Floats, Floats, Floats] | None:
         """The statistic that tests each fit, with its mean and variance if the model is right."""
-        if not self._noise.is_known or self._setting.is_robust:
+        if (
+            not self._noise.is_known
+            or self._setting.is_robust
+            or self._record.objective.needs_scatter
+        ):
             return None
         cost, dof = np.ravel(self.cost), np.ravel(self.dof).astype(float)
         if not isinstance(self._noise, Poisson):
