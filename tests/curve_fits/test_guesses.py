@@ -221,3 +221,8 @@ def test_bounds_on_a_frequency_confine_the_search(t, band, truth):
     y = waves(t, (3, truth), (4, 0.7))
     result = lw.fit_curve(shapes.Sine(), t, y, constraints={"frequency": lw.Bounds(*band)})
     assert result.model.frequency == pytest.approx(truth, abs=0.01)
+
+
+def test_one_coefficient_is_not_held_at_a_guess():
+    with pytest.raises(ValueError, match="'coefficients' is fixed, but has no value"):
+        fit_line(curve=shapes.Polynomial(2), fixed="coefficients[0]")

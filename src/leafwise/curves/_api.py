@@ -117,6 +117,7 @@ def fit_curve(
         )
 
     draft = Draft(curve, points, units)
+    draft.check_given(fixed)
     choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),

@@ -129,10 +129,13 @@ class Draft:
             )
         return values.astype(float_dtype())
 
+    def check_given(self, fixed: Any) -> None:
+        """Refuse to hold any entry at what would be only a guess."""
+        for path in sorted(self._missing & _touched_leaves(self.one, fixed, "fixed")):
+            raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
+
     def guessed(self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool) -> Start:
         """With every missing field guessed for each row. `fixed` are the paths of whole leaves."""
-        for path in sorted(self._missing & fixed):
-            raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
         root, rows = walk(self.one), dict(self._rows)
         if self._missing:
             limits = limits_of(root, free)
@@ -266,6 +269,13 @@ def _selected(root: Node, selectors: Any, use: str) -> dict[int, Any]:
         for leaf, positions in reference.floating(root, selector, use):
             flags.setdefault(leaf, np.zeros(reference.slots[leaf].size, bool))[positions] = True
     return flags
+
+
+def _touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
+    """The paths of the leaves any of whose entries the selectors name."""
+    root = walk(model)
+    leaves = root.leaves()
+    return {leaves[i].path for i, flags in _selected(root, selectors, use).items() if flags.any()}
 
 
 def whole_leaves(model: Any, selectors: Any, use: str) -> set[str]:
