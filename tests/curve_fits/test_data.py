@@ -150,3 +150,35 @@ def test_float32_fits_what_it_can_hold_and_refuses_the_rest():
     with jax.enable_x64(False):
         assert_agrees(fit_line(X.astype("f4"), Y.astype("f4")), *with_scipy(), within=0.02)
         refusal(lambda: fit_line((X + 2_459_000).tolist(), Y.tolist()), "jax_enable_x64")
+
+
+@pytest.mark.parametrize("rule", [lw.Bounds, lw.Sigmoid])
+def test_limits_are_converted_to_the_unit_of_their_entry(rule):
+    import unxt  # noqa: F401 - only then do limits take quantities
+
+    limits = {"line.center": rule(0.008 * u.um, 0.01 * u.um)}
+    result = fit_line(X * u.nm, constraints=limits)
+    assert result.model["line"].center == pytest.approx(9, abs=0.1)
+    with pytest.raises(ValueError, match=r"A limit of 'line\.center' is in um"):
+        fit_line(X * u.s, constraints=limits)
+    with pytest.raises(ValueError, match="its entries differ"):
+        fit_line(X * u.nm, Y * u.Jy, constraints={"line": limits["line.center"]})
+
+
+def test_a_phase_may_be_an_angle():
+    result = lw.fit_curve(lw.shapes.Sine(phase=90 * u.deg), X, np.cos(X), sigma=0.1, fixed="phase")
+    assert result.model.phase == pytest.approx(np.pi / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        ("weights", "sigma="),
+        ("p0", "fields"),
+        ("bounds", "constraints"),
+        ("absolute_sigma", "scale_"),
+    ],
+)
+def test_options_of_other_libraries_are_translated(name, fix):
+    with pytest.raises(TypeError, match=fix):
+        fit_line(**{name: 1})

@@ -17,10 +17,11 @@ from leafwise.curves._shapes import PowerLaw
 from leafwise.curves._start import (
     Draft,
     Start,
+    entry_units,
     free_entries,
+    in_units,
     inside,
     limits_of,
-    unit_names,
     whole_leaves,
 )
 from leafwise.curves._storing import Setting
@@ -38,8 +39,12 @@ _OURS = {
     "params": "Use constraints, fixed and tied.",
     "in_axes": "More axes in y make a batch; axis says which holds the points.",
     "nan_policy": "Points that are NaN are always left out.",
+    "weights": "Pass standard deviations as sigma: for lmfit's weights, sigma=1 / weights.",
+    "p0": "Starting values are the fields of the curve, as in shapes.Function(f, slope=1.0).",
+    "bounds": "Use constraints, as in constraints={'sigma': leafwise.Bounds(0.5, 5)}.",
+    "absolute_sigma": "A given sigma is believed. To rescale it, pass scale_errors=True.",
 }
-"""Options of `fit` that `fit_curve` sets itself, and what to do instead."""
+"""Options of `fit` that `fit_curve` sets itself, or of other libraries, and what to do instead."""
 
 
 class _Choices(NamedTuple):
@@ -118,6 +123,12 @@ def fit_curve(
 
     draft = Draft(curve, points, units)
     draft.check_given(fixed)
+    own_units = entry_units(draft.one, units)
+    if isinstance(kind, Red):
+        sizes = {"length": units[0], "red": units[1], "white": units[1]}
+        own_units |= {f"{NOISE}.{k}": _data.step_unit(v) for k, v in sizes.items() if str(v or "")}
+        of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
+    constraints = in_units(draft.one, constraints, own_units)
     choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),
@@ -135,15 +146,13 @@ def fit_curve(
             lambda trial: _costs(draft.settled(trial, set()), choices, points, kind, options),
         )
     start = draft.settled(guessed, common - held)
-    names = unit_names(start.one, units)
+    names = {name: str(unit) for name, unit in own_units.items()}
     setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
     if isinstance(kind, Red):
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
-        sizes = {"length": points.units[0], "red": points.units[1], "white": points.units[1]}
-        names.update({f"{NOISE}.{name}": unit for name, unit in sizes.items() if unit})
     result, others = _solve(start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
     if found := [*_label_doubts(labelled), *others, *result._faults()]:

@@ -16,6 +16,7 @@ from leafwise.curves._shapes import (
     Function,
     Peak,
     Polynomial,
+    Sine,
     linear_shape,
     with_fields,
 )
@@ -68,7 +69,7 @@ def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) ->
     return math.prod(factors[1:], start=factors[0]) if factors else None
 
 
-def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
+def entry_units(one: Any, units: tuple[Any, Any]) -> dict[str, Any]:
     """The unit of each entry, and of each reported property, that has one."""
     found = {}
     for node in walk(one).nodes() if units != (None, None) else ():
@@ -77,8 +78,8 @@ def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
         for name, shape in (names | dict.fromkeys(derived, ())).items():
             for entry in range(math.prod(shape)):
                 unit = field_unit(node.value, name, units, entry)
-                found[entry_name(join(node.path, f".{name}"), shape, entry)] = str(unit or "")
-    return {name: unit for name, unit in found.items() if unit}
+                found[entry_name(join(node.path, f".{name}"), shape, entry)] = unit
+    return {name: unit for name, unit in found.items() if str(unit or "")}
 
 
 class Draft:
@@ -118,7 +119,9 @@ class Draft:
         if not node.unwrapped.is_leaf:
             return self._cleaned(node)
         unit = field_unit(shape, name, self._units)
-        values = numbers(node.value, quoted(node.path), unit, of="what the data make it")
+        if isinstance(shape, Sine) and name == "phase" and unit_of(node.value) is not None:
+            unit = "rad"
+        values = numbers(node.value, quoted(node.path), unit, of="the fitted field")
         if values.shape == self._points.batch + own != own:
             self._rows[node.path] = values.reshape(-1, *own).astype(float_dtype())
             return self._rows[node.path][0]
@@ -310,15 +313,44 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
     return free | dict(constraints)
 
 
+def in_units(model: Any, constraints: Any, units: Mapping[str, Any]) -> Any:
+    """The constraints, with limits that are quantities as numbers in the units of their entries."""
+    if not isinstance(constraints, Mapping):
+        return constraints
+    root, plain = walk(model), dict(constraints)
+    leaves = root.leaves()
+    for selector, rule in constraints.items():
+        ends = _ends(rule) if isinstance(rule, Bounds | Sigmoid) else ()
+        if all(unit_of(end) is None for end in ends):
+            continue
+        own = {
+            units.get(entry_name(leaves[i].path, np.shape(leaves[i].value), int(entry)))
+            for i, flags in _selected(root, selector, "free").items()
+            for entry in np.flatnonzero(flags)
+        }
+        if len(own) > 1:
+            raise LeafwiseValueError(
+                f"The limits of {selector!r} have a unit, but its entries differ in theirs.\n"
+                "Give each entry its own limits."
+            )
+        unit = own.pop()
+        plain[selector] = type(rule)(
+            *(numbers(end, f"A limit of {selector!r}", unit, of="the entry") for end in ends)
+        )
+    return plain
+
+
+def _ends(rule: Bounds | Sigmoid) -> tuple[Any, Any]:
+    return (rule.lower, rule.upper) if isinstance(rule, Bounds) else (rule.lo, rule.hi)
+
+
 def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
     """The lower and upper limits of the constrained leaves, over their flat entries."""
     reference = Reference.of(root)
     found: dict[str, Any] = {}
     for selector, rule in free.items():
-        if isinstance(rule, Bounds):
-            ends = rule.lower, rule.upper
-        elif isinstance(rule, Sigmoid):
-            ends = rule.lo, rule.hi
+        if isinstance(rule, Bounds | Sigmoid):
+            ends = _ends(rule)
         elif isinstance(rule, Exp | Softplus):
             ends = 0.0, np.inf
         else:
