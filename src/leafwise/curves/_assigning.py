@@ -95,11 +95,14 @@ def _squares(start: Start, points: Points, changed: Callable[[Any], Any]) -> Flo
         np.broadcast_to(flat(v), y.shape)
         for v in (points.x, np.ones(y.shape[1]) if points.sigma is None else points.sigma)
     )
-    curves = jax.vmap(lambda rows, x: evaluate(changed(Start(start.one, rows).model()), x))
+
+    def curve(rows: dict[str, Any], x: Any) -> Any:
+        return evaluate(changed(Start(start.one, rows).model()), x)
+
     step, found = max(1, _POINTS_AT_ONCE // y.shape[1]), []
     for at in (slice(first, first + step) for first in range(0, len(y), step)):
         with jax.debug_nans(False), np.errstate(all="ignore"):
             rows = {path: values[at] for path, values in start.rows.items()}
-            misses = y[at] - np.asarray(curves(rows, jnp.asarray(x[at], float_dtype())))
+            misses = y[at] - np.asarray(jax.vmap(curve)(rows, jnp.asarray(x[at], float_dtype())))
             found.append(np.sum((misses / sigma[at]) ** 2, axis=1, where=~np.isnan(y[at])))
-    return np.nan_to_num(np.concatenate(found), nan=np.inf, posinf=np.inf)
+    return np.asarray(np.nan_to_num(np.concatenate(found), nan=np.inf, posinf=np.inf))
