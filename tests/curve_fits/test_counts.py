@@ -50,3 +50,12 @@ def test_a_curve_that_expects_no_counts_where_some_are_seen_warns():
     curve = CURVE | {"line": shapes.Gaussian(sigma=1.0), "sky": shapes.Polynomial(0, 0.0)}
     with pytest.warns(lw.LeafwiseWarning, match="expects no counts"):
         fit_line(y=COUNTS, curve=curve, noise="poisson", fixed=["line.sigma", "sky"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fits converged")
+def test_a_faint_level_is_found_under_a_bright_decay():
+    x = np.linspace(0, 20, 200)
+    counts = np.random.default_rng(0).poisson(1e4 * np.exp(-x) + 0.3, (100, 200))
+    curve = {"decay": lw.shapes.Exponential(), "sky": lw.shapes.Polynomial(0)}
+    result = lw.fit_curve(curve, x, counts, noise="poisson")
+    assert np.quantile(result.steps, 0.9) < 20

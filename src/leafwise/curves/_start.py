@@ -28,6 +28,10 @@ from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
 _INSIDE = 1e-3
 """A guess keeps this share of its own size, or of the room there is, away from a limit."""
 
+_MANY_COUNTS = 25.0
+"""From here up a count gives its own error to within 10%. Fewer would bias a guess that they
+weighted, so they count equally."""
+
 
 class Start(NamedTuple):
     """A starting model.
@@ -137,13 +141,15 @@ class Draft:
         for path in sorted(self._missing & _touched_leaves(self.one, fixed, "fixed")):
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
 
-    def guessed(self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool) -> Start:
+    def guessed(
+        self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool, counts: bool
+    ) -> Start:
         """With every missing field guessed for each row. `fixed` are the paths of whole leaves."""
         root, rows = walk(self.one), dict(self._rows)
         if self._missing:
             limits = limits_of(root, free)
             self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
-            rows |= self._guesses(root, limits, fixed, is_robust)
+            rows |= self._guesses(root, limits, fixed, is_robust, counts)
         return Start(self.one, rows)
 
     def settled(self, guessed: Start, shared: set[str]) -> Start:
@@ -170,7 +176,7 @@ class Draft:
                     )
 
     def _guesses(
-        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool
+        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool, counts: bool
     ) -> dict[str, Any]:
         points, nodes = self._points, {node.path: node for node in root.nodes()}
         parts = [self._part(nodes[path], limits, fixed) for path in self._order]
@@ -185,6 +191,8 @@ class Draft:
         weights = np.ones((1, y.shape[1]))
         if sigma is not None:
             weights = np.nan_to_num(points.in_order(np.nanmedian(sigma) / sigma) ** 2, posinf=0)
+        if counts and (y > _MANY_COUNTS).any():
+            weights = _MANY_COUNTS / np.fmax(y, _MANY_COUNTS)
         y = despiked(y) if is_robust else y
         if (is_missing := np.isnan(y)).any():
             weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
