@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.curves import _data, _orthogonal, _red
+from leafwise.curves._assigning import assigned
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
 from leafwise.curves._result import CurveResult, arguments
@@ -16,10 +17,11 @@ from leafwise.curves._shapes import PowerLaw
 from leafwise.curves._start import (
     Draft,
     Start,
+    entry_units,
     free_entries,
+    in_units,
     inside,
     limits_of,
-    unit_names,
     whole_leaves,
 )
 from leafwise.curves._storing import Setting
@@ -37,8 +39,12 @@ _OURS = {
     "params": "Use constraints, fixed and tied.",
     "in_axes": "More axes in y make a batch; axis says which holds the points.",
     "nan_policy": "Points that are NaN are always left out.",
+    "weights": "Pass standard deviations as sigma: for lmfit's weights, sigma=1 / weights.",
+    "p0": "Starting values are the fields of the curve, as in shapes.Function(f, slope=1.0).",
+    "bounds": "Use constraints, as in constraints={'sigma': leafwise.Bounds(0.5, 5)}.",
+    "absolute_sigma": "A given sigma is believed. To rescale it, pass scale_errors=True.",
 }
-"""Options of `fit` that `fit_curve` sets itself, and what to do instead."""
+"""Options of `fit` that `fit_curve` sets itself, or of other libraries, and what to do instead."""
 
 
 class _Choices(NamedTuple):
@@ -116,23 +122,37 @@ def fit_curve(
         )
 
     draft = Draft(curve, points, units)
+    draft.check_given(fixed)
+    own_units = entry_units(draft.one, units)
+    if isinstance(kind, Red):
+        sizes = {"length": units[0], "red": units[1], "white": units[1]}
+        own_units |= {f"{NOISE}.{k}": _data.step_unit(v) for k, v in sizes.items() if str(v or "")}
+        of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
+    constraints = in_units(draft.one, constraints, own_units)
     choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),
         whole_leaves(draft.one, of_curve, "shared"),
     )
     is_robust = options.get("loss", "linear") != "linear"
-    start = draft.started(choices.free, held, common, is_robust=is_robust)
-    _check_defined(start, points)
-    names = unit_names(start.one, units)
+    guessed = draft.guessed(choices.free, held, is_robust=is_robust, counts=noise == "poisson")
+    _check_defined(guessed, points)
+    if choices.tied and draft.alike:
+        guessed = assigned(
+            guessed,
+            draft.alike,
+            choices.tied,
+            points,
+            lambda trial: _costs(draft.settled(trial, set()), choices, points, kind, options),
+        )
+    start = draft.settled(guessed, common - held)
+    names = {name: str(unit) for name, unit in own_units.items()}
     setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
     if isinstance(kind, Red):
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
-        sizes = {"length": points.units[0], "red": points.units[1], "white": points.units[1]}
-        names.update({f"{NOISE}.{name}": unit for name, unit in sizes.items() if unit})
     result, others = _solve(start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
     if found := [*_label_doubts(labelled), *others, *result._faults()]:
@@ -221,6 +241,23 @@ def _solve(
     if len(points.batch) > 1:
         found = found.reshape(*points.batch)
     return CurveResult(found._record, found._refitter, setting), others
+
+
+def _costs(
+    start: Start, choices: _Choices, points: _data.Points, kind: Noise, options: Mapping[str, Any]
+) -> Any:
+    """What each row comes to when fitted alone, with no red noise and no errors in x."""
+    if isinstance(kind, Red | BothAxes):
+        kind = NOISES[Noise.name if points.sigma is None else "sigma"]
+    loss = {name: value for name, value in options.items() if name in ("loss", "loss_scale")}
+    setting = Setting(points, kind.name, start.one, False, {})
+    try:
+        found = _solve(
+            start, choices._replace(shared=[]), setting, {"errors": False, "progress": False} | loss
+        )[0]
+    except LeafwiseValueError:  # it cannot begin; if no start can, the fit itself says why
+        return np.inf
+    return np.nan_to_num(np.ravel(found.cost), nan=np.inf)
 
 
 def _with_red_noise(

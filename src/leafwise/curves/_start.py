@@ -10,12 +10,13 @@ import numpy as np
 
 from leafwise.curves._data import Points, flat, float_dtype, numbers, step_unit, unit_of
 from leafwise.curves._features import despiked
-from leafwise.curves._guessing import Part, guess
+from leafwise.curves._guessing import Part, guess, like_parts
 from leafwise.curves._shapes import (
     Exponential,
     Function,
     Peak,
     Polynomial,
+    Sine,
     linear_shape,
     with_fields,
 )
@@ -26,6 +27,10 @@ from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
 
 _INSIDE = 1e-3
 """A guess keeps this share of its own size, or of the room there is, away from a limit."""
+
+_MANY_COUNTS = 25.0
+"""From here up a count gives its own error to within 10%. Fewer would bias a guess that they
+weighted, so they count equally."""
 
 
 class Start(NamedTuple):
@@ -68,7 +73,7 @@ def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) ->
     return math.prod(factors[1:], start=factors[0]) if factors else None
 
 
-def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
+def entry_units(one: Any, units: tuple[Any, Any]) -> dict[str, Any]:
     """The unit of each entry, and of each reported property, that has one."""
     found = {}
     for node in walk(one).nodes() if units != (None, None) else ():
@@ -77,8 +82,8 @@ def unit_names(one: Any, units: tuple[Any, Any]) -> dict[str, str]:
         for name, shape in (names | dict.fromkeys(derived, ())).items():
             for entry in range(math.prod(shape)):
                 unit = field_unit(node.value, name, units, entry)
-                found[entry_name(join(node.path, f".{name}"), shape, entry)] = str(unit or "")
-    return {name: unit for name, unit in found.items() if unit}
+                found[entry_name(join(node.path, f".{name}"), shape, entry)] = unit
+    return {name: unit for name, unit in found.items() if str(unit or "")}
 
 
 class Draft:
@@ -90,6 +95,8 @@ class Draft:
         self._missing: set[str] = set()
         self._rows: dict[str, Any] = {}
         self.one = self._cleaned(walk(curve))
+        self.alike: list[list[list[str]]] = []
+        """Once guessed: the shapes that no hint tells apart, each as the paths of its guesses."""
 
     def _cleaned(self, node: Node) -> Any:
         value = node.value
@@ -116,7 +123,9 @@ class Draft:
         if not node.unwrapped.is_leaf:
             return self._cleaned(node)
         unit = field_unit(shape, name, self._units)
-        values = numbers(node.value, quoted(node.path), unit, of="what the data make it")
+        if isinstance(shape, Sine) and name == "phase" and unit_of(node.value) is not None:
+            unit = "rad"
+        values = numbers(node.value, quoted(node.path), unit, of="the fitted field")
         if values.shape == self._points.batch + own != own:
             self._rows[node.path] = values.reshape(-1, *own).astype(float_dtype())
             return self._rows[node.path][0]
@@ -127,21 +136,29 @@ class Draft:
             )
         return values.astype(float_dtype())
 
-    def started(
-        self, free: Mapping[str, Any], fixed: set[str], shared: set[str], *, is_robust: bool
-    ) -> Start:
-        """With every missing field guessed. `fixed` and `shared` are the paths of whole leaves."""
-        for path in sorted(self._missing & fixed):
+    def check_given(self, fixed: Any) -> None:
+        """Refuse to hold any entry at what would be only a guess."""
+        for path in sorted(self._missing & _touched_leaves(self.one, fixed, "fixed")):
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
+
+    def guessed(
+        self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool, counts: bool
+    ) -> Start:
+        """With every missing field guessed for each row. `fixed` are the paths of whole leaves."""
         root, rows = walk(self.one), dict(self._rows)
         if self._missing:
             limits = limits_of(root, free)
             self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
-            rows |= self._guesses(root, limits, fixed, is_robust)
+            rows |= self._guesses(root, limits, fixed, is_robust, counts)
+        return Start(self.one, rows)
+
+    def settled(self, guessed: Start, shared: set[str]) -> Start:
+        """With one value for each leaf that is shared, and for every leaf of a single fit."""
+        rows = dict(guessed.rows)
         common = {
             path: np.median(rows.pop(path), axis=0)
             for path in list(rows)
-            if not self._points.batch or (path in shared and path not in fixed)
+            if not self._points.batch or path in shared
         }
         return Start(Start(self.one, common).model(), rows)
 
@@ -159,7 +176,7 @@ class Draft:
                     )
 
     def _guesses(
-        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool
+        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool, counts: bool
     ) -> dict[str, Any]:
         points, nodes = self._points, {node.path: node for node in root.nodes()}
         parts = [self._part(nodes[path], limits, fixed) for path in self._order]
@@ -174,9 +191,15 @@ class Draft:
         weights = np.ones((1, y.shape[1]))
         if sigma is not None:
             weights = np.nan_to_num(points.in_order(np.nanmedian(sigma) / sigma) ** 2, posinf=0)
+        if counts and (y > _MANY_COUNTS).any():
+            weights = _MANY_COUNTS / np.fmax(y, _MANY_COUNTS)
         y = despiked(y) if is_robust else y
         if (is_missing := np.isnan(y)).any():
             weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
+        self.alike = [
+            [[join(part.path, f".{name}") for name in sorted(part.guessed)] for part in group]
+            for group in like_parts(parts)
+        ]
         found = {}
         for part, fields in zip(parts, guess(parts, x, y, weights), strict=True):
             for name, values in fields.items():
@@ -259,6 +282,13 @@ def _selected(root: Node, selectors: Any, use: str) -> dict[int, Any]:
     return flags
 
 
+def _touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
+    """The paths of the leaves any of whose entries the selectors name."""
+    root = walk(model)
+    leaves = root.leaves()
+    return {leaves[i].path for i, flags in _selected(root, selectors, use).items() if flags.any()}
+
+
 def whole_leaves(model: Any, selectors: Any, use: str) -> set[str]:
     """The paths of the leaves all of whose entries the selectors name."""
     root = walk(model)
@@ -291,15 +321,44 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
     return free | dict(constraints)
 
 
+def in_units(model: Any, constraints: Any, units: Mapping[str, Any]) -> Any:
+    """The constraints, with limits that are quantities as numbers in the units of their entries."""
+    if not isinstance(constraints, Mapping):
+        return constraints
+    root, plain = walk(model), dict(constraints)
+    leaves = root.leaves()
+    for selector, rule in constraints.items():
+        ends = _ends(rule) if isinstance(rule, Bounds | Sigmoid) else ()
+        if all(unit_of(end) is None for end in ends):
+            continue
+        own = {
+            units.get(entry_name(leaves[i].path, np.shape(leaves[i].value), int(entry)))
+            for i, flags in _selected(root, selector, "free").items()
+            for entry in np.flatnonzero(flags)
+        }
+        if len(own) > 1:
+            raise LeafwiseValueError(
+                f"The limits of {selector!r} have a unit, but its entries differ in theirs.\n"
+                "Give each entry its own limits."
+            )
+        unit = own.pop()
+        plain[selector] = type(rule)(
+            *(numbers(end, f"A limit of {selector!r}", unit, of="the entry") for end in ends)
+        )
+    return plain
+
+
+def _ends(rule: Bounds | Sigmoid) -> tuple[Any, Any]:
+    return (rule.lower, rule.upper) if isinstance(rule, Bounds) else (rule.lo, rule.hi)
+
+
 def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
     """The lower and upper limits of the constrained leaves, over their flat entries."""
     reference = Reference.of(root)
     found: dict[str, Any] = {}
     for selector, rule in free.items():
-        if isinstance(rule, Bounds):
-            ends = rule.lower, rule.upper
-        elif isinstance(rule, Sigmoid):
-            ends = rule.lo, rule.hi
+        if isinstance(rule, Bounds | Sigmoid):
+            ends = _ends(rule)
         elif isinstance(rule, Exp | Softplus):
             ends = 0.0, np.inf
         else:
