@@ -101,6 +101,6 @@ def test_a_second_process_does_not_trace_the_solver(folder):
 
 def test_xla_still_knows_every_option():
     lowered = jax.jit(jnp.sin).lower(0.0)
-    options = _xla.CPU_OPTIONS | _xla.BATCH_OPTIONS | _xla.SOLVER_OPTIONS | _xla.ONE_LANE_OPTIONS
+    options = _xla.CPU_OPTIONS | _xla.BATCH_OPTIONS | _xla.ONE_LANE_OPTIONS
     assert lowered.compile(options)(0.0) == 0
     assert _xla.compile_for(lowered, {"xla_cpu_no_such_option": True})(0.0) == 0

@@ -26,9 +26,6 @@ BATCH_OPTIONS: dict[str, Any] = {
     # The second pass hands small kernels to other threads, which costs more than they take. A batch
     # has a thread for each core already.
     "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
-}
-
-SOLVER_OPTIONS: dict[str, Any] = {
     # The library that these fusions call is slow to set up for sums of a few terms.
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
@@ -37,6 +34,11 @@ ONE_LANE_OPTIONS: dict[str, Any] = {
     # With one lane the time goes in calling the kernels, and a user waits for them to compile.
     "xla_backend_optimization_level": 0,
 }
+
+
+CALL_BYTES, CALL_LANES = 2**21, 512
+"""On a CPU one call loops over blocks of lanes, up to this much input and output. A call costs as
+much as a small block."""
 
 
 def compile_for(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
@@ -49,7 +51,7 @@ def compile_for(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.sta
 
 def compile_solver(lowered: jax.stages.Lowered, lanes: int) -> jax.stages.Compiled:
     """Compile a step of many small kernels for a CPU."""
-    options = CPU_OPTIONS | BATCH_OPTIONS | SOLVER_OPTIONS
+    options = CPU_OPTIONS | BATCH_OPTIONS
     return compile_for(lowered, options | (ONE_LANE_OPTIONS if lanes == 1 else {}))
 
 
@@ -93,6 +95,34 @@ def to_host(array: Any) -> NDArray[Any]:
     return np.asarray(array)
 
 
+def _in_blocks(
+    function: Callable[..., Any],
+    width: int,
+    room: int,
+    shared: Any,
+    rows: Any,
+    lanes: Any,
+    count: Any,
+) -> Any:
+    """A function of `width` lanes, over the first `count` of those that there is room for."""
+    if room == width:
+        return function(shared, rows, lanes)
+    compiled = jax.jit(function)
+
+    def block(number: Any) -> Any:
+        own = jax.tree.map(
+            lambda x: x.reshape(room // width, width, *x.shape[1:])[number], (rows, lanes)
+        )
+        return compiled(shared, *own)
+
+    def store(number: Any, every: Any) -> Any:
+        return [old.at[number].set(new) for old, new in zip(every, block(number), strict=True)]
+
+    blank = [jnp.zeros((room // width, *x.shape), x.dtype) for x in jax.eval_shape(block, 0)]
+    found = jax.lax.fori_loop(0, (count + width - 1) // width, store, blank)
+    return [x.reshape(room, *x.shape[2:]) for x in found]
+
+
 class XlaProgram:
     """As `NativeProgram`, for any trace and any device.
 
@@ -111,8 +141,18 @@ class XlaProgram:
         shared: Sequence[Any],
         device: Any | None,
     ) -> None:
-        self._roles, self._long, self.width = tuple(roles), tuple(long_outputs), width
-        avals = closed.in_avals
+        self._roles, self._long, avals = tuple(roles), tuple(long_outputs), closed.in_avals
+        is_cpu = (device or jax.devices()[0]).platform == "cpu"
+        own = [
+            aval for aval, role in zip(avals, roles, strict=True) if role in (Role.ROW, Role.LANE)
+        ]
+        lane_bytes = sum(aval.size * aval.dtype.itemsize for aval in (*own, *closed.out_avals))
+        blocks = min(CALL_BYTES // max(lane_bytes, 1), CALL_LANES) // width
+        self.width = width * (
+            max(blocks, 1) if is_cpu and width > 1 and not any(long_outputs) else 1
+        )
+        # A trace may add up in float64 although the user has x64 off.
+        self._is_x64 = bool(jax.enable_x64.value) or any(aval.dtype == np.float64 for aval in own)
 
         def one(shared: Any, rows: Any, lanes: Any) -> Any:
             given = {Role.SHARED: iter(shared), Role.ROW: iter(rows), Role.LANE: iter(lanes)}
@@ -123,7 +163,7 @@ class XlaProgram:
             return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
 
         sharding = device and jax.sharding.make_single_device_sharding(device)
-        lead = (width,) * (width > 1)
+        lead = (self.width,) * (width > 1)
         rows, lanes = (
             [
                 jax.ShapeDtypeStruct((*lead, *aval.shape), aval.dtype, sharding=sharding)
@@ -133,9 +173,10 @@ class XlaProgram:
             for wanted in (Role.ROW, Role.LANE)
         )
         function = jax.vmap(one, (None, 0, 0), axis_size=width) if lead else one
-        lowered = jax.jit(function).lower(list(shared), rows, lanes)
+        in_blocks = functools.partial(_in_blocks, function, width, self.width)
+        with jax.enable_x64(self._is_x64):
+            lowered = jax.jit(in_blocks).lower(list(shared), rows, lanes, np.int32(0))
         options = CPU_OPTIONS | (BATCH_OPTIONS if lead else {})
-        is_cpu = (device or jax.devices()[0]).platform == "cpu"
         self._compiled = compile_for(lowered, options if is_cpu else {})
 
     def bind(self, arrays: Sequence[Any]) -> Call:
@@ -163,6 +204,10 @@ class XlaProgram:
         at: Any = start
         if self.width > 1:
             at = np.minimum(np.arange(start, start + self.width), len(rows) - 1)
-        found = self._compiled(shared, [x[rows[at]] for x in own], [x[at] for x in lanes])
+        count = np.int32(min(len(rows) - start, self.width))
+        with jax.enable_x64(self._is_x64):
+            found = self._compiled(
+                shared, [x[rows[at]] for x in own], [x[at] for x in lanes], count
+            )
         kept = slice(len(rows) - start) if self.width > 1 else None
         return [to_host(output)[kept] for output in found]

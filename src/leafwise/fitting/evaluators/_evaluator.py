@@ -184,22 +184,25 @@ class Evaluator:
         settings = inputs.pop().shape if reduction else ()
         trace = functools.cache(lambda: traced(formula, self.problem, self.objective, part, inputs))
         is_long = formula.is_long or bool(reduction)
+        is_pointwise = bool(reduction and reduction.is_pointwise)
+
+        def fused() -> Traced:
+            long = trace()
+            with jax.enable_x64(self.sum_dtype == np.float64):
+                return reduced(long, formula, settings, self._shards)
+
         if not why_xla:
             try:
-                if not (reduction and reduction.is_pointwise):
+                if not is_pointwise:
                     return Program(
                         NativeProgram(*trace(), _each_output(trace(), is_long)), False, ""
                     )
-                long = trace()
-                with jax.enable_x64(True):
-                    fused = reduced(long, formula, settings, 1)
-                return Program(NativeProgram(*fused, [False]), True, "")
+                return Program(NativeProgram(*fused(), [False]), True, "")
             except Unsupported as reason:
                 why_xla = str(reason)
-        # On a CPU, BLAS reduces as fast as XLA would, and one program then serves every reduction.
-        if reduction and self._is_remote:
-            fused = reduced(trace(), formula, settings, self._shards)
-            return Program(self._xla(fused, part, False), True, why_xla)
+        # Otherwise NumPy reduces about as fast, and one program serves every reduction.
+        if (reduction and self._is_remote) or (is_pointwise and self._is_batch):
+            return Program(self._xla(fused(), part, False), True, why_xla)
         key = formula._replace(reduction=None, is_long=is_long), *inputs
         return Program(self._cached(key, lambda: self._xla(trace(), part, is_long)), False, why_xla)
 
