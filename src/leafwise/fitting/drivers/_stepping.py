@@ -29,8 +29,13 @@ from leafwise.solvers import (
     take,
 )
 
-BATCH_LANES = 512
-"""Enough to hide the cost of a call, and few enough that the state stays in a core's cache."""
+BATCH_LANES = 504
+"""Enough to hide the cost of a call, and few enough that the state stays in a core's cache. With a
+power of two, all the rows of a matrix would compete for one set of that cache: 2.6 times slower."""
+
+NATIVE_ENTRIES = 8160
+"""Native code steps any number of lanes, and a small problem needs more to hide Python's time. They
+have this many coordinates in all."""
 
 ALIGNMENT = 64
 """XLA copies an array that does not start on a multiple of this many bytes."""
@@ -84,6 +89,7 @@ class CompiledSteps:
         if self._size <= MAX_NATIVE_SIZE and not is_native_off():
             with contextlib.suppress(Unsupported):
                 self._native = native_step(kind, self._layout, is_wide=width > 1)
+                self._width = NATIVE_ENTRIES // self._layout.size if width > 1 else 1
 
     def __call__(self, bordered: Bordered, state: State, pause: Array) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""

@@ -15,7 +15,7 @@ from leafwise.solvers import Array
 
 T = TypeVar("T")
 
-CHUNK_ROWS, CHUNK_BYTES = 8192, 2**25
+CHUNK_ROWS, CHUNK_BYTES = 16 * BATCH_LANES, 2**25
 """A chunk ends with lanes idle, so it should be long. These bound what a thread holds at once."""
 
 

@@ -30,7 +30,7 @@ from leafwise.tree import is_random_key
 MAX_PROGRAMS = 256
 """A model needs one to four, so this is room for a session's worth of models."""
 
-CPU_BLOCK_BYTES, CPU_LANES = 2**20, 128
+CPU_BLOCK_BYTES, CPU_LANES = 2**19, 128
 """The Jacobians of a block should stay in a core's cache."""
 
 DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 512
