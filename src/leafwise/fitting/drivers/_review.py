@@ -12,7 +12,7 @@ from leafwise.fitting.drivers._rebasing import rebase
 from leafwise.fitting.drivers._rescaling import rescale
 from leafwise.fitting.drivers._reviving import revive
 from leafwise.fitting.drivers._scanning import scan
-from leafwise.fitting.drivers._search import SUSPICIOUS_STEPS, Search, Stopped
+from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.solvers import Array, State, Stop, put, resume, take
 
 Look = Callable[[Search, Array, Stopped], tuple[Array, Stopped]]
@@ -47,7 +47,7 @@ MAX_ROUNDS = 16
 
 def solve(search: Search, rows: Array, state: State) -> Stopped:
     """Step until each fit stops, and make sure of those that did not stop plainly."""
-    stopped = search.converge(rows, state, SUSPICIOUS_STEPS)
+    stopped = search.converge(rows, state, search.patience)
     lanes = np.flatnonzero(~stopped.is_plain)
     for _ in range(MAX_ROUNDS):
         is_moved = np.zeros(len(rows), bool)

@@ -40,8 +40,9 @@ T = TypeVar("T")
 FADED = 1e-6
 """A coordinate left with this share of the effect that it once had has been switched off."""
 
-SUSPICIOUS_STEPS = 256
-"""Few sound fits take more. One that does is looked at before it carries on."""
+SUSPICIOUS_STEPS, SUSPICIOUS_ROW_STEPS = 256, 96
+"""Few sound fits take more. One that does is looked at before it carries on. The row of a batch is
+looked at sooner, since it is more often empty and all the other lanes wait for it."""
 
 MAX_MATRIX_ENTRIES = 2**21
 """How many entries the matrices of the fits that step together on the host may have in all."""
@@ -69,6 +70,7 @@ class Search:
         start: The coordinates that each row began at.
         is_provisional: Which rows omit residuals that only the model has made NaN.
         may_scan: Which rows have yet to be given a better start by a scan.
+        patience: How many steps a fit takes before it is looked at.
         spring: What draws one entry towards a value, for a profile.
     """
 
@@ -78,6 +80,9 @@ class Search:
         self.is_provisional = np.zeros(block.count, bool)
         self.may_scan = np.ones(block.count, bool)
         self.spring: Spring | None = None
+        self.patience = (
+            SUSPICIOUS_STEPS if task.problem.inputs.rows is None else SUSPICIOUS_ROW_STEPS
+        )
         block.held = task.held
 
     def used(self, rows: Array) -> Array:
@@ -185,9 +190,7 @@ class Search:
     def converge(self, rows: Array, state: State, pause: Array = None) -> Stopped:
         """Step until each fit stops or its steps reach `pause`, as accurately as it needs."""
         quick = self.is_quick(rows)
-        pause = np.broadcast_to(
-            state.steps + SUSPICIOUS_STEPS if pause is None else pause, len(rows)
-        )
+        pause = np.broadcast_to(state.steps + self.patience if pause is None else pause, len(rows))
         if not quick.any():
             return self._accurately(rows, resume(state), pause)
         state = state._replace(stop=np.where(quick, state.stop, Stop.NEEDS_ACCURACY))
