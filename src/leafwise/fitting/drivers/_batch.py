@@ -1,7 +1,8 @@
 """Feed a batch of fits to the solver in chunks, from one thread for each core or device."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ class Batch:
     ) -> None:
         self.task, self.evaluators, self.source, self.advance = task, evaluators, source, advance
         self.most = max(1, chunk_rows(task.problem, task.objective.terms) // task.options.starts)
-        self.lock, self.taken = threading.Lock(), 0
+        self.lock = threading.Lock()
         self.results: Estimates | None = None
         fits = source.count * task.options.starts
         self.threads = max(
@@ -43,6 +44,7 @@ class Batch:
     def run(self) -> Estimates:
         """The estimates of every row."""
         if self.source.count:
+            self.chunks = self._chunks()
             in_threads(self._work, self.threads, self.task.cancelled)
             assert self.results is not None
             return self.results
@@ -53,23 +55,25 @@ class Batch:
         empty: Estimates = jax.tree.map(lambda array: array[:0], found)
         return empty
 
-    def _next_rows(self, size: int) -> Array:
+    def _chunks(self) -> Iterator[Array]:
+        """A short one for each thread, so that progress shows at once, and then equal long ones."""
+        count, threads = self.source.count, self.threads
+        short = min(self.most, BATCH_LANES, -(-count // threads))
+        first = min(count, threads * short)
+        rounds = max(1, -(-(count - first) // (threads * self.most)))
+        long = max(short, -(-(count - first) // (threads * rounds)))
+        starts = [*range(0, first, short), *range(first, count, long), count]
+        return (np.arange(*ends) for ends in itertools.pairwise(starts))
+
+    def _next_rows(self) -> Array:
         with self.lock:
-            fair = max(BATCH_LANES, -(-(self.source.count - self.taken) // self.threads))
-            rows = np.arange(
-                self.taken, min(self.source.count, self.taken + min(size, fair, self.most))
-            )
-            self.taken += len(rows)
-        return rows
+            return next(self.chunks, None)
 
     def _work(self, number: int) -> None:
         task, evaluator = self.task, self.evaluators[number % len(self.evaluators)]
         has_rounds = task.is_small and task.options.starts == 1 and not task.options.is_first_order
         waiting: list[tuple[Array, State, Array]] = []
-        # The first chunk is short, so that progress shows at once.
-        size = 4 * BATCH_LANES
-        while not task.cancelled.is_set() and (rows := self._next_rows(size)).size:
-            size *= 8
+        while not task.cancelled.is_set() and (rows := self._next_rows()) is not None:
             if not has_rounds:
                 self._store(
                     rows,
