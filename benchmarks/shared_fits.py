@@ -50,7 +50,9 @@ def with_scipy(data):
     blocks = sparse.kron(sparse.eye(len(data)), np.ones((len(T), 3)))
     pattern = sparse.hstack([np.ones((data.size, 2)), blocks]).tocsr()
     start = np.r_[START["k1"], START["k2"], np.tile([START[name] for name in "abc"], len(data))]
-    return lambda: optimize.least_squares(residuals, start, jac_sparsity=pattern).x[:2]
+    # With its default scaling it is slower, and stops a third of an error short.
+    options = {"jac_sparsity": pattern, "x_scale": "jac"}
+    return lambda: optimize.least_squares(residuals, start, **options).x[:2]
 
 
 def against_scipy():
