@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import stringjax_tools
-from flax import nnx
 from harness import duration, race, report
 
 import leafwise as lw
@@ -54,12 +53,6 @@ class Equinox(eqx.Module):
     parts: tuple
     name: str = eqx.field(static=True)
     order: int = eqx.field(static=True)
-
-
-class Flax(nnx.Module):
-    def __init__(self, a, b, c, d, parts, name, order):
-        self.a, self.b, self.c, self.d = map(nnx.Param, (a, b, c, d))
-        self.parts, self.name, self.order = nnx.data(parts), name, order
 
 
 def plain_class(policy):
@@ -102,16 +95,15 @@ def against(ours, theirs):
 
 
 def warm_calls():
-    wrappers = (lw.compile_tree, jax.jit, eqx.filter_jit, nnx.jit)
+    wrappers = (lw.compile_tree, jax.jit, eqx.filter_jit)
     for (leaves, calls), function in itertools.product(SIZES.items(), (reduce, update)):
-        trees = [build(cls, leaves) for cls in (Model, Dataclass, Equinox, Flax)]
+        trees = [build(cls, leaves) for cls in (Model, Dataclass, Equinox)]
         runs = [
             lambda f=wrap(function), tree=tree: f(tree)  # noqa: B008
             for wrap, tree in zip(wrappers, trees, strict=True)
         ]
         check_equal(*(run() for run in runs))
-        ours, bare, equinox = race(*runs[:3], calls=calls, rounds=ROUNDS)
-        (flax,) = race(runs[3], calls=max(calls // 10, 2), rounds=3)
+        ours, bare, equinox = race(*runs, calls=calls, rounds=ROUNDS)
         case = f"{function.__name__}, {leaves} leaves"
         report(f"{case}: time over jax.jit's", against(ours, bare), ours / bare, at_most=1.5)
         report(
@@ -120,7 +112,6 @@ def warm_calls():
             equinox / ours,
             at_least=2.5 if leaves == 4 else 1,
         )
-        report(f"{case}: speed-up over flax.nnx.jit", against(ours, flax), flax / ours)
 
 
 def packed_step():

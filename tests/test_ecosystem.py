@@ -89,6 +89,7 @@ def test_function_leaves_pass_through_a_fit_and_are_refused_by_compile_tree(tmp_
         lw.compile_tree(residuals)(network)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.ForwardMode()])
 def test_an_ode_fits_with_either_kind_of_derivative(adjoint):
     times = np.linspace(0, 4, 12)

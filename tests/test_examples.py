@@ -59,6 +59,7 @@ def test_the_shared_rates_are_the_true_ones(run):
     assert names["gain"].min() > 0.8 * names["ROWS"] ** 0.5
 
 
+@pytest.mark.slow
 def test_the_mixtures_profile_and_posterior_agree(run, capsys):
     assert run("mixture")["result"].success
     intervals = re.findall(r"interval: (\S+) to (\S+)", capsys.readouterr().out)

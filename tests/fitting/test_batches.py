@@ -277,6 +277,7 @@ print(json.dumps([fit.values[""].tolist() for fit in fits]))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_each_get_every_result():
     x = np.linspace(0, 1, 8)
     slopes = np.arange(12) + x @ np.sin(9 * x) / (x @ x)

@@ -139,6 +139,7 @@ def test_a_rate_that_wants_to_be_zero_is_at_its_edge():
         assert result.model < 1e-9
 
 
+@pytest.mark.slow
 def test_an_unbounded_objective_fails():
     with pytest.warns(lw.LeafwiseWarning, match="failed"):
         assert not lw.minimize(lambda p: p, 0.0).success

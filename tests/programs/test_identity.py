@@ -137,6 +137,7 @@ def test_logging_changes_no_key():
         assert settings_key() == before
 
 
+@pytest.mark.slow
 def test_the_settings_print_alike_in_every_process():
     script = (
         "import jax; from leafwise.programs import settings_key\n"
