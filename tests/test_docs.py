@@ -9,10 +9,16 @@ import leafwise as lw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_PAGES = {"README", "tutorial", "fitting"}  # the rest are slow: each starts JAX afresh
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text(encoding="utf-8"))], ids=lambda p: p.stem
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=() if page.stem in FIRST_PAGES else pytest.mark.slow)
+        for page in PAGES
+        if BLOCK.search(page.read_text(encoding="utf-8"))
+    ],
 )
 def test_a_page_prints_what_it_shows(page, tmp_path):
     command = [sys.executable, ROOT / "tests" / "pages.py", page]

@@ -4,11 +4,14 @@ import inspect
 import runpy
 from pathlib import Path
 
+import pytest
+
 import leafwise as lw
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "resume_training.py"
 
 
+@pytest.mark.slow
 def test_resumed_training_ends_with_the_same_bits(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     train = example["train"]

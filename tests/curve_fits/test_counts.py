@@ -52,6 +52,7 @@ def test_a_curve_that_expects_no_counts_where_some_are_seen_warns():
         fit_line(y=COUNTS, curve=curve, noise="poisson", fixed=["line.sigma", "sky"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fits converged")
 def test_a_faint_level_is_found_under_a_bright_decay():
     x = np.linspace(0, 20, 200)

@@ -90,6 +90,7 @@ CHANGES = {
 pytestmark = pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(
     how=st.sampled_from(["fit", "minimize"]),

@@ -317,6 +317,7 @@ def test_named_draws_keep_their_leading_axes():
     np.testing.assert_allclose(named["w"][..., 0], 1 / (1 + np.exp(-draws[..., 1])))
 
 
+@pytest.mark.slow
 def test_sampling_recovers_a_conjugate_posterior():
     import blackjax
 

@@ -41,6 +41,7 @@ CALLS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(first=CALLS, other=CALLS, part=st.integers(0, 4))
 def test_a_call_after_any_change_equals_a_first_call(first, other, part):
