@@ -32,9 +32,9 @@ def use() -> None:
     result = lw.fit(residuals, Line(1.0), params, args=(jnp.ones(3),))
     assert_type(result, lw.FitResult[Line])
     assert_type(result.model.doubled, float)
-    assert_type(result.profile("height"), tuple[float, float])
+    ends: tuple[float, float] = result.profile("height")  # a batch gives arrays
     assert_type(params.from_vector(result.model, params.to_vector(result.model)), Line)
     assert_type(lw.replace(result.model, {"height": 2.0}), Line)
-    print(float(result.errors["height"]), result.covariance.shape)
+    print(float(result.errors["height"]), result.covariance.shape, ends)
     Line("tall")  # type: ignore[arg-type]
     result.model.height = 2.0  # type: ignore[misc]
