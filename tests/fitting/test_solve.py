@@ -198,8 +198,9 @@ def test_a_scan_starts_each_fit_from_the_last_and_can_be_differentiated():
 def test_second_derivatives_match_differences_of_the_first():
     y = DATA["large residuals"]
     found = jax.jit(jax.hessian(lambda tilt: solved(y, tilt, 0.3)))(0.05)
-    expected = differences(lambda tilt: backward(y, tilt, 0.3)[:, -2], 0.05, step=3e-4)
-    np.testing.assert_allclose(found, expected[:, 0], rtol=1e-4)
+    # Differences magnify what the tolerance leaves, so the reference is solved more tightly.
+    first = jax.jit(jax.jacrev(lambda tilt: outcome(lw.solve, y, tilt, 0.3, tolerance=1e-12)))
+    np.testing.assert_allclose(found, differences(first, 0.05, step=1e-4)[:, 0], rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -311,10 +312,13 @@ def test_a_start_on_a_bound_where_the_slope_is_infinite():
 
 
 @pytest.mark.slow
-def test_a_minimum_on_a_bound_where_the_slope_is_infinite():
+@pytest.mark.parametrize(("power", "side"), [(0.5, 1), (0.25, -1)])
+def test_a_minimum_on_a_bound_where_the_slope_is_infinite(power, side):
+    free = {"[0]": lw.Bounds(0) if side > 0 else lw.Bounds(-np.inf, 0), "[1]": None}
+
     def offset(y):
         found = lw.solve(
-            lambda m: jnp.sqrt(m[0] * X) + m[1] - y, (1.0, 0.0), {"[0]": lw.Bounds(0), "[1]": None}
+            lambda m: (side * m[0]) ** power * np.sqrt(X) + m[1] - y, (float(side), 0.0), free
         )
         return found.model[1], found
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape
 from leafwise.fitting.drivers._probes import MIXTURES
+from leafwise.fitting.drivers._steep_bounds import inward
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     NEGLIGIBLE,
@@ -36,6 +37,8 @@ OF_OWN_SIZE = STRIDE**-10
 
 BLIND_POINTS = 112
 """For a coordinate that is zero as well, so that nothing tells its unit: 1e-34 to 1e33."""
+
+BLIND_STEP = STRIDE ** -(BLIND_POINTS // 2)
 
 SHALLOW = STRIDE**-4
 """A walk downhill starts this much closer, since the dip beside a saddle may be slight."""
@@ -85,12 +88,14 @@ def walk_out(
     steps, points = _first_steps(
         state, geometry, shape, 2 * jnp.sqrt(jnp.maximum(slight, MEASURABLE * noise.resolution))
     )
+    scale = jnp.where(_is_pressed(state, geometry), 0, state.at.scale)
+    away = state._replace(at=state.at._replace(scale=scale))
 
     def advance(walks: _Walks) -> _Walks:
         trials = cost.rounded(jnp.clip(x + walks.step, geometry.lower, geometry.upper))
         costs = jax.vmap(cost.at)(trials)
         # Far along a flat direction, rounding alone moves the cost.
-        there = jax.vmap(lambda x: kind.noise(state._replace(x=x), geometry, limits))(trials)
+        there = jax.vmap(lambda x: kind.noise(away._replace(x=x), geometry, limits))(trials)
         rounding = MEASURABLE * jnp.maximum(there.resolution, noise.resolution)
         counts = (walks.left > 0) & jnp.isfinite(trials).all(axis=1) & ~jnp.isnan(costs)
         falls = counts & (costs < walks.lowest - jnp.maximum(least_fall, rounding))
@@ -117,6 +122,15 @@ def walk_out(
     return Findings(walks.best[lowest], walks.lowest[lowest] < here, is_confined)
 
 
+def _is_pressed(state: State, geometry: Geometry) -> jax.Array:
+    """Which coordinates the cost holds against a bound.
+
+    Their slope may be all but infinite, so it tells neither how far off a rise is, nor the
+    rounding there.
+    """
+    return jnp.asarray(inward(state.x, geometry) * state.at.gradient > 0)
+
+
 def _first_steps(
     state: State, geometry: Geometry, shape: Shape, reach: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -127,8 +141,10 @@ def _first_steps(
     scale, size, count = state.at.scale, geometry.size(state.x), len(state.x)
     is_inert = (scale == 0) & ~shape.at_rest
     is_blind = is_inert & (size == 0)
-    guessed = jnp.where(is_blind, STRIDE ** -(BLIND_POINTS // 2), OF_OWN_SIZE * size)
-    own = jnp.where(shape.at_rest, 0, jnp.where(is_inert, guessed, reach / or_one(scale)))
+    guessed = jnp.where(is_blind, BLIND_STEP, OF_OWN_SIZE * size)
+    own = jnp.where(is_inert, guessed, reach / or_one(scale))
+    is_pressed = _is_pressed(state, geometry)
+    own = jnp.where(shape.at_rest, 0, jnp.where(is_pressed, jnp.maximum(own, BLIND_STEP), own))
     flat = reach * shape.along(Curvature.FLAT)
     axes = flat + SHALLOW * reach * shape.along(Curvature.DOWNHILL)
     # Signs by rank, so that the first few directions meet in every combination.
@@ -138,11 +154,12 @@ def _first_steps(
         signs = 1 - 2 * (number >> (jnp.cumsum(active) - 1) % 3 & 1)
         return jnp.where(active, signs * uneven, 0)
 
-    inward = jnp.where(state.x >= geometry.upper, -own, own)
-    among_inert = weights(is_inert) * inward
+    among_inert = weights(is_inert) * jnp.where(state.x >= geometry.upper, -own, own)
     among_flat = matmul(weights(flat.any(axis=0)), flat.T)
     mixtures = jnp.where(is_inert.any(), among_inert, among_flat)
-    is_long = jnp.concatenate([is_blind, jnp.zeros(count, bool), is_blind.any().repeat(MIXTURES)])
+    is_long = jnp.concatenate(
+        [is_blind | is_pressed, jnp.zeros(count, bool), is_blind.any().repeat(MIXTURES)]
+    )
     steps = jnp.concatenate([jnp.diag(own), axes.T, mixtures])
     return steps, jnp.where(is_long, BLIND_POINTS, POINTS)
 
