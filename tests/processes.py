@@ -71,5 +71,9 @@ def _read(file):
 
 
 def _without_gloo(text):
-    """JAX's CPU collectives announce their connections on stdout."""
-    return "".join(line for line in text.splitlines(True) if not line.startswith("[Gloo]"))
+    """JAX's CPU collectives announce their connections on stdout.
+
+    Their threads interleave, which can leave a line's end on a line of its own.
+    """
+    lines = text.splitlines(True)
+    return "".join(line for line in lines if line.strip() and not line.startswith("[Gloo]"))

@@ -295,7 +295,7 @@ def test_bad_requests_are_refused(call, expected):
 @pytest.mark.slow
 def test_intervals_cover_the_truth():
     covered = []
-    for seed in range(1000):
+    for seed in range(4000):  # chance moves the share by 0.007, a quarter of the tolerance
         noise = np.random.default_rng(seed).normal(0, 0.05, (4, len(T)))
         result = together(np.asarray(ringing(START, T, 0)) + noise)
         covered.append(
