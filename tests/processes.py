@@ -11,8 +11,13 @@ from contextlib import ExitStack
 TIMEOUT = 180
 
 _PRELUDE = """
+import os
 import sys
 import jax
+
+# JAX's CPU collectives announce their connections on descriptor 1, so print elsewhere.
+sys.stdout = os.fdopen(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
 
 _address, _index, _devices, _script = sys.argv[1:5]
 del sys.argv[1:5]
@@ -52,7 +57,7 @@ def run_two_processes(script, *args, devices_each=2):
         f"--- process {index}: {'unfinished' if code is None else f'exit {code}'}\n{out}{err}"
         for index, (code, (out, err)) in enumerate(zip(codes, outputs, strict=True))
     )
-    return tuple(_without_gloo(out) for out, _ in outputs)
+    return tuple(out for out, _ in outputs)
 
 
 def _wait(processes):
@@ -68,12 +73,3 @@ def _wait(processes):
 def _read(file):
     file.seek(0)
     return file.read()
-
-
-def _without_gloo(text):
-    """JAX's CPU collectives announce their connections on stdout.
-
-    Their threads interleave, which can leave a line's end on a line of its own.
-    """
-    lines = text.splitlines(True)
-    return "".join(line for line in lines if line.strip() and not line.startswith("[Gloo]"))
