@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pint
 import pytest
 from advice import refusal
 
@@ -115,3 +116,10 @@ def test_a_method_is_lowered_with_its_object():
             return self.factor * x
 
     np.testing.assert_array_equal(Scale(X).times.lower(X).compile()(Scale(2 * X), X), [0.5, 2.0])
+
+
+@pytest.mark.parametrize("how", [{"static_leaves": "length"}, {"static_argnames": "length"}])
+def test_equal_quantities_in_other_units_get_programs_of_their_own(how):
+    scaled = lw.compile_tree(lambda x, length: x * length.magnitude, **how)
+    for size, unit in [(1.0, "km"), (1000.0, "m"), (1.0, "km")]:
+        np.testing.assert_array_equal(scaled(X, pint.Quantity(size, unit)), size * X)

@@ -37,6 +37,8 @@ def fingerprint(value: Any) -> Any:
         return kind, frozenset((item, fingerprint(item)) for item in value)
     if isinstance(value, Mapping):
         return kind, frozenset((k, fingerprint(k), fingerprint(v)) for k, v in value.items())
+    if hasattr(kind, "m_as"):  # Pint calls 1 km and 1000 m equal
+        return kind, str(value.units), fingerprint(value.magnitude)
     return kind, *map(fingerprint, _members(value))
 
 
