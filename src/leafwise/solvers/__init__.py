@@ -19,7 +19,7 @@ from leafwise.solvers._arrays import (
     transposed,
     weighted,
 )
-from leafwise.solvers._edges import at_edge, below_rounding, on_bound, run_off, vanished
+from leafwise.solvers._edges import at_edge, below_rounding, is_pressed, on_bound, run_off, vanished
 from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, SumOfSquares
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
@@ -74,6 +74,7 @@ __all__ = [
     "finite_or_zero",
     "is_blurred",
     "is_finite",
+    "is_pressed",
     "joint_axes",
     "lanes_first",
     "lanes_last",

@@ -17,6 +17,12 @@ def on_bound(x: Array, geometry: Geometry) -> Array:
     return (x <= geometry.lower) | (x >= geometry.upper)
 
 
+def is_pressed(state: State, geometry: Geometry) -> Array:
+    """Which coordinates a slope holds against a side of their box."""
+    x, gradient = state.x, state.at.gradient
+    return (x <= geometry.lower) & (gradient > 0) | (x >= geometry.upper) & (gradient < 0)
+
+
 def at_edge(state: State, geometry: Geometry, noise: Noise) -> Array:
     """Which bijectors' coordinates are heading for infinity, with nothing left to gain."""
     xp, at = namespace(state.x), state.at

@@ -25,6 +25,7 @@ from leafwise.solvers import (
     below_rounding,
     cancellation,
     finite_or_zero,
+    is_pressed,
     matmul,
     on_bound,
     or_one,
@@ -67,7 +68,7 @@ def shape_at(cost: TracedCost, state: State, geometry: Geometry, noise: Noise) -
     hessian = (moved[:-1] + moved[:-1].T) / 2
 
     # A coordinate has been switched off if leaving a limit would give it a slope again.
-    pressed = (x <= geometry.lower) & (at.gradient > 0) | (x >= geometry.upper) & (at.gradient < 0)
+    pressed = is_pressed(state, geometry)
     is_coupled = ((hessian != 0) & (pressed | edge)).any(axis=1)
     switched_off = (is_faint & is_coupled & ~pressed & ~edge | is_lost) & ~geometry.held
     axes = _axes(hessian, basis, ~pinned & ~switched_off, eps)

@@ -28,6 +28,7 @@ from leafwise.solvers import (
     begin,
     below_rounding,
     is_finite,
+    is_pressed,
     on_bound,
     put,
     restart,
@@ -240,8 +241,7 @@ class Search:
 
     def movable(self, state: State) -> Array:
         """Which coordinates no bound or edge is holding."""
-        x, gradient, geometry = state.x, state.at.gradient, self.geometry
-        pressed = (x <= geometry.lower) & (gradient > 0) | (x >= geometry.upper) & (gradient < 0)
+        geometry, pressed = self.geometry, is_pressed(state, self.geometry)
         return ~(pressed | geometry.held | at_edge(state, geometry, self.noise(state)))
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape
 from leafwise.fitting.drivers._probes import MIXTURES
-from leafwise.fitting.drivers._steep_bounds import inward
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     NEGLIGIBLE,
@@ -21,6 +20,7 @@ from leafwise.solvers import (
     Limits,
     State,
     SumOfSquares,
+    is_pressed,
     matmul,
     or_one,
 )
@@ -85,10 +85,12 @@ def walk_out(
     # A fall within the tolerance is no news, unless it leads off a saddle.
     slight = jnp.maximum(NEGLIGIBLE, limits.tolerance**2) * noise.unit
     least_fall = jnp.where(shape.along(Curvature.DOWNHILL).any(), 0, slight)
-    steps, points = _first_steps(
-        state, geometry, shape, 2 * jnp.sqrt(jnp.maximum(slight, MEASURABLE * noise.resolution))
-    )
-    scale = jnp.where(_is_pressed(state, geometry), 0, state.at.scale)
+    reach = 2 * jnp.sqrt(jnp.maximum(slight, MEASURABLE * noise.resolution))
+    # The slope on a bound may be all but infinite, so it tells neither how far off a rise is, nor
+    # the rounding there.
+    pressed = is_pressed(state, geometry) & ~geometry.held & (geometry.lower < geometry.upper)
+    steps, points = _first_steps(state, geometry, shape, reach, pressed)
+    scale = jnp.where(pressed, 0, state.at.scale)
     away = state._replace(at=state.at._replace(scale=scale))
 
     def advance(walks: _Walks) -> _Walks:
@@ -122,17 +124,8 @@ def walk_out(
     return Findings(walks.best[lowest], walks.lowest[lowest] < here, is_confined)
 
 
-def _is_pressed(state: State, geometry: Geometry) -> jax.Array:
-    """Which coordinates the cost holds against a bound.
-
-    Their slope may be all but infinite, so it tells neither how far off a rise is, nor the
-    rounding there.
-    """
-    return jnp.asarray(inward(state.x, geometry) * state.at.gradient > 0)
-
-
 def _first_steps(
-    state: State, geometry: Geometry, shape: Shape, reach: jax.Array
+    state: State, geometry: Geometry, shape: Shape, reach: jax.Array, pressed: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Steps as rows, the coordinates first, and how many points each walk may take.
 
@@ -143,8 +136,7 @@ def _first_steps(
     is_blind = is_inert & (size == 0)
     guessed = jnp.where(is_blind, BLIND_STEP, OF_OWN_SIZE * size)
     own = jnp.where(is_inert, guessed, reach / or_one(scale))
-    is_pressed = _is_pressed(state, geometry)
-    own = jnp.where(shape.at_rest, 0, jnp.where(is_pressed, jnp.maximum(own, BLIND_STEP), own))
+    own = jnp.where(shape.at_rest, 0, jnp.where(pressed, jnp.maximum(own, BLIND_STEP), own))
     flat = reach * shape.along(Curvature.FLAT)
     axes = flat + SHALLOW * reach * shape.along(Curvature.DOWNHILL)
     # Signs by rank, so that the first few directions meet in every combination.
@@ -158,7 +150,7 @@ def _first_steps(
     among_flat = matmul(weights(flat.any(axis=0)), flat.T)
     mixtures = jnp.where(is_inert.any(), among_inert, among_flat)
     is_long = jnp.concatenate(
-        [is_blind | is_pressed, jnp.zeros(count, bool), is_blind.any().repeat(MIXTURES)]
+        [is_blind | pressed, jnp.zeros(count, bool), is_blind.any().repeat(MIXTURES)]
     )
     steps = jnp.concatenate([jnp.diag(own), axes.T, mixtures])
     return steps, jnp.where(is_long, BLIND_POINTS, POINTS)
