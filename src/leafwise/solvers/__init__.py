@@ -23,6 +23,7 @@ from leafwise.solvers._edges import at_edge, below_rounding, is_pressed, on_boun
 from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, SumOfSquares
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
+from leafwise.solvers._projection import Projection, project
 from leafwise.solvers._quadratic import Algebra, Axes, Curvature, Quadratic, cancellation
 from leafwise.solvers._schur import (
     BENDING,
@@ -57,6 +58,7 @@ __all__ = [
     "Noise",
     "Normal",
     "Orthogonal",
+    "Projection",
     "Quadratic",
     "Solver",
     "Spectral",
@@ -85,6 +87,7 @@ __all__ = [
     "on_bound",
     "or_one",
     "product",
+    "project",
     "put",
     "restart",
     "resume",

@@ -1,0 +1,64 @@
+"""Variable projection (Golub and Pereyra, 1973).
+
+Where the residuals are linear in some coordinates, the quadratic in those is exact. So one solve
+puts them at their best, and points that differ in the other coordinates can be compared fairly.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from leafwise.solvers._arrays import Array, diagonal, total, weighted
+
+DEPENDENT = 1e3
+"""In units in the last place of a column's squared length. If no more than this lies outside the
+columns before it, that is the rounding of the Gram matrix, and its coordinate stays where it is."""
+
+
+class Projection(NamedTuple):
+    """The cost with the linear coordinates at their best, and that point."""
+
+    cost: Array
+    x: Array
+
+
+def project(
+    bordered: Array, x: Array, is_linear: Array, inside: Callable[[Array], Array] | None = None
+) -> Projection:
+    """Solve for the linear coordinates of each lane, in NumPy.
+
+    A lane whose matrix is not finite keeps its point, at an infinite cost.
+
+    Args:
+        bordered: The Gram matrix of `[J r]` at `x`, with the lanes last.
+        x: The point, of shape (coordinates, lanes).
+        is_linear: Which coordinates to solve for. It broadcasts against `x`.
+        inside: Moves a point within its bounds. The cost is that of the moved point.
+    """
+    is_linear = np.broadcast_to(is_linear, x.shape)
+    linear = np.flatnonzero(is_linear.any(axis=1))
+    matrix, gradient = bordered[linear[:, None], linear], bordered[-1, linear]
+    with np.errstate(all="ignore"):
+        best = x.copy()
+        best[linear] -= _solved(matrix, gradient, is_linear[linear])
+        best = best if inside is None else inside(best)
+        step = (best - x)[linear]
+        cost = bordered[-1, -1] + total(step * (2 * gradient + weighted(matrix, step)))
+    is_sound = np.isfinite(cost) & np.isfinite(bordered).all(axis=(0, 1))
+    return Projection(np.where(is_sound, cost, np.inf), np.where(is_sound, best, x))
+
+
+def _solved(matrix: Array, vector: Array, is_free: Array) -> Array:
+    """`matrix^-1 vector` by Gaussian elimination, with zeros where held or dependent."""
+    size = len(matrix)
+    least = np.where(is_free, DEPENDENT * np.finfo(matrix.dtype).eps * diagonal(matrix), np.inf)
+    work = np.concatenate([matrix, vector[:, None]], axis=1)
+    for j in range(size):
+        shares = work[j, j + 1 :] / np.where(work[j, j] > least[j], work[j, j], np.inf)
+        work[j + 1 :, j + 1 :] -= work[j, j + 1 : size, None] * shares
+        work[j, j + 1 :] = shares
+    solution = work[:, size]
+    for j in reversed(range(size)):
+        solution[:j] -= work[:j, j] * solution[j]
+    return solution
