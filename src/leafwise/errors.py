@@ -1,10 +1,21 @@
-"""The errors and the warning that leafwise raises."""
+"""The errors and the warning that leafwise raises, and those of NumPy that it does not."""
 
+import functools
 import importlib
+import itertools
+import sys
+import traceback
 import warnings
-from types import ModuleType
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import ParamSpec, TypeVar
+
+import numpy as np
 
 __all__ = ["LeafwiseError", "LeafwiseWarning"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class LeafwiseError(Exception):
@@ -46,6 +57,36 @@ def _require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def _warn(message: str, *, depth: int) -> None:
-    """Warn at the user's line, `depth` frames above the caller."""
+def _warn(message: str, *, depth: int | None = None) -> None:
+    """Warn at the user's line: `depth` frames above the caller, or the first outside leafwise."""
+    if depth is None:
+        frames = traceback.walk_stack(sys._getframe(1))
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        depth = len(list(itertools.takewhile(lambda name: name.startswith("leafwise."), modules)))
     warnings.warn(message, LeafwiseWarning, stacklevel=depth + 2)
+
+
+def _ignoring_float_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Run a function whatever `np.seterr` says, which changes for this thread and call alone.
+
+    The tail of a peak underflows, and a missing point is NaN. Neither is an error here.
+    """
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _methods_ignoring_float_errors(cls: type[_T]) -> type[_T]:
+    """Apply `_ignoring_float_errors` to every method and property that a class defines."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, FunctionType):
+            setattr(cls, name, _ignoring_float_errors(member))
+        elif isinstance(member, property) and member.fget:
+            setattr(cls, name, member.getter(_ignoring_float_errors(member.fget)))
+        elif isinstance(member, functools.cached_property):
+            member.func = _ignoring_float_errors(member.func)
+    return cls

@@ -81,15 +81,15 @@ def test_bad_rows_get_their_own_status_and_change_no_other():
         lw.Status.INVALID_START
     ]
     assert np.isnan(vector(batch.errors)[[3, 4, 6]]).all()
-    assert batch.values["width"][6] == 5
+    assert np.isnan(vector(batch.values)[[3, 4, 6]]).all()
     assert vector(batch.undetermined)[5].tolist() == [False, True, True, False]
     others = np.r_[:3, 7:100]
     np.testing.assert_array_equal(vector(batch.values)[others], vector(clean.values)[others])
 
 
-def test_a_row_with_nothing_left_after_omitting_is_not_finite():
-    with pytest.warns(lw.LeafwiseWarning, match="NON_FINITE"):
-        batch = fit_peaks(np.stack([YS[0], YS[1] * np.nan]), nan_policy="omit")
+def test_a_row_with_nothing_left_after_omitting_is_no_failure():
+    batch = fit_peaks(np.stack([YS[0], YS[1] * np.nan]), nan_policy="omit")
+    assert batch.message == "1 of 2 fits converged. 1 row had no points to fit."
     assert batch.success.tolist() == [True, False]
 
 

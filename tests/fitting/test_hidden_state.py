@@ -10,7 +10,7 @@ import pytest
 
 import leafwise as lw
 from leafwise.fitting.tracing._inputs import take_apart
-from leafwise.fitting.tracing._problem import trace
+from leafwise.fitting.tracing._problem import selection_of, trace
 
 X = np.linspace(0, 1, 20)
 Y = 4 * X + 2 * X**2 + 1 + 1e-4 * np.sin(40 * X)
@@ -170,7 +170,8 @@ def test_a_property_in_place_of_the_cache_of_another_librarys_class_gives_the_ri
 
 
 def unread(function, model, params=None):
-    return trace(function, take_apart(model, (), None), params, residuals=True).unread
+    inputs = take_apart(model, (), None)
+    return trace(function, inputs, selection_of(function, inputs, params), residuals=True).unread
 
 
 @lw.PytreePolicy().register

@@ -1,10 +1,10 @@
 """`fit_curve`."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,11 +26,11 @@ from leafwise.curves._start import (
 )
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, terms, with_noise, without_noise
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, LeafwiseWarning, _warn
-from leafwise.fitting import fit, minimize
-from leafwise.fitting.results import faults
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
+from leafwise.fitting import check_options, check_size, fit, minimize, without_warning
+from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie, label_doubts
-from leafwise.tree import nearest, quoted, walk
+from leafwise.tree import is_array, nearest, quoted, walk
 
 T = TypeVar("T")
 
@@ -56,6 +56,7 @@ class _Choices(NamedTuple):
     shared: list[str]
 
 
+@_ignoring_float_errors
 def fit_curve(
     curve: T,
     x: Any,
@@ -130,6 +131,7 @@ def fit_curve(
         of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
     constraints = in_units(draft.one, constraints, own_units)
     choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
+    _check_size(draft.one, choices, kind, options)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),
         whole_leaves(draft.one, of_curve, "shared"),
@@ -153,10 +155,10 @@ def fit_curve(
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
     if isinstance(kind, Red):
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
-    result, others = _solve(start, choices, setting, options)
+    result = _solve(start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
-    if found := [*_label_doubts(labelled), *others, *result._faults()]:
-        _warn("\n".join(found), depth=1)
+    if found := [*_label_doubts(labelled), *result._faults()]:
+        _warn("\n".join(found))
     return result
 
 
@@ -205,12 +207,22 @@ def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
                 name, [*inspect.signature(fit_curve).parameters, *known]
             )
         raise LeafwiseTypeError(f"fit_curve does not take {name!r} here.\n{fix}")
+    check_options(**options)
+
+
+def _check_size(one: Any, choices: _Choices, kind: Noise, options: Mapping[str, Any]) -> None:
+    """Refuse too many entries now, since guessing them would take longer than any fit."""
+    if isinstance(kind, Likelihood) and not options.get("errors", True):
+        return
+    if sum(np.size(leaf) for leaf in jax.tree.leaves(one) if is_array(leaf)) > MAX_DENSE:
+        params = Parameterization(one, choices.free, fixed=choices.fixed, tied=choices.tied)
+        check_size(params._selection, "fit_curve forms their Jacobian", "Use a simpler curve.")
 
 
 def _solve(
     start: Start, choices: _Choices, setting: Setting, options: Mapping[str, Any]
-) -> tuple[CurveResult[Any], list[str]]:
-    """The fit itself, and those of its warnings that the result does not hold."""
+) -> CurveResult[Any]:
+    """The fit itself, which warns of nothing: its result holds what is suspect."""
     kind, points, like = NOISES[setting.noise], setting.points, setting.like
     params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
     data, axes = arguments(kind, points)
@@ -226,21 +238,15 @@ def _solve(
             return function(without_noise(model, like), model[NOISE], data)
         return function(model, None, data)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", LeafwiseWarning)
-        if isinstance(kind, Likelihood):
-            found = minimize(objective, start.model(), params, **options)
-        else:
-            options.setdefault("scale_errors", not kind.is_known)
-            options["nan_policy"] = "raise" if points.used.all() else "omit"
-            found = fit(objective, start.model(), params, **options)
-    for warning in (w for w in caught if w.category is not LeafwiseWarning):
-        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-    said = {str(w.message) for w in caught if w.category is LeafwiseWarning}
-    others = sorted(said - {"\n".join(faults(found._record))})
+    if isinstance(kind, Likelihood):
+        found = without_warning(minimize)(objective, start.model(), params, **options)
+    else:
+        options.setdefault("scale_errors", not kind.is_known)
+        options["nan_policy"] = "raise" if points.used.all() else "omit"
+        found = without_warning(fit)(objective, start.model(), params, **options)
     if len(points.batch) > 1:
         found = found.reshape(*points.batch)
-    return CurveResult(found._record, found._refitter, setting), others
+    return CurveResult(found._record, found._refitter, setting)
 
 
 def _costs(
@@ -254,7 +260,7 @@ def _costs(
     try:
         found = _solve(
             start, choices._replace(shared=[]), setting, {"errors": False, "progress": False} | loss
-        )[0]
+        )
     except LeafwiseValueError:  # it cannot begin; if no start can, the fit itself says why
         return np.inf
     return np.nan_to_num(np.ravel(found.cost), nan=np.inf)
@@ -271,7 +277,7 @@ def _with_red_noise(
     of_curve = [name for name in choices.shared if not _names_noise(name)]
     first = _solve(
         start, choices._replace(shared=of_curve), plain, {"errors": False, "progress": False}
-    )[0]
+    )
     x = points.in_order(points.x)
     guesses = _red.starting_noise(x, points.in_order(points.y - first._fitted))
     one = with_noise(start.one, dict.fromkeys(guesses, 1.0))
@@ -288,7 +294,10 @@ def _with_red_noise(
         path = f"{NOISE}.{name}"
         rows[path] = inside(values, limits.get(path)).astype(float_dtype())
     if not of_curve:
-        rows |= {k: v.reshape(-1, *v.shape[len(points.batch) :]) for k, v in first.values.items()}
+        given = {leaf.path: leaf.value for leaf in walk(start.model()).leaves()}
+        for path, values in first.values.items():
+            fitted = values.reshape(-1, *values.shape[len(points.batch) :])
+            rows[path] = np.where(np.isnan(fitted), given[path], fitted).astype(fitted.dtype)
     single = {
         p: np.median(rows.pop(p), axis=0) for p in list(rows) if not points.batch or p in common
     }

@@ -71,8 +71,6 @@ def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
     """What was left out, and whether red noise was looked for in vain."""
     if left_out := np.count_nonzero(~points.used):
         yield f"Left out as missing: {left_out:,} of {counted(points.y.size, 'point')}."
-    if empty := int(np.count_nonzero(~points.used.any(axis=-1))):
-        yield f"With no points at all, and so not fitted: {counted(empty, 'row')}."
     if is_white.any():
         where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
             is_white.size > 1

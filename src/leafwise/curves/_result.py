@@ -20,9 +20,9 @@ from leafwise.curves._properties import peak_properties
 from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
-from leafwise.errors import LeafwiseValueError, _require
+from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
-from leafwise.fitting.results import FitRecord, faults
+from leafwise.fitting.results import FitRecord, SharedRecord, faults
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored
 
 T = TypeVar("T")
@@ -47,16 +47,28 @@ def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, A
     return data, dict.fromkeys(data) | axes
 
 
+def _knowing_empty_rows(record: FitRecord, points: Points) -> FitRecord:
+    """A likelihood is one number, so its fit cannot tell a row with no points from a failure."""
+    rows, has_points = record.batch, np.ravel(points.used.any(axis=-1))
+    if has_points.all():
+        return record
+    found = rows.estimates
+    found = found._replace(used=found.used * has_points, lost=found.lost * has_points)
+    rows = dataclasses.replace(rows, estimates=found)
+    return dataclasses.replace(record, own=rows) if isinstance(record, SharedRecord) else rows
+
+
 def _on_host(leaf: Any) -> Any:
     """Shapes compute with NumPy if they can, which spares JAX compiling each operation."""
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
+@_methods_ignoring_float_errors
 class CurveResult(FitResult[T]):
     """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
 
     def __init__(self, record: FitRecord, refitter: Any, setting: Setting) -> None:
-        super().__init__(record, refitter)
+        super().__init__(_knowing_empty_rows(record, setting.points), refitter)
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
 
     @cached_property
@@ -142,7 +154,7 @@ class CurveResult(FitResult[T]):
             noise = model[NOISE] if isinstance(self._noise, Red) else None
             return function(self._curve(model), noise, data)
 
-        with jax.debug_nans(False), np.errstate(all="ignore"):
+        with jax.debug_nans(False):
             if not batch:
                 return np.asarray(one(arrays, data), float)
             each = jax.vmap(one, (rows, axes), axis_size=int(np.prod(batch)))
@@ -347,8 +359,7 @@ class CurveResult(FitResult[T]):
         yield from self._starved()
         converged = np.ravel(self.success)
         if self._test is not None:
-            with np.errstate(all="ignore"):
-                ratios = self._test[0] / self._test[1]
+            ratios = self._test[0] / self._test[1]
             yield from _checks.size(
                 self._noise, np.ravel(self.p_value)[converged], ratios[converged]
             )

@@ -1,22 +1,32 @@
 """`fit` and `minimize`."""
 
+import functools
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
 from jax.sharding import Mesh
 
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.fitting._run import run, run_shared
 from leafwise.fitting.drivers import MAX_DENSE, Options, check_mesh
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
-from leafwise.fitting.results import FitResult
-from leafwise.fitting.tracing import Problem, is_only_padded, screened, take_apart, with_shared
-from leafwise.params import Free, Parameterization
+from leafwise.fitting.results import FitResult, warn_of_faults
+from leafwise.fitting.tracing import (
+    Problem,
+    is_only_padded,
+    screened,
+    selection_of,
+    take_apart,
+    with_shared,
+)
+from leafwise.params import Free, Parameterization, Selection
 from leafwise.tree import quoted
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 STEPS, FIRST_ORDER_STEPS = 5000, 20_000
@@ -33,6 +43,24 @@ MAX_STARTS = 100_000
 """The ends of all the starts of one fit are held together, to be compared."""
 
 
+def _warning_once(entry: Callable[P, FitResult[T]]) -> Callable[P, FitResult[T]]:
+    """Give what is suspect about a fit as one warning, at the user's line."""
+
+    @functools.wraps(entry)
+    def call(*args: P.args, **kwargs: P.kwargs) -> FitResult[T]:
+        result = entry(*args, **kwargs)
+        warn_of_faults(result._record)
+        return result
+
+    return _ignoring_float_errors(call)
+
+
+def without_warning(entry: Callable[P, T]) -> Callable[P, T]:
+    """`fit` or `minimize`, for a caller that reads `faults` of the result and reports them."""
+    return cast(Callable[P, T], inspect.unwrap(entry))
+
+
+@_warning_once
 def fit(
     residuals: Callable[..., Any],
     model: T,
@@ -80,12 +108,12 @@ def fit(
         shared: A selector or a list of them, for entries that are common to all the rows of a
             batch. The rows then make one fit.
     """
-    _check_choice("loss", loss, ["linear", *LOSSES])
-    _check_choice("nan_policy", nan_policy, ["raise", "omit"])
-    _check_positive("loss_scale", loss_scale)
-    _check_limits(max_steps, tolerance, starts, mesh)
-    problem = screened(residuals, take_apart(model, args, in_axes), params, residuals=True)
-    _check_size(problem, "fit forms their Jacobian", "Use minimize with errors=False.")
+    check_options(loss=loss, loss_scale=loss_scale, nan_policy=nan_policy)
+    check_options(max_steps=max_steps, tolerance=tolerance, starts=starts, mesh=mesh)
+    inputs = take_apart(model, args, in_axes)
+    selection = selection_of(residuals, inputs, params)
+    check_size(selection, "fit forms their Jacobian", "Use minimize with errors=False.")
+    problem = screened(residuals, inputs, selection, residuals=True)
     omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
     objective = LeastSquares(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
     options = _options(problem, max_steps, tolerance, errors, starts)
@@ -96,6 +124,7 @@ def fit(
     return run(problem, objective, options, mesh, progress)
 
 
+@_warning_once
 def minimize(
     negative_log_likelihood: Callable[..., Any],
     model: T,
@@ -125,18 +154,16 @@ def minimize(
         tolerance: As for `fit`, but 1e-3 by default for a first-order method.
         errors: With False, memory is linear in the number of free values.
     """
-    _check_limits(max_steps, tolerance, starts, mesh)
-    if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
-        raise LeafwiseTypeError(
-            f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
-            "Pass one such as optax.adam(0.01), or None for the default."
-        )
+    check_options(
+        max_steps=max_steps, tolerance=tolerance, starts=starts, mesh=mesh, optimizer=optimizer
+    )
     inputs = take_apart(model, args, in_axes)
-    problem = screened(negative_log_likelihood, inputs, params, residuals=False)
+    selection = selection_of(negative_log_likelihood, inputs, params)
     if errors:
-        _check_size(problem, "errors need their covariance", "Pass errors=False.")
+        check_size(selection, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
-        _check_size(problem, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+        check_size(selection, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+    problem = screened(negative_log_likelihood, inputs, selection, residuals=False)
     if _is_given(shared):
         if optimizer is not None:
             raise LeafwiseValueError(
@@ -169,10 +196,11 @@ def _options(
     return Options(float(tolerance), steps, bool(errors), int(starts))
 
 
-def _check_size(problem: Problem, because: str, fix: str) -> None:
-    if (size := problem.selection.solver_chart.size) > MAX_DENSE:
-        slots = problem.selection.reference.slots
-        largest = max(problem.selection.free, key=lambda entries: entries.positions.size)
+def check_size(selection: Selection, because: str, fix: str) -> None:
+    """Refuse more free coordinates than a dense matrix can have."""
+    if (size := selection.solver_chart.size) > MAX_DENSE:
+        slots = selection.reference.slots
+        largest = max(selection.free, key=lambda entries: entries.positions.size)
         raise LeafwiseValueError(
             f"There are {size:,} free coordinates, {largest.positions.size:,} of them in "
             f"{quoted(slots[largest.leaf].path)}, but {because}, which limits them to "
@@ -205,7 +233,22 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _check_limits(max_steps: Any, tolerance: Any, starts: Any, mesh: Any) -> None:
+def check_options(
+    *,
+    loss: Any = "linear",
+    loss_scale: Any = 1.0,
+    nan_policy: Any = "raise",
+    max_steps: Any = None,
+    tolerance: Any = None,
+    starts: Any = 1,
+    mesh: Any = None,
+    optimizer: Any = None,
+    **unchecked: Any,
+) -> None:
+    """Refuse any of the options of `fit` and `minimize` that is wrong whatever the problem."""
+    _check_choice("loss", loss, ["linear", *LOSSES])
+    _check_choice("nan_policy", nan_policy, ["raise", "omit"])
+    _check_positive("loss_scale", loss_scale)
     if max_steps is not None and not (_is_whole(max_steps) and max_steps >= 0):
         raise LeafwiseValueError(f"max_steps is {max_steps!r}.\nPass a whole number from 0 up.")
     if not (_is_whole(starts) and 1 <= starts <= MAX_STARTS):
@@ -216,3 +259,8 @@ def _check_limits(max_steps: Any, tolerance: Any, starts: Any, mesh: Any) -> Non
     if tolerance is not None:
         _check_positive("tolerance", tolerance)
     check_mesh(mesh)
+    if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
+        raise LeafwiseTypeError(
+            f"optimizer must be an Optax optimiser, but got {optimizer!r}.\n"
+            "Pass one such as optax.adam(0.01), or None for the default."
+        )

@@ -21,7 +21,7 @@ from leafwise.fitting.drivers import (
 )
 from leafwise.fitting.evaluators import Evaluator
 from leafwise.fitting.objectives import Objective
-from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord, warn_of_faults
+from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord
 from leafwise.fitting.tracing import Input, Problem, SharedProblem
 from leafwise.programs import to_host, unchecked
 
@@ -33,7 +33,7 @@ def run(
     mesh: Mesh | None,
     progress: bool | None,
 ) -> FitResult[Any]:
-    """Solve, and warn at the line that called `fit` or `minimize`."""
+    """Solve a single fit or a batch. What is suspect about it is in the record."""
     _check_start(problem)
     local = None if problem.inputs.rows is None else LocalRows(problem.inputs, mesh)
     if local is None:
@@ -50,7 +50,6 @@ def run(
             found = Batch(task, evaluators, RowSource(problem, local), advance).run()
             found = jax.tree.map(local.collect, found)
     record = _record(problem, objective, options, found, max(x.description for x in evaluators))
-    warn_of_faults(record, depth=2)
     numbers = np.arange(record.count)
     return FitResult(
         record, Refitter(problem, objective, objective, options, task.held, numbers, found.values)
@@ -82,7 +81,6 @@ def run_shared(
         evaluator,
     )
     record = SharedRecord(**vars(dataclasses.replace(single, unread=whole.unread)), own=own)
-    warn_of_faults(record, depth=2)
     return FitResult(record, refitter)
 
 
@@ -111,7 +109,7 @@ def _record(
         doubts=inputs.doubts,
         unread=problem.unread if is_undetermined else (),
         is_x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
-    )
+    ).blanked()
 
 
 def _copied(value: Any) -> Any:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.errors import _warn
-from leafwise.fitting._api import _check_limits, _check_size, _options
+from leafwise.errors import _ignoring_float_errors, _warn
+from leafwise.fitting._api import _options, check_options, check_size
 from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import solve_traced
-from leafwise.fitting.tracing import screened, take_apart
+from leafwise.fitting.tracing import screened, selection_of, take_apart
 from leafwise.params import Free, Parameterization
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Solution(NamedTuple, Generic[T]):
     cost: jax.Array
 
 
+@_ignoring_float_errors
 def solve(
     residuals: Callable[..., Any],
     model: T,
@@ -51,13 +52,13 @@ def solve(
     the function closes over. An entry on a bound has no sensitivity. The derivatives of a fit that
     failed are NaN, and so are those of an entry that the data do not determine.
     """
-    _check_limits(max_steps, tolerance, 1, None)
+    check_options(max_steps=max_steps, tolerance=tolerance)
     inputs = take_apart(model, args, None, allows_tracers=True)
-    problem = screened(residuals, inputs, params, residuals=True)
-    _check_size(problem, "solve forms their Jacobian", "Free fewer of them.")
+    selection = selection_of(residuals, inputs, params)
+    check_size(selection, "solve forms their Jacobian", "Free fewer of them.")
+    problem = screened(residuals, inputs, selection, residuals=True)
     if problem.inputs.doubts:
-        _warn("\n".join(problem.inputs.doubts), depth=1)
-    selection = problem.selection
+        _warn("\n".join(problem.inputs.doubts))
     start = selection.gather(problem.leaves).astype(problem.dtype)
     if isinstance(start, np.ndarray):
         selection.check_domain(start)

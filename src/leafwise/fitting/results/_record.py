@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
@@ -51,6 +52,23 @@ class FitRecord:
     @property
     def has_errors(self) -> bool:
         return self.estimates.errors is not None
+
+    @property
+    def began(self) -> NDArray[np.bool_]:
+        """Which fits got as far as a first step."""
+        return ~np.isin(self.estimates.status, (Status.NON_FINITE, Status.INVALID_START))
+
+    @property
+    def is_empty(self) -> NDArray[np.bool_]:
+        """Which fits had no points at all, as outside a mask. They are not failures."""
+        return np.asarray(~self.began & (self.estimates.used == 0) & (self.estimates.lost == 0))
+
+    def blanked(self) -> "FitRecord":
+        """With NaN for the values of fits that never began, whose starts would pass for results."""
+        if self.began.all():
+            return self
+        values = np.where(self.began[:, None], self.estimates.values, np.nan)
+        return dataclasses.replace(self, estimates=self.estimates._replace(values=values))
 
     @property
     def cost(self) -> Array:

@@ -94,6 +94,8 @@ def _notes(record: FitRecord) -> Iterator[str]:
             f"Of {counted(rows.count, 'row')}, with a median cost of "
             f"{np.nanmedian(rows.cost):.4g}, the worst are {named}."
         )
+    if empty := int(np.count_nonzero(record.batch.is_empty)):
+        yield f"With no points at all, and so not fitted: {counted(empty, 'row')}."
     yield from fixed_summary(record.whole)
 
 

@@ -7,7 +7,13 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.errors import LeafwiseIndexError, LeafwiseTypeError, LeafwiseValueError, _warn
+from leafwise.errors import (
+    LeafwiseIndexError,
+    LeafwiseTypeError,
+    LeafwiseValueError,
+    _methods_ignoring_float_errors,
+    _warn,
+)
 from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import Refitter
 from leafwise.fitting.results import _plots, _profile, _report, _storing
@@ -23,11 +29,13 @@ from leafwise.tree import StoredClass, Table, register_stored
 T = TypeVar("T")
 
 
+@_methods_ignoring_float_errors
 class FitResult(Generic[T]):
     """The outcome of `fit` or `minimize`, by path and in physical units.
 
     In a batch, whatever varies by fit has a leading axis, and `result[i]` is an ordinary result.
     With `errors=False`, `errors`, `undetermined`, `covariance` and `correlation` are None.
+    A row that never began has NaN for its values.
 
     With `shared` it is one fit, so `cost` and the like are scalars, and `names` are the shared
     entries. Only leaves with entries of each row's own have a leading axis.
@@ -232,8 +240,9 @@ class FitResult(Generic[T]):
         The keys are selectors. In a batch, a value may have a row for each fit.
         """
         record, refitter = refit(self._record, self._refitter, held)
-        warn_of_faults(record, depth=1)
-        return self._derived(record, refitter, self._positions)
+        result = self._derived(record.blanked(), refitter, self._positions)
+        warn_of_faults(result._record)
+        return result
 
     def reshape(self, *shape: int) -> "FitResult[T]":
         """The same batch with several leading axes, so that `result[i, j]` is one fit."""
@@ -343,4 +352,4 @@ register_stored(
 
 def _warn_of(warnings: list[str]) -> None:
     if warnings:
-        _warn(" ".join(warnings), depth=2)
+        _warn(" ".join(warnings))

@@ -69,6 +69,9 @@ class SharedRecord(FitRecord):
         )
         return dataclasses.replace(own, layout=layout, estimates=found)
 
+    def blanked(self) -> FitRecord:
+        return dataclasses.replace(self, own=self.own.blanked())
+
     def reshaped(self, shape: tuple[int, ...]) -> FitRecord:
         return dataclasses.replace(self, own=self.own.reshaped(shape))
 

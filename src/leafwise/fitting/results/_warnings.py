@@ -35,8 +35,11 @@ def message(record: FitRecord) -> str:
     if record.shape:
         converged = np.count_nonzero(found.status == Status.CONVERGED)
         sentences = [f"{converged:,} of {record.count:,} fits converged."]
+        is_empty = record.is_empty
+        if empty := int(np.count_nonzero(is_empty)):
+            sentences.append(f"{counted(empty, 'row')} had no points to fit.")
         for status in (Status.WEAK_SIGNAL, *(s for s in ADVICE if s != Status.WEAK_SIGNAL)):
-            if (rows := np.flatnonzero(found.status == status)).size:
+            if (rows := np.flatnonzero((found.status == status) & ~is_empty)).size:
                 how = "found nothing there and ended" if status == Status.WEAK_SIGNAL else "ended"
                 first = row_name(record, rows[0])
                 sentences.append(
@@ -46,6 +49,8 @@ def message(record: FitRecord) -> str:
     status, steps = Status(found.status[0]), counted(found.steps[0], "step")
     if status == Status.CONVERGED:
         return f"Converged in {steps}."
+    if record.is_empty[0]:
+        return "There were no points to fit."
     advice = ADVICE[status]
     if found.culprit[0] >= 0 and status != Status.MAX_STEPS:
         name = quoted(record.layout.name(found.culprit[0]))
@@ -92,18 +97,23 @@ def in_how_many(record: FitRecord, fits: Array) -> str:
     return f" (in {counted(int(np.count_nonzero(fits)), 'fit')})" if record.shape else ""
 
 
-def warn_of_faults(record: FitRecord, *, depth: int) -> None:
-    """Warn once, `depth` frames above the caller."""
+def warn_of_faults(record: FitRecord) -> None:
+    """Warn once, at the user's line."""
     if found := list(faults(record)):
-        _warn("\n".join(found), depth=depth + 1)
+        _warn("\n".join(found))
 
 
 def faults(record: FitRecord) -> Iterator[str]:
     """What the call itself warns of."""
     found = record.estimates
     yield from record.doubts
-    if np.any(found.status != Status.CONVERGED):
+    if np.any((found.status != Status.CONVERGED) & ~record.is_empty):
         yield message(record)
+    elif record.count and record.is_empty.all():
+        yield (
+            "Every point is left out, so nothing was fitted. If that is a surprise, check that a "
+            "mask is True for the points to leave out."
+        )
     if found.lost.any():
         yield (
             "The function itself, and not missing data, makes "
@@ -127,7 +137,7 @@ def faults(record: FitRecord) -> Iterator[str]:
 def _faults_of_rows(rows: FitRecord) -> Iterator[str]:
     """Those of the rows of a shared fit."""
     for status, advice in ADVICE.items():
-        if (positions := np.flatnonzero(rows.estimates.status == status)).size:
+        if (positions := np.flatnonzero((rows.estimates.status == status) & ~rows.is_empty)).size:
             named = ", ".join(row_name(rows, position) for position in positions[:MAX_NAMED])
             rest = f" and {positions.size - MAX_NAMED:,} more" * (positions.size > MAX_NAMED)
             is_out = status in (Status.NON_FINITE, Status.INVALID_START)

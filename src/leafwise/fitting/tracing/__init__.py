@@ -1,7 +1,7 @@
 """From a user's function to a problem on vectors."""
 
 from leafwise.fitting.tracing._inputs import Input, Inputs, take_apart
-from leafwise.fitting.tracing._problem import Problem, call_traced
+from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
 from leafwise.fitting.tracing._ragged import is_only_padded, ragged
 from leafwise.fitting.tracing._screening import screened
 from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
@@ -15,6 +15,7 @@ __all__ = [
     "is_only_padded",
     "ragged",
     "screened",
+    "selection_of",
     "take_apart",
     "with_shared",
 ]

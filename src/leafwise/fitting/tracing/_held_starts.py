@@ -37,11 +37,11 @@ def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]
     leaves = sorted(leaves, key=lambda i: inputs.model[i].row_size)[:_MOST_TRIED]
     code = getattr(function, "__code__", type(function))
     key = hash((problem.key, code, *((i, inputs.model[i].path) for i in leaves)))
-    if key not in _verdicts:
+    if (verdict := _verdicts.get(key)) is None:  # read once: another thread may clear them
         if len(_verdicts) >= _MOST_KEPT:
             _verdicts.clear()
-        _verdicts[key] = sorted(i for i in leaves if _could_vary(function, inputs, i))
-    for leaf in (inputs.model[i] for i in _verdicts[key]):
+        verdict = _verdicts[key] = sorted(i for i in leaves if _could_vary(function, inputs, i))
+    for leaf in (inputs.model[i] for i in verdict):
         fix = "write it as a float: 3.0 rather than 3, or .astype(float)"
         if np.iscomplexobj(leaf.value):
             fix = "hold its real and imaginary parts as two leaves"

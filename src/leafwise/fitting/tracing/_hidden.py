@@ -1,13 +1,9 @@
-"""Warn when a fit takes an undeclared cache for a value in its own right."""
+"""Notice when a fit takes an undeclared cache for a value in its own right."""
 
-import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import takewhile
-from traceback import walk_stack
 from typing import Any
 
-from leafwise.errors import _warn
 from leafwise.fitting.tracing._inputs import Inputs
 from leafwise.params import Selection
 from leafwise.plans import LazyCache, classes_in, lazy_caches, uncompiled
@@ -21,7 +17,7 @@ _found: dict[Hashable, list[LazyCache]] = {}
 _lock = threading.Lock()
 
 
-def warn_of_caches(
+def cache_doubts(
     function: Callable[..., Any],
     reached: Sequence[Reached],
     build: Callable[..., tuple[Any, Any, Any]],
@@ -29,14 +25,14 @@ def warn_of_caches(
     inputs: Inputs,
     selection: Selection,
     key: Hashable,
-) -> None:
-    """Warn, at the line that called the fit, of each cache that is computed from free entries.
+) -> tuple[str, ...]:
+    """A warning for each cache that is computed from free entries.
 
     `build` makes the model and the arguments from arrays of these `shapes`, the free entries first.
     """
     classes = (*classes_in(inputs.model_structure), *classes_in(inputs.args_structure))
     if not classes:
-        return
+        return ()
 
     def arguments(*arrays: Any) -> dict[str, Any]:
         model, args, _ = build(*arrays)
@@ -60,22 +56,14 @@ def warn_of_caches(
             if len(_found) > _MAX_REMEMBERED:
                 del _found[next(iter(_found))]
     if not caches:
-        return
+        return ()
     slots = selection.reference.slots
     free = {slots[entries.leaf].path for entries in selection.free}
     tied = {slots[link.target.leaf].path for link in selection.links}
-    lines = [
+    return tuple(
         f"{quoted(cache.path)} is a cache of a value that depends on the free parameters, but the "
         f"fit {'holds it still' if free.isdisjoint(cache.leaves) else 'varies it on its own'}, "
         f"so the result is wrong.\n{cache.fix}"
         for cache in caches
         if not tied.issuperset(cache.leaves)
-    ]
-    if lines:
-        _warn("\n".join(lines), depth=_frames_of_ours())
-
-
-def _frames_of_ours() -> int:
-    """How far above the caller the user's own code is."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
-    return sum(1 for _ in takewhile(lambda name: name.startswith("leafwise."), modules))
+    )

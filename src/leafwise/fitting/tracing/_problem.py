@@ -14,7 +14,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.tracing._closures import captured, check_none_narrowed
-from leafwise.fitting.tracing._hidden import warn_of_caches
+from leafwise.fitting.tracing._hidden import cache_doubts
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.params import (
     Parameterization,
@@ -47,6 +47,7 @@ class Problem(NamedTuple):
             when they were traced.
         outputs: The path and shape of each array of residuals; None for a likelihood.
         eps: The precision of the outputs.
+        cache_doubts: Warnings of values that the model computes once, from entries that are free.
     """
 
     selection: Selection
@@ -58,6 +59,7 @@ class Problem(NamedTuple):
     dtype: Any
     outputs: list[tuple[str, tuple[int, ...]]] | None
     eps: float
+    cache_doubts: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -80,19 +82,21 @@ class Problem(NamedTuple):
         return "the objective"
 
 
-def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Problem:
-    """The problem of minimising `function`: its sum of squares, or its value."""
+def selection_of(function: Any, inputs: Inputs, params: Any) -> Selection:
+    """What a call frees. This costs little, so a limit on it can be checked before any tracing."""
     if not callable(function):
         raise LeafwiseTypeError(
             f"The first argument must be a function of (model, *args), but is a "
             f"{kind_name(function)}.\nPass the function first, then the model."
         )
-    model = inputs.one_model()
     if isinstance(params, Parameterization):
-        selection = params._selection
-    else:
-        selection = selection_for(model, "**" if params is None else params)
-    leaves = selection.leaves(model)
+        return params._selection
+    return selection_for(inputs.one_model(), "**" if params is None else params)
+
+
+def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: bool) -> Problem:
+    """The problem of minimising `function`: its sum of squares, or its value."""
+    leaves = selection.leaves(inputs.one_model())
     if not selection.solver_chart.size:
         raise _nothing_free(selection, leaves)
     dtype = jnp.promote_types(selection.dtype(leaves), np.float32)
@@ -134,9 +138,9 @@ def trace(function: Any, inputs: Inputs, params: Any, *, residuals: bool) -> Pro
     data += [every[i] for i in traced]
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
-    warn_of_caches(function, reached, build, shapes, inputs, selection, key)
+    caches = cache_doubts(function, reached, build, shapes, inputs, selection, key)
     outputs = [(path, array.shape) for path, array in returned.items()] if residuals else None
-    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps)
+    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps, caches)
 
 
 def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:

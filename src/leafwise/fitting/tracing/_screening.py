@@ -10,23 +10,28 @@ from leafwise.fitting.tracing._held_starts import held_starts
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.fitting.tracing._problem import Problem, trace
 from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
-from leafwise.params import IntegerData, needed_as_integers, safer_dtypes
+from leafwise.params import IntegerData, Selection, needed_as_integers, safer_dtypes
 from leafwise.programs import crosses_a_row
 from leafwise.tree import quoted
 
 
 def screened(
-    function: Callable[..., Any], inputs: Inputs, params: Any, *, residuals: bool
+    function: Callable[..., Any], inputs: Inputs, selection: Selection, *, residuals: bool
 ) -> Problem:
     """As `trace`, with no unit dropped and no integer wrapped. `inputs.doubts` has the warnings."""
     with guarding_meaning(function, inputs):
-        problem = trace(function, inputs, params, residuals=residuals)
+        problem = trace(function, inputs, selection, residuals=residuals)
     while casts := safer_dtypes(problem.jaxpr, integers := _integers(function, problem)):
         try:
-            problem = trace(function, _cast(problem, casts), params, residuals=residuals)
+            problem = trace(function, _cast(problem, casts), selection, residuals=residuals)
         except (TypeError, ValueError, IndexError) as error:
             raise needed_as_integers(integers[min(casts)]) from error
-    doubts = (*inputs.doubts, *_crossed(function, problem), *held_starts(function, problem))
+    doubts = (
+        *inputs.doubts,
+        *problem.cache_doubts,
+        *_crossed(function, problem),
+        *held_starts(function, problem),
+    )
     return with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
 
 

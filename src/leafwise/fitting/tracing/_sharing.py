@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.tracing._problem import Problem, trace
 from leafwise.fitting.tracing._screening import with_casts
-from leafwise.params import Parameterization, divide
+from leafwise.params import divide
 from leafwise.tree import plain_numpy
 
 
@@ -61,14 +61,16 @@ def with_shared(
         )
     own = None
     if division.own.free_leaves:
-        params, residuals = Parameterization._of(division.own), whole.outputs is not None
-        own = with_casts(trace(function, inputs._replace(model=model), params, residuals=residuals))
+        residuals = whole.outputs is not None
+        own = with_casts(
+            trace(function, inputs._replace(model=model), division.own, residuals=residuals)
+        )
     single = [
         leaf._replace(value=value, axis=None)
         for leaf, value in zip(model, whole.leaves, strict=True)
     ]
     alone = inputs._replace(model=single, args=[], args_structure=_NO_ARGS, rows=None)
-    common = trace(_nothing, alone, Parameterization._of(division.common), residuals=False)
+    common = trace(_nothing, alone, division.common, residuals=False)
     return SharedProblem(whole, own, common._replace(eps=whole.eps), division.is_shared)
 
 

@@ -90,7 +90,10 @@ def _module(frame: types.FrameType | None) -> str:
 
 @contextlib.contextmanager
 def _watching(handed: list[Any]) -> Iterator[None]:
-    """Collect the meaningful arrays that are passed to JAX. Does nothing under a profiler."""
+    """Collect the meaningful arrays that are passed to JAX. Does nothing under a profiler.
+
+    The hook belongs to this thread alone.
+    """
 
     def on_event(frame: types.FrameType, event: str, _: Any) -> None:
         if event != "call" or not (module := _module(frame)).startswith("jax."):
@@ -108,7 +111,8 @@ def _watching(handed: list[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.setprofile(None)
+        if sys.getprofile() is on_event:  # the function may have started a profiler
+            sys.setprofile(None)
 
 
 def _arrays_in(value: Any, depth: int = 4) -> Iterator[Any]:
