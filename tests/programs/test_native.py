@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from leafwise.programs import CheckedProgram
 from leafwise.programs.native import NativeProgram, Role, Unsupported
 from leafwise.programs.native._compile import find_processor
 
@@ -31,7 +32,7 @@ def build(function, roles, arrays, long=False, cpu=None):
     examples = [one.get(role, np.asarray)(x) for role, x in zip(roles, arrays, strict=True)]
     trace = jax.make_jaxpr(function)(*examples)
     long = [long] * len(trace.out_avals) if isinstance(long, bool) else long
-    return NativeProgram(trace, roles, long, cpu)
+    return NativeProgram(trace, roles, long, cpu) if cpu else CheckedProgram(trace, roles, long)
 
 
 def runnable_cpus():
@@ -48,8 +49,12 @@ def having(wanted, roles, arrays):
 
 
 def run(function, roles, arrays, long=False, cpu=None):
-    bound = build(function, roles, arrays, long, cpu).bind(having([SHARED, ROW], roles, arrays))
-    return bound(ROWS, *having([LANE], roles, arrays))
+    """The outputs. Every case here is also one in which the check must raise no alarm."""
+    program = build(function, roles, arrays, long, cpu)
+    data, lanes = having([SHARED, ROW], roles, arrays), having([LANE], roles, arrays)
+    if not cpu:
+        program.check(data, ROWS, *lanes)
+    return program.bind(data)(ROWS, *lanes)
 
 
 def xla(function, roles, arrays):

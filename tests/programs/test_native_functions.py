@@ -10,6 +10,7 @@ import scipy.special
 from jax import lax
 
 from leafwise.programs.native import NativeProgram, Role, Unsupported
+from leafwise.programs.reference import agrees
 
 pytest.importorskip("llvmlite")
 
@@ -94,7 +95,9 @@ def native(function, *arrays, cpu=None):
         if "cannot run code for" in str(reason):
             pytest.skip(str(reason))
         raise
-    return {key: x[0] for key, x in zip(sorted(shapes), program.bind(arrays)([0]), strict=True)}
+    found = [x[0] for x in program.bind(arrays)([0])]
+    assert cpu or agrees(trace, arrays, found, absorbs=False)
+    return dict(zip(sorted(shapes), found, strict=True))
 
 
 def flushed(x):
@@ -202,7 +205,7 @@ def test_division_by_one_number_is_right_at_the_edges(dtype):
     )
     with np.errstate(all="ignore"):
         expected = flushed(flushed(x) / flushed(x)[:, None])
-    np.testing.assert_allclose(found, expected, 2 * np.finfo(dtype).eps, np.finfo(dtype).tiny)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_quotient_that_is_rounded_down_is_exact():

@@ -1,6 +1,7 @@
 """Traces and compiled code: all that depends on the details of jaxprs or XLA. Private."""
 
 from leafwise.programs._cache import Cache
+from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
 from leafwise.programs._flow import crosses_a_row, has_corners, varies_with
@@ -10,7 +11,7 @@ from leafwise.programs._liveness import used_inputs, used_pieces
 from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
-from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import stored_in_place, stored_xla
 from leafwise.programs._xla import (
@@ -26,11 +27,14 @@ from leafwise.programs.native import InPlaceProgram, NativeProgram
 __all__ = [
     "Cache",
     "Call",
+    "CheckedProgram",
+    "Faulty",
     "InPlaceProgram",
     "NativeProgram",
     "Overflow",
     "Part",
     "Reached",
+    "Rehearsal",
     "Role",
     "Stages",
     "Unsupported",

@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from leafwise.programs._primitives import primitive_name
+
 _CORNERED = frozenset(
     """abs clamp cond cummax cummin max min reduce_max reduce_min rem select_n sign sort
     top_k""".split()  # noqa: SIM905
@@ -28,7 +30,7 @@ def varies_with(jaxpr: Any, position: int) -> bool:
 
 def has_corners(jaxpr: core.Jaxpr) -> bool:
     """Whether a trace has a step whose slope can jump."""
-    names = {eqn.primitive.name for eqn in jaxpr.eqns}
+    names = {primitive_name(eqn) for eqn in jaxpr.eqns}
     return bool(names & _CORNERED) or any(map(has_corners, core.subjaxprs(jaxpr)))
 
 
@@ -49,7 +51,8 @@ def crosses_a_row(jaxpr: Any, position: int) -> bool:
     for eqn in jaxpr.eqns:
         reads = set(variables(eqn.invars))
         # A matrix that multiplies the residuals, as weights do, is no grid of data.
-        meets_grid = reads & grids and not (reads & squares and eqn.primitive.name == "dot_general")
+        is_weighting = reads & squares and primitive_name(eqn) == "dot_general"
+        meets_grid = reads & grids and not is_weighting
         for var in eqn.outvars:
             if reads & totals or (reads & squares and var.aval.size == 1):
                 totals.add(var)

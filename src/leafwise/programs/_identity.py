@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._primitives import primitive_name
 from leafwise.tree import PLAIN_TYPES, SETTING_NAMES, current_settings, fingerprint, is_random_key
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_lin")
@@ -125,7 +126,7 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
     steps += map(constant, consts or getattr(closed, "consts", ()))
     for eqn in jaxpr.eqns:
         params = eqn.params
-        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+        if primitive_name(eqn) in _CUSTOM_DERIVATIVES:
             params = {k: v for k, v in params.items() if k in ("call_jaxpr", "num_consts")}
             steps.append(nested(_forward_rule(eqn, order)) if order else None)
         options = (*params, *map(parameter, params.values()))

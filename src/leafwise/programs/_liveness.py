@@ -6,6 +6,7 @@ from typing import Any
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from leafwise.programs._flow import variables
+from leafwise.programs._primitives import primitive_name
 
 
 def used_inputs(closed: Any, outputs: Collection[int] | None = None) -> list[bool]:
@@ -21,7 +22,7 @@ def used_pieces(jaxpr: Any, count: int) -> list[bool]:
         return [False] * count
     whole = pruned.invars[0]
     readers = [eqn for eqn in pruned.eqns if any(var is whole for var in eqn.invars)]
-    if [(eqn.primitive.name, len(eqn.outvars)) for eqn in readers] != [("split", count)]:
+    if [(primitive_name(eqn), len(eqn.outvars)) for eqn in readers] != [("split", count)]:
         return [True] * count
     atoms = [*pruned.outvars, *(var for eqn in pruned.eqns for var in eqn.invars)]
     read = set(variables(atoms))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._primitives import primitive_name
+
 Range = tuple[int, int]
 
 
@@ -83,14 +85,14 @@ def _follow(jaxpr: Any, given: Sequence[_Value], found: set[Overflow]) -> list[_
         return _Value((int(array.min()), int(array.max()))) if _is_integer(var) else _SMALL
 
     for eqn in jaxpr.eqns:
-        if any(map(_is_integer, (*eqn.invars, *eqn.outvars))) or eqn.primitive.name in _KEEP_ZERO:
+        if any(map(_is_integer, (*eqn.invars, *eqn.outvars))) or primitive_name(eqn) in _KEEP_ZERO:
             results = _apply(eqn, [read(var) for var in eqn.invars], found)
             known |= {v: x for v, x in zip(eqn.outvars, results, strict=True) if _is_tracked(v, x)}
     return [read(var) for var in jaxpr.outvars]
 
 
 def _apply(eqn: Any, values: list[_Value], found: set[Overflow]) -> list[_Value]:
-    name = eqn.primitive.name
+    name = primitive_name(eqn)
     if bodies := _bodies(eqn):
         results = [_call(eqn, body, values, found) for body in bodies]
         return [_joined(alternatives) for alternatives in zip(*results, strict=True)]
@@ -215,7 +217,7 @@ def _power(a: Range, exponent: int) -> Range:
 def _terms(eqn: Any) -> int:
     """At most how many terms go into one entry of a sum or a product."""
     params, shape = eqn.params, eqn.invars[0].aval.shape
-    if eqn.primitive.name == "dot_general":
+    if primitive_name(eqn) == "dot_general":
         axes = params["dimension_numbers"][0][0]
     else:
         axes = [params["axis"]] if "axis" in params else params.get("axes", range(len(shape)))
@@ -237,7 +239,7 @@ def _call(eqn: Any, body: Any, values: list[_Value], found: set[Overflow]) -> li
     skipped = len(values) - len(body.invars)
     given = values[skipped:]
     results = _follow(body, given, found)
-    if eqn.primitive.name not in ("scan", "while"):
+    if primitive_name(eqn) not in ("scan", "while"):
         return results
     # What a loop carries has one shape inside and out, and comes after the loop's constants.
     count = sum(_same_shapes(eqn.outvars, body.outvars))

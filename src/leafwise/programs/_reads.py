@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from leafwise.programs._primitives import primitive_name
+
 Mask = NDArray[np.bool_]
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
@@ -92,7 +94,7 @@ def _lay_out(trace: Any, inputs: Sequence[_Value], steps: list[_Step]) -> list[_
 
     for equation in jaxpr.eqns:
         operands = [value_of(var) for var in equation.invars]
-        if equation.primitive.name in _CALLS:
+        if primitive_name(equation) in _CALLS:
             called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             results = _lay_out(called, operands, steps)
         else:
@@ -123,7 +125,7 @@ def _constant(value: _Value) -> Any:
 
 def _read_by(step: _Step) -> list[Any]:
     """What a step reads of each operand to give the entries that are read of its results."""
-    name, params = step.equation.primitive.name, step.equation.params
+    name, params = primitive_name(step.equation), step.equation.params
     read = step.outputs[0].read
     if name in _MOVING:
         moved = range(len(step.inputs))[_MOVING[name]]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from leafwise.programs._flow import variables
+from leafwise.programs._primitives import primitive_name
 
 Rule = Callable[..., jax.Array]
 """From an equation as a function, and its operands, to what it should give."""
@@ -109,7 +110,7 @@ def _rewritten(jaxpr: Any, rule_for: RuleFor, sources: Sequence[Any]) -> Any:
     reached, eqns = set(sources), []
     for eqn in jaxpr.eqns:
         if any(varies := [bool(reached.intersection(variables([x]))) for x in eqn.invars]):
-            rule = rule_for(eqn.primitive.name, varies)
+            rule = rule_for(primitive_name(eqn), varies)
             if rule and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
                 eqn = _under_rule(eqn, rule)
             else:
@@ -132,7 +133,7 @@ def _within(eqn: Any, rule_for: RuleFor, reached: set[Any], param: Any) -> Any:
         return param
     body: Any = getattr(param, "jaxpr", param)
     sources = body.invars
-    if eqn.primitive.name == "jit":
+    if primitive_name(eqn) == "jit":
         pairs = zip(reversed(body.invars), reversed(eqn.invars), strict=False)
         sources = [inner for inner, outer in pairs if reached.intersection(variables([outer]))]
     rewritten = _rewritten(body, rule_for, sources)

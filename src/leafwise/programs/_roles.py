@@ -22,3 +22,7 @@ class Role(enum.Enum):
 
 class Unsupported(Exception):
     """A trace cannot run as native code. The message finishes "XLA was used because ..."."""
+
+
+class Faulty(Unsupported):
+    """Native code should have run a trace, but it raised an error or gave another answer."""

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from leafwise.programs._flow import variables
+from leafwise.programs._primitives import primitive_name
 
 _CHEAP = frozenset(
     """abs add and broadcast_in_dim convert_element_type copy div eq ge gt integer_pow iota
@@ -114,9 +115,9 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
 def _is_cheap(eqn: core.JaxprEqn) -> bool:
     if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in eqn.outvars):
         return True  # a random key cannot wait on the host
-    if eqn.primitive.name == "jit":
+    if primitive_name(eqn) == "jit":
         return all(map(_is_cheap, eqn.params["jaxpr"].eqns))
-    return eqn.primitive.name in _CHEAP
+    return primitive_name(eqn) in _CHEAP
 
 
 def largest_array(jaxpr: core.Jaxpr) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.evaluators._evaluator import Evaluator, Program
+from leafwise.fitting.evaluators._evaluator import Evaluator
 from leafwise.fitting.objectives import Formula, Reads
 from leafwise.programs import Call
 from leafwise.solvers import Array, lanes_last
@@ -75,13 +75,13 @@ class Block:
 
     def _run(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> list[Array]:
         evaluator = self.evaluator
-        program = evaluator.program(formula, inputs)
+        program = evaluator.program(formula, rows, inputs, self._data)
         if not evaluator.description and formula.reads is Reads.RESULT:
             evaluator.description = (
                 f"XLA, because {program.why_xla}" if program.why_xla else "native"
             )
         if (key := id(program)) not in self._calls:
-            self._calls[key] = self._bind(formula, program)
+            self._calls[key] = program.code.bind(self._data(formula, not program.why_xla))
         call = self._calls[key]
         if formula.reduction is None:
             return call(rows, *inputs)
@@ -99,8 +99,8 @@ class Block:
         ]
         return [lanes_last(np.concatenate(pieces), 2)]
 
-    def _bind(self, formula: Formula, program: Program) -> Call:
+    def _data(self, formula: Formula, on_host: bool) -> list[Any]:
         part = self.evaluator.part(formula)
-        shared = self.evaluator.shared(part, on_host=not program.why_xla)
+        shared = self.evaluator.shared(part, on_host=on_host)
         keep = [self.keep] * (self.evaluator.objective.omits and formula.reads is Reads.RESULT)
-        return program.code.bind([*shared, *(self._own[i] for i in part.own), *keep])
+        return [*shared, *(self._own[i] for i in part.own), *keep]

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,8 @@ from leafwise.fitting.objectives import Cost, Formula, Reads
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import (
     Cache,
-    NativeProgram,
+    CheckedProgram,
+    Faulty,
     Part,
     Role,
     Unsupported,
@@ -55,11 +56,13 @@ class Program(NamedTuple):
     Attributes:
         reduces: Whether it includes the formula's reduction.
         why_xla: Why it is not native, or nothing if it is.
+        is_fault: Whether that is a fault in native code, which is always reported.
     """
 
-    code: NativeProgram | XlaProgram
+    code: CheckedProgram | XlaProgram
     reduces: bool
     why_xla: str
+    is_fault: bool = False
 
 
 class Evaluator:
@@ -159,16 +162,42 @@ class Evaluator:
         kind = self.objective.omits, self._mapped, self._is_batch, self._where
         return _programs.get((self.problem.key, kind, what), make)
 
-    def program(self, formula: Formula, inputs: Sequence[NDArray[Any]]) -> Program:
-        """The formula, compiled for lanes with inputs like these."""
+    def program(
+        self,
+        formula: Formula,
+        rows: NDArray[Any],
+        inputs: Sequence[NDArray[Any]],
+        data: Callable[[Formula, bool], list[Any]],
+    ) -> Program:
+        """The formula, compiled for lanes with inputs like these.
+
+        Native code is first checked on them, with the `data` that it would be bound to.
+        """
         kinds = [(array.shape[:-1], array.dtype) for array in inputs]
         key = formula, *kinds
-        if key not in self._found:
+        if key in self._found:
+            return self._found[key]
+
+        def compiled(why_xla: str) -> Program:
             like = [jax.ShapeDtypeStruct(*pair) for pair in kinds]
-            why_xla = self._why_not_native()
-            program = self._cached((key, why_xla), lambda: self._compile(formula, like, why_xla))
-            self._found[key] = program
-        return self._found[key]
+            found: Program = self._cached(
+                (key, why_xla), lambda: self._compile(formula, like, why_xla)
+            )
+            return found
+
+        program = compiled(self._why_not_native())
+        if isinstance(program.code, CheckedProgram):
+            lanes = list(inputs[:-1] if formula.reduction else inputs)
+            if program.reduces:
+                lanes.append(inputs[-1].astype(self.sum_dtype))
+            try:
+                program.code.check(data(formula, True), rows, *lanes)
+            except Faulty as fault:
+                program = compiled(str(fault))._replace(is_fault=True)
+        if program.is_fault:
+            self.description = f"XLA, because {program.why_xla}"
+        self._found[key] = program
+        return program
 
     def _why_not_native(self) -> str:
         if is_native_off():
@@ -191,20 +220,22 @@ class Evaluator:
             with jax.enable_x64(self.sum_dtype == np.float64):
                 return reduced(long, formula, settings, self._shards)
 
+        is_fault = False
         if not why_xla:
             try:
                 if not is_pointwise:
                     return Program(
-                        NativeProgram(*trace(), _each_output(trace(), is_long)), False, ""
+                        CheckedProgram(*trace(), _each_output(trace(), is_long)), False, ""
                     )
-                return Program(NativeProgram(*fused(), [False]), True, "")
+                return Program(CheckedProgram(*fused(), [False]), True, "")
             except Unsupported as reason:
-                why_xla = str(reason)
+                why_xla, is_fault = str(reason), isinstance(reason, Faulty)
         # Otherwise NumPy reduces about as fast, and one program serves every reduction.
         if (reduction and self._is_remote) or (is_pointwise and self._is_batch):
-            return Program(self._xla(fused(), part, False), True, why_xla)
+            return Program(self._xla(fused(), part, False), True, why_xla, is_fault)
         key = formula._replace(reduction=None, is_long=is_long), *inputs
-        return Program(self._cached(key, lambda: self._xla(trace(), part, is_long)), False, why_xla)
+        code = self._cached(key, lambda: self._xla(trace(), part, is_long))
+        return Program(code, False, why_xla, is_fault)
 
     def _xla(self, trace: Traced, part: Part, is_long: bool) -> XlaProgram:
         long = _each_output(trace, is_long)

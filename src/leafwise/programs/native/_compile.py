@@ -16,7 +16,7 @@ MAX_KERNELS = 128
 """How many kernels are kept for reuse. A fit needs a handful, and each holds about a megabyte."""
 
 OLDEST_LLVM = 20
-"""That of the oldest llvmlite that the extra `native` allows."""
+"""That of the oldest llvmlite that leafwise allows."""
 
 
 class FlushMode(NamedTuple):

@@ -47,7 +47,7 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     """Estrin's scheme, whose chains of dependent operations are shorter than Horner's."""
     terms = [x.like(coefficient) for coefficient in coefficients]
     while len(terms) > 1:
-        pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        pairs = [low.plus(high * x) for low, high in zip(terms[::2], terms[1::2], strict=False)]
         terms, x = pairs + terms[2 * len(pairs) :], x * x
     return terms[0]
 
@@ -64,10 +64,10 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
     x = x.unless(x < -limit, -limit)
     # Adding this rounds to an integer, and leaves it in the low bits with the bias of both powers.
     shifter = 1.5 * 2.0**info.nmant + 2 * (info.maxexp - 1)
-    shifted = x * (1 / math.log(2)) + shifter
+    shifted = x.like(shifter).plus(x * (1 / math.log(2)))
     k = shifted - shifter
-    r = x - k * head - k * tail
-    m = r + r * r * _polynomial(r, _exp_coefficients(_EXP_TERMS[x.dtype.itemsize]))
+    r = x.plus(k * -head).plus(k * -tail)
+    m = r.plus(r * r * _polynomial(r, _exp_coefficients(_EXP_TERMS[x.dtype.itemsize])))
     both = shifted.view(_integers(x.dtype))
     half = both.apply("lshr", 1)
     a, b = (exponent.apply("shl", info.nmant).view(x.dtype) for exponent in (half, both - half))
@@ -77,14 +77,14 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
 def exp(x: Node) -> Node:
     """`e ** x`."""
     m, a, b = _reduced(x)
-    return (m * a + a) * b
+    return a.plus(m * a) * b
 
 
 def expm1(x: Node) -> Node:
     """`e ** x - 1`, accurate near zero."""
     m, a, b = _reduced(x)
     power = a * b
-    near = (m * power + (power - 1)).unless(x.apply("eq", 0), x)
+    near = (power - 1).plus(m * power).unless(x.apply("eq", 0), x)
     return near.where(power < math.inf, exp(x))
 
 
@@ -105,7 +105,7 @@ def log(x: Node) -> Node:
     series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(_LOG_TERMS[x.dtype.itemsize])])
     k = exponent.astype(INT32).astype(x.dtype)
     # 2 s = f - s f, and f is exact, so only the correction carries the error of the division.
-    result = k * head + (f - (s * (f - s * s * series) - k * tail))
+    result = (f - (k * -tail).plus(s * f.plus(-(s * s) * series))).plus(k * head)
     edge = x.like(-math.inf).where(x.apply("eq", 0), math.nan)
     return result.where(x < math.inf, x).where(x > 0, edge)
 

@@ -38,16 +38,11 @@ def _safe_divisor(x: Node, y: Node) -> Node:
     return y.unless(traps, 1)
 
 
-def _div(value: Value, x: Node, y: Node) -> Node:
-    if x.dtype.kind != "f":
-        return (x / _safe_divisor(x, y)).unless(y.apply("eq", 0), neutral("and", x.dtype))
-    if value.exact or y.length or not x.length:
+def _div(x: Node, y: Node) -> Node:
+    """Never a product with a reciprocal, by which `x / x` would not always be 1."""
+    if x.dtype.kind == "f":
         return x / y
-    # One reciprocal serves the whole loop. That of the largest numbers is subnormal, and would
-    # be flushed, so those are scaled down first.
-    largest = 1 / float(np.finfo(x.dtype).tiny)
-    scale = y.like(0.25).where(abs(y) > largest, 1)
-    return x * scale * (1 / (y * scale))
+    return (x / _safe_divisor(x, y)).unless(y.apply("eq", 0), neutral("and", x.dtype))
 
 
 def _rem(x: Node, y: Node) -> Node:
@@ -126,9 +121,9 @@ ELEMENTWISE: dict[str, Elementwise] = {
     },
     "add_any": _operation("add"),
     "mul": lambda value, x, y: x.astype(value.dtype) * y.astype(value.dtype),
-    "div": _div,
+    "div": _function(_div),
     "rem": _function(_rem),
-    "fmuladd": lambda _, x, y, z: x * y + z,
+    "fmuladd": lambda _, x, y, z: z.plus(x * y),
     "polynomial": _function(_horner),
     "square": lambda _, x: x * x,
     "one_minus_square": lambda _, x: (x + 1) * (x.like(1) - x),

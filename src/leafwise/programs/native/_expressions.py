@@ -103,6 +103,10 @@ class Node:
         """The nearest number between two limits."""
         return self.apply("max", lower).apply("min", upper)
 
+    def plus(self, product: "Node") -> "Node":
+        """The sum with a product, which is not rounded first if the processor can fuse them."""
+        return self.apply("fusing_add", product)
+
     def __add__(self, other: Operand) -> "Node":
         return self.apply("add", other)
 
@@ -186,7 +190,7 @@ class Graph:
         if term.op == "zero":
             return term
         if op == "add" and not term.length:
-            return term * self.literal(length, term.dtype)
+            return term * self.literal(np.array(length).astype(term.dtype), term.dtype)
         node = self.apply("reduce", term.dtype, (term,), (op, length))
         node.length, node.depth = 0, term.depth + 1
         return node

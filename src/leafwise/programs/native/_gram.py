@@ -79,7 +79,8 @@ def routine(width: int) -> str:
     sums, phis = [], []
     for i, j in pairs:
         old = Register(vector, writer.name())
-        sums.append(writer.operation("add", old, writer.operation("mul", left[i], right[j])))
+        product = writer.operation("mul", left[i], right[j])
+        sums.append(writer.operation("fusing_add", old, product))
         phis.append(f"{old.name} = phi {vector} [zeroinitializer, %tile], [{sums[-1].name}, %turn]")
     products, writer.lines = "\n".join(writer.lines), []
     for (i, j), total in zip(pairs, sums, strict=True):

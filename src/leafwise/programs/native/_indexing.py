@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Generator, Sequence
 
+import numpy as np
 from jax import lax
 
 from leafwise.programs._roles import Role, Unsupported
@@ -62,10 +63,17 @@ def _placed(
     return moved, _all(positions, [a.apply("eq", b) for a, b in zip(starts, moved, strict=True)])
 
 
+def _as_index(node: Node) -> Node:
+    """An index in 64 signed bits. An unsigned one that does not fit is beyond the end."""
+    if node.dtype == np.uint64:
+        node = node.apply("min", np.iinfo(INT64).max)
+    return node.astype(INT64)
+
+
 def _scalar_starts(operands: Sequence[Value]) -> _Nodes:
     starts = []
     for operand in operands:
-        starts.append((yield operand, ()).astype(INT64))
+        starts.append(_as_index((yield operand, ())))
     return starts
 
 
@@ -80,7 +88,7 @@ def _vector_starts(
     operand, indices = value.operands[:2]
     starts = [positions.node(0)] * len(operand.shape)
     for component, axis in enumerate(axes):
-        starts[axis] = (yield indices, (*point, component)).astype(INT64)
+        starts[axis] = _as_index((yield indices, (*point, component)))
     for axis, point_axis in batching:
         starts[axis] = positions.node(point[point_axis])
     return starts
@@ -133,6 +141,8 @@ def _dynamic_update_slice(positions: Positions, value: Value, index: Index) -> E
 def _scatter(op: str | None, positions: Positions, value: Value, index: Index) -> Element:
     """Updates that are combined with what is there by `op`, or else replace it."""
     (operand, indices, updates), dims = value.operands, value.params["dimension_numbers"]
+    if op is None and value.params["update_jaxpr"] is not None:
+        raise Unsupported("the function applies another to elements chosen by index")
     dropped = (*dims.inserted_window_dims, *dims.operand_batching_dims)
     kept = [axis for axis in range(len(index)) if axis not in dropped]
     sizes = dict(zip(kept, (updates.shape[axis] for axis in dims.update_window_dims), strict=True))

@@ -9,10 +9,12 @@ import numpy as np
 
 from leafwise.programs.native._expressions import COMPARISONS, DType, Node
 
-# `contract` lets a product and a sum fuse, as in XLA. Nothing else may change a result.
+# A product fuses with a sum only if both say `contract`. The model's own sums never do, since
+# `r * r - x * x` would then not be 0 where `x` is `r`.
 _INSTRUCTIONS = {
-    "add": {"f": "fadd contract", "i": "add", "u": "add"},
-    "sub": {"f": "fsub contract", "i": "sub", "u": "sub"},
+    "add": {"f": "fadd", "i": "add", "u": "add"},
+    "fusing_add": {"f": "fadd contract", "i": "add", "u": "add"},
+    "sub": {"f": "fsub", "i": "sub", "u": "sub"},
     "mul": {"f": "fmul contract", "i": "mul", "u": "mul"},
     "div": {"f": "fdiv", "i": "sdiv", "u": "udiv"},
     "rem": {"i": "srem", "u": "urem"},

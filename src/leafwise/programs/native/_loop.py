@@ -61,7 +61,8 @@ class Loop:
                 self.vectors[node] = self.vector(node)
                 continue
             op, old = node.detail[0], Register(Type(node.dtype, self.width), writer.name())
-            new = writer.operation(op, old, self.vectors[node.operands[0]])
+            term = self.vectors[node.operands[0]]
+            new = writer.operation("fusing_add" if op == "add" else op, old, term)
             totals[node] = writer.operation("select", self.mask, new, old)
             carried.append(
                 (old, constant(neutral(op, node.dtype), old.type).name, totals[node].name)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._primitives import primitive_name
 from leafwise.programs._roles import Role, Unsupported
 
 Shape = tuple[int, ...]
@@ -27,7 +28,6 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 _TRANSPARENT = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
-_DISCONTINUOUS = frozenset({"ceil", "floor", "ge", "gt", "le", "lt", "rem", "round", "sign"})
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 
@@ -38,7 +38,6 @@ class Value:
     Attributes:
         output: Which of the primitive's results it is.
         tangent: Whether it is computed from an identity matrix.
-        exact: Whether it reaches a step, where an error in the last place would show.
     """
 
     primitive: str
@@ -48,7 +47,6 @@ class Value:
     dtype: np.dtype[Any]
     output: int = 0
     tangent: bool = False
-    exact: bool = False
 
 
 def check_dtype(value: Value) -> None:
@@ -94,12 +92,6 @@ def _derived(
     dtype: np.dtype[Any],
 ) -> Value:
     tangent = any(operand.tangent for operand in operands) and _is_float(dtype)
-    truncates = primitive == "convert_element_type" and not _is_float(dtype)
-    pending = list(operands) if truncates or primitive in _DISCONTINUOUS else []
-    while pending:
-        if not (value := pending.pop()).exact:
-            value.exact = True
-            pending += value.operands
     return Value(primitive, operands, params, shape, dtype, tangent=tangent)
 
 
@@ -135,7 +127,7 @@ class _Inliner:
         return [read(atom) for atom in jaxpr.outvars]
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = primitive_name(eqn), eqn.params
         if name in _TRANSPARENT:
             return operands
         if name in _CALLS:
@@ -150,8 +142,6 @@ class _Inliner:
             return self.scan(eqn, operands)
         if name == "while" and self.with_loops:
             name, (operands, params) = "repeated", self.loop(eqn, operands)
-        if name == "call_hi_primitive":
-            name = next((type(inner).__name__.lower() for inner in params.values()), name)
         results = [_like(var, name, operands, params) for var in eqn.outvars]
         for output, result in enumerate(results):
             result.output = output

@@ -1,0 +1,22 @@
+"""Which primitive an equation applies. Any library can make one, and call it what it likes."""
+
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives
+
+_JAX_OWN = frozenset(
+    found
+    for module in (lax, primitives)
+    for found in vars(module).values()
+    if isinstance(found, core.Primitive)
+)
+
+
+def primitive_name(eqn: core.JaxprEqn) -> str:
+    """The name of one of JAX's public primitives. Any other gets words that match no such name."""
+    if eqn.primitive in _JAX_OWN:
+        return eqn.primitive.name
+    name = eqn.primitive.name
+    if name == "call_hi_primitive":
+        name = next((type(inner).__name__ for inner in eqn.params.values()), name)
+    return f"the primitive {name}"
