@@ -6,6 +6,12 @@ import tempfile
 import venv
 from pathlib import Path
 
+NATIVE_BY_DEFAULT = """
+import leafwise as lw, numpy as np
+evaluator = lw.fit(lambda a: a - np.arange(5.0), 1.0).evaluator
+assert evaluator == "native", evaluator
+"""
+
 if __name__ == "__main__":
     root, source = Path(__file__).parents[1], sys.argv[1]
     source = Path(source).resolve() if Path(source).exists() else source
@@ -15,6 +21,7 @@ if __name__ == "__main__":
         for command in (
             [programs / "python", "-m", "pip", "install", "--quiet", source],
             [programs / "python", root / "tests" / "pages.py", root / "README.md"],
+            [programs / "python", "-c", NATIVE_BY_DEFAULT],
             [programs / "leafwise", "--version"],
         ):
             subprocess.run(command, cwd=folder, check=True)

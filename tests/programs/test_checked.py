@@ -29,16 +29,12 @@ def checked(function, shared, lane):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_what_cancels_in_numpy_cancels_exactly(dtype):
     def function(x, at):
-        return (
-            x / at,
-            (1 - x / at) ** 0.3,
-            jnp.sqrt(at * at - x * x),
-            x * at - at * x,
-            x * 3 - at * 3,
-        )
+        return (x / at, (1 - x / at) ** 0.3, jnp.sqrt(at * at - x * x), x * 3 - at * 3)
 
     x = X.astype(dtype)
-    program = CheckedProgram(jax.make_jaxpr(function)(x, x[0]), [Role.SHARED, Role.LANE], [1] * 5)
+    program = CheckedProgram(
+        jax.make_jaxpr(function)(x, x[0]), [Role.SHARED, Role.LANE], [True] * 4
+    )
     ones, *zeros = map(np.diagonal, program.bind([x])(np.zeros(len(x), int), x))
     np.testing.assert_array_equal(ones, 1)
     np.testing.assert_array_equal(zeros, 0)

@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend import core
 
 from leafwise.programs._xla import unchecked
+from leafwise.programs.reference._indexing import Array
 from leafwise.programs.reference._interpreter import Interpreter
-from leafwise.programs.reference._rules import Array
 
 MAX_NOISY_RUNS = 16
 """A comparison on a knife edge falls the other way in half of them. One is usually enough."""

@@ -11,7 +11,8 @@ from jax.extend import core
 
 from leafwise.programs._flow import variables
 from leafwise.programs._primitives import primitive_name
-from leafwise.programs.reference._rules import Array, Rule, numpy_rule
+from leafwise.programs.reference._indexing import Array
+from leafwise.programs.reference._rules import Rule, numpy_rule
 
 NOISE_ULPS = 16
 """Several times the error of any function in NumPy, in C's library or in native code."""
@@ -113,7 +114,7 @@ class Interpreter:
             carry = self.run(eqn.params["body_jaxpr"], operands[first:carried] + carry)
         return carry
 
-    def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _scan(self, eqn: Any, operands: list[Any]) -> list[Any]:
         body, step = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
         ins = list(zip(operands, body.in_avals, strict=True))
         outs = zip(eqn.outvars, body.out_avals, strict=True)
