@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.solvers import Geometry, Limits, Noise, Normal, Orthogonal, Quadratic, State, Stop
+from leafwise.solvers import (
+    RUNNING,
+    CostTolerances,
+    Geometry,
+    Normal,
+    Orthogonal,
+    Quadratic,
+    State,
+    StoppingCriteria,
+)
 from leafwise.solvers._state import History, Region, Trial
 
 EPS, INF, NAN = np.finfo(float).eps, np.inf, np.nan
@@ -15,8 +24,8 @@ LOG = {"curved": True, "logarithmic_from": -INF, "logarithmic_to": INF, "open_be
 class Scene(NamedTuple):
     state: State
     geometry: Geometry
-    limits: Limits
-    noise: Noise
+    criteria: StoppingCriteria
+    tolerances: CostTolerances
 
 
 def scene(x=1.0, **given):
@@ -42,7 +51,7 @@ def scene(x=1.0, **given):
         History(
             one("first_cost", cost),
             one("lowest_cost", cost),
-            one("best_gain", 1.0),
+            one("least_decrement", 1.0),
             one("idle", 0.0),
             one("reset_cost", cost),
             one("review_cost", INF),
@@ -50,7 +59,7 @@ def scene(x=1.0, **given):
         ),
         one("dof", 10.0),
         one("steps", 1.0),
-        one("stop", float(Stop.RUNNING)),
+        one("status", float(RUNNING)),
     )
     geometry = Geometry(
         each("lower", -INF),
@@ -63,18 +72,18 @@ def scene(x=1.0, **given):
         each("open_below", True, bool),
         each("open_above", True, bool),
     )
-    limits = Limits(
+    criteria = StoppingCriteria(
         one("tolerance", 1e-8),
         one("max_steps", 1000.0),
         one("least_precision", EPS),
         one("underflow", 1e-300),
         one("most_condition", 1e8),
     )
-    noise = Noise(
-        one("unit", 1.0), one("floor", 1e-30), one("resolution", 1e-14), one("is_least", False)
+    tolerances = CostTolerances(
+        one("variance", 1.0), one("floor", 1e-30), one("resolution", 1e-14), one("is_least", False)
     )
     assert not given, f"no such fields: {given}"
-    return Scene(state, geometry, limits, noise)
+    return Scene(state, geometry, criteria, tolerances)
 
 
 def quadratic(algebra, jacobian, residuals):

@@ -9,11 +9,11 @@ import pytest
 from leafwise.fitting.drivers import _compiled_steps, _stepping
 from leafwise.programs import Unsupported
 from leafwise.programs.native import InPlaceProgram, compile_in_place, find_processor
-from leafwise.solvers import Geometry, Limits, Normal, Solver, Stop, SumOfSquares, begin
+from leafwise.solvers import Geometry, Normal, Solver, Status, StoppingCriteria, SumOfSquares, begin
 
 T, LANES = np.linspace(0, 4, 20), 11
 YS = np.random.default_rng(0).normal(2 * np.exp(-T) + 0.02, 0.05, (LANES, len(T)))
-LIMITS = Limits(1e-8, 100, 2.0**-52, 1e-300, 1e9)
+LIMITS = StoppingCriteria(1e-8, 100, 2.0**-52, 1e-300, 1e9)
 NO, ALL = np.zeros((3, 1), bool), np.full((3, 1), np.inf)
 GEOMETRY = Geometry(np.zeros((3, 1)), ALL, NO, NO + 2.0**-52, NO, ALL, ALL, ~NO, ~NO)
 
@@ -45,7 +45,7 @@ def assert_as_in_numpy(width):
     np.testing.assert_allclose(early.trial.x, expected.trial.x, rtol=1e-9)
     np.testing.assert_allclose(early.region.radius, expected.region.radius, rtol=1e-9)
     ended, expected = stepped(100, width), stepped(100)
-    assert (ended.stop == Stop.CONVERGED).all()
+    assert (ended.status == Status.CONVERGED).all()
     assert 0 < np.count_nonzero(ended.x[2] == 0) < LANES
     np.testing.assert_allclose(ended.x, expected.x, rtol=1e-7)
 

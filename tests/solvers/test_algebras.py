@@ -42,8 +42,10 @@ def test_a_damped_step_and_what_is_said_of_it(algebra, damping):
     )
     step = -inverse @ unit.T @ R
     np.testing.assert_allclose(found.step, step)
-    np.testing.assert_allclose([found.slope, found.gain], [step @ inverse @ step, -R @ unit @ step])
-    assert algebra.bend(at, step) == pytest.approx(np.sum((J @ step) ** 2))
+    np.testing.assert_allclose(
+        [found.slope, found.decrement], [step @ inverse @ step, -R @ unit @ step]
+    )
+    assert algebra.quadratic_form(at, step) == pytest.approx(np.sum((J @ step) ** 2))
 
 
 @each_algebra
@@ -67,8 +69,8 @@ def test_dependent_columns_still_give_a_modest_step_and_show_in_the_condition(al
     for third in 3 + np.arange(10):
         columns = DEPENDENT * [1, 3 / third, 1]
         found = solved(algebra, quadratic(algebra, columns, R))
-        gain = R @ R - np.linalg.lstsq(J[:, ::2], R)[1].item()
-        assert found.gain == pytest.approx(gain, rel=1e-6 if algebra.is_accurate else 0.1)
+        decrement = R @ R - np.linalg.lstsq(J[:, ::2], R)[1].item()
+        assert found.decrement == pytest.approx(decrement, rel=1e-6 if algebra.is_accurate else 0.1)
         assert np.abs(found.step).max() < 10
         assert found.condition > 1e12
 
@@ -82,7 +84,9 @@ def test_qr_keeps_a_direction_that_the_normal_equations_lose():
 
 def test_qr_cuts_off_relative_to_the_largest_direction():
     at = quadratic(QR, J, R)
-    np.testing.assert_allclose(solved(QR, at, scale=1e20 * at.scale).gain, solved(QR, at).gain)
+    np.testing.assert_allclose(
+        solved(QR, at, scale=1e20 * at.scale).decrement, solved(QR, at).decrement
+    )
 
 
 def test_the_cutoff_grows_with_the_columns_and_with_rows_up_to_a_point():

@@ -14,8 +14,8 @@ SLIGHT = {"is_least": True, "scale": 1e-17, "largest_scale": 1}
 
 
 def asked(question, given):
-    state, geometry, _, noise = scene(**given)
-    return question(state, geometry, noise)[0]
+    state, geometry, _, tolerances = scene(**given)
+    return question(state, geometry, tolerances)[0]
 
 
 def test_either_side_of_a_box_is_a_bound():
@@ -40,7 +40,7 @@ def test_either_side_of_a_box_is_a_bound():
         pytest.param({"gradient": -1e-13}, False, id="drawn back"),
         pytest.param({"gradient": 1e-7}, False, id="more to gain"),
         pytest.param({"gradient": 1e-7, "resolution": 1e-6}, True, id="but not measurably"),
-        pytest.param({"gradient": 1e-7, "unit": 1e8}, True, id="but not beside the errors"),
+        pytest.param({"gradient": 1e-7, "variance": 1e8}, True, id="but not beside the errors"),
         pytest.param({"region_scale": 2e-13}, False, id="hardly faded"),
         pytest.param({"largest_scale": 0}, False, id="never had an effect"),
         pytest.param({"scale": 1e-5}, False, id="a minimum close to the edge"),

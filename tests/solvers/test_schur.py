@@ -6,9 +6,9 @@ from scenes import EPS, NAN
 from scipy.linalg import block_diag
 
 from leafwise.solvers import (
-    Axes,
     Complement,
     Curvature,
+    Eigenbasis,
     eliminate,
     joint_axes,
     without_rounding,
@@ -104,7 +104,7 @@ def test_a_complement_that_is_not_finite_is_left_for_the_solver_to_reject():
 def test_joint_axes_are_a_root_of_each_rows_part_of_the_whole_covariance():
     own, total = eliminated(ROWS)
     root = np.linalg.cholesky(np.linalg.inv(total.bordered[:-1, :-1]))
-    directions = joint_axes(own, Axes(root[..., None], np.zeros((2, 1), int)), EPS).directions
+    directions = joint_axes(own, Eigenbasis(root[..., None], np.zeros((2, 1), int)), EPS).directions
     whole = np.column_stack([np.concatenate(ROWS[..., :2]), block_diag(*ROWS[..., 2:4])])
     first = directions[..., 0]
     np.testing.assert_allclose(first @ first.T, np.linalg.inv(whole.T @ whole)[:4, :4])
@@ -114,6 +114,6 @@ def test_joint_axes_are_a_root_of_each_rows_part_of_the_whole_covariance():
 def test_rounding_draws_no_own_coordinate_into_a_flat_axis(kind, slight):
     rows = ROWS.copy()
     rows[..., 0] = rows[..., 2] + 1e-9 * rows[..., 3]
-    shared = Axes(np.eye(2)[..., None], np.array([[kind], [Curvature.DETERMINED]]))
+    shared = Eigenbasis(np.eye(2)[..., None], np.array([[kind], [Curvature.DETERMINED]]))
     directions = joint_axes(eliminated(rows)[0], shared, EPS).directions
     np.testing.assert_allclose(directions[:, 0, 0], [1, 0, -1, slight], rtol=1e-5)

@@ -8,12 +8,14 @@ from scenes import EPS, INF, NAN, of_hessian, quadratic, scene
 from scipy.optimize import rosen, rosen_der, rosen_hess
 
 from leafwise.solvers import (
+    NEEDS_ACCURACY,
+    RUNNING,
     LogLikelihood,
     Normal,
     Orthogonal,
     Solver,
     Spectral,
-    Stop,
+    Status,
     SumOfSquares,
     begin,
     matmul,
@@ -34,16 +36,16 @@ def valley(algebra, x):
     return quadratic(algebra, jacobian, [10 * (x[1] - x[0] ** 2), 1 - x[0], 0.1])
 
 
-def advanced(solver, state, found, geometry, limits):
+def advanced(solver, state, found, geometry, criteria):
     with np.errstate(all="ignore"):
-        return solver.advance(state, found, geometry, limits)
+        return solver.advance(state, found, geometry, criteria)
 
 
 def run(solver, evaluate, x, **given):
-    _, geometry, limits, _ = scene(x, **given)
+    _, geometry, criteria, _ = scene(x, **given)
     state = begin(np.array(x, float), 1)
-    while state.stop == Stop.RUNNING:
-        state = advanced(solver, state, evaluate(solver.algebra, state.trial.x), geometry, limits)
+    while state.status == RUNNING:
+        state = advanced(solver, state, evaluate(solver.algebra, state.trial.x), geometry, criteria)
     return state
 
 
@@ -51,7 +53,7 @@ def run(solver, evaluate, x, **given):
 @pytest.mark.parametrize(("upper", "expected"), [(INF, [1, 1]), (0.5, [0.5, 0.25])])
 def test_a_curved_valley_is_followed_to_its_end_or_to_a_bound(solver, upper, expected):
     state = run(solver, valley, [-1.2, 1], upper=[upper, INF])
-    assert (state.stop, state.steps < 60) == (Stop.CONVERGED, True)
+    assert (state.status, state.steps < 60) == (Status.CONVERGED, True)
     np.testing.assert_allclose(state.x, expected, atol=1e-8)
 
 
@@ -60,19 +62,19 @@ def test_a_likelihood_is_minimised_from_where_its_hessian_is_indefinite():
         return of_hessian(rosen_hess(x), rosen_der(x))._replace(cost=2 * rosen(x))
 
     state = run(Solver(Spectral(EPS), LogLikelihood()), evaluate, [0.0, 2.0])
-    assert state.stop == Stop.CONVERGED
+    assert state.status == Status.CONVERGED
     np.testing.assert_allclose(state.x, [1, 1], atol=1e-7)
 
 
 def test_a_start_that_is_not_finite_ends_at_once_and_proposes_no_move():
     state = run(QUICK, lambda *given: valley(*given)._replace(cost=NAN), [2.0, 1.0])
-    assert (state.stop, state.steps, state.trial.x.tolist()) == (Stop.NON_FINITE, 0, [2, 1])
+    assert (state.status, state.steps, state.trial.x.tolist()) == (Status.NON_FINITE, 0, [2, 1])
 
 
 def test_a_lane_that_has_stopped_keeps_its_verdict_and_proposes_no_move():
-    state, *given, _ = scene(stop=Stop.STALLED, gradient=1)
+    state, *given, _ = scene(status=Status.STALLED, gradient=1)
     state = advanced(QUICK, state, state.at, *given)
-    assert (state.stop, state.trial.x) == (Stop.STALLED, 1)
+    assert (state.status, state.trial.x) == (Status.STALLED, 1)
 
 
 @pytest.mark.parametrize(
@@ -94,21 +96,21 @@ def in_lanes(*trees):
 @each_solver
 def test_lanes_do_not_affect_each_other(solver):
     starts = np.array([[-1.2, 1], [0.4, -3], [-30, 0]])
-    _, geometry, limits, _ = scene(starts[0], upper=[0.5, INF])
+    _, geometry, criteria, _ = scene(starts[0], upper=[0.5, INF])
     alone, together = [begin(x, 1) for x in starts], begin(starts.T, 1)
     for _ in range(6):
         found = [valley(solver.algebra, state.trial.x) for state in alone]
         alone = [
-            advanced(solver, *pair, geometry, limits) for pair in zip(alone, found, strict=True)
+            advanced(solver, *pair, geometry, criteria) for pair in zip(alone, found, strict=True)
         ]
-        together = advanced(solver, together, in_lanes(*found), in_lanes(geometry), limits)
+        together = advanced(solver, together, in_lanes(*found), in_lanes(geometry), criteria)
         np.testing.assert_allclose(together.trial.x, in_lanes(*alone).trial.x, rtol=1e-9)
 
 
 @pytest.mark.parametrize("solver", SOLVERS[:2], ids=["Normal", "Orthogonal"])
 def test_a_traced_step_is_the_same_as_one_in_numpy(solver):
     _, *given, _ = scene([0, 0], upper=[-1.15, INF])
-    state = run(solver, valley, [-3.0, 1.0], max_steps=1)._replace(stop=np.float64(Stop.RUNNING))
+    state = run(solver, valley, [-3.0, 1.0], max_steps=1)._replace(status=np.float64(RUNNING))
     found = valley(solver.algebra, state.trial.x)
     expected, traced = advanced(solver, state, found, *given), jax.jit(solver.advance)
     for ours, theirs in zip(
@@ -123,9 +125,9 @@ def test_traced_products_ask_for_full_precision():
 
 
 def test_resuming_keeps_the_region_and_forgets_idleness():
-    state = resume(scene(idle=4, radius=3, steps=7, lowest_cost=2, stop=Stop.NEEDS_ACCURACY).state)
+    state = resume(scene(idle=4, radius=3, steps=7, lowest_cost=2, status=NEEDS_ACCURACY).state)
     assert (state.region.radius, state.steps, state.history.lowest_cost) == (3, 7, 2)
-    assert (state.history.idle, state.history.best_gain, state.stop) == (0, INF, Stop.RUNNING)
+    assert (state.history.idle, state.history.least_decrement, state.status) == (0, INF, RUNNING)
 
 
 def test_restarting_keeps_only_what_is_true_of_the_whole_fit():

@@ -48,7 +48,7 @@ def test_a_newton_step_that_fits_is_taken_whole(algebra):
     trial, damping, newton = proposed(algebra, damping=5)
     np.testing.assert_allclose(trial.x, NEWTON)
     assert (damping, trial.blocked.any()) == (0, False)
-    assert [trial.predicted, newton.gain] == pytest.approx([-G @ NEWTON] * 2)
+    assert [trial.predicted, newton.decrement] == pytest.approx([-G @ NEWTON] * 2)
 
 
 @each_algebra
@@ -58,7 +58,7 @@ def test_a_longer_one_is_damped_to_about_the_radius(algebra, radius, last):
     trial, damping, newton = proposed(algebra, radius=radius, damping=last)
     assert 0.5 * radius < np.linalg.norm(trial.x * SCALE) < 1.3 * radius
     assert trial.predicted == pytest.approx(R @ R - np.sum((R + J @ trial.x) ** 2))
-    assert newton.gain == pytest.approx(-G @ NEWTON)
+    assert newton.decrement == pytest.approx(-G @ NEWTON)
     damped = -np.linalg.solve(H + damping * np.diag(SCALE**2), G)
     np.testing.assert_allclose(trial.x[0] / trial.x[1], damped[0] / damped[1])
 
@@ -90,7 +90,7 @@ def test_an_indefinite_hessian_is_damped_until_it_gives_a_step_downhill(coupling
     trial, damping, newton = proposed(Normal(), at, radius=1)
     assert damping > coupling - 1
     assert trial.predicted > 0
-    assert np.isnan(newton.gain)
+    assert np.isnan(newton.decrement)
 
 
 def test_too_little_damping_for_an_indefinite_hessian_leaves_the_last_step_standing():

@@ -4,29 +4,41 @@ import numpy as np
 import pytest
 from scenes import EPS, INF, NAN, scene
 
-from leafwise.solvers import LogLikelihood, Normal, Orthogonal, Stop, SumOfSquares
+from leafwise.solvers import (
+    NEEDS_ACCURACY,
+    RUNNING,
+    LogLikelihood,
+    Normal,
+    Orthogonal,
+    Status,
+    SumOfSquares,
+)
 from leafwise.solvers._quadratic import Damped
 from leafwise.solvers._termination import conclude, note_progress
 
 ACCURATE, SQUARES = Orthogonal(EPS, 10), SumOfSquares()
-NEAR, STUCK = {"gain": 1e-18}, {"idle": 50}
+NEAR, STUCK = {"decrement": 1e-18}, {"idle": 50}
 STALE, ILL = {"region_scale": 1e4}, {"condition": 1e12}
 # Any short interval between reviews divides this many steps.
 REVIEW = {"steps": 720720 * 4, "max_steps": 1e9}
-CREEPING = REVIEW | {"review_cost": 10 + 1e-4, "gain": 1.0}
+CREEPING = REVIEW | {"review_cost": 10 + 1e-4, "decrement": 1.0}
 
 
-def concluded(gain=1.0, condition=10.0, algebra=ACCURATE, kind=SQUARES, free=True, **given):
-    state, _, limits, noise = scene(**given)
-    newton = Damped(state.x, 0.0, np.float64(gain), np.float64(condition))
+def concluded(decrement=1.0, condition=10.0, algebra=ACCURATE, kind=SQUARES, free=True, **given):
+    state, _, criteria, tolerances = scene(**given)
+    newton = Damped(state.x, 0.0, np.float64(decrement), np.float64(condition))
     with np.errstate(all="ignore"):
-        return conclude(algebra, kind, state, limits, np.full(len(state.x), free), newton, noise)
+        return conclude(
+            algebra, kind, state, criteria, np.full(len(state.x), free), newton, tolerances
+        )
 
 
-def noted(gain=1.0, accepted=False, promised=1e-16, **after):
+def noted(decrement=1.0, accepted=False, promised=1e-16, **after):
     """The history after a step that promised less than can be measured, when two were idle."""
     before, now = scene(predicted=promised), scene(**{"idle": 2, "predicted": 1e-16} | after)
-    return note_progress(before.state, now.state, np.bool_(accepted), gain, now.noise).history
+    return note_progress(
+        before.state, now.state, np.bool_(accepted), decrement, now.tolerances
+    ).history
 
 
 @pytest.mark.parametrize(
@@ -37,8 +49,8 @@ def noted(gain=1.0, accepted=False, promised=1e-16, **after):
         pytest.param({"promised": -1}, 2, id="a measurable rise was predicted"),
         pytest.param({"lowest_cost": 9}, 0, id="the cost fell"),
         pytest.param({"lowest_cost": 10 - 4e-15}, 3, id="it fell by rounding"),
-        pytest.param({"gain": 0.3}, 0, id="the gain shrank"),
-        pytest.param({"gain": 0.98}, 3, id="it hardly shrank"),
+        pytest.param({"decrement": 0.3}, 0, id="the gain shrank"),
+        pytest.param({"decrement": 0.98}, 3, id="it hardly shrank"),
         pytest.param({"accepted": True, "predicted": 3e-15}, 2, id="the steps are waking"),
         pytest.param({"accepted": True, "predicted": 1.2e-16}, 3, id="they hardly grow"),
         pytest.param({"predicted": 3e-15}, 3, id="they grow but are rejected"),
@@ -49,7 +61,7 @@ def test_idle_steps_are_counted(step, idle):
 
 
 def test_slow_shrinking_of_the_gain_adds_up():
-    assert (noted(gain=0.98).best_gain, noted(gain=0.3).best_gain) == (1, 0.3)
+    assert (noted(decrement=0.98).least_decrement, noted(decrement=0.3).least_decrement) == (1, 0.3)
 
 
 def cases(**named):
@@ -60,12 +72,12 @@ def cases(**named):
     "given",
     cases(
         within_the_tolerance=NEAR,
-        the_tolerance_is_in_standard_errors={"gain": 1e-3, "unit": 1e14},
+        the_tolerance_is_in_standard_errors={"decrement": 1e-3, "variance": 1e14},
         on_the_last_step=NEAR | {"steps": 1000},
-        stuck_with_a_negligible_gain=STUCK | {"gain": 1e-7},
-        creeping_after_a_negligible_gain=REVIEW | {"gain": 1e-7, "review_cost": 10 + 1e-12},
-        stuck_in_an_exact_fit=STUCK | {"gain": 1e-24, "unit": 1e-24},
-        one_idle_step_at_the_floor={"idle": 1, "gain": 1e-31, "unit": 1e-31},
+        stuck_with_a_negligible_gain=STUCK | {"decrement": 1e-7},
+        creeping_after_a_negligible_gain=REVIEW | {"decrement": 1e-7, "review_cost": 10 + 1e-12},
+        stuck_in_an_exact_fit=STUCK | {"decrement": 1e-24, "variance": 1e-24},
+        one_idle_step_at_the_floor={"idle": 1, "decrement": 1e-31, "variance": 1e-31},
         stale_but_well_conditioned=NEAR | STALE,
         ill_conditioned_but_hardly_stale=NEAR | ILL | {"region_scale": 1.5},
         stale_but_held=NEAR | ILL | STALE | {"free": False},
@@ -75,51 +87,51 @@ def cases(**named):
     ),
 )
 def test_converged(given):
-    assert concluded(**given).stop == Stop.CONVERGED
+    assert concluded(**given).status == Status.CONVERGED
 
 
 @pytest.mark.parametrize(
     "given",
     cases(
-        just_beyond_the_tolerance={"gain": 1e-14},
-        a_negligible_gain_that_can_still_be_had={"gain": 1e-7},
+        just_beyond_the_tolerance={"decrement": 1e-14},
+        a_negligible_gain_that_can_still_be_had={"decrement": 1e-7},
         one_idle_step={"idle": 1},
         creeping_between_reviews=CREEPING | {"steps": REVIEW["steps"] + 1},
         falling_by_a_share_of_an_error=REVIEW
-        | {"gain": 1e3, "cost": 1e4, "review_cost": 1e4 + 0.5},
-        falling_by_a_share_of_the_gain=CREEPING | {"gain": 2e-4},
+        | {"decrement": 1e3, "cost": 1e4, "review_cost": 1e4 + 0.5},
+        falling_by_a_share_of_the_gain=CREEPING | {"decrement": 2e-4},
         not_falling_at_all=CREEPING | {"review_cost": 10},
-        creeping_after_more_than_noise_offers=CREEPING | {"gain": 9},
+        creeping_after_more_than_noise_offers=CREEPING | {"decrement": 9},
         ill_conditioned_but_damped=ILL | {"algebra": Normal(), "damping": 1e-4},
         ill_conditioned_but_accurate=ILL,
     ),
 )
 def test_carries_on_in_the_same_region(given):
     state = concluded(**given)
-    assert (state.stop, state.region.radius) == (Stop.RUNNING, 1e6)
+    assert (state.status, state.region.radius) == (RUNNING, 1e6)
 
 
 @pytest.mark.parametrize(
     "given",
     cases(
         no_step_works=STUCK,
-        a_gain_that_matters=STUCK | {"gain": 0.05},
-        an_exact_fit_far_from_its_rounding=STUCK | {"gain": 1e-16, "unit": 1e-16},
+        a_gain_that_matters=STUCK | {"decrement": 0.05},
+        an_exact_fit_far_from_its_rounding=STUCK | {"decrement": 1e-16, "variance": 1e-16},
         no_step_can_be_computed={"predicted": NAN},
         only_rounding_since_the_last_reset=STUCK | {"reset_cost": 10 + 2e-14},
         stale_and_ill_conditioned=STUCK | STALE | ILL,
     ),
 )
 def test_stalled(given):
-    assert concluded(**given).stop == Stop.STALLED
+    assert concluded(**given).status == Status.STALLED
 
 
 def test_steps_run_out():
-    assert concluded(steps=1000).stop == Stop.MAX_STEPS
+    assert concluded(steps=1000).status == Status.MAX_STEPS
 
 
 def test_creeping_after_what_noise_could_offer_is_a_weak_signal():
-    assert concluded(**CREEPING).stop == Stop.WEAK_SIGNAL
+    assert concluded(**CREEPING).status == Status.WEAK_SIGNAL
 
 
 def test_only_a_review_that_the_fit_survives_is_noted():
@@ -142,7 +154,7 @@ def test_reviews_are_neither_rare_nor_at_every_few_steps():
 )
 def test_the_region_is_reset(given):
     state = concluded(trial_x=5, damping=3, **given)
-    assert (state.stop, state.region.scale, state.region.damping) == (Stop.RUNNING, 1, 0)
+    assert (state.status, state.region.scale, state.region.damping) == (RUNNING, 1, 0)
     assert np.isnan(state.region.radius)
     assert (state.trial.x, state.trial.predicted) == (state.x, 0)
     assert (state.history.idle, state.history.reset_cost) == (0, 10)
@@ -159,19 +171,21 @@ def test_the_region_is_reset(given):
 )
 def test_the_normal_equations_hand_over_when_ill_conditioned(given):
     state = concluded(algebra=Normal(), **ILL | given)
-    assert (state.stop, state.region.radius) == (Stop.NEEDS_ACCURACY, 1e6)
+    assert (state.status, state.region.radius) == (NEEDS_ACCURACY, 1e6)
 
 
 @pytest.mark.parametrize(
-    ("given", "stop"),
+    ("given", "status"),
     [
-        pytest.param({}, Stop.CONVERGED, id="well conditioned"),
-        pytest.param({"condition": 1e6}, Stop.RUNNING, id="perhaps a flat direction"),
-        pytest.param({"region_scale": 1e3}, Stop.RUNNING, id="a fading coordinate"),
-        pytest.param({"region_scale": 1e3, "free": False}, Stop.CONVERGED, id="which is held"),
-        pytest.param({"condition": 1e6, "gain": 1e-31}, Stop.CONVERGED, id="no gradient is left"),
-        pytest.param({"condition": 1e6, "idle": 1}, Stop.CONVERGED, id="no step helps"),
+        pytest.param({}, Status.CONVERGED, id="well conditioned"),
+        pytest.param({"condition": 1e6}, RUNNING, id="perhaps a flat direction"),
+        pytest.param({"region_scale": 1e3}, RUNNING, id="a fading coordinate"),
+        pytest.param({"region_scale": 1e3, "free": False}, Status.CONVERGED, id="which is held"),
+        pytest.param(
+            {"condition": 1e6, "decrement": 1e-31}, Status.CONVERGED, id="no gradient is left"
+        ),
+        pytest.param({"condition": 1e6, "idle": 1}, Status.CONVERGED, id="no step helps"),
     ],
 )
-def test_a_likelihood_goes_on_while_its_gradient_could_bend_a_flat_direction(given, stop):
-    assert concluded(kind=LogLikelihood(), **NEAR | given).stop == stop
+def test_a_likelihood_goes_on_while_its_gradient_could_bend_a_flat_direction(given, status):
+    assert concluded(kind=LogLikelihood(), **NEAR | given).status == status

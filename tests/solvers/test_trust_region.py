@@ -9,9 +9,9 @@ from leafwise.solvers._trust_region import judge
 
 def judged(found, **before):
     """After a step from 1 to 2 that was predicted to take the cost from 10 to 9."""
-    state, geometry, _, noise = scene(**{"trial_x": 2, "radius": 1.0} | before)
+    state, geometry, _, tolerances = scene(**{"trial_x": 2, "radius": 1.0} | before)
     with np.errstate(all="ignore"):
-        return judge(state, scene(state.x, **found).state.at, geometry, noise)
+        return judge(state, scene(state.x, **found).state.at, geometry, tolerances)
 
 
 def first_radius(x, gradient=1, scale=1, **geometry):

@@ -11,7 +11,7 @@ import numpy as np
 
 from leafwise.curves._features import Floats
 from leafwise.curves._shapes import Peak, Voigt, with_fields
-from leafwise.fitting.objectives import Spread
+from leafwise.fitting.objectives import CovarianceFactor
 from leafwise.fitting.results import FitRecord
 from leafwise.tree import join, walk
 
@@ -36,7 +36,9 @@ def peak_properties(
         }
         peak = with_fields(node.value, {name: v.astype(float) for name, v in fields.items()})
         own = list(moving.values())
-        spread = Spread(found.factor[:, own].astype(float), found.kinds, found.at_bound[:, own])
+        spread = CovarianceFactor(
+            found.factor[:, own].astype(float), found.kinds, found.at_bound[:, own]
+        )
         for name in peak._reported if moving else ():
             with np.errstate(all="ignore"):
                 value, *slopes = np.broadcast_arrays(

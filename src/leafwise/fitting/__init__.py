@@ -2,9 +2,9 @@
 
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting._solve import solve
-from leafwise.fitting._status import Status
 from leafwise.fitting.results import FitResult
 from leafwise.fitting.tracing import ragged
+from leafwise.solvers import Status
 
 __all__ = [
     "FitResult",

@@ -9,10 +9,10 @@ import numpy as np
 
 from leafwise.errors import _ignoring_float_errors, _warn
 from leafwise.fitting._api import _options, check_options, check_size
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import solve_traced
 from leafwise.fitting.tracing import screened, selection_of, take_apart
 from leafwise.params import Free, Parameterization
+from leafwise.solvers import Status
 
 T = TypeVar("T")
 

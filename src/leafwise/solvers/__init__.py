@@ -19,12 +19,11 @@ from leafwise.solvers._arrays import (
     transposed,
     weighted,
 )
-from leafwise.solvers._edges import at_edge, below_rounding, is_pressed, on_bound, run_off, vanished
-from leafwise.solvers._noise import NEGLIGIBLE, CostKind, LogLikelihood, Noise, SumOfSquares
+from leafwise.solvers._edges import at_edge, below_rounding, is_active, on_bound, run_off, vanished
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._projection import Projection, project
-from leafwise.solvers._quadratic import Algebra, Axes, Curvature, Quadratic, cancellation
+from leafwise.solvers._quadratic import Algebra, Curvature, Eigenbasis, Quadratic, cancellation
 from leafwise.solvers._schur import (
     BENDING,
     Complement,
@@ -39,23 +38,32 @@ from leafwise.solvers._schur import (
 )
 from leafwise.solvers._solver import Solver
 from leafwise.solvers._spectral import Spectral
-from leafwise.solvers._state import Geometry, Limits, State, Stop, begin, restart, resume
+from leafwise.solvers._state import Geometry, State, StoppingCriteria, begin, restart, resume
+from leafwise.solvers._status import NEEDS_ACCURACY, RUNNING, Status
+from leafwise.solvers._tolerances import (
+    NEGLIGIBLE,
+    CostKind,
+    CostTolerances,
+    LogLikelihood,
+    SumOfSquares,
+)
 from leafwise.solvers._trust_region import is_finite
 
 __all__ = [
     "BENDING",
+    "NEEDS_ACCURACY",
     "NEGLIGIBLE",
+    "RUNNING",
     "Algebra",
     "Array",
-    "Axes",
     "Complement",
     "CostKind",
+    "CostTolerances",
     "Curvature",
+    "Eigenbasis",
     "Elimination",
     "Geometry",
-    "Limits",
     "LogLikelihood",
-    "Noise",
     "Normal",
     "Orthogonal",
     "Projection",
@@ -63,7 +71,8 @@ __all__ = [
     "Solver",
     "Spectral",
     "State",
-    "Stop",
+    "Status",
+    "StoppingCriteria",
     "SumOfSquares",
     "at_edge",
     "begin",
@@ -74,9 +83,9 @@ __all__ = [
     "eliminate",
     "eliminate_roots",
     "finite_or_zero",
+    "is_active",
     "is_blurred",
     "is_finite",
-    "is_pressed",
     "joint_axes",
     "lanes_first",
     "lanes_last",

@@ -16,7 +16,7 @@ from leafwise.solvers._arrays import (
     transposed,
     weighted,
 )
-from leafwise.solvers._quadratic import Axes, Curvature, Damped, Quadratic, Solve
+from leafwise.solvers._quadratic import Curvature, Damped, Eigenbasis, Quadratic, Solve
 
 RIDGE = 64
 """Units in the last place that are added to the diagonal. They outweigh what rounding takes from
@@ -54,10 +54,10 @@ class Normal:
 
         return solve
 
-    def bend(self, at: Quadratic, step: Array) -> Array:
+    def quadratic_form(self, at: Quadratic, step: Array) -> Array:
         return total(step * weighted(at.matrix, step))
 
-    def axes(self, at: Quadratic) -> tuple[Axes, Array]:
+    def axes(self, at: Quadratic) -> tuple[Eigenbasis, Array]:
         """The axes, from NumPy arrays, and a condition number that says how far to trust them."""
         size, used, scale = len(at.scale), at.scale > 0, or_one(at.scale)
         work = at.matrix / scale / scale[:, None]
@@ -74,7 +74,7 @@ class Normal:
         condition = np.einsum("ij...,ij...->...", directions, directions)
         directions /= scale[:, None]
         kinds = np.where(used, np.int8(Curvature.DETERMINED), np.int8(Curvature.FLAT))
-        return Axes(directions, kinds), np.where(coupled, np.inf, condition)
+        return Eigenbasis(directions, kinds), np.where(coupled, np.inf, condition)
 
 
 def _inverse(matrix: Array) -> Array:

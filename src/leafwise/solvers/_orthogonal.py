@@ -16,8 +16,8 @@ from leafwise.solvers._arrays import (
     weighted,
 )
 from leafwise.solvers._quadratic import (
-    Axes,
     Curvature,
+    Eigenbasis,
     Quadratic,
     Solve,
     in_eigenbasis,
@@ -65,10 +65,10 @@ class Orthogonal:
         condition = xp.where(xp.sum(kept, axis=0) == xp.sum(free, axis=0), condition, xp.inf)
         return in_eigenbasis(transposed(right), values, gradient, condition)
 
-    def bend(self, at: Quadratic, step: Array) -> Array:
+    def quadratic_form(self, at: Quadratic, step: Array) -> Array:
         return total(weighted(transposed(at.matrix[:, :-1]), step) ** 2)
 
-    def axes(self, at: Quadratic, free: Array) -> Axes:
+    def axes(self, at: Quadratic, free: Array) -> Eigenbasis:
         """The axes among the `free` coordinates."""
         xp = namespace(at.scale)
         used = free & (at.scale > 0)

@@ -34,17 +34,17 @@ class Damped(NamedTuple):
 
     Attributes:
         slope: `step . (H + damping)^-1 . step`: how fast `|step|^2 / 2` falls with damping.
-        gain: How far the damped quadratic falls.
+        decrement: How far the damped quadratic falls. Undamped, it is the Newton decrement.
         condition: The condition number, to within a factor of the number of coordinates.
     """
 
     step: Array
     slope: Array
-    gain: Array
+    decrement: Array
     condition: Array
 
 
-class Axes(NamedTuple):
+class Eigenbasis(NamedTuple):
     """Directions, as columns, that `H` does not couple. Determined ones have unit curvature."""
 
     directions: Array
@@ -69,7 +69,7 @@ class Algebra(Protocol):
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         """Solves for the `free` coordinates, in units of `1 / scale`; the rest step by `held`."""
 
-    def bend(self, at: Quadratic, step: Array) -> Array:
+    def quadratic_form(self, at: Quadratic, step: Array) -> Array:
         """`step . H . step`."""
 
 
@@ -90,10 +90,10 @@ def cancellation(eps: float) -> float:
     return float(eps**0.4)
 
 
-def scaled_axes(basis: Array, root: Array, kinds: Array, scale: Array, eps: float) -> Axes:
+def scaled_axes(basis: Array, root: Array, kinds: Array, scale: Array, eps: float) -> Eigenbasis:
     """Axes from the eigenvectors of the scaled `H`, and the roots of its eigenvalues."""
     xp = namespace(basis)
     # What rounding leaves in a flat direction would make every parameter look undetermined.
     cleaned = xp.where(xp.abs(basis) > cancellation(eps), basis, 0)
     directions = xp.where(kinds == Curvature.DETERMINED, basis / or_one(root), cleaned)
-    return Axes(directions / or_one(scale)[:, None], kinds.astype("int8"))
+    return Eigenbasis(directions / or_one(scale)[:, None], kinds.astype("int8"))

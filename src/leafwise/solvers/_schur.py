@@ -16,7 +16,7 @@ from leafwise.solvers._arrays import (
 )
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
-from leafwise.solvers._quadratic import Axes, Curvature, Quadratic, cancellation
+from leafwise.solvers._quadratic import Curvature, Eigenbasis, Quadratic, cancellation
 from leafwise.solvers._spectral import Spectral
 
 MOST_LOST = 0.6
@@ -41,7 +41,7 @@ class Elimination(NamedTuple):
         scale: That of all a row's coordinates, the shared ones first.
     """
 
-    axes: Axes
+    axes: Eigenbasis
     coupling: Array
     scale: Array
 
@@ -99,7 +99,7 @@ def eliminate_roots(
     """The same from each row's root of `H`. Nothing is squared until after it has cancelled."""
     own_matrix, sides = at.matrix[:, shared:], np.delete(at.matrix, np.s_[shared:-1], axis=1)
     own_scale = np.where(free, at.scale[shared:], 0)
-    axes = Axes(np.zeros((0, 0, len(at.cost))), np.zeros((0, len(at.cost)), np.int8))
+    axes = Eigenbasis(np.zeros((0, 0, len(at.cost))), np.zeros((0, len(at.cost)), np.int8))
     if len(free):
         axes = algebra.axes(at._replace(matrix=own_matrix, scale=own_scale), free)
     directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
@@ -159,7 +159,7 @@ def without_rounding(total: Complement, x: Array, eps: float) -> Array:
     return bordered
 
 
-def joint_axes(rows: Elimination, shared: Axes, eps: float) -> Axes:
+def joint_axes(rows: Elimination, shared: Eigenbasis, eps: float) -> Eigenbasis:
     """Each row's axes over all its coordinates, given those of the sum, which has one lane."""
     count, (own, size, lanes) = len(shared.kinds), rows.coupling.shape
     common = np.broadcast_to(shared.directions, (count, count, lanes))
@@ -170,4 +170,6 @@ def joint_axes(rows: Elimination, shared: Axes, eps: float) -> Axes:
     following = np.where(is_rounding & (shared.kinds != Curvature.DETERMINED), 0, following)
     top = np.concatenate([common, np.zeros((count, own, lanes))], axis=1)
     directions = np.concatenate([top, np.concatenate([following, rows.axes.directions], axis=1)])
-    return Axes(directions, np.concatenate([shared.kinds.repeat(lanes, axis=1), rows.axes.kinds]))
+    return Eigenbasis(
+        directions, np.concatenate([shared.kinds.repeat(lanes, axis=1), rows.axes.kinds])
+    )

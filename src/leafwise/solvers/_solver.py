@@ -6,11 +6,12 @@ import jax
 
 from leafwise.solvers import _edges
 from leafwise.solvers._arrays import namespace
-from leafwise.solvers._noise import CostKind
 from leafwise.solvers._quadratic import Algebra, Quadratic
-from leafwise.solvers._state import Geometry, Limits, State, Stop
+from leafwise.solvers._state import Geometry, State, StoppingCriteria
+from leafwise.solvers._status import RUNNING, Status
 from leafwise.solvers._step import propose
 from leafwise.solvers._termination import conclude, note_progress
+from leafwise.solvers._tolerances import CostKind
 from leafwise.solvers._trust_region import is_finite, judge
 
 
@@ -20,23 +21,27 @@ class Solver(NamedTuple):
     algebra: Algebra
     kind: CostKind
 
-    def advance(self, before: State, found: Quadratic, geometry: Geometry, limits: Limits) -> State:
+    def advance(
+        self, before: State, found: Quadratic, geometry: Geometry, criteria: StoppingCriteria
+    ) -> State:
         """The next state, given the quadratic at the trial.
 
-        Of a lane that had already stopped, only `stop` stays meaningful.
+        Of a lane that had already stopped, only `status` stays meaningful.
         """
         xp = namespace(before.x)
         if before.at.matrix is None:
             blank = jax.tree.map(xp.zeros_like, found.matrix)
             before = before._replace(at=before.at._replace(matrix=blank))
-        state, accepted = judge(before, found, geometry, self.kind.noise(before, geometry, limits))
-        noise = self.kind.noise(state, geometry, limits)
-        running, finite = before.stop == Stop.RUNNING, is_finite(state.at)
-        free = _edges.free(state, geometry, noise) & running & finite
+        state, accepted = judge(
+            before, found, geometry, self.kind.tolerances(before, geometry, criteria)
+        )
+        tolerances = self.kind.tolerances(state, geometry, criteria)
+        running, finite = before.status == RUNNING, is_finite(state.at)
+        free = _edges.free(state, geometry, tolerances) & running & finite
         landing = before.trial.blocked & accepted
         trial, damping, newton = propose(self.algebra, state, geometry, free, landing)
         state = state._replace(trial=trial, region=state.region._replace(damping=damping))
-        state = note_progress(before, state, accepted, newton.gain, noise)
-        state = conclude(self.algebra, self.kind, state, limits, free, newton, noise)
-        stop = xp.where(finite, state.stop, Stop.NON_FINITE)
-        return state._replace(stop=xp.where(running, stop, before.stop))
+        state = note_progress(before, state, accepted, newton.decrement, tolerances)
+        state = conclude(self.algebra, self.kind, state, criteria, free, newton, tolerances)
+        status = xp.where(finite, state.status, Status.NON_FINITE)
+        return state._replace(status=xp.where(running, status, before.status))

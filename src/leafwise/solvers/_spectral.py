@@ -16,8 +16,8 @@ from leafwise.solvers._arrays import (
 )
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._quadratic import (
-    Axes,
     Curvature,
+    Eigenbasis,
     Quadratic,
     Solve,
     in_eigenbasis,
@@ -64,10 +64,10 @@ class Spectral:
         condition = xp.max(sizes, axis=0) / xp.min(xp.abs(values), axis=0)
         return in_eigenbasis(basis, sizes, weighted(basis, gradient), condition)
 
-    def bend(self, at: Quadratic, step: Array) -> Array:
+    def quadratic_form(self, at: Quadratic, step: Array) -> Array:
         return total(step * weighted(at.matrix, step))
 
-    def axes(self, at: Quadratic, free: Array) -> Axes:
+    def axes(self, at: Quadratic, free: Array) -> Eigenbasis:
         """The axes among the `free` coordinates."""
         xp = namespace(at.scale)
         values, basis, rounding = self.eigen(at, or_one(at.scale), free)

@@ -1,25 +1,11 @@
 """What a solver is told about a problem, and what it remembers between steps."""
 
-import enum
 import math
 from typing import NamedTuple
 
 from leafwise.solvers._arrays import Array, namespace
 from leafwise.solvers._quadratic import Quadratic
-
-
-class Stop(enum.IntEnum):
-    """Why a lane has stopped stepping."""
-
-    NEEDS_ACCURACY = -2
-    RUNNING = -1
-    CONVERGED = 0
-    MAX_STEPS = 1
-    STALLED = 2
-    NON_FINITE = 3
-    INVALID_START = 4
-    SADDLE = 5
-    WEAK_SIGNAL = 6
+from leafwise.solvers._status import RUNNING
 
 
 class Geometry(NamedTuple):
@@ -54,7 +40,7 @@ class Geometry(NamedTuple):
         return xp.maximum(xp.abs(x), self.curved)
 
 
-class Limits(NamedTuple):
+class StoppingCriteria(NamedTuple):
     """When to stop.
 
     Attributes:
@@ -62,7 +48,7 @@ class Limits(NamedTuple):
         eps: The precision of the least precise coordinate.
         underflow: The cost below which terms are lost.
         most_condition: The condition number above which the normal equations are not believed.
-        most_unit: The most that moving by one standard error can cost.
+        most_variance: The most that moving by one standard error can cost.
     """
 
     tolerance: Array
@@ -70,7 +56,7 @@ class Limits(NamedTuple):
     eps: Array
     underflow: Array
     most_condition: Array
-    most_unit: Array = math.inf
+    most_variance: Array = math.inf
 
 
 class Region(NamedTuple):
@@ -99,7 +85,7 @@ class History(NamedTuple):
     """What tells progress from its absence.
 
     Attributes:
-        best_gain: The smallest gain since the cost last fell by more than rounding.
+        least_decrement: The smallest since the cost last fell by more than rounding.
         idle: How many steps since then have been too small to measure.
         reset_cost: The cost when the trust region was last reset.
         review_cost: The cost when progress was last reviewed.
@@ -108,7 +94,7 @@ class History(NamedTuple):
 
     first_cost: Array
     lowest_cost: Array
-    best_gain: Array
+    least_decrement: Array
     idle: Array
     reset_cost: Array
     review_cost: Array
@@ -129,7 +115,7 @@ class State(NamedTuple):
     history: History
     dof: Array
     steps: Array
-    stop: Array
+    status: Array
 
 
 def begin(x: Array, dof: Array) -> State:
@@ -145,14 +131,16 @@ def begin(x: Array, dof: Array) -> State:
         history=History(unknown, never, never, zero, never, never, nothing),
         dof=zero + dof,
         steps=zero,
-        stop=zero + Stop.RUNNING,
+        status=zero + RUNNING,
     )
 
 
 def resume(state: State) -> State:
     """The same fit, ready to carry on under another algebra."""
     fresh = begin(state.x, state.dof)
-    history = state.history._replace(best_gain=fresh.history.best_gain, idle=fresh.history.idle)
+    history = state.history._replace(
+        least_decrement=fresh.history.least_decrement, idle=fresh.history.idle
+    )
     return fresh._replace(region=state.region, history=history, steps=state.steps)
 
 

@@ -63,7 +63,7 @@ def propose(
     lands = blocked & landing & (step != 0) & ~geometry.curved
     target = xp.minimum(xp.maximum(x + step, geometry.lower), geometry.upper)
     target = xp.where(lands, xp.where(step < 0, geometry.lower, geometry.upper), target)
-    predicted = -2 * total(at.gradient * (target - x)) - algebra.bend(at, target - x)
+    predicted = -2 * total(at.gradient * (target - x)) - algebra.quadratic_form(at, target - x)
     return Proposal(Trial(target, predicted, blocked), search.damping, search.newton)
 
 

@@ -5,9 +5,9 @@ theory" (1978).
 """
 
 from leafwise.solvers._arrays import Array, anywhere, choose, length, namespace, or_one, total
-from leafwise.solvers._noise import NEGLIGIBLE, Noise
 from leafwise.solvers._quadratic import Quadratic
 from leafwise.solvers._state import Geometry, Region, State
+from leafwise.solvers._tolerances import NEGLIGIBLE, CostTolerances
 
 ACCEPT, SHRINK, GROW = 1e-4, 0.25, 0.75
 """The shares of the predicted fall above which a step is taken, below which the region shrinks to
@@ -27,11 +27,13 @@ def is_finite(at: Quadratic) -> Array:
     return xp.isfinite(at.cost) & ~anywhere(~xp.isfinite(at.gradient + at.scale))
 
 
-def judge(state: State, found: Quadratic, geometry: Geometry, noise: Noise) -> tuple[State, Array]:
+def judge(
+    state: State, found: Quadratic, geometry: Geometry, tolerances: CostTolerances
+) -> tuple[State, Array]:
     """The state after evaluating its trial, and whether that was accepted."""
     xp, history, region = namespace(state.x), state.history, state.region
     first = xp.isnan(state.at.cost)
-    ratio = _share_of_predicted_fall(state, found, noise)
+    ratio = _share_of_predicted_fall(state, found, tolerances)
     accepted = first | (ratio > ACCEPT)
     x, at = choose(accepted, (state.trial.x, found), (state.x, state.at))
 
@@ -51,10 +53,10 @@ def judge(state: State, found: Quadratic, geometry: Geometry, noise: Noise) -> t
     return state._replace(x=x, at=at, region=region, history=history, steps=steps), accepted
 
 
-def _share_of_predicted_fall(state: State, found: Quadratic, noise: Noise) -> Array:
+def _share_of_predicted_fall(state: State, found: Quadratic, tolerances: CostTolerances) -> Array:
     xp, predicted = namespace(state.x), state.trial.predicted
     # Gradients still measure a fall that rounding hides in the cost itself.
-    small = xp.maximum(noise.resolution, NEGLIGIBLE * noise.unit)
+    small = xp.maximum(tolerances.resolution, NEGLIGIBLE * tolerances.variance)
     hidden = (predicted <= small) & (xp.abs(found.cost - state.history.lowest_cost) <= small)
     by_gradients = -total((state.at.gradient + found.gradient) * (state.trial.x - state.x))
     fall = xp.where(hidden, by_gradients, state.at.cost - found.cost)

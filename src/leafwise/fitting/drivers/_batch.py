@@ -88,9 +88,9 @@ class Batch:
     def _first_round(self, evaluator: Evaluator, rows: Array) -> tuple[Array, State, Array]:
         """Store the fits that end plainly and soon, and give the others."""
         block, entries = self.source.read(evaluator, rows)
-        search, stop = search_from(self.task, block, entries)
+        search, status = search_from(self.task, block, entries)
         lanes = np.arange(len(rows))
-        state = search.begin(lanes, search.start)._replace(stop=stop)
+        state = search.begin(lanes, search.start)._replace(status=status)
         state, stopped = search.quickly(lanes, state, np.full(len(rows), FIRST_STEPS))
         done, rest = np.flatnonzero(stopped.is_plain), np.flatnonzero(~stopped.is_plain)
         if done.size:

@@ -12,7 +12,16 @@ import numpy as np
 
 from leafwise import programs, solvers
 from leafwise.programs import Cache, InPlaceProgram, compile_solver, stored_in_place, stored_xla
-from leafwise.solvers import Array, CostKind, Geometry, Limits, Normal, Solver, State, begin
+from leafwise.solvers import (
+    Array,
+    CostKind,
+    Geometry,
+    Normal,
+    Solver,
+    State,
+    StoppingCriteria,
+    begin,
+)
 
 SIZES = (4, 6, 8, 12, 16, 24, 32)
 """The numbers of coordinates that solvers are compiled for. A problem is padded to the next."""
@@ -43,7 +52,7 @@ class Layout:
         self.lengths = (
             self.rows,
             (size + 1) ** 2,
-            len(Geometry._fields) * size + len(Limits._fields),
+            len(Geometry._fields) * size + len(StoppingCriteria._fields),
         )
 
     def unpack(self, packed: Array) -> State:
@@ -65,7 +74,7 @@ def _advance(
     kind: CostKind, layout: Layout, packed: Array, found: Array, constants: Array
 ) -> Array:
     """`constants` holds the geometry and then the limits."""
-    size, count = layout.size, len(Limits._fields)
+    size, count = layout.size, len(StoppingCriteria._fields)
     geometry = Geometry(*constants[:-count].reshape(-1, size, 1))
     flags = ("held", "curved", "open_below", "open_above")
     state = layout.unpack(packed)
@@ -73,7 +82,7 @@ def _advance(
         state._replace(trial=state.trial._replace(blocked=state.trial.blocked != 0)),
         Normal.quadratic(found.reshape(size + 1, size + 1, -1)),
         geometry._replace(**{name: getattr(geometry, name) != 0 for name in flags}),
-        Limits(*constants[-count:]),
+        StoppingCriteria(*constants[-count:]),
     )
     rows = [x.reshape(-1, *packed.shape[1:]).astype(float) for x in jax.tree.leaves(state)]
     return jnp.concatenate(rows)

@@ -6,16 +6,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers._omitting import find_gaps
 from leafwise.fitting.drivers._reviving import switched_off
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.fitting.objectives import Formula, Reads, Remainder, Row, Rows, Spread, sandwiched
+from leafwise.fitting.objectives import (
+    CovarianceFactor,
+    Formula,
+    Reads,
+    Remainder,
+    Row,
+    Rows,
+    sandwiched,
+)
 from leafwise.params import Chart
 from leafwise.solvers import (
     Array,
-    Axes,
     Curvature,
+    Eigenbasis,
+    Status,
     at_edge,
     lanes_first,
     on_bound,
@@ -39,7 +47,7 @@ class Estimates(NamedTuple):
         agreeing: How many starts reached this minimum.
         rival: How much higher the cost of the best clearly different solution is; or infinity.
         is_exact: Whether the cost is nothing but rounding.
-        factor: With `kinds`, the `Spread` of the entries.
+        factor: With `kinds`, the `CovarianceFactor` of the entries.
     """
 
     values: Array
@@ -155,13 +163,13 @@ def described(
 def verdicts(search: Search, stopped: Stopped) -> tuple[Array, Array, Array]:
     """Each fit's status, its culprit, and which of its coordinates lie on a bound or an edge."""
     state, geometry = stopped.state, search.geometry
-    status, culprit = state.stop.astype(np.int32), np.full(len(state.stop), -1, np.int32)
+    status, culprit = state.status.astype(np.int32), np.full(len(state.status), -1, np.int32)
     pinned = on_bound(state.x, geometry) & ~geometry.held
     if not (lanes := np.flatnonzero(~stopped.is_plain)).size:
         return status, culprit, pinned
     state, (directions, kinds) = take((state, stopped.loose), lanes)
-    noise, has_converged = search.noise(state), status[lanes] == Status.CONVERGED
-    lost = run_off(state, geometry, noise)
+    tolerances, has_converged = search.tolerances(state), status[lanes] == Status.CONVERGED
+    lost = run_off(state, geometry, tolerances)
     downhill = np.where(kinds == Curvature.DOWNHILL, np.abs(directions), 0).sum(axis=1)
     # A direction that leaves the box is no way down.
     is_saddle = has_converged & downhill.any(axis=0) & ~(downhill * pinned[:, lanes]).any(axis=0)
@@ -169,7 +177,7 @@ def verdicts(search: Search, stopped: Stopped) -> tuple[Array, Array, Array]:
     culprit[lanes] = np.select([lost.any(axis=0), is_saddle], [lost.argmax(axis=0), steepest], -1)
     status[lanes[is_saddle]] = Status.SADDLE
     status[lanes[has_converged & lost.any(axis=0)]] = Status.STALLED
-    pinned[:, lanes] |= at_edge(state, geometry, noise) & ~lost & ~geometry.held
+    pinned[:, lanes] |= at_edge(state, geometry, tolerances) & ~lost & ~geometry.held
     return status, culprit, pinned
 
 
@@ -195,7 +203,7 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
     found = found._replace(
         switched_off=_switched_off(search, stopped, pinned, len(values)).T,
         unit=search.block.unit[rows],
-        is_exact=search.noise(state).is_least & began,
+        is_exact=search.tolerances(state).is_least & began,
         lost=_lost(search, rows, state.x),
         culprit=np.asarray(np.where(culprit < 0, -1, task.chart.nearest_entry[culprit]), np.int32),
     )
@@ -210,7 +218,7 @@ def estimates(search: Search, rows: Array, stopped: Stopped, given: Array) -> Es
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, kinds, np.int8(Curvature.DETERMINED))
     return with_errors(
-        search, rows, state.x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
+        search, rows, state.x, found, CovarianceFactor(lanes_first(directions), kinds.T, pinned.T)
     )
 
 
@@ -224,13 +232,13 @@ def told_from_noise(search: Search, rows: Array, x: Array, status: Array, culpri
     return put(status, lanes, np.select(kinds, [Status.WEAK_SIGNAL, Status.STALLED], status[lanes]))
 
 
-def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) -> Axes:
+def _straightened(search: Search, rows: Array, stopped: Stopped, pinned: Array) -> Eigenbasis:
     """The axes of the covariance, less the curvature that a bijector adds to a gradient."""
     task, axes = search.task, stopped.axes
     if task.chart.is_flat or axes.kinds is None:
         return axes
     is_doubtful = (axes.kinds != Curvature.DETERMINED).any(axis=0) | (
-        stopped.state.stop != Status.CONVERGED
+        stopped.state.status != Status.CONVERGED
     )
     if not (lanes := np.flatnonzero(pinned.any(axis=0) | is_doubtful)).size:
         return axes
@@ -256,7 +264,7 @@ def _lost(search: Search, rows: Array, x: Array) -> Array:
 
 
 def with_errors(
-    search: Search, rows: Array, x: Array, found: Estimates, spread: Spread
+    search: Search, rows: Array, x: Array, found: Estimates, spread: CovarianceFactor
 ) -> Estimates:
     chart, problem = search.task.chart, search.task.problem
     factor = every = spread.factor
@@ -266,9 +274,9 @@ def with_errors(
         )
         if not chart.is_flat:
             factor = spread.through(of_free).factor
-        free = Spread(factor, spread.kinds, found.at_bound[:, : factor.shape[1]])
+        free = CovarianceFactor(factor, spread.kinds, found.at_bound[:, : factor.shape[1]])
         every = np.concatenate([factor, free.through(of_tied).factor], axis=1)
-    spread = Spread(every, spread.kinds, found.at_bound)
+    spread = CovarianceFactor(every, spread.kinds, found.at_bound)
     return found._replace(
         errors=spread.errors().astype(problem.dtype, copy=False),
         undetermined=spread.undetermined(),

@@ -28,7 +28,7 @@ from leafwise.fitting.drivers._review import solve
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.objectives import Likelihood
-from leafwise.solvers import Array, Axes, State, Stop, put, restart, take
+from leafwise.solvers import RUNNING, Array, Eigenbasis, State, Status, put, restart, take
 
 NEWTON_STEPS, NEWTON_TOLERANCE = 200, 1e-6
 """Errors need a Hessian anyway, and a few Newton steps settle the last digits."""
@@ -58,16 +58,16 @@ def descend(search: Search, rows: Array, state: State) -> Stopped:
     state = _evaluated(
         search, rows, state._replace(at=state.at._replace(scale=np.ones_like(state.x))), state.x
     )
-    if (is_stuck := state.stop == Stop.NON_FINITE).any():
+    if (is_stuck := state.status == Status.NON_FINITE).any():
         state = _evaluated(search, rows, state, off_the_bounds(search, rows, state.x, is_stuck))
     state = state._replace(history=state.history._replace(first_cost=state.at.cost))
     method: Method = (
         Lbfgs(search, rows) if options.optimizer is None else OptaxSteps(search, rows, state.x)
     )
     is_spent = np.zeros(len(rows), bool)
-    while (lanes := np.flatnonzero(state.stop == Stop.RUNNING)).size:
+    while (lanes := np.flatnonzero(state.status == RUNNING)).size:
         some = _judged(search, rows[lanes], take(state, lanes), is_spent[lanes], method, lanes)
-        if (going := np.flatnonzero(some.stop == Stop.RUNNING)).size:
+        if (going := np.flatnonzero(some.status == RUNNING)).size:
             part = take(some, going)
             x, steps, is_spent[lanes[going]] = method.round(
                 lanes[going], part, _enough(search, part)
@@ -79,7 +79,7 @@ def descend(search: Search, rows: Array, state: State) -> Stopped:
         state = put(state, lanes, some)
     if options.errors:
         return _polished(search, rows, state)
-    return Stopped(state, Axes(None, None), Axes(None, None), np.ones(len(rows), bool))
+    return Stopped(state, Eigenbasis(None, None), Eigenbasis(None, None), np.ones(len(rows), bool))
 
 
 def _likelihood(search: Search) -> Likelihood:
@@ -91,14 +91,16 @@ def _evaluated(search: Search, rows: Array, state: State, x: Array) -> State:
     search.check()
     cost, gradient = _likelihood(search).slope(search.block, rows, x)
     is_finite = np.isfinite(cost) & np.isfinite(gradient).all(axis=0)
-    stop = np.where(is_finite, Stop.RUNNING, Stop.NON_FINITE) * 1.0
-    return state._replace(x=x, at=state.at._replace(cost=cost, gradient=gradient), stop=stop)
+    status = np.where(is_finite, RUNNING, Status.NON_FINITE) * 1.0
+    return state._replace(x=x, at=state.at._replace(cost=cost, gradient=gradient), status=status)
 
 
 def _enough(search: Search, state: State) -> Array:
     """The gain below which a fit has converged."""
-    noise = search.noise(state._replace(at=state.at._replace(scale=0 * state.x)))
-    return np.maximum(search.task.limits.tolerance**2 * noise.unit, noise.resolution)
+    tolerances = search.tolerances(state._replace(at=state.at._replace(scale=0 * state.x)))
+    return np.maximum(
+        search.task.criteria.tolerance**2 * tolerances.variance, tolerances.resolution
+    )
 
 
 def _judged(
@@ -140,9 +142,9 @@ def _judged(
         is_near = is_hopeful & (found == Finding.BELOW)
         if task.options.errors:  # Newton steps will prove it
             is_near |= is_hopeful & (found != Finding.ABOVE)
-    stop = np.where(state.steps >= task.limits.max_steps, Stop.MAX_STEPS, Stop.RUNNING)
-    stop = np.where(is_near, Stop.CONVERGED, np.where(is_spent, Stop.STALLED, stop))
-    state = state._replace(stop=stop * 1.0)
+    status = np.where(state.steps >= task.criteria.max_steps, Status.MAX_STEPS, RUNNING)
+    status = np.where(is_near, Status.CONVERGED, np.where(is_spent, Status.STALLED, status))
+    state = state._replace(status=status * 1.0)
     if task.options.errors or not (is_near | is_spent).any():
         return state
     direction = way_down(times(scale), np.where(free, signs(x, 0), 0), SADDLE_STEPS) / scale
@@ -156,14 +158,14 @@ def _judged(
     lower = np.where(has_fallen, lower, some.x)
     method.move(lanes[at], lower)
     some = _evaluated(search, rows[at], some, lower)
-    stop = np.where(some.steps >= task.limits.max_steps, Stop.MAX_STEPS, some.stop)
-    return put(state, at, some._replace(stop=np.where(has_fallen, stop, Stop.SADDLE)))
+    status = np.where(some.steps >= task.criteria.max_steps, Status.MAX_STEPS, some.status)
+    return put(state, at, some._replace(status=np.where(has_fallen, status, Status.SADDLE)))
 
 
 def _polished(search: Search, rows: Array, state: State) -> Stopped:
     """Confirm by Newton steps where a first-order method ended, and give the axes there."""
     task, stopped = search.task, None
-    is_confirmed = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED) & (
+    is_confirmed = (state.status == Status.CONVERGED) | (state.status == Status.STALLED) & (
         task.options.optimizer is None
     )
     for lanes, steps in (
@@ -186,7 +188,7 @@ def _polished(search: Search, rows: Array, state: State) -> Stopped:
         found = solve(Search(newton, search.block, search.start), rows[lanes], fresh)
         found = found._replace(
             state=found.state._replace(
-                steps=some.steps, stop=found.state.stop if steps else some.stop
+                steps=some.steps, status=found.state.status if steps else some.status
             )
         )
         stopped = put(stopped or take(found, np.zeros(len(rows), int)), lanes, found)

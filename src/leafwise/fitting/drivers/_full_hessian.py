@@ -16,16 +16,16 @@ from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     BENDING,
     NEGLIGIBLE,
-    Axes,
+    CostTolerances,
     Curvature,
+    Eigenbasis,
     Geometry,
-    Noise,
     State,
     at_edge,
     below_rounding,
     cancellation,
     finite_or_zero,
-    is_pressed,
+    is_active,
     matmul,
     on_bound,
     or_one,
@@ -43,7 +43,7 @@ class Shape(NamedTuple):
         gain: The fall in cost that a Newton step along the determined axes promises.
     """
 
-    axes: Axes
+    axes: Eigenbasis
     at_rest: jax.Array
     switched_off: jax.Array
     gain: jax.Array
@@ -53,14 +53,16 @@ class Shape(NamedTuple):
         return jnp.where(self.axes.kinds == kind.value, self.axes.directions, 0)
 
 
-def shape_at(cost: TracedCost, state: State, geometry: Geometry, noise: Noise) -> Shape:
+def shape_at(
+    cost: TracedCost, state: State, geometry: Geometry, tolerances: CostTolerances
+) -> Shape:
     """The shape of the cost at `state.x`."""
     x, at, eps = state.x, state.at, cost.function.algebra.eps
-    edge = at_edge(state, geometry, noise)
+    edge = at_edge(state, geometry, tolerances)
     pinned = on_bound(x, geometry) | edge | geometry.held
-    is_lost = below_rounding(state, geometry, noise)
+    is_lost = below_rounding(state, geometry, tolerances)
     is_faint = (at.scale <= FADED * state.history.largest_scale) & (
-        (at.scale * geometry.size(x)) ** 2 <= NEGLIGIBLE * noise.unit
+        (at.scale * geometry.size(x)) ** 2 <= NEGLIGIBLE * tolerances.variance
     )
     basis = _whitening(cost, state, geometry, ~pinned & ~is_faint & ~is_lost)
     inside = just_inside(x, geometry, cost.function.dtype)
@@ -68,7 +70,7 @@ def shape_at(cost: TracedCost, state: State, geometry: Geometry, noise: Noise) -
     hessian = (moved[:-1] + moved[:-1].T) / 2
 
     # A coordinate has been switched off if leaving a limit would give it a slope again.
-    pressed = is_pressed(state, geometry)
+    pressed = is_active(state, geometry)
     is_coupled = ((hessian != 0) & (pressed | edge)).any(axis=1)
     switched_off = (is_faint & is_coupled & ~pressed & ~edge | is_lost) & ~geometry.held
     axes = _axes(hessian, basis, ~pinned & ~switched_off, eps)
@@ -97,7 +99,7 @@ def _whitening(cost: TracedCost, state: State, geometry: Geometry, used: jax.Arr
     return root + jnp.diag(jnp.where(used, 0, or_one(geometry.size(state.x))))
 
 
-def _axes(hessian: jax.Array, basis: jax.Array, free: jax.Array, eps: float) -> Axes:
+def _axes(hessian: jax.Array, basis: jax.Array, free: jax.Array, eps: float) -> Eigenbasis:
     """The eigenvectors of a Hessian along the columns of `basis`, among those that are `free`."""
     hessian = jnp.where(free & free[:, None], finite_or_zero(hessian), 0)
     # Where J vanishes, its inverse root is far too long for the curvature that is really there.
@@ -111,7 +113,7 @@ def _axes(hessian: jax.Array, basis: jax.Array, free: jax.Array, eps: float) -> 
     directions /= jnp.where(is_flat, 1, jnp.sqrt(jnp.abs(values)))
     kinds = jnp.where(values < 0, Curvature.DOWNHILL.value, Curvature.DETERMINED.value)
     kinds = jnp.where(is_flat | ~is_kept, Curvature.FLAT.value, kinds)
-    return Axes(jnp.where(is_kept, directions, 0), kinds)
+    return Eigenbasis(jnp.where(is_kept, directions, 0), kinds)
 
 
 def undetermined(shape: Shape, state: State, eps: float) -> jax.Array:

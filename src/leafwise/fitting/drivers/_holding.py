@@ -21,7 +21,7 @@ from leafwise.fitting.evaluators import Evaluator
 from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import unchecked
-from leafwise.solvers import Array, Stop
+from leafwise.solvers import Array, Status
 from leafwise.tree import quoted
 
 T = TypeVar("T")
@@ -75,8 +75,8 @@ class Holder:
             cost = self.cost(rows, stopped.state.x)
         values = physical(search, rows, stopped.state.x).astype(float)
         values[self._places[exact]] = targets[exact]
-        cost = np.where((status == Stop.NON_FINITE) | np.isnan(cost), np.inf, cost)
-        return HeldFits(cost, values, status == Stop.CONVERGED)
+        cost = np.where((status == Status.NON_FINITE) | np.isnan(cost), np.inf, cost)
+        return HeldFits(cost, values, status == Status.CONVERGED)
 
 
 class Refitter(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from leafwise.fitting.drivers._probes import OF_NEWTON_STEP, restarted, significant
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.programs import has_corners
-from leafwise.solvers import Array, Curvature, Stop, take, total, transposed, weighted
+from leafwise.solvers import Array, Curvature, Status, take, total, transposed, weighted
 
 MAX_COORDINATES = 32
 """Each gradient takes a Jacobian at many points, which is too slow for more."""
@@ -21,17 +21,17 @@ MAX_GRADIENTS = 12
 
 def cross_kinks(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Find that stalled fits have converged, or carry on along their kinks."""
-    is_stalled = stopped.state.stop == Stop.STALLED
+    is_stalled = stopped.state.status == Status.STALLED
     # Closing in on a kink looks like creeping after noise.
-    if (is_slow := stopped.state.stop == Stop.WEAK_SIGNAL).any():
+    if (is_slow := stopped.state.status == Status.WEAK_SIGNAL).any():
         is_stalled |= is_slow & has_corners(search.task.traced)
     lanes = np.flatnonzero(is_stalled)
     if not lanes.size or search.task.chart.size > MAX_COORDINATES:
         return lanes[:0], stopped
-    x, stop = stopped.state.x.copy(), stopped.state.stop.copy()
+    x, status = stopped.state.x.copy(), stopped.state.status.copy()
     x[:, lanes], is_minimum = _bundle(search, rows[lanes], take(stopped, lanes))
-    stop[lanes[is_minimum]] = Stop.CONVERGED
-    return restarted(search, rows, stopped._replace(state=stopped.state._replace(stop=stop)), x)
+    status[lanes[is_minimum]] = Status.CONVERGED
+    return restarted(search, rows, stopped._replace(state=stopped.state._replace(status=status)), x)
 
 
 def _bundle(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Array]:

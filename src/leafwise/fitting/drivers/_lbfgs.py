@@ -60,7 +60,7 @@ class Lbfgs:
                 raise StopIteration
 
         is_boxed = np.isfinite(lower).any() or np.isfinite(upper).any()
-        left = search.task.limits.max_steps - state.steps
+        left = search.task.criteria.max_steps - state.steps
         most = int(min(left, FIRST_ROUND * 2.0 ** self._rounds[lane]))
         found = optimize.minimize(
             function,

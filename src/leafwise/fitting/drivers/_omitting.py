@@ -7,7 +7,7 @@ import numpy as np
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.objectives import Formula, Reads, Row
 from leafwise.programs import making_no_nan
-from leafwise.solvers import Array, Stop, put, take
+from leafwise.solvers import Array, Status, put, take
 
 
 def _gaps(row: Row, x: jax.Array) -> list[jax.Array]:
@@ -31,7 +31,7 @@ def omit_gaps(search: Search, rows: Array, x: Array) -> None:
 def admit(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Fit again with the points where only the starting model was NaN."""
     state = stopped.state
-    lanes = np.flatnonzero(search.is_provisional[rows] & (state.stop != Stop.NON_FINITE))
+    lanes = np.flatnonzero(search.is_provisional[rows] & (state.status != Status.NON_FINITE))
     if lanes.size:
         before = search.used(rows[lanes])
         omit_gaps(search, rows[lanes], state.x[:, lanes])

@@ -137,7 +137,7 @@ class OptaxSteps:
 
     def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, Array, Array]:
         search, geometry = self._search, self._search.geometry
-        count = np.minimum(ROUND, search.task.limits.max_steps - state.steps).astype(np.int32)
+        count = np.minimum(ROUND, search.task.criteria.max_steps - state.steps).astype(np.int32)
         box = np.stack([np.where(geometry.held, state.x, limit) for limit in geometry[:2]])
         best, *new = search.block.run(
             Formula(_Steps(self._optimizer)),

@@ -32,7 +32,7 @@ from leafwise.solvers import (
     Complement,
     Elimination,
     Orthogonal,
-    Stop,
+    Status,
     eliminate,
     eliminate_roots,
     take,
@@ -44,7 +44,7 @@ T = TypeVar("T")
 OWN_TOLERANCE = 0.1
 """The share of the tolerance to which own coordinates are solved, so that no error is felt."""
 
-NOT_BEGUN = Stop.NON_FINITE, Stop.INVALID_START
+NOT_BEGUN = Status.NON_FINITE, Status.INVALID_START
 
 
 class OwnFits(NamedTuple):
@@ -157,10 +157,10 @@ class Pool:
                 own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
             search, lanes, _ = self.whole_rows(device, rows, x, own)
             lanes, _, total = self.eliminated(search, lanes, own, has_roots, is_final=False)
-            status = np.full(len(rows), Stop.NON_FINITE, np.int8)
+            status = np.full(len(rows), Status.NON_FINITE, np.int8)
             status[lanes] = own.status[lanes]
             own = own._replace(
-                status=np.where(own.status == Stop.INVALID_START, own.status, status)
+                status=np.where(own.status == Status.INVALID_START, own.status, status)
             )
             return own, total, (search.used(lanes).sum(), len(rows) - len(lanes))
 
@@ -170,33 +170,33 @@ class Pool:
         return Pass(own, self.combined(list(totals)), int(used), int(left_out))
 
     def _nothing(self, rows: Array) -> OwnFits:
-        none, status = np.zeros((0, len(rows)), bool), np.full(len(rows), Stop.CONVERGED, np.int8)
+        none, status = np.zeros((0, len(rows)), bool), np.full(len(rows), Status.CONVERGED, np.int8)
         return OwnFits(none * 1.0, none, none, none, status, np.zeros(len(rows), bool))
 
     def _solved(
         self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int
     ) -> OwnFits:
         block, entries = self._own_source.read(evaluator, rows, starts)
-        search, stop = search_from(self._own_task, block, entries.repeat(starts, axis=1))
+        search, status = search_from(self._own_task, block, entries.repeat(starts, axis=1))
         lanes, x = np.arange(len(rows)) * starts, search.start
         if near is not None:
             # A row that has been left out stays so, or the cost would jump when it joined.
-            stop[np.isin(near.status[rows], NOT_BEGUN).repeat(starts)] = Stop.INVALID_START
+            status[np.isin(near.status[rows], NOT_BEGUN).repeat(starts)] = Status.INVALID_START
             x = x.copy()
             x[:, lanes] = near.x[:, rows]
             if self.objective.omits:
                 omit_gaps(search, lanes, x[:, lanes])
         if starts > 1:
             search.start[:, lanes] = x[:, lanes]
-            lanes, stopped, _ = best_start(search, stop, starts, settle)
+            lanes, stopped, _ = best_start(search, status, starts, settle)
         else:
-            stopped = settle(search, lanes, search.begin(lanes, x)._replace(stop=stop * 1.0))
+            stopped = settle(search, lanes, search.begin(lanes, x)._replace(status=status * 1.0))
         status, culprit, pinned = verdicts(search, stopped)
         status = told_from_noise(search, lanes, stopped.state.x, status, culprit)
         is_off = switched_off(search, stopped.state) & ~pinned & pinned.any(axis=0)
         x, at = stopped.state[:2]
         resting = pinned | ((at.gradient / at.scale) ** 2 > significant(search, stopped.state))
-        has_run_off = (status == Stop.STALLED) & (culprit >= 0)
+        has_run_off = (status == Status.STALLED) & (culprit >= 0)
         return OwnFits(x, pinned, resting, is_off, status.astype(np.int8), has_run_off)
 
     def whole_rows(

@@ -11,7 +11,7 @@ from leafwise.solvers import (
     Array,
     Curvature,
     State,
-    Stop,
+    Status,
     norm,
     on_bound,
     or_one,
@@ -45,8 +45,8 @@ MAX_TRIAL_ENTRIES = 2**18
 
 def significant(search: Search, state: State) -> Array:
     """The smallest fall in cost that is worth starting again for."""
-    noise = search.noise(state)
-    return np.maximum(NEGLIGIBLE * noise.unit, 10 * noise.resolution)
+    tolerances = search.tolerances(state)
+    return np.maximum(NEGLIGIBLE * tolerances.variance, 10 * tolerances.resolution)
 
 
 def lowest_along(
@@ -90,19 +90,19 @@ def _each_and_mixed(directions: Array, active: Array) -> Iterator[tuple[Array, A
 def _lines(search: Search, rows: Array, stopped: Stopped) -> Iterator[tuple[Array, Array, Array]]:
     """Some lanes, a direction for each, and how far along it to look."""
     state, (directions, kinds), geometry = stopped.state, stopped.loose, search.geometry
-    noise, scale = search.noise(state), state.at.scale
-    can_fall = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED)
-    can_fall &= ~noise.is_least
+    tolerances, scale = search.tolerances(state), state.at.scale
+    can_fall = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
+    can_fall &= ~tolerances.is_least
     inert = scale == 0
     directions = np.where(inert[:, None] & (kinds == Curvature.FLAT), 0, directions)
     lengths = norm(directions * or_one(scale)[:, None])
     active = (kinds != Curvature.DETERMINED) & (lengths > 0) & can_fall
-    directions = directions * (np.sqrt(or_one(noise.unit)) / or_one(lengths))
+    directions = directions * (np.sqrt(or_one(tolerances.variance)) / or_one(lengths))
     for lanes, direction in _each_and_mixed(directions, active):
         yield lanes, direction, both_ways(IN_ERRORS)
 
     # A step that fails as a whole may work for one coordinate, such as an amplitude.
-    alone = (state.stop == Stop.STALLED) & search.movable(state) & ~inert & can_fall
+    alone = (state.status == Status.STALLED) & search.movable(state) & ~inert & can_fall
     if alone.any():
         newton = np.eye(len(scale))[..., None] * (
             -state.at.gradient / or_one(scale) / or_one(scale)
@@ -165,5 +165,5 @@ def off_the_bounds(search: Search, rows: Array, x: Array, is_stuck: Array) -> Ar
 def start_inside(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Start again just inside a bound on which the fit could not begin."""
     state = stopped.state
-    x = off_the_bounds(search, rows, state.x, state.stop == Stop.NON_FINITE)
+    x = off_the_bounds(search, rows, state.x, state.status == Status.NON_FINITE)
     return restarted(search, rows, stopped, x)

@@ -17,7 +17,7 @@ from leafwise.solvers import (
     Orthogonal,
     Quadratic,
     Solver,
-    Stop,
+    Status,
     put,
     restart,
     take,
@@ -40,7 +40,7 @@ def rebase(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stoppe
         state.at.scale == 0
     ).sum(axis=0)
     lanes = np.flatnonzero(
-        is_unresolved & (state.stop != Stop.NON_FINITE) & (task.limits.max_steps > 0)
+        is_unresolved & (state.status != Status.NON_FINITE) & (task.criteria.max_steps > 0)
     )
     if not lanes.size or search.spring or not isinstance(objective := search.objective, Likelihood):
         return lanes[:0], stopped
@@ -52,13 +52,19 @@ def rebase(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stoppe
         return objective.root(search.block, rows[some], x, task.eps)
 
     fresh = restart(before, before.x)._replace(steps=0 * before.steps)
-    limits = task.limits._replace(max_steps=min(MAX_STEPS, task.limits.max_steps))
+    criteria = task.criteria._replace(max_steps=min(MAX_STEPS, task.criteria.max_steps))
     solver = Solver(algebra, search.objective.kind)
     after = step_on_host(
-        solver, quadratic, fresh, search.geometry, limits, task.problem.dtype, fresh.steps + np.inf
+        solver,
+        quadratic,
+        fresh,
+        search.geometry,
+        criteria,
+        task.problem.dtype,
+        fresh.steps + np.inf,
     )
     found = search.examined(after._replace(steps=before.steps + after.steps), algebra)
-    is_right = (after.stop == Stop.CONVERGED) & _is_borne_out(search, rows, found)
+    is_right = (after.status == Status.CONVERGED) & _is_borne_out(search, rows, found)
     is_right &= after.at.cost <= before.at.cost + significant(search, before)
     if not is_right.any():
         return lanes[:0], stopped
@@ -68,7 +74,7 @@ def rebase(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stoppe
 
 def _is_borne_out(search: Search, rows: Array, found: Stopped) -> Array:
     state, (directions, kinds) = found.state, found.loose
-    is_right, resolution = np.ones(len(rows), bool), search.noise(state).resolution
+    is_right, resolution = np.ones(len(rows), bool), search.tolerances(state).resolution
     distance = np.sqrt(np.maximum(PROBE**2, 10 * resolution / AGREEMENT))
     for axis, kind in zip(directions.swapaxes(0, 1), kinds, strict=True):
         ends = (

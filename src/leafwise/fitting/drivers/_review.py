@@ -13,7 +13,7 @@ from leafwise.fitting.drivers._rescaling import rescale
 from leafwise.fitting.drivers._reviving import revive
 from leafwise.fitting.drivers._scanning import scan
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.solvers import Array, State, Stop, put, resume, take
+from leafwise.solvers import RUNNING, Array, State, Status, put, resume, take
 
 Look = Callable[[Search, Array, Stopped], tuple[Array, Stopped]]
 """Gives the lanes that it has moved, and where all of them now stand."""
@@ -21,7 +21,7 @@ Look = Callable[[Search, Array, Stopped], tuple[Array, Stopped]]
 
 def _persist(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Let slow fits, for which nothing better has turned up, take the rest of their steps."""
-    if not (lanes := np.flatnonzero(stopped.state.stop == Stop.RUNNING)).size:
+    if not (lanes := np.flatnonzero(stopped.state.status == RUNNING)).size:
         return lanes, stopped
     return lanes, put(
         stopped, lanes, search.converge(rows[lanes], resume(take(stopped.state, lanes)), np.inf)
@@ -61,7 +61,7 @@ def solve(search: Search, rows: Array, state: State) -> Stopped:
         lanes = np.flatnonzero(is_moved & ~stopped.is_plain)
         if not lanes.size:
             return stopped
-    unsure = lanes[np.isin(stopped.state.stop[lanes], (Stop.CONVERGED, Stop.RUNNING))]
+    unsure = lanes[np.isin(stopped.state.status[lanes], (Status.CONVERGED, RUNNING))]
     return stopped._replace(
-        state=stopped.state._replace(stop=put(stopped.state.stop, unsure, Stop.STALLED))
+        state=stopped.state._replace(status=put(stopped.state.status, unsure, Status.STALLED))
     )

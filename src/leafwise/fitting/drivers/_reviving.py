@@ -4,7 +4,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._probes import significant
 from leafwise.fitting.drivers._search import FADED, Search, Stopped
-from leafwise.solvers import Array, State, Stop, put, run_off, take
+from leafwise.solvers import Array, State, Status, put, run_off, take
 
 
 def switched_off(search: Search, state: State) -> Array:
@@ -16,10 +16,10 @@ def switched_off(search: Search, state: State) -> Array:
 def revive(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]:
     """Put what has been switched off back at its start, and keep the fit if it ends lower."""
     state = stopped.state
-    noise = search.noise(state)
-    lost = switched_off(search, state) | run_off(state, search.geometry, noise)
-    has_ended = (state.stop == Stop.CONVERGED) | (state.stop == Stop.STALLED)
-    x = np.where(lost & has_ended & ~noise.is_least, search.start[:, rows], state.x)
+    tolerances = search.tolerances(state)
+    lost = switched_off(search, state) | run_off(state, search.geometry, tolerances)
+    has_ended = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
+    x = np.where(lost & has_ended & ~tolerances.is_least, search.start[:, rows], state.x)
     return if_lower(search, rows, stopped, x)
 
 
@@ -31,5 +31,5 @@ def if_lower(search: Search, rows: Array, stopped: Stopped, x: Array) -> tuple[A
     state = take(stopped.state, lanes)
     other = search.again(rows[lanes], state, x[:, lanes])
     is_lower = other.state.at.cost < state.at.cost - significant(search, state)
-    is_lower &= other.state.stop != Stop.NON_FINITE
+    is_lower &= other.state.status != Status.NON_FINITE
     return lanes[is_lower], put(stopped, lanes[is_lower], take(other, is_lower))

@@ -10,7 +10,7 @@ import numpy as np
 from leafwise.fitting.drivers._reviving import if_lower
 from leafwise.fitting.drivers._search import Search, Stopped
 from leafwise.fitting.objectives import Remainder
-from leafwise.solvers import Array, Curvature, Normal, Stop, or_one
+from leafwise.solvers import RUNNING, Array, Curvature, Normal, Status, or_one
 from leafwise.tree import is_random_key, plain_numpy
 
 _POWERS = np.concatenate([np.arange(1, 17) / 16, np.arange(5, 17) / 4, np.arange(5, 31)])
@@ -51,16 +51,16 @@ def scan(search: Search, rows: Array, stopped: Stopped) -> tuple[Array, Stopped]
 
 def _is_lost(search: Search, rows: Array, stopped: Stopped) -> Array:
     state, task = stopped.state, search.task
-    can_scan = search.may_scan[rows] & search.is_quick(rows) & ~search.noise(state).is_least
-    can_scan &= task.limits.max_steps - state.steps >= SWEEPS * len(FACTORS)
+    can_scan = search.may_scan[rows] & search.is_quick(rows) & ~search.tolerances(state).is_least
+    can_scan &= task.criteria.max_steps - state.steps >= SWEEPS * len(FACTORS)
     if not can_scan.any():
         return can_scan
     is_flat = (stopped.axes.kinds != Curvature.DETERMINED).sum(axis=0) > (
         task.held | task.unread
     ).sum()
-    is_flat &= state.stop == Stop.CONVERGED
+    is_flat &= state.status == Status.CONVERGED
     return can_scan & (
-        is_flat | np.isin(state.stop, (Stop.RUNNING, Stop.STALLED, Stop.WEAK_SIGNAL))
+        is_flat | np.isin(state.status, (RUNNING, Status.STALLED, Status.WEAK_SIGNAL))
     )
 
 
@@ -143,6 +143,8 @@ def _projected(search: Search, rows: Array, x: Array, is_linear: Array) -> tuple
     scale, free = or_one(at.scale), is_linear & (at.scale > 0)
     step = algebra.solver(at, scale, free, 0 * x)(np.full(len(rows), search.task.eps**0.5)).step
     best = search.inside(x + np.where(free, step / scale, 0))
-    cost = at.cost + 2 * (at.gradient * (best - x)).sum(axis=0) + algebra.bend(at, best - x)
+    cost = (
+        at.cost + 2 * (at.gradient * (best - x)).sum(axis=0) + algebra.quadratic_form(at, best - x)
+    )
     is_sound = np.isfinite(cost) & np.isfinite(bordered).all(axis=(0, 1))
     return np.where(is_sound, cost, np.inf), np.where(is_sound, best, x)

@@ -14,21 +14,22 @@ from leafwise.fitting.drivers._stepping import rounded, step_on_host
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import Block
 from leafwise.solvers import (
+    NEEDS_ACCURACY,
     Array,
-    Axes,
-    Noise,
+    CostTolerances,
+    Eigenbasis,
     Normal,
     Orthogonal,
     Quadratic,
     Solver,
     Spectral,
     State,
-    Stop,
+    Status,
     at_edge,
     begin,
     below_rounding,
+    is_active,
     is_finite,
-    is_pressed,
     on_bound,
     put,
     restart,
@@ -59,8 +60,8 @@ class Stopped(NamedTuple):
     """
 
     state: State
-    axes: Axes
-    loose: Axes
+    axes: Eigenbasis
+    loose: Eigenbasis
     is_plain: Array
 
 
@@ -96,9 +97,9 @@ class Search:
         """The state of fits that start at `x`."""
         return begin(x, self.used(rows) - np.count_nonzero(~self.task.held))
 
-    def noise(self, state: State) -> Noise:
+    def tolerances(self, state: State) -> CostTolerances:
         """The sizes of a change in cost that matter."""
-        return self.objective.kind.noise(state, self.geometry, self.task.limits)
+        return self.objective.kind.tolerances(state, self.geometry, self.task.criteria)
 
     def remainder(self, rows: Array, x: Array) -> Array:
         """What each fit leaves unexplained."""
@@ -166,7 +167,7 @@ class Search:
         )
         axes, condition = Normal().axes(state.at)
         task, at, history = self.task, state.at, state.history
-        is_plain = (state.stop == Stop.CONVERGED) & (condition <= task.limits.most_condition)
+        is_plain = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)
         is_plain &= ((at.scale > FADED * history.largest_scale) | task.held[:, None]).all(axis=0)
         is_plain &= ~self.needs_checking(rows, state)
         return state, Stopped(_without_matrix(state), axes, axes, is_plain)
@@ -176,7 +177,7 @@ class Search:
         doubts = self.is_provisional[rows] | self.is_out_of_range(state)
         doubts |= self.is_singular(rows, state).any(axis=0)
         if self.task.chart.curved.any():
-            doubts |= at_edge(state, self.geometry, self.noise(state)).any(axis=0)
+            doubts |= at_edge(state, self.geometry, self.tolerances(state)).any(axis=0)
         return doubts
 
     def is_out_of_range(self, state: State) -> Array:
@@ -194,7 +195,7 @@ class Search:
         pause = np.broadcast_to(state.steps + self.patience if pause is None else pause, len(rows))
         if not quick.any():
             return self._accurately(rows, resume(state), pause)
-        state = state._replace(stop=np.where(quick, state.stop, Stop.NEEDS_ACCURACY))
+        state = state._replace(status=np.where(quick, state.status, NEEDS_ACCURACY))
         state, stopped = self.quickly(rows, state, pause)
         rest = np.flatnonzero(~stopped.is_plain)
         if not rest.size:
@@ -222,7 +223,7 @@ class Search:
             lambda lanes, x: self.quadratic(rows[lanes], x),
             state,
             geometry,
-            task.limits,
+            task.criteria,
             task.problem.dtype,
             pause,
         )
@@ -230,19 +231,19 @@ class Search:
 
     def examined(self, state: State, algebra: Orthogonal | Spectral) -> Stopped:
         """The axes of fits whose quadratics are accurate."""
-        geometry, noise = self.geometry, self.noise(state)
-        live = is_finite(state.at) & ~geometry.held & ~below_rounding(state, geometry, noise)
+        geometry, tolerances = self.geometry, self.tolerances(state)
+        live = is_finite(state.at) & ~geometry.held & ~below_rounding(state, geometry, tolerances)
         axes = loose = algebra.axes(state.at, live)
         movable = self.movable(state)
         if (some := np.flatnonzero((live & ~movable).any(axis=0))).size:
             loose = put(axes, some, algebra.axes(take(state.at, some), (live & movable)[:, some]))
         loose = loose._replace(directions=np.where(movable[:, None], loose.directions, 0))
-        return Stopped(_without_matrix(state), axes, loose, np.zeros(len(state.stop), bool))
+        return Stopped(_without_matrix(state), axes, loose, np.zeros(len(state.status), bool))
 
     def movable(self, state: State) -> Array:
         """Which coordinates no bound or edge is holding."""
-        geometry, pressed = self.geometry, is_pressed(state, self.geometry)
-        return ~(pressed | geometry.held | at_edge(state, geometry, self.noise(state)))
+        geometry, pressed = self.geometry, is_active(state, self.geometry)
+        return ~(pressed | geometry.held | at_edge(state, geometry, self.tolerances(state)))
 
 
 def _without_matrix(state: State) -> State:

@@ -10,7 +10,7 @@ import numpy as np
 from leafwise.fitting.drivers._estimates import Estimates, physical, verdicts
 from leafwise.fitting.drivers._omitting import omit_gaps
 from leafwise.fitting.drivers._search import Search, Stopped
-from leafwise.solvers import Array, State, Stop, or_one, restart, take
+from leafwise.solvers import RUNNING, Array, State, Status, or_one, restart, take
 
 SAME_MINIMUM = 1e-2
 """Costs that differ by less than this many squared standard errors are those of one minimum."""
@@ -81,7 +81,7 @@ class Ends(NamedTuple):
 
 
 def best_start(
-    search: Search, stop: Array, starts: int, settle: Callable[[Search, Array, State], Stopped]
+    search: Search, status: Array, starts: int, settle: Callable[[Search, Array, State], Stopped]
 ) -> tuple[Array, Stopped, Ends]:
     """The best row of each group, whose first has the user's own start, and where it stopped."""
     size = len(search.start)
@@ -91,14 +91,18 @@ def best_start(
     search.start[:, is_other] = search.inside(others)
     if search.objective.omits:
         omit_gaps(search, rows, search.start)
-    stop = np.where(
-        stop == Stop.INVALID_START, stop, np.where(search.used(rows), Stop.RUNNING, Stop.NON_FINITE)
+    status = np.where(
+        status == Status.INVALID_START,
+        status,
+        np.where(search.used(rows), RUNNING, Status.NON_FINITE),
     )
     states, statuses = [], []
     width = max(1, MAX_STARTS_TOGETHER // size**2)
     for some in np.split(rows, range(width, len(rows), width)):
         stopped = settle(
-            search, some, search.begin(some, search.start[:, some])._replace(stop=stop[some] * 1.0)
+            search,
+            some,
+            search.begin(some, search.start[:, some])._replace(status=status[some] * 1.0),
         )
         states.append(stopped.state)
         statuses.append(verdicts(search, stopped)[0])
@@ -106,9 +110,9 @@ def best_start(
     status = np.concatenate(statuses).reshape(-1, starts)
     best, rises = _ranked(search, state, status)
     chosen = take(state, firsts + best)
-    began = (chosen.stop != Stop.INVALID_START) & (chosen.stop != Stop.NON_FINITE)
+    began = (chosen.status != Status.INVALID_START) & (chosen.status != Status.NON_FINITE)
     again = restart(chosen, chosen.x)
-    again = again._replace(stop=np.where(began, again.stop, chosen.stop))
+    again = again._replace(status=np.where(began, again.status, chosen.status))
     stopped = settle(search, firsts + best, again)
     stopped = stopped._replace(state=stopped.state._replace(steps=chosen.steps))
     return firsts + best, stopped, Ends(state.x, rises, status)
@@ -118,7 +122,7 @@ def compared(search: Search, found: Estimates, ends: Ends) -> Estimates:
     """The estimates of the best starts, with what the others say of them."""
     rises, values = ends.rises, physical(search, np.arange(search.block.count), ends.x)
     values = values.reshape(-1, *rises.shape).transpose(1, 2, 0)
-    is_rival = (ends.status == Stop.CONVERGED) & _is_another(found, values, rises)
+    is_rival = (ends.status == Status.CONVERGED) & _is_another(found, values, rises)
     return found._replace(
         agreeing=np.count_nonzero(rises <= SAME_MINIMUM, axis=1).astype(np.int32),
         rival=np.where(is_rival, np.maximum(rises, 0), np.inf).min(axis=1),
@@ -130,12 +134,15 @@ def _ranked(search: Search, state: State, status: Array) -> tuple[Array, Array]:
     rows, groups = np.arange(search.block.count), np.arange(len(status))[:, None]
     unit, used = (x.reshape(status.shape) for x in (search.block.unit, search.used(rows)))
     ratio = (unit / unit.min(axis=1, keepdims=True)) ** 2
-    noise = search.noise(state)
+    tolerances = search.tolerances(state)
     cost, size = (
         x.reshape(status.shape) * ratio
-        for x in (state.at.cost, np.maximum(noise.unit, noise.resolution / SAME_MINIMUM * 10))
+        for x in (
+            state.at.cost,
+            np.maximum(tolerances.variance, tolerances.resolution / SAME_MINIMUM * 10),
+        )
     )
-    began = (status != Stop.NON_FINITE) & (status != Stop.INVALID_START) & np.isfinite(cost)
+    began = (status != Status.NON_FINITE) & (status != Status.INVALID_START) & np.isfinite(cost)
     # A start at which the model drops points has a lower cost for that alone.
     cost = np.where(
         began & (used == np.where(began, used, 0).max(axis=1, keepdims=True)), cost, np.inf
@@ -146,7 +153,7 @@ def _ranked(search: Search, state: State, status: Array) -> tuple[Array, Array]:
     )
     # Of those that agree, the first that converged keeps the user's order of components.
     ties = rises <= SAME_MINIMUM
-    return (2 * (ties & (status == Stop.CONVERGED)) + ties).argmax(axis=1), rises
+    return (2 * (ties & (status == Status.CONVERGED)) + ties).argmax(axis=1), rises
 
 
 def _is_another(best: Estimates, values: Array, rises: Array) -> Array:

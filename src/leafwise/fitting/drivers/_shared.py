@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers._estimates import (
     Estimates,
     described,
@@ -28,16 +27,17 @@ from leafwise.fitting.drivers._starting import coordinates, refusal
 from leafwise.fitting.drivers._steep_bounds import inward, well_inside
 from leafwise.fitting.drivers._task import Options, Task
 from leafwise.fitting.evaluators import Block, Evaluator
-from leafwise.fitting.objectives import Likelihood, Objective, SharedSandwich, Spread
+from leafwise.fitting.objectives import CovarianceFactor, Likelihood, Objective, SharedSandwich
 from leafwise.fitting.tracing import SharedProblem
 from leafwise.programs import unchecked
 from leafwise.solvers import (
+    RUNNING,
     Array,
-    Axes,
     Complement,
     Curvature,
+    Eigenbasis,
     Elimination,
-    Stop,
+    Status,
     is_blurred,
     joint_axes,
     lanes_first,
@@ -106,7 +106,7 @@ def solve_shared(
         task.traced = pool.task.traced
         search = Search(task, block, x.repeat(options.starts, axis=1))
         if ends is None and options.starts > 1:
-            running = np.full(options.starts, Stop.RUNNING)
+            running = np.full(options.starts, RUNNING)
             rows, stopped, ends = best_start(search, running, options.starts, settle)
         else:
             rows = first
@@ -118,13 +118,13 @@ def solve_shared(
         if options.starts > 1:
             origin = visit(x, last, has_roots=last.has_roots, starts=options.starts)
         fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
-        if fall > SAME_MINIMUM * search.noise(stopped.state).unit.item():
+        if fall > SAME_MINIMUM * search.tolerances(stopped.state).variance.item():
             continue
         if (x := _lower_point(pool, search, rows, stopped, last)) is None:
             break
         origin = visit(x, None, has_roots=last.has_roots)
     else:
-        stopped = stopped._replace(state=stopped.state._replace(stop=np.full(1, Stop.STALLED)))
+        stopped = stopped._replace(state=stopped.state._replace(status=np.full(1, Status.STALLED)))
     found = _estimates(pool, search, rows, stopped, last, entries[:, None])
     if ends is not None:
         found = found._replace(common=compared(search, found.common, ends))
@@ -144,8 +144,8 @@ def _lower_point(pool: Pool, search: Search, rows: Array, stopped: Stopped, last
     state, (directions, kinds), geometry = stopped.state, stopped.loose, search.geometry
     may_have_met = 2 * last.total.unresolved > pool.local.total
     is_flat = ((directions != 0) & (kinds != Curvature.DETERMINED)).any(axis=1)
-    is_doubtful = is_flat | may_have_met | (state.stop == Stop.STALLED)
-    is_doubtful &= ~geometry.held & ~search.noise(state).is_least
+    is_doubtful = is_flat | may_have_met | (state.status == Status.STALLED)
+    is_doubtful &= ~geometry.held & ~search.tolerances(state).is_least
     axes = np.eye(len(state.x))[..., None]
     places, size = np.flatnonzero(is_doubtful)[:MAX_SINGLY], or_one(geometry.size(state.x))
     lines = [(axes[i] * size, both_ways(PARTING)) for i in places]
@@ -191,7 +191,7 @@ class SharedRefitter(Refitter):
 
 
 def _refusal(pool: Pool, x: Array, first: Pass) -> LeafwiseValueError:
-    if first.own.status[0] == Stop.INVALID_START:
+    if first.own.status[0] == Status.INVALID_START:
         return LeafwiseValueError(
             "No row can begin: the first starts outside its bounds, or is not finite.\n"
             "Check the data and the starting values."
@@ -227,7 +227,7 @@ def _estimates(
     )
     common = common._replace(
         culprit=np.where(culprit < 0, -1, search.task.chart.nearest_entry[culprit]),
-        is_exact=search.noise(stopped.state).is_least,
+        is_exact=search.tolerances(stopped.state).is_least,
     )
     chunks.axes = axes
     chunks.size = objective.error_size(cost, used, objective.dof(used, determined), 1.0)
@@ -239,7 +239,11 @@ def _estimates(
     if options.errors:
         directions = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, chunks.size, 1)
         common = with_errors(
-            search, rows, x, common, Spread(lanes_first(directions), axes.kinds.T, pinned.T)
+            search,
+            rows,
+            x,
+            common,
+            CovarianceFactor(lanes_first(directions), axes.kinds.T, pinned.T),
         )
     return SharedEstimates(common, chunks.every_row())
 
@@ -247,7 +251,7 @@ def _estimates(
 class _Chunks:
     """The passes over the rows that follow the last step."""
 
-    axes: Axes
+    axes: Eigenbasis
     size: Array
     sandwich: SharedSandwich | None = None
 
@@ -269,12 +273,12 @@ class _Chunks:
         failed = self.own.status[rows][~self.own.has_run_off[rows]]
         return total, (determined, np.bincount(failed, minlength=len(Status)))
 
-    def _joint(self, rows: Array, device: int) -> tuple[Array, Search, Array, Axes]:
+    def _joint(self, rows: Array, device: int) -> tuple[Array, Search, Array, Eigenbasis]:
         search, entries, lanes, eliminated, _ = self._eliminated(rows, device)
         directions, kinds = joint_axes(eliminated, self.axes, self.pool.eps)
-        return entries, search, lanes, Axes(directions[np.argsort(self.pool.order)], kinds)
+        return entries, search, lanes, Eigenbasis(directions[np.argsort(self.pool.order)], kinds)
 
-    def _layers(self, search: Search, lanes: Array, axes: Axes) -> Array:
+    def _layers(self, search: Search, lanes: Array, axes: Eigenbasis) -> Array:
         return self.pool.objective.sandwich_layers(
             search.block, lanes, search.start[:, lanes], axes
         )
@@ -332,6 +336,10 @@ class _Chunks:
             kinds = np.zeros(x.shape, np.int8)
             kinds[: pool.shared], kinds[:, lanes] = self.axes.kinds, axes.kinds
             found = with_errors(
-                search, every, x, found, Spread(lanes_first(directions), kinds.T, pinned.T)
+                search,
+                every,
+                x,
+                found,
+                CovarianceFactor(lanes_first(directions), kinds.T, pinned.T),
             )
         return found.only(np.flatnonzero(~pool.problem.is_shared))

@@ -12,7 +12,7 @@ from leafwise.fitting.drivers._search import Search
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import Block
 from leafwise.fitting.objectives import Formula, Reads, Row
-from leafwise.solvers import Array, Stop
+from leafwise.solvers import RUNNING, Array, Status
 from leafwise.tree import quoted
 
 FAR = 1000.0
@@ -43,8 +43,8 @@ def search_from(task: Task, block: Block, entries: Array) -> tuple[Search, Array
     search = Search(task, block, x)
     if task.cost.omits:
         omit_gaps(search, rows, x)
-    stop = np.where(search.used(rows) > 0, Stop.RUNNING, Stop.NON_FINITE)
-    return search, np.where(is_valid, stop, Stop.INVALID_START)
+    status = np.where(search.used(rows) > 0, RUNNING, Status.NON_FINITE)
+    return search, np.where(is_valid, status, Status.INVALID_START)
 
 
 def _outputs(row: Row, x: jax.Array) -> list[jax.Array]:

@@ -61,7 +61,7 @@ def with_slopes_from_inside(
     if not lanes.size:
         return found
     inside = evaluate(rows[lanes], just_inside(x[:, lanes], geometry, dtype))
-    is_pressed = falls_to_bounds(
+    is_active = falls_to_bounds(
         take(as_quadratic(found), lanes), as_quadratic(inside), x[:, lanes], geometry
     )
-    return put(found, lanes[is_pressed], take(inside, is_pressed))
+    return put(found, lanes[is_active], take(inside, is_active))

@@ -17,14 +17,15 @@ from leafwise.fitting.drivers._compiled_steps import (
 from leafwise.fitting.evaluators import is_native_off
 from leafwise.programs import Unsupported
 from leafwise.solvers import (
+    RUNNING,
     Array,
     CostKind,
     Geometry,
-    Limits,
     Quadratic,
     Solver,
     State,
-    Stop,
+    Status,
+    StoppingCriteria,
     put,
     take,
 )
@@ -49,7 +50,7 @@ def step_on_host(
     quadratic: Callable[[Array, Array], Quadratic],
     state: State,
     geometry: Geometry,
-    limits: Limits,
+    criteria: StoppingCriteria,
     dtype: np.dtype[Any],
     pause: Array,
 ) -> State:
@@ -57,11 +58,11 @@ def step_on_host(
 
     `quadratic` takes some lanes and their points.
     """
-    lanes, ended = np.arange(len(state.stop)), None
+    lanes, ended = np.arange(len(state.status)), None
     while True:
         state = state._replace(trial=state.trial._replace(x=rounded(state.trial.x, dtype)))
-        state = solver.advance(state, quadratic(lanes, state.trial.x), geometry, limits)
-        going = (state.stop == Stop.RUNNING) & (state.steps < pause[lanes])
+        state = solver.advance(state, quadratic(lanes, state.trial.x), geometry, criteria)
+        going = (state.status == RUNNING) & (state.steps < pause[lanes])
         if not going.all():
             ended = state if ended is None else put(ended, lanes[~going], take(state, ~going))
             if not going.any():
@@ -78,14 +79,19 @@ class CompiledSteps:
     """Steps by the normal equations, in lanes that take a new fit as soon as one stops."""
 
     def __init__(
-        self, kind: CostKind, geometry: Geometry, limits: Limits, dtype: np.dtype[Any], width: int
+        self,
+        kind: CostKind,
+        geometry: Geometry,
+        criteria: StoppingCriteria,
+        dtype: np.dtype[Any],
+        width: int,
     ) -> None:
         self._size, self._width, self._dtype, self._kind = len(geometry.lower), width, dtype, kind
         self._layout, self._native = layout_for(self._size), None
         # A coordinate that is all zeros has no effect, and lies on both of its bounds.
         padded = np.zeros((len(geometry), self._layout.size, 1))
         padded[:, : self._size] = geometry
-        self._constants = np.append(padded, limits)
+        self._constants = np.append(padded, criteria)
         if self._size <= MAX_NATIVE_SIZE and not is_native_off():
             with contextlib.suppress(Unsupported):
                 self._native = native_step(kind, self._layout, is_wide=width > 1)
@@ -93,13 +99,13 @@ class CompiledSteps:
 
     def __call__(self, bordered: Bordered, state: State, pause: Array) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""
-        every = np.zeros((self._layout.rows, len(state.stop)))
+        every = np.zeros((self._layout.rows, len(state.status)))
         views = jax.tree.map(
             lambda x: x[(slice(self._size),) * (x.ndim - 1)], self._layout.unpack(every)
         )
         jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
         step = self._natively if self._native else self._by_xla
-        step(bordered, every, np.flatnonzero(state.stop == Stop.RUNNING), pause)
+        step(bordered, every, np.flatnonzero(state.status == RUNNING), pause)
         stepped: State = views._replace(
             trial=views.trial._replace(blocked=views.trial.blocked != 0)
         )
@@ -124,8 +130,8 @@ class CompiledSteps:
             if len(found) < side:
                 found = self._pad(found, np.zeros((side, side, count)))
             self._native(states, lanes, found.reshape(-1, count), self._constants)
-            stops, steps = states[lanes, start.stop], states[lanes, start.steps]
-            lanes = lanes[(stops == Stop.RUNNING) & (steps < pause[lanes])]
+            stops, steps = states[lanes, start.status], states[lanes, start.steps]
+            lanes = lanes[(stops == RUNNING) & (steps < pause[lanes])]
             if waiting.size:
                 room = count - len(lanes)
                 lanes, waiting = np.concatenate([lanes, waiting[:room]]), waiting[room:]
@@ -147,8 +153,8 @@ class CompiledSteps:
             self._pad(bordered(lanes, x), found[..., :count])
             with jax.enable_x64(True):
                 pool[...] = np.asarray(step(both, constants))
-            stops, steps = pool[start.stop, :count], pool[start.steps, :count]
-            done = np.flatnonzero((stops != Stop.RUNNING) | (steps >= pause[lanes]))
+            stops, steps = pool[start.status, :count], pool[start.steps, :count]
+            done = np.flatnonzero((stops != RUNNING) | (steps >= pause[lanes]))
             if not done.size:
                 continue
             every[:, lanes[done]] = pool[:, done]
@@ -157,7 +163,7 @@ class CompiledSteps:
             if new.size < done.size:
                 kept = np.delete(np.arange(count), done[new.size :])
                 lanes, pool[:, : kept.size] = lanes[kept], pool[:, kept]
-                pool[start.stop, kept.size :] = Stop.CONVERGED
+                pool[start.status, kept.size :] = Status.CONVERGED
 
 
 def _aligned_zeros(rows: int, columns: int) -> Array:

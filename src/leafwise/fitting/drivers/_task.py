@@ -10,7 +10,7 @@ from leafwise.fitting.drivers._compiled_steps import SIZES
 from leafwise.fitting.drivers._stepping import BATCH_LANES, CompiledSteps
 from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
-from leafwise.solvers import Array, Geometry, Limits
+from leafwise.solvers import Array, Geometry, StoppingCriteria
 
 MAX_DENSE = 5000
 """The most coordinates for which a square matrix is formed."""
@@ -69,7 +69,7 @@ class Task:
         # A step's error is about the condition number times the precision of H.
         most = min(precision ** (ERROR_DIGITS - 1), self.eps ** (2 * ERROR_DIGITS - 2))
         most = min(most, options.tolerance / precision)
-        self.limits = Limits(
+        self.criteria = StoppingCriteria(
             options.tolerance,
             options.max_steps,
             self.eps,
@@ -77,7 +77,7 @@ class Task:
             most,
             objective.most_variance if objective.most_variance > tiny else np.inf,
         )
-        self.least_cost = self.limits.underflow / self.eps**4
+        self.least_cost = self.criteria.underflow / self.eps**4
         self.algebra = cost.algebra(self.eps)
         self.is_small = chart.size <= SIZES[-1] and cost.is_cheap
 
@@ -85,7 +85,9 @@ class Task:
     def compiled_steps(self) -> CompiledSteps:
         """The fast way to step, if the problem `is_small`."""
         width = 1 if self.problem.inputs.rows is None else BATCH_LANES
-        return CompiledSteps(self.cost.kind, self.geometry, self.limits, self.problem.dtype, width)
+        return CompiledSteps(
+            self.cost.kind, self.geometry, self.criteria, self.problem.dtype, width
+        )
 
     @functools.cached_property
     def unread(self) -> Array:

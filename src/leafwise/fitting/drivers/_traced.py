@@ -25,14 +25,15 @@ from leafwise.fitting.tracing import Input, Problem
 from leafwise.programs import Cache, program_key, unchecked
 from leafwise.solvers import (
     NEGLIGIBLE,
+    RUNNING,
+    CostTolerances,
     Curvature,
     Geometry,
-    Limits,
-    Noise,
     Quadratic,
     Solver,
     State,
-    Stop,
+    Status,
+    StoppingCriteria,
     SumOfSquares,
     begin,
     choose,
@@ -68,9 +69,9 @@ def solve_traced(
     key = problem.key, program_key(problem.jaxpr, order=2)
     program = _programs.get(key, lambda: jax.jit(functools.partial(_solve, function)))
     geometry = Geometry(*(column[:, 0] for column in task.geometry))
-    limits = Limits(*(np.asarray(limit, widest) for limit in task.limits))
+    criteria = StoppingCriteria(*(np.asarray(limit, widest) for limit in task.criteria))
     with unchecked():
-        entries, status, cost = program(geometry, limits, [start, *map(_array, problem.data)])
+        entries, status, cost = program(geometry, criteria, [start, *map(_array, problem.data)])
     return jnp.where(is_unread, start, entries) if unread else entries, status, cost
 
 
@@ -80,7 +81,7 @@ def _array(leaf: Input) -> jax.Array:
 
 
 def _solve(
-    function: Residuals, geometry: Geometry, limits: Limits, inputs: Sequence[jax.Array]
+    function: Residuals, geometry: Geometry, criteria: StoppingCriteria, inputs: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     start, *data = jax.lax.stop_gradient(inputs)
     cost, x = TracedCost(function, data, jnp.ones(())), function.chart.inverse(start).astype(float)
@@ -89,15 +90,15 @@ def _solve(
     first = _first_round(cost, jnp.where(is_valid, x, 0), geometry, is_valid)
     last = jax.lax.while_loop(
         lambda last: last.is_moved & (last.number < MAX_ROUNDS),
-        lambda last: _like(_next_round(cost, last, geometry, limits), last),
+        lambda last: _like(_next_round(cost, last, geometry, criteria), last),
         first,
     )
-    status = jnp.where(last.is_moved, Stop.STALLED.value, last.state.stop).astype(np.int32)
-    began = is_valid & (status != Stop.NON_FINITE.value)
+    status = jnp.where(last.is_moved, Status.STALLED.value, last.state.status).astype(np.int32)
+    began = is_valid & (status != Status.NON_FINITE.value)
     entries = jnp.where(began, cost.entries(last.state.x), start)
     total = jnp.where(began, last.cost, jnp.nan)
     values = jnp.concatenate([last.state.x, entries.astype(float), total[None]])
-    found = Minimum(values, status == Stop.CONVERGED.value, last.unit, last.axes, last.flat)
+    found = Minimum(values, status == Status.CONVERGED.value, last.unit, last.axes, last.flat)
     values = following(function, found, inputs)
     return values[len(x) : -1].astype(function.dtype), status, values[-1]
 
@@ -123,30 +124,32 @@ class _Round(NamedTuple):
 def _first_round(cost: TracedCost, x: jax.Array, geometry: Geometry, is_valid: jax.Array) -> _Round:
     size = len(x)
     state = begin(x, cost.function.algebra.rows - jnp.sum(~geometry.held))
-    state = _with_matrix(state._replace(stop=state.steps + Stop.INVALID_START.value))
+    state = _with_matrix(state._replace(status=state.steps + Status.INVALID_START.value))
     axes, flat = jnp.zeros((size, size)), jnp.zeros((size, 2 * size))
     return _Round(state, state.at.cost, cost.unit, jnp.zeros((), int), is_valid, axes, flat)
 
 
-def _next_round(cost: TracedCost, last: _Round, geometry: Geometry, limits: Limits) -> _Round:
+def _next_round(
+    cost: TracedCost, last: _Round, geometry: Geometry, criteria: StoppingCriteria
+) -> _Round:
     cost = cost._replace(unit=last.unit)
-    state = _converge(cost, _with_matrix(restart(last.state, last.state.x)), geometry, limits)
-    noise = SumOfSquares().noise(state, geometry, limits)
-    shape = shape_at(cost, state, geometry, noise)
-    is_at_rest = is_finite(state.at) & (state.stop != Stop.MAX_STEPS.value)
-    findings = walk_out(cost, state, geometry, limits, shape, is_at_rest & ~noise.is_least)
-    stop = jnp.where(is_at_rest, _verdict(state, noise, shape, findings), state.stop)
+    state = _converge(cost, _with_matrix(restart(last.state, last.state.x)), geometry, criteria)
+    tolerances = SumOfSquares().tolerances(state, geometry, criteria)
+    shape = shape_at(cost, state, geometry, tolerances)
+    is_at_rest = is_finite(state.at) & (state.status != Status.MAX_STEPS.value)
+    findings = walk_out(cost, state, geometry, criteria, shape, is_at_rest & ~tolerances.is_least)
+    status = jnp.where(is_at_rest, _verdict(state, tolerances, shape, findings), state.status)
     x = jnp.where(is_finite(state.at), findings.x, well_inside(state.x, geometry))
-    unit = _unit(cost, state, limits)
+    unit = _unit(cost, state, criteria)
     # Scales are in the unit of the residuals, and the first cost matters only to a likelihood.
     largest = jnp.nan_to_num(state.history.largest_scale * (last.unit / unit), posinf=0)
     history = state.history._replace(largest_scale=largest)
     is_moved = (x != state.x).any() | (unit != last.unit)
     # A way down is of no use to a fit that has no steps left.
-    is_spent = findings.has_fallen & (state.steps >= limits.max_steps)
-    after = state._replace(x=x, history=history, stop=stop)
+    is_spent = findings.has_fallen & (state.steps >= criteria.max_steps)
+    after = state._replace(x=x, history=history, status=status)
     return _Round(
-        state=choose(is_spent, state._replace(stop=jnp.asarray(Stop.MAX_STEPS.value)), after),
+        state=choose(is_spent, state._replace(status=jnp.asarray(Status.MAX_STEPS.value)), after),
         cost=state.at.cost * last.unit * last.unit,
         unit=unit,
         number=last.number + 1,
@@ -156,15 +159,17 @@ def _next_round(cost: TracedCost, last: _Round, geometry: Geometry, limits: Limi
     )
 
 
-def _converge(cost: TracedCost, state: State, geometry: Geometry, limits: Limits) -> State:
+def _converge(
+    cost: TracedCost, state: State, geometry: Geometry, criteria: StoppingCriteria
+) -> State:
     solver = Solver(cost.function.algebra, SumOfSquares())
 
     def step(state: State) -> State:
         state = state._replace(trial=state.trial._replace(x=cost.rounded(state.trial.x)))
         found = _quadratic(cost, state.trial.x, geometry, state.at)
-        return _like(solver.advance(state, found, geometry, limits), state)
+        return _like(solver.advance(state, found, geometry, criteria), state)
 
-    return jax.lax.while_loop(lambda state: state.stop == Stop.RUNNING.value, step, state)
+    return jax.lax.while_loop(lambda state: state.status == RUNNING, step, state)
 
 
 def _quadratic(cost: TracedCost, x: jax.Array, geometry: Geometry, like: Quadratic) -> Quadratic:
@@ -183,24 +188,28 @@ def _quadratic(cost: TracedCost, x: jax.Array, geometry: Geometry, like: Quadrat
     return jax.lax.while_loop(is_wanted, evaluate, (jnp.zeros((), int), like))[1]
 
 
-def _verdict(state: State, noise: Noise, shape: Shape, findings: Findings) -> jax.Array:
+def _verdict(
+    state: State, tolerances: CostTolerances, shape: Shape, findings: Findings
+) -> jax.Array:
     """The status of a fit that takes no more steps, and has found no lower point close by."""
-    has_converged = state.stop == Stop.CONVERGED.value
+    has_converged = state.status == Status.CONVERGED.value
     # Steps by J'J stall at a minimum where J vanishes, which the full Hessian recognises.
-    is_stationary = has_converged | (shape.gain <= NEGLIGIBLE * noise.unit)
+    is_stationary = has_converged | (shape.gain <= NEGLIGIBLE * tolerances.variance)
     is_saddle = is_stationary & shape.along(Curvature.DOWNHILL).any()
-    is_minimum = is_stationary & ~is_saddle & findings.is_confined | noise.is_least
-    failure = jnp.where(has_converged, Stop.STALLED.value, state.stop)
-    failure = jnp.where(is_saddle & findings.is_confined, Stop.SADDLE.value, failure)
-    return jnp.where(is_minimum, Stop.CONVERGED.value, failure)
+    is_minimum = is_stationary & ~is_saddle & findings.is_confined | tolerances.is_least
+    failure = jnp.where(has_converged, Status.STALLED.value, state.status)
+    failure = jnp.where(is_saddle & findings.is_confined, Status.SADDLE.value, failure)
+    return jnp.where(is_minimum, Status.CONVERGED.value, failure)
 
 
-def _unit(cost: TracedCost, state: State, limits: Limits) -> jax.Array:
+def _unit(cost: TracedCost, state: State, criteria: StoppingCriteria) -> jax.Array:
     """The unit to carry on in: that of the largest residual, if squares have left their range."""
-    is_out_of_range = ~is_finite(state.at) | (state.at.cost < limits.underflow / limits.eps**4)
+    is_out_of_range = ~is_finite(state.at) | (state.at.cost < criteria.underflow / criteria.eps**4)
     largest = jnp.abs(cost._replace(unit=jnp.ones(())).residuals(state.x)).max()
     # The Jacobian is divided by the unit too, and must stay in range.
-    least = jnp.nan_to_num(state.at.scale, posinf=0).max() * jnp.sqrt(limits.underflow) * cost.unit
+    least = (
+        jnp.nan_to_num(state.at.scale, posinf=0).max() * jnp.sqrt(criteria.underflow) * cost.unit
+    )
     # A power of two rounds nothing.
     unit = jnp.ldexp(1.0, jnp.frexp(jnp.maximum(largest, least))[1])
     is_usable = (largest > 0) & jnp.isfinite(largest) & jnp.isfinite(unit) & jnp.isfinite(1 / unit)

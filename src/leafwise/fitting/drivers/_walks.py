@@ -17,10 +17,10 @@ from leafwise.solvers import (
     NEGLIGIBLE,
     Curvature,
     Geometry,
-    Limits,
     State,
+    StoppingCriteria,
     SumOfSquares,
-    is_pressed,
+    is_active,
     matmul,
     or_one,
 )
@@ -75,20 +75,20 @@ def walk_out(
     cost: TracedCost,
     state: State,
     geometry: Geometry,
-    limits: Limits,
+    criteria: StoppingCriteria,
     shape: Shape,
     is_wanted: jax.Array,
 ) -> Findings:
     """Walk both ways along each coordinate, each doubtful axis, and some mixtures of them."""
     x, here, kind = state.x, state.at.cost, SumOfSquares()
-    noise = kind.noise(state, geometry, limits)
+    tolerances = kind.tolerances(state, geometry, criteria)
     # A fall within the tolerance is no news, unless it leads off a saddle.
-    slight = jnp.maximum(NEGLIGIBLE, limits.tolerance**2) * noise.unit
+    slight = jnp.maximum(NEGLIGIBLE, criteria.tolerance**2) * tolerances.variance
     least_fall = jnp.where(shape.along(Curvature.DOWNHILL).any(), 0, slight)
-    reach = 2 * jnp.sqrt(jnp.maximum(slight, MEASURABLE * noise.resolution))
+    reach = 2 * jnp.sqrt(jnp.maximum(slight, MEASURABLE * tolerances.resolution))
     # The slope on a bound may be all but infinite, so it tells neither how far off a rise is, nor
     # the rounding there.
-    pressed = is_pressed(state, geometry) & ~geometry.held & (geometry.lower < geometry.upper)
+    pressed = is_active(state, geometry) & ~geometry.held & (geometry.lower < geometry.upper)
     steps, points = _first_steps(state, geometry, shape, reach, pressed)
     scale = jnp.where(pressed, 0, state.at.scale)
     away = state._replace(at=state.at._replace(scale=scale))
@@ -97,11 +97,11 @@ def walk_out(
         trials = cost.rounded(jnp.clip(x + walks.step, geometry.lower, geometry.upper))
         costs = jax.vmap(cost.at)(trials)
         # Far along a flat direction, rounding alone moves the cost.
-        there = jax.vmap(lambda x: kind.noise(away._replace(x=x), geometry, limits))(trials)
-        rounding = MEASURABLE * jnp.maximum(there.resolution, noise.resolution)
+        there = jax.vmap(lambda x: kind.tolerances(away._replace(x=x), geometry, criteria))(trials)
+        rounding = MEASURABLE * jnp.maximum(there.resolution, tolerances.resolution)
         counts = (walks.left > 0) & jnp.isfinite(trials).all(axis=1) & ~jnp.isnan(costs)
         falls = counts & (costs < walks.lowest - jnp.maximum(least_fall, rounding))
-        rises = counts & (costs > here + jnp.maximum(NEGLIGIBLE * noise.unit, rounding))
+        rises = counts & (costs > here + jnp.maximum(NEGLIGIBLE * tolerances.variance, rounding))
         is_spent = rises | (walks.lowest < here) & ~falls
         return _Walks(
             step=walks.step * STRIDE,

@@ -14,11 +14,12 @@ from leafwise.fitting.objectives._objective import (
     Rows,
 )
 from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
-from leafwise.fitting.objectives._spread import Spread
+from leafwise.fitting.objectives._spread import CovarianceFactor
 
 __all__ = [
     "LOSSES",
     "Cost",
+    "CovarianceFactor",
     "Derivatives",
     "Formula",
     "LeastSquares",
@@ -30,7 +31,6 @@ __all__ = [
     "Row",
     "Rows",
     "SharedSandwich",
-    "Spread",
     "plain_quadratic",
     "sandwiched",
 ]

@@ -13,9 +13,9 @@ from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Remainder, Row, Rows
 from leafwise.solvers import (
     Array,
-    Axes,
     CostKind,
     Curvature,
+    Eigenbasis,
     Orthogonal,
     Quadratic,
     SumOfSquares,
@@ -190,7 +190,9 @@ class LeastSquares:
         said = f"{quoted(name)} is {value} at the start; {count} of {self.terms} are not finite."
         return said, f"Correct the data or the start{omit}."
 
-    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+    def straightened(
+        self, data: Rows, rows: Array, x: Array, axes: Eigenbasis, eps: float
+    ) -> Eigenbasis:
         return axes  # J'J has no second derivatives in it
 
     def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
@@ -233,7 +235,7 @@ class LeastSquares:
     def is_robust(self) -> bool:
         return self.loss != "linear"
 
-    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Eigenbasis) -> Array:
         is_determined = (axes.kinds == Curvature.DETERMINED).T[:, None]
         kept = np.where(is_determined, finite_or_zero(lanes_first(axes.directions)), 0)
         layers = np.stack([np.eye(len(x)) * ~is_determined] * 2)

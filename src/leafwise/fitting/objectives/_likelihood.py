@@ -12,8 +12,8 @@ from leafwise.fitting.objectives._derivatives import Mode
 from leafwise.fitting.objectives._objective import Formula, Remainder, Row, Rows
 from leafwise.solvers import (
     Array,
-    Axes,
     CostKind,
+    Eigenbasis,
     LogLikelihood,
     Quadratic,
     Spectral,
@@ -140,7 +140,9 @@ class Likelihood:
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         return data.bordered(Formula(_straight_hessian), rows, x, is_symmetric=True)
 
-    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+    def straightened(
+        self, data: Rows, rows: Array, x: Array, axes: Eigenbasis, eps: float
+    ) -> Eigenbasis:
         at = Spectral.quadratic(self.straight(data, rows, x))
         return Spectral(eps).axes(at, np.isfinite(at.scale) & ~data.held[:, None])
 
@@ -155,7 +157,7 @@ class Likelihood:
     def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
         return np.ones_like(cost)
 
-    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Eigenbasis) -> Array:
         return np.broadcast_to(np.eye(len(x)), (2, len(rows), len(x), len(x)))
 
     def dof(self, used: Array, determined: Array) -> None:

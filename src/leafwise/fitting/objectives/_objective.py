@@ -13,7 +13,7 @@ import numpy as np
 
 from leafwise.fitting.objectives._derivatives import Derivatives, Mode
 from leafwise.params import Chart
-from leafwise.solvers import Array, Axes, CostKind, Orthogonal, Quadratic, Spectral
+from leafwise.solvers import Array, CostKind, Eigenbasis, Orthogonal, Quadratic, Spectral
 
 
 class Row(NamedTuple):
@@ -167,7 +167,9 @@ class Objective(Cost, Protocol):
     def not_finite(self, name: str, value: float, count: int) -> tuple[str, str]:
         """What to say of outputs that are not finite at the start, and the fix."""
 
-    def straightened(self, data: Rows, rows: Array, x: Array, axes: Axes, eps: float) -> Axes:
+    def straightened(
+        self, data: Rows, rows: Array, x: Array, axes: Eigenbasis, eps: float
+    ) -> Eigenbasis:
         """The axes without the curvature that bijectors add wherever a gradient remains."""
 
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
@@ -180,7 +182,7 @@ class Objective(Cost, Protocol):
     def is_robust(self) -> bool:
         """Whether the covariance needs `sandwich_layers`."""
 
-    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Axes) -> Array:
+    def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Eigenbasis) -> Array:
         """The two layers of Huber's covariance along the axes."""
 
     def dof(self, used: Array, determined: Array) -> Array | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.solvers import Array, Axes, Curvature, finite_or_zero, lanes_first, lanes_last
+from leafwise.solvers import Array, Curvature, Eigenbasis, finite_or_zero, lanes_first, lanes_last
 
 
 def _inverse(matrix: Array) -> Array:
@@ -23,7 +23,7 @@ def _root(matrix: Array) -> Array:
     return basis * np.sqrt(np.maximum(values, 0))[..., None, :] @ basis.mT
 
 
-def _mixed(axes: Axes, mixing: Array) -> Axes:
+def _mixed(axes: Eigenbasis, mixing: Array) -> Eigenbasis:
     is_determined = axes.kinds == Curvature.DETERMINED
     kept = lanes_first(np.where(is_determined, axes.directions, 0))
     return axes._replace(
@@ -31,7 +31,7 @@ def _mixed(axes: Axes, mixing: Array) -> Axes:
     )
 
 
-def sandwiched(layers: Array, axes: Axes) -> Axes:
+def sandwiched(layers: Array, axes: Eigenbasis) -> Eigenbasis:
     """The axes of the covariance of independent fits."""
     return _mixed(axes, _inverse(layers[0]) @ _root(layers[1]))
 
@@ -61,11 +61,11 @@ class SharedSandwich(NamedTuple):
         inverse = _inverse(sums[0])
         return cls(inverse, _root(inverse @ sums[1] @ inverse))
 
-    def common_axes(self, axes: Axes) -> Axes:
+    def common_axes(self, axes: Eigenbasis) -> Eigenbasis:
         """The axes of the shared coordinates' covariance."""
         return _mixed(axes, self.root)
 
-    def row_axes(self, layers: Array, axes: Axes) -> Axes:
+    def row_axes(self, layers: Array, axes: Eigenbasis) -> Eigenbasis:
         """Each row's, of which the first move the shared coordinates as `common_axes` do."""
         shared, meat = len(self.root), layers[1]
         inverse, moves = self._eliminating(layers[0], shared)

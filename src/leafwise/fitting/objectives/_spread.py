@@ -5,7 +5,7 @@ from typing import NamedTuple
 from leafwise.solvers import Array, Curvature, cancellation, matmul, namespace, norm
 
 
-class Spread(NamedTuple):
+class CovarianceFactor(NamedTuple):
     """The uncertainty of a vector of quantities. Any leading axes are those of a batch.
 
     Attributes:
@@ -19,7 +19,7 @@ class Spread(NamedTuple):
     kinds: Array
     at_bound: Array
 
-    def through(self, jacobian: Array) -> "Spread":
+    def through(self, jacobian: Array) -> "CovarianceFactor":
         """The uncertainty of quantities that have these derivatives with respect to ours."""
         xp, factor = namespace(jacobian), matmul(jacobian, self.factor)
         # A combination is determined where its movements along a flat direction cancel.
@@ -28,7 +28,7 @@ class Spread(NamedTuple):
         factor = xp.where(cancels & ~self._is(Curvature.DETERMINED), 0, factor)
         reads = jacobian != 0
         at_bound = reads.any(axis=-1) & (~reads | self.at_bound[..., None, :]).all(axis=-1)
-        return Spread(factor, self.kinds, at_bound)
+        return CovarianceFactor(factor, self.kinds, at_bound)
 
     def undetermined(self) -> Array:
         """Which quantities move along a flat direction."""

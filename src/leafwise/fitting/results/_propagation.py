@@ -9,7 +9,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.drivers import Refitter
-from leafwise.fitting.objectives import Spread
+from leafwise.fitting.objectives import CovarianceFactor
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.tracing import call_traced
 from leafwise.params import float_info, follow, on_device, put
@@ -77,7 +77,7 @@ def propagate(
         own = {i: on_device(part.leaves[i], slots[i].path) for i in part.mapped}
         with jax.debug_nans(False), jax.debug_infs(False):
             values, errors, tied = compiled(
-                (found.values, own, Spread(found.factor, found.kinds, found.at_bound))
+                (found.values, own, CovarianceFactor(found.factor, found.kinds, found.at_bound))
             )
         _check_ties(part, tied)
         return values, errors

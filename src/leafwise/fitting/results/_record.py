@@ -8,12 +8,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.params import floating_dtype
-from leafwise.solvers import Array, Curvature
+from leafwise.solvers import Array, Curvature, Status
 from leafwise.tree import plain_numpy
 
 

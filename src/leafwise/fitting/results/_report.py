@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import _require
-from leafwise.fitting._status import Status
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import (
@@ -20,7 +19,7 @@ from leafwise.fitting.results._warnings import (
     names,
     row_name,
 )
-from leafwise.solvers import Array
+from leafwise.solvers import Array, Status
 from leafwise.tree import Table
 
 MAX_ROWS = 200

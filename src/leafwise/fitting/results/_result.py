@@ -14,7 +14,6 @@ from leafwise.errors import (
     _methods_ignoring_float_errors,
     _warn,
 )
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import Refitter
 from leafwise.fitting.results import _plots, _profile, _report, _storing
 from leafwise.fitting.results._contour import contour
@@ -24,6 +23,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._surface import check_profilable, rise_for
 from leafwise.fitting.results._warnings import message, warn_of_faults
+from leafwise.solvers import Status
 from leafwise.tree import StoredClass, Table, register_stored
 
 T = TypeVar("T")

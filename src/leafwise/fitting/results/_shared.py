@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting._status import Status
 from leafwise.fitting.drivers import BY_ENTRY
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
 from leafwise.params import Entries
+from leafwise.solvers import Status
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from leafwise.errors import _warn
-from leafwise.fitting._status import ADVICE, Status
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
-from leafwise.solvers import Array, Curvature
+from leafwise.solvers import Array, Curvature, Status
 from leafwise.tree import quoted
 
 MAX_NAMED = 8
@@ -16,6 +15,27 @@ MAX_NAMED = 8
 
 ABOUT_AS_WELL = 4.0
 """A solution whose chi-square is higher by less than this is within two standard errors."""
+
+ADVICE = {
+    Status.MAX_STEPS: "It reached the step limit. Start closer, add bounds, or raise max_steps.",
+    Status.STALLED: (
+        "No step lowers the cost, yet this is not a minimum. Try another start, add bounds, and "
+        "check that the function is smooth and finite here."
+    ),
+    Status.NON_FINITE: (
+        "The function or its derivatives are not finite at the start. Check the data for NaN, "
+        "which needs nan_policy='omit' or jnp.nansum, and start away from singular points."
+    ),
+    Status.INVALID_START: "The start lies outside its bounds or domain. Move it inside.",
+    Status.SADDLE: (
+        "This is a saddle point, where the Hessian is not positive definite. Start away from it, "
+        "and give symmetric parameters different values."
+    ),
+    Status.WEAK_SIGNAL: (
+        "Some part of the model has nothing but noise to follow, so further steps would gain "
+        "nothing significant. Leave that part out, or fix its shape."
+    ),
+}
 
 
 def counted(number: int, noun: str) -> str:

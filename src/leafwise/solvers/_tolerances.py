@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple, Protocol
 
 from leafwise.solvers._arrays import Array, namespace, total
-from leafwise.solvers._state import Geometry, Limits, State
+from leafwise.solvers._state import Geometry, State, StoppingCriteria
 
 NEGLIGIBLE = 1e-4
 """A change in cost, in squared standard errors, that no conclusion could rest on."""
@@ -19,17 +19,17 @@ WELL_CONDITIONED = 1e3
 """Below this condition number, no direction can be a flat one that a small gradient has bent."""
 
 
-class Noise(NamedTuple):
+class CostTolerances(NamedTuple):
     """Sizes of a change in cost.
 
     Attributes:
-        unit: That of moving by one standard error.
+        variance: That of moving by one standard error.
         floor: That of rounding the coordinates, or of underflow.
         resolution: The smallest that can be measured.
         is_least: Whether the cost is, but for rounding, as low as one of its kind can be.
     """
 
-    unit: Array
+    variance: Array
     floor: Array
     resolution: Array
     is_least: Array
@@ -38,7 +38,9 @@ class Noise(NamedTuple):
 class CostKind(Protocol):
     """What the size of a cost means."""
 
-    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
+    def tolerances(
+        self, state: State, geometry: Geometry, criteria: StoppingCriteria
+    ) -> CostTolerances:
         """The sizes that matter at the current point."""
 
     def curvature_is_settled(self, condition: Array) -> Array:
@@ -48,9 +50,9 @@ class CostKind(Protocol):
         """The most that a model could promise to gain by fitting noise."""
 
 
-def _floor(state: State, geometry: Geometry, limits: Limits) -> Array:
+def _floor(state: State, geometry: Geometry, criteria: StoppingCriteria) -> Array:
     rounding = geometry.eps * geometry.size(state.x) * state.at.scale
-    return total(rounding**2) + limits.underflow
+    return total(rounding**2) + criteria.underflow
 
 
 def _chi_square_bound(state: State) -> Array:
@@ -60,40 +62,44 @@ def _chi_square_bound(state: State) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class SumOfSquares:
-    """The scatter of the residuals gives the unit."""
+    """The scatter of the residuals gives the variance."""
 
-    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
-        xp, cost, floor = namespace(state.x), state.at.cost, _floor(state, geometry, limits)
-        unit = xp.minimum(cost / xp.maximum(state.dof, 1), limits.most_unit)
+    def tolerances(
+        self, state: State, geometry: Geometry, criteria: StoppingCriteria
+    ) -> CostTolerances:
+        xp, cost, floor = namespace(state.x), state.at.cost, _floor(state, geometry, criteria)
+        variance = xp.minimum(cost / xp.maximum(state.dof, 1), criteria.most_variance)
         # Each residual's rounding is multiplied by the residual itself. This is four deviations.
-        crossed = 8 * xp.sqrt(floor) * xp.sqrt(unit)
-        resolution = SUM_ROUNDING * limits.eps * cost + 4 * floor + crossed
-        return Noise(unit, floor, resolution, cost <= EXACT * floor)
+        crossed = 8 * xp.sqrt(floor) * xp.sqrt(variance)
+        resolution = SUM_ROUNDING * criteria.eps * cost + 4 * floor + crossed
+        return CostTolerances(variance, floor, resolution, cost <= EXACT * floor)
 
     def curvature_is_settled(self, condition: Array) -> Array:
         return namespace(condition).ones_like(condition, bool)
 
     def chance_gain(self, state: State) -> Array:
-        # With few residuals, the unit is itself mostly what the model has yet to explain.
+        # With few residuals, the variance is itself mostly what the model has yet to explain.
         share = _chi_square_bound(state) / namespace(state.x).maximum(state.dof, 1)
         return state.at.cost * namespace(state.x).minimum(share, 0.5)
 
 
 @dataclasses.dataclass(frozen=True)
 class LogLikelihood:
-    """The unit is 1, but a cost far smaller than any log-likelihood is solved on its own scale."""
+    """The variance is 1, but a cost far below any log-likelihood is solved on its own scale."""
 
-    def noise(self, state: State, geometry: Geometry, limits: Limits) -> Noise:
-        xp, floor = namespace(state.x), _floor(state, geometry, limits)
-        resolution = SUM_ROUNDING * limits.eps * xp.abs(state.at.cost) + 4 * floor
-        return Noise(self._unit(state), floor, resolution, xp.zeros_like(floor, bool))
+    def tolerances(
+        self, state: State, geometry: Geometry, criteria: StoppingCriteria
+    ) -> CostTolerances:
+        xp, floor = namespace(state.x), _floor(state, geometry, criteria)
+        resolution = SUM_ROUNDING * criteria.eps * xp.abs(state.at.cost) + 4 * floor
+        return CostTolerances(self._variance(state), floor, resolution, xp.zeros_like(floor, bool))
 
     def curvature_is_settled(self, condition: Array) -> Array:
         return condition < WELL_CONDITIONED
 
     def chance_gain(self, state: State) -> Array:
-        return _chi_square_bound(state) * self._unit(state)
+        return _chi_square_bound(state) * self._variance(state)
 
-    def _unit(self, state: State) -> Array:
+    def _variance(self, state: State) -> Array:
         xp, cost = namespace(state.x), state.at.cost
         return xp.minimum(xp.fmax(xp.abs(cost), state.history.first_cost - cost), 1)
