@@ -12,7 +12,7 @@ from jax.extend import core
 
 from leafwise.programs import CheckedProgram, Faulty, Rehearsal, Role, Unsupported, _checked
 from leafwise.programs.native._elementwise import ELEMENTWISE
-from leafwise.programs.reference import _interpreter, agrees
+from leafwise.programs.reference import _comparison, _interpreter, agrees
 
 X = np.linspace(0.1, 9.9, 99)
 ROW = np.zeros(1, int)
@@ -168,3 +168,19 @@ def test_a_step_is_rehearsed_through_its_loops(is_wide, monkeypatch):
     monkeypatch.setitem(ELEMENTWISE, "sqrt", ELEMENTWISE["abs"])
     with pytest.raises(Faulty, match="disagreed"):
         _checked.checked_in_place(rehearsal, is_wide=is_wide)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_long_sum_is_checked_by_xla_alone_unless_it_is_wrong(dtype, monkeypatch):
+    def function(x, a):
+        columns = jnp.stack([jnp.exp(-a * x * x), x]).astype(float)
+        return columns @ columns.T
+
+    x = np.linspace(-5, 5, _comparison.MAX_INTERPRETED, dtype=dtype)
+    with monkeypatch.context() as patch:
+        patch.setattr(_comparison, "Interpreter", None)
+        checked(function, x, dtype(1))
+    monkeypatch.setitem(ELEMENTWISE, "exp", ELEMENTWISE["expm1"])
+    monkeypatch.setattr(_comparison, "MAX_NOISY_RUNS", 1)
+    with pytest.raises(Faulty, match="disagreed"):
+        checked(function, x, dtype(1))

@@ -4,13 +4,16 @@ No fixed tolerance will do, since a sum may cancel, and a comparison may fall ei
 outputs differ, the trace runs again with noise in place of rounding, to see how far each can move.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._stages import largest_array
 from leafwise.programs._xla import unchecked
 from leafwise.programs.reference._indexing import Array
 from leafwise.programs.reference._interpreter import Interpreter
@@ -23,6 +26,9 @@ MARGIN = 8
 
 CLOSE = 2 / 3
 """Numbers that share this much of their digits agree, with no need of noise."""
+
+MAX_INTERPRETED = 2**19
+"""With more entries than this in an array, XLA compiles and runs a trace sooner than NumPy."""
 
 
 def agrees(
@@ -45,6 +51,9 @@ def agrees(
         return not any(doubt.any() for doubt in doubts)
 
     with unchecked(), jax.enable_x64(True):
+        entries = largest_array(closed.jaxpr)
+        if entries > MAX_INTERPRETED and _is_close_in_xla(closed, inputs, found, entries):
+            return True
         expected = run()
         if excuse(expected, expected):
             return True
@@ -58,6 +67,28 @@ def agrees(
             excuse(expected, run(flushes=True, absorbs=absorbs, noise=noise))
             for _ in range(MAX_NOISY_RUNS)
         )
+
+
+def _is_close_in_xla(
+    closed: core.ClosedJaxpr, inputs: Sequence[Array], found: Sequence[Array], entries: int
+) -> bool:
+    """A quick test that most large traces pass. An output's largest entry scales its rounding."""
+    floats = [x.dtype for x in (*inputs, *found) if x.dtype.kind == "f"]
+    eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0)
+
+    def is_close(x: jax.Array, expected: jax.Array) -> jax.Array:
+        if x.dtype.kind != "f":
+            return jnp.array_equal(x, expected)
+        largest = jnp.max(jnp.abs(expected), where=jnp.isfinite(expected), initial=0)
+        summing = np.finfo(float).eps * math.sqrt(entries / max(x.size, 1))
+        floor = MARGIN * (eps + summing) * largest
+        return jnp.allclose(x, expected, eps**CLOSE, floor, equal_nan=True)
+
+    def compare(inputs: Sequence[jax.Array], found: Sequence[jax.Array]) -> list[jax.Array]:
+        return list(map(is_close, found, jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)))
+
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        return all(jax.jit(compare)(inputs, found))
 
 
 def _distance(a: Array, b: Array) -> Any:
