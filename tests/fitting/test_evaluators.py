@@ -19,9 +19,12 @@ from curves import (
 )
 
 import leafwise as lw
+from leafwise.fitting.drivers import _compiled_steps
 from leafwise.fitting.evaluators import forget_programs
+from leafwise.programs import Cache
 from leafwise.programs.native._compile import compile_kernel
 from leafwise.programs.native._elementwise import ELEMENTWISE
+from leafwise.solvers import SumOfSquares
 
 OPTIONS = {
     "plain": {},
@@ -66,7 +69,9 @@ def test_another_length_compiles_nothing():
 
 @pytest.fixture
 def rules():
-    """The native compiler's rules, to be spoilt. Nothing compiled is kept, before or after."""
+    """The native compiler's rules, to be spoilt. No model is kept compiled, before or after."""
+    fit_peak(noisy())  # The solvers are compiled while the rules are sound.
+    fit_peaks(noisy(5))
     forget_programs()
     with mock.patch.dict(ELEMENTWISE):
         yield ELEMENTWISE
@@ -97,6 +102,19 @@ def test_a_fault_in_the_code_for_ties_is_reported_too(rules):
     result = lw.fit(lambda m: (m["slope"] - 2) * X + 0.01, start, params)
     assert result.model["shown"] == pytest.approx(np.tanh(2))
     assert "disagreed" in result.evaluator
+
+
+def test_a_faulty_solver_is_reported_and_not_kept(rules, monkeypatch, tmp_path):
+    monkeypatch.setattr(_compiled_steps, "_native", Cache(1))
+    monkeypatch.setenv("LEAFWISE_CACHE", str(tmp_path / "cache"))
+    _compiled_steps.xla_step(SumOfSquares(), _compiled_steps.layout_for(4), 1)
+    kept, y = set(tmp_path.glob("cache/*")), noisy()
+    rules["sqrt"] = rules["abs"]
+    for result in (fit_peak(y), fit_peak(y)):
+        assert result.evaluator.startswith("native; the solver ran through XLA, because native")
+        expected = scipy_fit(lambda p: curve(p) - y, TRUTH)[0]
+        np.testing.assert_allclose(vector(result.values), expected, rtol=1e-6)
+    assert set(tmp_path.glob("cache/*")) == kept
 
 
 @pytest.mark.parametrize("free", [["size", "beta"], ["size", "beta", "critical"]])

@@ -18,10 +18,10 @@ from typing import TypeVar
 import jax
 import jaxlib.version
 import numpy as np
-from jax.extend import core
 
+from leafwise.programs._checked import Rehearsal, as_faults, checked_in_place
 from leafwise.programs._identity import settings_key
-from leafwise.programs.native import InPlaceProgram, compile_in_place, find_processor, llvm_version
+from leafwise.programs.native import InPlaceProgram, find_processor, llvm_version
 
 T = TypeVar("T")
 
@@ -57,16 +57,17 @@ def stored_xla(
 
 
 def stored_in_place(
-    name: str, trace: Callable[[], core.ClosedJaxpr], lengths: Sequence[int], *, is_wide: bool
+    name: str, rehearsal: Callable[[], Rehearsal], lengths: Sequence[int], *, is_wide: bool
 ) -> InPlaceProgram:
-    """The same for native code, whose trace is made only if it must be compiled."""
+    """The same for native code, which is kept only if it passes a rehearsal that is made then."""
     processor = find_processor(None)
 
     def compile_it() -> bytes:
-        return compile_in_place(trace(), processor, is_wide=is_wide)
+        return checked_in_place(rehearsal(), is_wide=is_wide)
 
     key = name, is_wide, processor, llvm_version()
-    return InPlaceProgram(_stored(key, compile_it, bytes, bytes), lengths)
+    with as_faults():
+        return InPlaceProgram(_stored(key, compile_it, bytes, bytes), lengths)
 
 
 def _stored(

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise import programs, solvers
-from leafwise.programs import Cache, InPlaceProgram, compile_solver, stored_in_place, stored_xla
+from leafwise.programs import (
+    Cache,
+    Faulty,
+    InPlaceProgram,
+    Rehearsal,
+    compile_solver,
+    stored_in_place,
+    stored_xla,
+)
 from leafwise.solvers import (
     Array,
     CostKind,
@@ -29,7 +37,9 @@ SIZES = (4, 6, 8, 12, 16, 24, 32)
 MAX_NATIVE_SIZE = 12
 """Native code is written out in full, so it grows as the cube of the size."""
 
-_xla, _native = Cache[jax.stages.Compiled](4 * len(SIZES)), Cache[InPlaceProgram](4 * len(SIZES))
+_xla = Cache[jax.stages.Compiled](4 * len(SIZES))
+_native = Cache[InPlaceProgram | str](4 * len(SIZES))
+"""Each step, or the fault that it showed, so that it is not compiled again."""
 
 
 class Layout:
@@ -119,16 +129,39 @@ def xla_step(kind: CostKind, layout: Layout, width: int) -> jax.stages.Compiled:
     return _xla.get((kind, layout.size, width), load)
 
 
+def _rehearsal(kind: CostKind, layout: Layout) -> Rehearsal:
+    """Two fits on a bound and off it, that start, accept a step and reject one."""
+    size, points, noise = layout.size, 4 * layout.size, np.random.default_rng(0)
+    with jax.enable_x64(True):
+        like = (jax.ShapeDtypeStruct((length,), float) for length in layout.lengths)
+        trace = jax.make_jaxpr(functools.partial(_advance, kind, layout))(*like)
+    # A start near zero has a small trust region, so its steps are damped.
+    start = begin(noise.uniform(1, 2, (size, 2)) * [1, 1e-3], points - size)
+    start.x[0, 0] = 0
+    start = start._replace(at=start.at._replace(matrix=np.zeros((size, size, 2))))
+    states = np.concatenate([x.reshape(-1, 2) for x in jax.tree.leaves(start)]).T.copy()
+    expansions = noise.normal(size=(3, 2, size + 1, points))
+    expansions[:, :, -1] *= np.array([1.0, 0.5, 2.0])[:, None, None]
+    found = (expansions @ expansions.mT).reshape(3, 2, -1).mT
+    no, far, limits = np.zeros(size), np.full(size, np.inf), np.finfo(float)
+    geometry = Geometry(no, far, no, no + limits.eps, no, far, far, no + 1, no + 1)
+    criteria = StoppingCriteria(
+        tolerance=1e-8, max_steps=100, eps=limits.eps, underflow=limits.tiny, most_condition=1e9
+    )
+    return Rehearsal(trace, states, found, np.append(geometry, criteria))
+
+
 def native_step(kind: CostKind, layout: Layout, *, is_wide: bool) -> InPlaceProgram:
-    """The same, in place and for any number of lanes."""
+    """As `xla_step`, in place and for any number of lanes."""
 
-    def trace() -> jax.extend.core.ClosedJaxpr:
-        with jax.enable_x64(True):
-            like = (jax.ShapeDtypeStruct((length,), float) for length in layout.lengths)
-            return jax.make_jaxpr(functools.partial(_advance, kind, layout))(*like)
-
-    def load() -> InPlaceProgram:
+    def load() -> InPlaceProgram | str:
         name = repr((kind, layout.size, _source_digest()))
-        return stored_in_place(name, trace, layout.lengths, is_wide=is_wide)
+        rehearsal = functools.partial(_rehearsal, kind, layout)
+        try:
+            return stored_in_place(name, rehearsal, layout.lengths, is_wide=is_wide)
+        except Faulty as fault:
+            return str(fault)
 
-    return _native.get((kind, layout.size, is_wide), load)
+    if isinstance(found := _native.get((kind, layout.size, is_wide), load), str):
+        raise Faulty(found)
+    return found

@@ -165,6 +165,8 @@ class Search:
         state = self.task.compiled_steps(
             lambda lanes, x: self.bordered(rows[lanes], x), state, pause
         )
+        if fault := self.task.compiled_steps.fault:
+            self.block.evaluator.note(f"the solver ran through XLA, because {fault}")
         axes, condition = Normal().axes(state.at)
         task, at, history = self.task, state.at, state.history
         is_plain = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)

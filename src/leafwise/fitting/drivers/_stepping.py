@@ -1,6 +1,5 @@
 """The loop between an evaluator and a solver, for many fits at once."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from leafwise.fitting.drivers._compiled_steps import (
     xla_step,
 )
 from leafwise.fitting.evaluators import is_native_off
-from leafwise.programs import Unsupported
+from leafwise.programs import Faulty, Unsupported
 from leafwise.solvers import (
     RUNNING,
     Array,
@@ -87,15 +86,17 @@ class CompiledSteps:
         width: int,
     ) -> None:
         self._size, self._width, self._dtype, self._kind = len(geometry.lower), width, dtype, kind
-        self._layout, self._native = layout_for(self._size), None
+        self._layout, self._native, self.fault = layout_for(self._size), None, ""
         # A coordinate that is all zeros has no effect, and lies on both of its bounds.
         padded = np.zeros((len(geometry), self._layout.size, 1))
         padded[:, : self._size] = geometry
         self._constants = np.append(padded, criteria)
         if self._size <= MAX_NATIVE_SIZE and not is_native_off():
-            with contextlib.suppress(Unsupported):
+            try:
                 self._native = native_step(kind, self._layout, is_wide=width > 1)
                 self._width = NATIVE_ENTRIES // self._layout.size if width > 1 else 1
+            except Unsupported as reason:
+                self.fault = str(reason) if isinstance(reason, Faulty) else ""
 
     def __call__(self, bordered: Bordered, state: State, pause: Array) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""

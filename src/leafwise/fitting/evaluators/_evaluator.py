@@ -117,6 +117,11 @@ class Evaluator:
         """That in which squares are added up."""
         return np.dtype(jax.dtypes.canonicalize_dtype(float) if self._is_remote else float)
 
+    def note(self, remark: str) -> None:
+        """Add something to the description, once."""
+        if remark not in self.description:
+            self.description += f"; {remark}"
+
     def part(self, formula: Formula) -> Part:
         """The part of the trace that a formula reads."""
         return self.stages.rest if formula.reads is Reads.TIES else self.stages.first
