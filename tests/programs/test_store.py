@@ -2,14 +2,17 @@
 
 import concurrent.futures
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from leafwise.programs import _store, _xla, stored_xla
+from leafwise.programs import _store, _xla, source_digest, stored_xla
 
 
 @pytest.fixture
@@ -104,3 +107,42 @@ def test_xla_still_knows_every_option():
     options = _xla.CPU_OPTIONS | _xla.BATCH_OPTIONS | _xla.ONE_LANE_OPTIONS
     assert lowered.compile(options)(0.0) == 0
     assert _xla.compile_for(lowered, {"xla_cpu_no_such_option": True})(0.0) == 0
+
+
+def test_making_room_removes_only_what_the_cache_wrote(folder, monkeypatch):
+    compiles("old")
+    (entry,) = folder.iterdir()
+    draft = folder / f"{entry.name}.leafwise-draft-killed"
+    theirs = [folder / name for name in ("solver-notes.txt", f"solver-{'a' * 40}")]
+    for path in (draft, *theirs, folder / f"{entry.name}.bak"):
+        path.write_bytes(entry.read_bytes())
+        os.utime(path, (0, 0))
+    (folder / f"solver-{'b' * 40}").mkdir()
+    (folder / f"solver-{'c' * 40}").symlink_to(theirs[0])
+    os.utime(entry, (1, 1))
+    os.utime(theirs[1], (2**32, 2**32))  # the newest, which must not use up the room
+    before = set(folder.iterdir())
+    monkeypatch.setattr(_store, "MAX_BYTES", 1.5 * entry.stat().st_size)
+    assert [compiles("new"), compiles("new")] == [True, False]
+    assert before - set(folder.iterdir()) == {entry, draft}
+
+
+def test_source_is_identified_in_a_folder_or_a_zip_and_never_when_it_is_missing(tmp_path):
+    (tmp_path / "code" / "inner").mkdir(parents=True)
+    (tmp_path / "code" / "inner" / "a.py").write_text("x = 1")
+    archive = zipfile.Path(shutil.make_archive(tmp_path / "app", "zip", tmp_path / "code"))
+    assert source_digest(tmp_path / "code") == source_digest(archive)
+    (tmp_path / "code" / "inner" / "a.py").write_text("x = 2")
+    assert source_digest(tmp_path / "code") != source_digest(archive)
+    for missing in (tmp_path / "gone", tmp_path / "gone.py"):
+        assert source_digest(missing) != source_digest(missing)
+
+
+@pytest.mark.slow
+def test_a_fit_runs_from_a_zip(tmp_path):
+    source = Path(_store.__file__).parents[2]
+    archive = shutil.make_archive(tmp_path / "app", "zip", source, "leafwise")
+    script = "import leafwise as lw; r = lw.fit(lambda a: [a - 1.0, a - 2.0], 0.0)\n"
+    script += "print('.zip' in lw.__file__, round(float(r.model), 3))"
+    env = os.environ | {"PYTHONPATH": archive}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"True 1.5\n"

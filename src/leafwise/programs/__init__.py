@@ -13,7 +13,7 @@ from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
-from leafwise.programs._store import stored_in_place, stored_xla
+from leafwise.programs._store import source_digest, stored_in_place, stored_xla
 from leafwise.programs._xla import (
     Call,
     XlaProgram,
@@ -57,6 +57,7 @@ __all__ = [
     "same_settings",
     "settings_key",
     "split",
+    "source_digest",
     "stored_in_place",
     "stored_xla",
     "to_host",

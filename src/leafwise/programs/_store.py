@@ -9,9 +9,12 @@ import hashlib
 import os
 import pickle
 import platform
+import re
+import secrets
 import stat
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,8 +31,8 @@ T = TypeVar("T")
 MAX_BYTES = 64 * 2**20
 """Room for every solver under a few versions of JAX. The least recently used go first."""
 
-_PREFIX = "solver-"
-"""The folder may be shared with other files, which are left alone."""
+_PREFIX, _DRAFT = "solver-", ".leafwise-draft-"
+_OUR_NAMES = re.compile(_PREFIX + "[0-9a-f]{40}(" + re.escape(_DRAFT) + r"\w+)?")
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -70,6 +73,23 @@ def stored_in_place(
         return InPlaceProgram(_stored(key, compile_it, bytes, bytes), lengths)
 
 
+def source_digest(*sources: Traversable) -> str:
+    """What identifies the code in these files and folders, which may be inside a zip archive."""
+    with contextlib.suppress(OSError):
+        code = [[file.read_bytes() for file in _modules(source)] for source in sources]
+        if all(code):
+            return hashlib.sha256(b"".join(map(b"".join, code))).hexdigest()
+    return secrets.token_hex()  # a frozen application has no source, so it trusts no entry
+
+
+def _modules(source: Traversable) -> Iterator[Traversable]:
+    if source.name.endswith(".py"):
+        yield source
+    elif source.name != "__pycache__" and source.is_dir():
+        for item in sorted(source.iterdir(), key=lambda item: item.name):
+            yield from _modules(item)
+
+
 def _stored(
     key: object, make: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
 ) -> T:
@@ -80,7 +100,10 @@ def _stored(
     path = folder / (_PREFIX + hashlib.sha256(described.encode()).hexdigest()[:40])
     # Loading can fail in any way that XLA chooses.
     with contextlib.suppress(Exception):
-        return load(_read(path))
+        loaded = load(_read(path))
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return loaded
     made = make()
     with contextlib.suppress(Exception):
         _write(path, dump(made))
@@ -126,8 +149,6 @@ def _read(path: Path) -> bytes:
         digest, data = file.read(_DIGEST_BYTES), file.read()
         if not _is_private(os.fstat(file.fileno())) or digest != _digest(path, data):
             raise ValueError(f"{path} is damaged, or may have been written by someone else")
-    with contextlib.suppress(OSError):
-        path.touch()
     return data
 
 
@@ -136,7 +157,7 @@ def _digest(path: Path, data: bytes) -> bytes:
 
 
 def _write(path: Path, data: bytes) -> None:
-    handle, draft = tempfile.mkstemp(prefix=_PREFIX, dir=path.parent)
+    handle, draft = tempfile.mkstemp(prefix=path.name + _DRAFT, dir=path.parent)
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(_digest(path, data) + data)
@@ -146,13 +167,27 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _trim(folder: Path) -> None:
-    entries = sorted(((path.stat(), path) for path in folder.glob(f"{_PREFIX}*")), key=_age)
+    """Make room. The folder may be shared, so only what is proved to be ours counts, or goes."""
+    found = {path: path.lstat() for path in folder.iterdir() if _OUR_NAMES.fullmatch(path.name)}
+    if sum(status.st_size for status in found.values()) <= MAX_BYTES:
+        return
     room = MAX_BYTES
-    for found, path in entries:
-        room -= found.st_size
-        if room < 0:
-            path.unlink(missing_ok=True)
+    for path in sorted(found, key=lambda path: -found[path].st_mtime):
+        if _is_ours(path, found[path]):
+            room -= found[path].st_size
+            if room < 0:
+                path.unlink(missing_ok=True)
 
 
-def _age(entry: tuple[os.stat_result, Path]) -> float:
-    return -entry[0].st_mtime
+def _is_ours(path: Path, status: os.stat_result) -> bool:
+    """Whether this is the draft of a killed writer, or begins with the digest of the rest.
+
+    An entry's name proves nothing: a user's file may be named after a Git commit, which is as long.
+    """
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+        return False
+    if _DRAFT in path.name:
+        return True
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(_DIGEST_BYTES) == _digest(path, file.read())
+    return False

@@ -1,8 +1,8 @@
 """A step by the normal equations, compiled. It knows only vectors, so it is kept on disk."""
 
 import functools
-import hashlib
 import itertools
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -100,9 +100,8 @@ def _advance(
 
 @functools.cache
 def _source_digest() -> str:
-    folders = (Path(package.__path__[0]) for package in (solvers, programs))
-    files = [Path(__file__), *(file for folder in folders for file in sorted(folder.rglob("*.py")))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    this = files(__package__) / Path(__file__).name
+    return programs.source_digest(this, files(solvers), files(programs))
 
 
 def host() -> jax.Device:
