@@ -18,6 +18,8 @@ SCRATCH = re.compile(re.escape(_PREFIX) + "[0-9a-f]{8}-[0-9a-f]{16}")
 _ABANDONED_AFTER = 7 * 24 * 3600
 _NAMES_LISTED_PER_SAVE = 100
 """On average. Listing a large folder on every save would make many saves to it quadratic."""
+_UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY
+"""How network and FUSE file systems decline a kind of sync."""
 
 
 def _host() -> str:
@@ -102,13 +104,28 @@ def sync(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     except OSError as error:
         # Some network and FUSE file systems cannot sync a folder.
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
+        if not (error.errno in _UNSUPPORTED and path.is_dir()):
             raise
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's cache, which a power cut empties."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+    os.fsync(descriptor)
 
 
 def publish(file: Path, target: Path) -> None:

@@ -44,6 +44,10 @@ class LeafwiseDamageError(LeafwiseValueError):
     """A file that is not a whole checkpoint."""
 
 
+class LeafwiseForeignFileError(LeafwiseDamageError):
+    """A safetensors file that another program wrote."""
+
+
 def named(path: Path) -> str:
     """A file's path as messages show it."""
     return f"'{printable(str(path))}'"

@@ -14,7 +14,7 @@ import numpy as np
 from leafwise.checkpoint import _manifest
 from leafwise.checkpoint._atomic import sync
 from leafwise.checkpoint._dtypes import SAFETENSORS, Host, as_bytes, little_endian, parse_dtype
-from leafwise.checkpoint._errors import RESTORE, LeafwiseDamageError, damaged, from_library, named
+from leafwise.checkpoint._errors import (RESTORE, LeafwiseDamageError, LeafwiseForeignFileError, damaged, from_library, named,)
 from leafwise.checkpoint._manifest import Manifest
 from leafwise.checkpoint._outline import Array, arrays_in
 from leafwise.tree import quoted
@@ -93,7 +93,7 @@ class FileReader:
         header = self._header(size)
         metadata = header.pop(_RESERVED, None)
         if not (isinstance(metadata, dict) and isinstance(metadata.get(_KEY), str)):
-            raise LeafwiseDamageError(
+            raise LeafwiseForeignFileError(
                 f"{named(file)} is a safetensors file with no leafwise manifest.\n"
                 "If another program wrote it, read it with safetensors.numpy.load_file."
             )

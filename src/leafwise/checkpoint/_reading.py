@@ -14,7 +14,7 @@ from leafwise.checkpoint._errors import (
     named,
 )
 from leafwise.checkpoint._file import FileReader
-from leafwise.checkpoint._members import members
+from leafwise.checkpoint._members import INDEX, members
 from leafwise.checkpoint._outline import Array
 from leafwise.checkpoint._shards import check_shard_path, read_shards
 from leafwise.errors import LeafwiseError, LeafwiseValueError
@@ -22,8 +22,6 @@ from leafwise.tree import quoted
 
 T = TypeVar("T")
 
-INDEX = "index.safetensors"
-"""The file that makes a folder a checkpoint. Replacing it is what replaces the checkpoint."""
 _BATCH_BYTES = 256 << 20
 
 
@@ -107,6 +105,15 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
         with _explained(path):
             reader = FileReader(stream, file)
         yield Checkpoint(path, file, reader)
+
+
+def opens(path: Path) -> bool:
+    """Whether this has a whole manifest, which proves that leafwise wrote it."""
+    try:
+        with open_checkpoint(path):
+            return True
+    except LeafwiseError:
+        return False
 
 
 def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:

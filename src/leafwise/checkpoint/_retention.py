@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.checkpoint._atomic import scratch_in
+from leafwise.checkpoint._atomic import scratch_folders, scratch_in
 from leafwise.checkpoint._errors import LeafwiseDamageError
 from leafwise.checkpoint._inspecting import damaged_arrays
-from leafwise.checkpoint._reading import open_checkpoint
+from leafwise.checkpoint._members import is_part
+from leafwise.checkpoint._reading import open_checkpoint, opens
 from leafwise.checkpoint._values import symbolic
-from leafwise.errors import LeafwiseError
 
 
 class Verdicts:
@@ -84,21 +84,23 @@ def best_step(paths: Mapping[int, Path], key: str, verdicts: Verdicts) -> int | 
 def remove(paths: Iterable[Path], folder: Path, verdicts: Verdicts) -> None:
     """Remove checkpoints, each at one stroke, so that a kill leaves no half of a folder.
 
-    What does not open as a checkpoint may be another program's file, and stays.
+    What does not open as a checkpoint may be another program's file, and stays. So does whatever
+    the user has put inside a sharded step.
     """
-    ours = list(filter(_opens, paths))
+    ours = list(filter(opens, paths))
     if not ours:
         return
     with scratch_in(folder) as scratch:
         for path in ours:
             with suppress(FileNotFoundError):
-                path.rename(scratch / path.name)
+                for item in _removable(path):
+                    item.rename(scratch / f"{path.name}-{item.name}")
             verdicts.forget(path)
 
 
-def _opens(path: Path) -> bool:
-    try:
-        with open_checkpoint(path):
-            return True
-    except LeafwiseError:
-        return False
+def _removable(path: Path) -> list[Path]:
+    """The step itself, or only its index and then its shards if it holds anything else."""
+    if path.is_symlink() or not path.is_dir():
+        return [path]
+    items = set(path.iterdir()).difference(scratch_folders(path))
+    return [path] if all(map(is_part, items)) else sorted(filter(is_part, items))

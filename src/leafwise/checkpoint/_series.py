@@ -13,13 +13,15 @@ from leafwise.checkpoint._api import PathLike, as_path, load, save
 from leafwise.checkpoint._errors import (
     RESTORE,
     LeafwiseDamageError,
+    LeafwiseFileExistsError,
     LeafwiseFileNotFoundError,
+    LeafwiseForeignFileError,
     explaining_os_errors,
     named,
 )
-from leafwise.checkpoint._members import member_name, members
+from leafwise.checkpoint._members import INDEX, member_name, members
 from leafwise.checkpoint._processes import together
-from leafwise.checkpoint._reading import INDEX
+from leafwise.checkpoint._reading import open_checkpoint
 from leafwise.checkpoint._retention import Verdicts, as_score, best_step, remove
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError, _warn
 from leafwise.tree import short_repr
@@ -70,8 +72,24 @@ class CheckpointSeries:
 
     @property
     def best(self) -> int | None:
-        """The whole step with the lowest value at the key `best`, or None if none has one."""
-        return None if self._key is None else best_step(self._members(), self._key, self._verdicts)
+        """The whole step with the lowest value at the key `best`, or None if none has one.
+
+        Since `load` takes None for the newest step, None comes with a warning if there are steps.
+        """
+        paths = self._members()
+        best = self._best_of(paths)
+        if best is None and paths:
+            why, fix = (
+                ("it was opened without best=", "Open it with that key, as in best='loss'.")
+                if self._key is None
+                else (f"no whole step has a number at {self._key!r}", "Save a step that has one.")
+            )
+            _warn(
+                f"The series in {named(self._folder)} has no best step, since {why}. So best is "
+                f"None, which load takes for the newest step.\n{fix}",
+                depth=1,
+            )
+        return best
 
     def save(
         self,
@@ -165,6 +183,9 @@ class CheckpointSeries:
         with explaining_os_errors("read", self._folder, "Check the path and its permissions."):
             return members(self._folder)
 
+    def _best_of(self, paths: Mapping[int, Path]) -> int | None:
+        return None if self._key is None else best_step(paths, self._key, self._verdicts)
+
     def _admit(self, step: Any, metadata: Any, sharded: bool) -> int:
         """The step's number, unless saving it would mislead a later `load` or `best`."""
         number = _integer(step, "step", 0, "as in series.save(100, state)")
@@ -183,6 +204,8 @@ class CheckpointSeries:
                 f"Step {number} is saved already, as {named(paths[number])}.\n"
                 f"Pass sharded={not sharded} to replace it, or save the next step."
             )
+        if number in paths:
+            _check_not_foreign(paths[number])
         return number
 
     def _prune(self, saved: int) -> str:
@@ -195,7 +218,8 @@ class CheckpointSeries:
             if len(older) < self._keep:
                 return ""
             whole = (step for step in older if self._verdicts.is_whole(paths[step]))
-            oldest_kept, best = min([saved, *itertools.islice(whole, self._keep - 1)]), self.best
+            oldest_kept = min([saved, *itertools.islice(whole, self._keep - 1)])
+            best = self._best_of(paths)
             surplus = [paths[step] for step in older if step < oldest_kept and step != best]
             remove(surplus, self._folder, self._verdicts)
         except (OSError, LeafwiseError) as error:
@@ -211,6 +235,20 @@ def _integer(value: Any, name: str, least: int, hint: str) -> int:
         return number
     kind = LeafwiseTypeError if number is None else LeafwiseValueError
     raise kind(f"{name} is {short_repr(value)}.\nPass an integer from {least} up, {hint}.")
+
+
+def _check_not_foreign(path: Path) -> None:
+    """Other trainers name their files as a series does. A damaged step of ours may be replaced."""
+    try:
+        with open_checkpoint(path):
+            pass
+    except LeafwiseForeignFileError:
+        raise LeafwiseFileExistsError(
+            f"Another program wrote {named(path)}, which this step would replace.\n"
+            "Move it, or give the series a folder of its own."
+        ) from None
+    except LeafwiseError:
+        pass
 
 
 def _check_score(metadata: Mapping[str, Any], key: str) -> None:

@@ -20,7 +20,8 @@ from leafwise.checkpoint._file import data_of, tensors_of, write_file
 from leafwise.checkpoint._manifest import SHARDS, Manifest, dumps
 from leafwise.checkpoint._outline import Array, Branch, Entry, arrays_in, entries, outline, summary
 from leafwise.checkpoint._processes import together
-from leafwise.checkpoint._reading import INDEX, batches, open_checkpoint
+from leafwise.checkpoint._members import INDEX
+from leafwise.checkpoint._reading import batches, open_checkpoint, opens
 from leafwise.checkpoint._shards import check_shard_path, orbax, write_shards
 from leafwise.checkpoint._values import encode
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
@@ -207,8 +208,11 @@ def _is_replaceable(path: Path) -> bool:
     if not path.is_dir():
         return False
     others = set(path.iterdir()).difference(scratch_folders(path))
-    unknown = [item for item in others if not SHARDS.fullmatch(item.name) and item.exists()]
-    return not unknown or (path / INDEX).is_file()
+    shards = {item for item in others if SHARDS.fullmatch(item.name)}
+    if not any(item.exists() for item in others - shards):
+        return True
+    # An index that does not open is a damaged one only if it has shards. Else it may be anyone's.
+    return (path / INDEX).is_file() and (bool(shards) or opens(path))
 
 
 def _identity(entry: Entry) -> str:
