@@ -104,3 +104,20 @@ def test_only_what_is_beyond_the_tolerance_is_shown_and_integers_are_exact():
         "step: value 1000 -> 1001",
         "x: value 1.0 -> 2.0 at x[2] (1 of 3 entries differs)",
     ]
+
+
+def test_is_leaf_closes_a_container_as_it_does_for_paths():
+    tree = {"line": Line(np.ones(2), np.ones(3)), "sky": [1.0, 2.0]}
+
+    def closed(node):
+        return isinstance(node, Line | list)
+
+    assert lw.labels(tree, {"line": "a"}, "b", is_leaf=closed) == {"line": "a", "sky": "b"}
+    *_, line, sky, total = repr(lw.describe(tree, is_leaf=closed)).splitlines()
+    assert (line.split(), sky.split()[0]) == (["line", "traced", "Line", "40"], "sky")
+    assert total.strip() == "2 leaves, 40 bytes"
+    assert lw.sum_leaves(tree, is_leaf=lambda node: isinstance(node, list)) == 8
+    with pytest.raises(TypeError, match="'line' is a Line, which cannot be summed"):
+        lw.sum_leaves(tree, is_leaf=closed)
+    with pytest.raises(lw.LeafwiseError, match="is_leaf is 'line'"):
+        lw.describe(tree, "line")

@@ -8,7 +8,7 @@ import numpy as np
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._reference import Picked, Reference, whole
 from leafwise.params._rules import Rules, broadcasts
-from leafwise.tree import Node, join, quoted, walk
+from leafwise.tree import Node, join, layer_settings, quoted, walk
 
 
 def _rules(reference: Reference, chosen: Iterable[tuple[Picked, Any]]) -> dict[int, Rules]:
@@ -76,11 +76,13 @@ def by_where(
     for item, constraint in _paired(items, transforms):
         node = walk(item).unwrapped
         markers = [leaf.value for leaf in node.leaves()]
+        settings = {leaf.value for leaf in layer_settings(node)}
         if not markers or not all(isinstance(marker, _Marker) for marker in markers):
             raise LeafwiseTypeError(f"where returned {item!r}, which is not a leaf.\n{advice}")
         if node.is_leaf:
             reference.check_floating(node.value.leaf, "free")
-        floating = (m.leaf for m in markers if reference.slots[m.leaf].dtype is not None)
+        weights = (marker.leaf for marker in markers if marker not in settings)
+        floating = (leaf for leaf in weights if reference.slots[leaf].dtype is not None)
         chosen += [(whole(reference.slots, leaf), constraint) for leaf in floating]
     return _rules(reference, chosen)
 
@@ -114,8 +116,9 @@ def _marked(reference: Reference, node: Node, spec: Node) -> Iterator[Picked]:
         return
     if node.is_leaf:
         reference.check_floating(node.start, "free")
+    settings = layer_settings(node)
     for leaf in node.leaves():
-        if reference.slots[leaf.start].dtype is not None:
+        if reference.slots[leaf.start].dtype is not None and leaf not in settings:
             indices = () if mask.all() else ((np.broadcast_to(mask, shape),),)
             yield Picked(leaf.start, reference.slots[leaf.start].shape, indices)
 

@@ -40,7 +40,8 @@ class Parameterization:
     Args:
         model: Any pytree.
         free: A selector, a list of them, or a mapping from selector to a constraint or None.
-            Wildcards and containers take floating leaves and skip the rest.
+            Wildcards and containers take floating leaves and skip the rest, and skip the settings
+            of Equinox's layers, such as a dropout rate.
         fixed: Selectors to take out of `free`.
         tied: Maps a selector to a path, a `Tie` or a function of the model.
     """
@@ -265,6 +266,8 @@ register_stored(
         state=lambda p: _state.to_state(p._selection),
         restore=lambda state, _: Parameterization._of(_state.from_state(state)),
         is_setting=True,
+        models=("model",),
+        paths=("leaves", "ties", "ties.*.*.source"),
     )
 )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from leafwise.tree import Node, is_numeric, is_random_key, key_step, select
+from leafwise.tree import Node, is_numeric, is_random_key, key_step, layer_settings, select
 
 
 def passed_over(root: Node, free: str | Iterable[str], fixed: str | Iterable[str]) -> list[int]:
@@ -13,7 +13,8 @@ def passed_over(root: Node, free: str | Iterable[str], fixed: str | Iterable[str
     leaves = {leaf.start for leaf in root.leaves() if _is_integer_or_complex(leaf.value)}
     if not leaves:
         return []
-    return sorted(leaves.intersection(_named(root, free)) - {*_named(root, fixed), *_ints(root)})
+    constants = {*_named(root, fixed), *_ints(root), *(leaf.start for leaf in layer_settings(root))}
+    return sorted(leaves.intersection(_named(root, free)) - constants)
 
 
 def _is_integer_or_complex(value: object) -> bool:

@@ -17,10 +17,12 @@ from leafwise.tree import (
     Indices,
     Node,
     compare,
+    ends_in_wildcard,
     has_wildcard,
     is_array,
     is_numeric,
     kind_name,
+    layer_settings,
     match_path,
     picked_positions,
     picked_shape,
@@ -132,8 +134,12 @@ class Reference(NamedTuple):
         return walk(self.structure.unflatten(shapes))
 
     def floating(self, root: Node, selector: str, use: str) -> list[Picked]:
-        """The floating entries that a selector names. `use` says what they are to be."""
+        """The floating entries that a selector names. `use` says what they are to be.
+
+        A layer's setting, such as a dropout rate, is freed only by its own name.
+        """
         found = []
+        swept = layer_settings(root) if use == "free" and ends_in_wildcard(selector) else set()
         for match in select(root, selector):
             node = match.node.unwrapped
             outright = not has_wildcard(selector) and use != "fixed"
@@ -146,10 +152,11 @@ class Reference(NamedTuple):
                 continue
             if node.is_leaf and outright:
                 self.check_floating(node.start, use)
+            skipped = swept or (layer_settings(node) if use == "free" else swept)
             found += [
                 Picked(leaf.start, self.slots[leaf.start].shape, match.indices)
                 for leaf in node.leaves()
-                if self.slots[leaf.start].dtype is not None
+                if self.slots[leaf.start].dtype is not None and leaf not in skipped
             ]
         return found
 

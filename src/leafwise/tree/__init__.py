@@ -20,6 +20,7 @@ from leafwise.tree._arrays import (
 from leafwise.tree._classes import ClassInfo, Parts, class_info, record_class, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
 from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._equinox import is_placeholder, layer_settings
 from leafwise.tree._labels import labels
 from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
 from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
@@ -27,6 +28,7 @@ from leafwise.tree._pack import Packed, pack
 from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import (
     Indices,
+    ends_in_wildcard,
     entry_name,
     has_wildcard,
     match_path,
@@ -85,6 +87,7 @@ __all__ = [
     "describe",
     "device_name",
     "diff",
+    "ends_in_wildcard",
     "entry_name",
     "fingerprint",
     "flatten",
@@ -95,6 +98,7 @@ __all__ = [
     "is_concrete",
     "is_instance",
     "is_numeric",
+    "is_placeholder",
     "is_quantity",
     "is_random_key",
     "is_released",
@@ -103,6 +107,7 @@ __all__ = [
     "key_step",
     "kind_name",
     "labels",
+    "layer_settings",
     "match_path",
     "meaning_of",
     "nearest",

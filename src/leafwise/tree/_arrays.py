@@ -8,8 +8,8 @@ import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._meaning import meaning_of
-from leafwise.tree._walk import flatten, quoted
-from leafwise.tree._wrappers import unit_phrase
+from leafwise.tree._walk import IsLeaf, Node, flatten, quoted, walk
+from leafwise.tree._wrappers import is_wrapper, unit_phrase
 
 T = TypeVar("T")
 
@@ -123,13 +123,15 @@ def _as_array(value: Any, path: str) -> Any:
     return jnp.array(array, dtype=jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def sum_leaves(tree: Any) -> jax.Array:
+def sum_leaves(tree: Any, is_leaf: IsLeaf = None) -> jax.Array:
     """The sum of all elements of all leaves, as a scalar; zero if there are none. Traceable.
 
-    Quantities must all have one unit, and the sum is a bare number in it.
+    Quantities must all have one unit, and the sum is a bare number in it. A container for
+    which `is_leaf` is true counts as one array, so it must be a list or tuple of numbers, or a
+    quantity. Any other is refused by its path.
     """
     sums = []
-    leaves = flatten(tree)[0]
+    leaves = [inner for leaf in walk(tree, is_leaf).leaves() for inner in _summands(leaf)]
     for leaf in leaves:
         units = ["" if node.unit is None else node.unit for node in (leaves[0], leaf)]
         if units[0] != units[1]:
@@ -147,6 +149,12 @@ def sum_leaves(tree: Any) -> jax.Array:
         on_device = isinstance(leaf.value, jax.Array)
         sums.append(jnp.sum(leaf.value if on_device else _as_array(leaf.value, leaf.path)))
     return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
+
+
+def _summands(leaf: Node) -> list[Node]:
+    """A leaf, or the numbers in a sequence or wrapper that `is_leaf` has made one."""
+    is_array_like = isinstance(leaf.value, list | tuple) or is_wrapper(leaf.value)
+    return walk(leaf.value, path=leaf.path).leaves() if is_array_like else [leaf]
 
 
 def is_random_key(value: Any) -> bool:

@@ -11,7 +11,7 @@ from leafwise.tree._arrays import PYTHON_NUMBERS, is_released
 from leafwise.tree._classes import class_info
 from leafwise.tree._diff import short_repr
 from leafwise.tree._table import Table
-from leafwise.tree._walk import Node, join, key_step, walk
+from leafwise.tree._walk import IsLeaf, Node, join, key_step, walk
 from leafwise.tree._wrappers import is_quantity
 
 _COLUMNS = ("path", "role", "shape", "dtype", "device", "bytes", "value")
@@ -34,15 +34,16 @@ class Description:
         return self._table._repr_html_()
 
 
-def describe(tree: Any) -> Description:
+def describe(tree: Any, is_leaf: IsLeaf = None) -> Description:
     """A printable table of a tree: each value's path, role, shape, dtype, device and bytes.
 
     The role is traced, static or ignored. Static values, Python numbers and units are shown. No
-    array's data is read, so this is quick, and works on tracers and released arrays.
+    array's data is read, so this is quick, and works on tracers and released arrays. A container
+    for which `is_leaf` is true takes one row, with the bytes of all its arrays.
     """
-    root = walk(tree)
+    root = walk(tree, is_leaf)
     leaves = root.leaves()
-    total = sum(_bytes(leaf.value) or 0 for leaf in leaves)
+    total = sum(map(_bytes_below, leaves))
     footer = f"{len(leaves):,} {'leaf' if len(leaves) == 1 else 'leaves'}, {total:,} bytes"
     return Description(Table(_COLUMNS, list(_rows(root)), right_aligned=("bytes",), footer=footer))
 
@@ -62,7 +63,10 @@ def _rows(node: Node) -> Iterator[tuple[str, ...]]:
     if node.is_leaf:
         shown = short_repr(node.value) if isinstance(node.value, (*PYTHON_NUMBERS, str)) else ""
         unit = f"in {node.unit}" if node.unit is not None and str(node.unit) else ""
-        yield node.path or "(root)", "traced", *_layout(node.value), f"{shown} {unit}".strip()
+        *layout, size = _layout(node.value)
+        if jax.tree_util.is_tree_node(node.kind):
+            size = f"{_bytes_below(node):,}"
+        yield node.path or "(root)", "traced", *layout, size, f"{shown} {unit}".strip()
         return
     for child in node.children.values():
         yield from _rows(child)
@@ -87,6 +91,13 @@ def _place(value: Any) -> str:
     if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
         return "abstract"
     return "released" if is_released(value) else device_name(value.sharding)
+
+
+def _bytes_below(leaf: Node) -> int:
+    """Of an array, or of a container that `is_leaf` has closed."""
+    if not jax.tree_util.is_tree_node(leaf.kind):
+        return _bytes(leaf.value) or 0
+    return sum(_bytes(inner.value) or 0 for inner in walk(leaf.value, path=leaf.path).leaves())
 
 
 def _bytes(value: Any) -> int | None:

@@ -5,10 +5,12 @@ from typing import Any
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._select import has_wildcard, match_path, select
-from leafwise.tree._walk import Node, quoted, walk
+from leafwise.tree._walk import IsLeaf, Node, quoted, walk
 
 
-def labels(tree: Any, selectors: Mapping[str, Any], default: Any = None) -> Any:
+def labels(
+    tree: Any, selectors: Mapping[str, Any], default: Any = None, is_leaf: IsLeaf = None
+) -> Any:
     """A tree like `tree` with a label at each leaf, for Optax's masks and `multi_transform`.
 
     Optax calls a tree of labels that is callable, as that of a model with `__call__` is. So give it
@@ -19,12 +21,13 @@ def labels(tree: Any, selectors: Mapping[str, Any], default: Any = None) -> Any:
         selectors: Maps a selector to the label of every leaf at or below it. Where several name a
             leaf the last wins, but none may lose all its leaves that way.
         default: The label of the other leaves. Without one, every leaf must be named.
+        is_leaf: Says which containers take one label as a whole, as for `paths`.
     """
     if not isinstance(selectors, Mapping):
         raise LeafwiseTypeError(
             f"labels takes a mapping such as {{'**.bias': 'fast'}}, but got {selectors!r}."
         )
-    root = walk(tree)
+    root = walk(tree, is_leaf)
     named = {selector: list(_leaves_named(root, selector)) for selector in selectors}
     winners = {leaf: selector for selector, leaves in named.items() for leaf in leaves}
     for selector, leaves in named.items():

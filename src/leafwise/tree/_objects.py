@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from leafwise.tree._equinox import is_placeholder
+
 
 @functools.lru_cache(maxsize=1024)
 def slots_of(cls: type) -> tuple[str, ...]:
@@ -40,7 +42,7 @@ def why_a_leaf(value: Any) -> tuple[str, str] | None:
         return found, f"Register {name} too, in the same way as {base.__name__}."
     is_function = callable(value) and hasattr(value, "__name__")
     has_state = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-    if is_function or not has_state or hasattr(value, "__array__"):
+    if is_function or is_placeholder(value) or not has_state or hasattr(value, "__array__"):
         return None
     found = f"a {name}, which is neither an array nor a registered pytree"
     return found, "Register its class with @leafwise.PytreePolicy().register."

@@ -112,6 +112,11 @@ def has_wildcard(selector: str) -> bool:
     return any(token.is_wild for token in parse(selector))
 
 
+def ends_in_wildcard(selector: str) -> bool:
+    """Whether the selector takes whatever is there, and does not name its last part."""
+    return any(token.is_wild for token in parse(selector)[-1:])
+
+
 def nearest(name: str, candidates: Sequence[str]) -> str:
     """A sentence that suggests the candidates most like `name`."""
     if not candidates:

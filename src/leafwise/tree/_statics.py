@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
+from leafwise.tree._equinox import is_placeholder
 
 PLAIN_TYPES = frozenset({str, int, bool, bytes, type(None)})
 """Types that are always valid as static values, and whose fingerprint is just the type."""
@@ -67,7 +68,7 @@ def node_data(structure: Any) -> list[Any]:
 
 def same_static(left: Any, right: Any) -> bool:
     """Whether two static values select the same program."""
-    if left is right:
+    if left is right or (is_placeholder(left) and is_placeholder(right)):
         return True
     if fingerprint(left) != fingerprint(right):
         return False
@@ -84,7 +85,7 @@ def can_change(value: Any, *, is_leaf: bool = False) -> bool:
     made no such promise.
     """
     kind: Any = type(value)
-    if kind in PLAIN_TYPES or isinstance(value, _CONSTANT_TYPES):
+    if kind in PLAIN_TYPES or isinstance(value, _CONSTANT_TYPES) or is_placeholder(value):
         return False
     if isinstance(value, MethodType):
         return can_change(value.__self__)

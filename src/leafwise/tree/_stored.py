@@ -30,6 +30,10 @@ class StoredClass(Generic[T]):
         is_setting: Whether an instance says how to compute, as a static value does, rather than
             holding data. Then the state in `like` must equal the stored one in every value, the
             instance is kept or replaced only as a whole, and no migration runs within it.
+        models: The parts of the state that are copies of the user's model. `load` renames fields
+            there, and takes a model in `like` as the template for the whole instance.
+        paths: Where the state has that model's paths as text, which renaming must follow: as a
+            string, or as the keys of a dict. Each is names joined by dots, with `*` for any.
     """
 
     cls: type[T]
@@ -38,6 +42,8 @@ class StoredClass(Generic[T]):
     state: Callable[[T], Mapping[str, Any]]
     restore: Callable[[dict[str, Any], int], T]
     is_setting: bool = False
+    models: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
 
 
 _STORED: dict[type, StoredClass[Any]] = {}

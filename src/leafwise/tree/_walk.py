@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import tree_util
 
-from leafwise.errors import LeafwiseError, LeafwiseValueError
+from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._classes import class_info
 from leafwise.tree._wrappers import is_quantity, is_wrapper
 
@@ -109,6 +109,10 @@ def walk(tree: Any, is_leaf: IsLeaf = None, path: str = "") -> Node:
 
     Refuses cycles, deep nesting and anything else that would make JAX's flatten fail.
     """
+    if is_leaf is not None and not callable(is_leaf):
+        raise LeafwiseTypeError(
+            f"is_leaf is {is_leaf!r}.\nPass a function, such as lambda x: isinstance(x, list)."
+        )
     ancestors: dict[int, str] = {}
     count = 0
 
