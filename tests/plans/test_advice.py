@@ -226,3 +226,16 @@ def test_a_changed_variable_is_passed_or_the_plans_are_cleared():
     f.clear()
     assert f(X).tolist() == g(X, lw.as_arrays(gain)).tolist() == [3, 6]
     assert lw.audit(f, X) == []
+
+
+def test_a_dict_of_flags_in_a_registered_class_becomes_static_leaves():
+    @lw.PytreePolicy().register
+    class Theirs:
+        def __init__(self):
+            self.h, self._flags = jnp.array(3.0), {"squared": True}
+
+    def rate(c):
+        return c.h**2 if c._flags["squared"] else c.h
+
+    refusal(lambda: lw.compile_tree(rate)(Theirs()), "static_leaves='c._flags'")
+    assert lw.compile_tree(rate, static_leaves="c._flags")(Theirs()) == 9

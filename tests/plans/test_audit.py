@@ -259,3 +259,42 @@ def test_donated_arguments_survive_an_audit():
     x = f(jnp.zeros(2))
     assert found(f, x) == found(jax.jit(lambda x: x + 1, donate_argnums=0), x) == []
     assert x.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("rule", [callable, "tile.shape", lambda leaf: True])
+def test_static_leaves_hide_nothing(rule):
+    @lw.PytreePolicy(ignore_defaults={"_area": None}).register
+    class Tile:
+        def __init__(self, side):
+            self.side, self.calls, self.spare = side, jnp.array(0), jnp.array(1.0)
+            self.shape, self._area = jnp.square, None
+
+    def area(tile):
+        tile.calls = tile.calls + 1
+        if tile._area is None:
+            tile._area = tile.shape(tile.side)
+        return tile._area
+
+    tile = Tile(jnp.array(3.0))
+    area(tile)
+    tile.side = jnp.array(4.0)
+    found = lw.audit(lw.compile_tree(area, static_leaves=rule), tile)
+    assert {(finding.path, finding.kind) for finding in found} == {
+        ("tile.calls", "mutation"),
+        ("tile._area", "stale_cache"),
+        ("tile.spare", "unused_leaf"),
+    }
+
+
+def test_a_static_float_is_not_traced_and_a_changed_closure_is_still_found():
+    scale = [2.0]
+
+    @lw.compile_tree(static_leaves="m.rate")
+    def f(m):
+        return scale[0] * m["x"] if m["rate"] > 0 else m["x"]
+
+    m = {"x": jnp.ones(2), "rate": 0.5}
+    f(m)
+    assert lw.audit(f, m) == []
+    scale[0] = 3.0
+    assert [finding.kind for finding in lw.audit(f, m)] == ["closure"]

@@ -29,7 +29,10 @@ def how_to_make_static(path: str, roots: Sequence[Node], *, is_result: bool = Fa
             fix = f"mark the field {name!r} of {cls} with leafwise.static()"
         else:
             fix = f"add {name!r} to static_keys in the policy of {cls}"
-        return fix if field.is_leaf else f"{fix}, as a tuple that holds no array"
+        if field.is_leaf:
+            return fix
+        fix = f"{fix}, as a tuple that holds no array"
+        return fix if is_result else f"pass static_leaves={field.path!r} to compile_tree. Or {fix}"
     if any(base.__module__.partition(".")[0] == "equinox" for base in owner.kind.__mro__):
         split = "split the module with arrays, rest = equinox.partition(module, equinox.is_array)"
         if is_result:

@@ -74,12 +74,21 @@ class Form:
             kinds = tuple(map(fingerprint, statics))
         return tuple(map(pick, self.traced_at)), Label._make((*self.label[:2], statics, kinds))
 
+    split_whole = split
+    """As `split`, but no subclass takes leaves out: the arguments are the caller's own objects."""
+
     def call(self, fn: Callable[..., Any], traced: Iterable[Any], statics: Iterable[Any]) -> Any:
         """Call `fn` in this form."""
         by_position = dict(zip((*self.traced_at, *self._static), (*traced, *statics), strict=True))
         values = [by_position[i] for i in range(len(by_position))]
         named = dict(zip(self._keywords, values[self._count :], strict=False))
         return fn(*values[: self._count], **named)
+
+    def call_whole(
+        self, fn: Callable[..., Any], traced: Sequence[Any], statics: Iterable[Any]
+    ) -> Any:
+        """As `call`, for arguments that have all their leaves. They are passed on as they are."""
+        return self.call(fn, traced, statics)
 
     def finish(self, result: Any) -> Any:
         """What the function returned, from what `call` did."""

@@ -103,8 +103,10 @@ class _Audit:
         traced, label = self._form.split(args, kwargs)
         self._label: Label = label
         self._statics = dict(zip(self._label.static_paths, self._label.statics, strict=True))
-        given = walk_arguments(traced, label)
-        check_inputs(given, arrays_only=self._compiled is not None)
+        self._plan_roots = walk_arguments(traced, label)
+        check_inputs(self._plan_roots, arrays_only=self._compiled is not None)
+        # Taking static leaves out rebuilds the arguments, which drops the very state to be audited.
+        given = walk_arguments(*self._form.split_whole(args, kwargs))
         # What the callable holds comes after the arguments, so that positions in the call stay.
         self._bound = bound_values(self._fn)
         overridden = (*label.traced_paths, *label.static_paths)
@@ -141,7 +143,8 @@ class _Audit:
             yield from self._compile(expected, closure, is_pure=not varies)
 
     def _call(self, values: Sequence[Any], statics: Mapping[str, Any]) -> Any:
-        return self._form.call(self._rebound(values), values[: self._count], statics.values())
+        fn = self._rebound(values)
+        return self._form.call_whole(fn, values[: self._count], statics.values())
 
     def _rebound(self, values: Sequence[Any]) -> Callable[..., Any]:
         held = {root.path: value for root, value in zip(self._roots, values, strict=True)}
@@ -157,7 +160,14 @@ class _Audit:
         return _Run(copies, statics, result, None)
 
     def _private_statics(self) -> dict[str, Any]:
-        return {path: private_state(value) for path, value in self._statics.items()}
+        """The static arguments. Static leaves are copied with the trees that hold them."""
+        return {path: private_state(self._statics[path]) for path in self._form.label.static_paths}
+
+    def _traced_leaves(self, constant: Iterable[Node]) -> list[Node]:
+        """Those that a compiled call traces, apart from the leaves of these roots."""
+        held = set(leaves_of(constant))
+        leaves = (x for x in self._leaves if x not in held and x.path not in self._statics)
+        return [leaf for leaf in leaves if _is_traced(leaf.value)]
 
     def _mutations(self, eager: _Run) -> Iterator[Finding]:
         objects: dict[str, tuple[Any, Any]] = {}
@@ -173,7 +183,7 @@ class _Audit:
             for root, value in zip(self._roots, eager.copies.values, strict=True)
             for difference in compare(root, _root(value, root.path), leaves)
         }
-        objects |= {path: (value, eager.statics[path]) for path, value in self._statics.items()}
+        objects |= {path: (self._statics[path], value) for path, value in eager.statics.items()}
         before, after = (
             read_closure(fn, {path: pair[side] for path, pair in objects.items()})
             for side, fn in enumerate([self._fn, self._rebound(eager.copies.values)])
@@ -238,8 +248,7 @@ class _Audit:
     def _compile(
         self, expected: _Run, closure: dict[str, Hashable], is_pure: bool
     ) -> Iterator[Finding]:
-        constant = set(leaves_of(self._closed_over))
-        traced = [leaf for leaf in self._leaves if _is_traced(leaf.value) and leaf not in constant]
+        traced = self._traced_leaves(self._closed_over)
         paths = [leaf.path for leaf in traced]
         inputs = [_for_jax(leaf.value) for leaf in traced]
 
@@ -281,11 +290,10 @@ class _Audit:
         statics, fn = self._private_statics(), self._rebound(values)
         with tracing(self._fn, self._statics):
             function = uncompiled(fn) if opened else fn
-            return self._form.call(function, values[: self._count], statics.values())
+            return self._form.call_whole(function, values[: self._count], statics.values())
 
     def _undeclared_caches(self) -> Iterator[Finding]:
-        constant = set(leaves_of(root for root in self._closed_over if not _has_objects(root)))
-        traced = [leaf for leaf in self._leaves if _is_traced(leaf.value) and leaf not in constant]
+        traced = self._traced_leaves(root for root in self._closed_over if not _has_objects(root))
 
         def build(*leaves: Any) -> dict[str, Any]:
             values = Copies(self._roots, self._kept, dict(zip(traced, leaves, strict=True))).values
@@ -311,7 +319,7 @@ class _Audit:
         fresh: Any,
         body: Callable[..., Any],
     ) -> Iterator[Finding]:
-        inputs = read_inputs(tuple(Copies(self._roots[: self._count]).values), self._label)
+        inputs = read_inputs(tuple(Copies(self._plan_roots).values), self._label)
         program = compiled._find(inputs)
         is_outdated = program is not None and _is_outdated(program, body, inputs.leaves)
         seen = disagreement(program.run(inputs.leaves), fresh, Tolerance()) if program else ""

@@ -19,6 +19,7 @@ from leafwise.tree import (
     is_array,
     is_concrete,
     is_numeric,
+    layer_settings,
     quoted,
     short_repr,
     why_a_leaf,
@@ -40,7 +41,8 @@ def check_inputs(roots: Sequence[Node], *, arrays_only: bool = True, shapes: boo
             if isinstance(leaf.value.dtype, np.dtype):
                 check_not_narrowed(np.empty(0, leaf.value.dtype), leaf.path)
         elif arrays_only or can_change(leaf.value, is_leaf=True):
-            raise _not_an_array(leaf, how_to_make_static(leaf.path, roots))
+            is_setting = any(leaf in layer_settings(root) for root in roots)
+            raise _not_an_array(leaf, how_to_make_static(leaf.path, roots), is_setting=is_setting)
     pinned = [leaf for leaf in leaves if is_concrete(leaf.value) and leaf.value.committed]
     for leaf in pinned[1:]:
         first, other = pinned[0].value.sharding, leaf.value.sharding
@@ -73,10 +75,12 @@ def check_donation(leaves: Sequence[Any], donated: Sequence[int], paths: Sequenc
                 )
 
 
-def _not_an_array(leaf: Node, make_static: str) -> LeafwiseTypeError:
+def _not_an_array(leaf: Node, make_static: str, *, is_setting: bool = False) -> LeafwiseTypeError:
     """The refusal of a leaf, with the fix that suits what it is."""
     value, name = leaf.value, type(leaf.value).__name__
-    if isinstance(value, PYTHON_NUMBERS):
+    if is_setting:
+        found, fix = "a setting of its layer, not an array", f"To keep it as it is, {make_static}."
+    elif isinstance(value, PYTHON_NUMBERS):
         found = f"the Python {name} {short_repr(value)}, not an array"
         fix = f"Convert it with leafwise.as_arrays(tree). If it is configuration, {make_static}."
         if isinstance(value, int):

@@ -101,10 +101,14 @@ class StaticLeafForm(Form):
     def call(self, fn: Callable[..., Any], traced: Iterable[Any], statics: Iterable[Any]) -> Any:
         rest = iter(statics)
         arguments = tuple(itertools.islice(rest, len(self.label.static_paths)))
-        values = list(rest)
-        supply = iter(values)
-        whole = _replacing(tuple(traced), _Taken, lambda _: next(supply))
-        root = walk(super().call(fn, whole, arguments), path="result")
+        whole = _replacing(tuple(traced), _Taken, lambda _: next(rest))
+        return self.call_whole(fn, whole, arguments)
+
+    def call_whole(
+        self, fn: Callable[..., Any], traced: Sequence[Any], statics: Iterable[Any]
+    ) -> Any:
+        values = [leaf for leaf in jax.tree.leaves(traced) if not isinstance(leaf, _ARRAYS)]
+        root = walk(super().call(fn, traced, statics), path="result")
         given = set(map(id, values))
 
         def carried(leaf: Any) -> Any:
