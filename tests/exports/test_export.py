@@ -166,8 +166,6 @@ def test_what_cannot_be_exported_leaves_the_old_file(file):
     refusal(lambda: lw.export(file, chatty, X), "cannot call back into Python")
     refusal(lambda: lw.export(file, predict, Line(1.0), X), "'line.slope' is the Python float")
     refusal(lambda: lw.export(predict, file, X), "The path comes first")
-    any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), float)
-    refusal(lambda: lw.export(file, jnp.sin, any_length), "Give it a fixed shape")
     assert file.read_bytes() == before
 
 
@@ -180,7 +178,7 @@ def test_damage_and_other_files_are_refused(file, tmp_path):
     tree = lw.load(file)
     for changed, version, advice in [
         (tree, None, "Read it with leafwise.load"),
-        (tree, 2, "export format 2"),
+        (tree, 3, "export format 3"),
         (tree | {"signature": "{}"}, 1, "is damaged"),
         (tree | {"program": np.zeros(8, np.uint8)}, 1, "cannot read the program"),
     ]:

@@ -17,12 +17,15 @@ from leafwise.checkpoint._outline import Array, Entry, arrays_in, entries, is_se
 from leafwise.checkpoint._placing import Place, load_arrays, place_for
 from leafwise.checkpoint._raw import build_raw
 from leafwise.checkpoint._reading import Checkpoint, listing, open_checkpoint
+from leafwise.checkpoint._renaming import checked_rules, rename_fields, renaming_advice
+from leafwise.checkpoint._templates import with_stored_objects
 from leafwise.checkpoint._values import decode
 from leafwise.checkpoint._writing import save_file, save_folder
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _warn
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+Rename = Mapping[str, str] | None
 
 
 def save(
@@ -59,10 +62,18 @@ def save(
 
 @overload
 def load(
-    path: PathLike, like: None = None, *, partial: bool = ..., device: Any = ..., raw: bool = ...
+    path: PathLike,
+    like: None = None,
+    *,
+    partial: bool = ...,
+    device: Any = ...,
+    raw: bool = ...,
+    rename: Rename = ...,
 ) -> Any: ...
 @overload
-def load(path: PathLike, like: T, *, partial: bool = ..., device: Any = ...) -> T: ...
+def load(
+    path: PathLike, like: T, *, partial: bool = ..., device: Any = ..., rename: Rename = ...
+) -> T: ...
 def load(
     path: PathLike,
     like: Any = None,
@@ -70,6 +81,7 @@ def load(
     partial: bool = False,
     device: Any = None,
     raw: bool = False,
+    rename: Rename = None,
 ) -> Any:
     """Read a tree that `save` wrote, checking its checksums and migrating old class versions.
 
@@ -81,13 +93,23 @@ def load(
             needed for functions, and for nodes other than built-in containers and leafwise classes.
             Paths, static values, parameterizations, shapes and dtypes must match. Its arrays decide
             whether each leaf goes to NumPy or JAX, and with which sharding; quantities are
-            converted to its units.
+            converted to its units. For a saved result of a fit, its model is template enough.
         partial: Keep what `like` has wherever the checkpoint does not match it, and warn with those
             paths instead of refusing.
         device: A `jax.Device` or sharding for every JAX array, overriding those of `like`.
         raw: Give each object as a dict of its fields, so that no class is needed. Paths stay the
             same, no migration runs, and what is not data, such as a function, is a description.
+        rename: Maps stored paths to the new name of their last part, as in `{"**.scale": "gain"}`,
+            before anything is matched or migrated. A rule that matches nothing is an error.
     """
+    return load_with(as_path(path), like, partial=partial, device=device, raw=raw, rename=rename)
+
+
+def load_with(
+    path: Path, like: Any, *, partial: bool, device: Any, raw: bool, rename: Rename
+) -> Any:
+    """The work of `load`, for a public function to call directly: warnings skip just that frame."""
+    rules = checked_rules(rename)
     if not isinstance(device, jax.Device | jax.sharding.Sharding | None):
         raise LeafwiseTypeError(
             f"device is {device!r}.\nPass a sharding or a device, such as jax.devices('cpu')[0]."
@@ -101,7 +123,8 @@ def load(
             "raw=True gives dicts, and like= gives the classes of a template.\nPass only one."
         )
     wanted = None if like is None else outline(like)
-    with open_checkpoint(as_path(path)) as checkpoint:
+    with open_checkpoint(path) as checkpoint:
+        rename_fields(checkpoint.manifest.tree, rules, named(path))
         if raw:
             stored = checkpoint.manifest.tree
             load_arrays(checkpoint, {a: place_for(a, None, device) for a in arrays_in(stored)})
@@ -110,6 +133,7 @@ def load(
         stored = _up_to_date(checkpoint, classes, wanted, device)
         if wanted is None:
             return _load_alone(checkpoint, stored, classes, device)
+        wanted = with_stored_objects(stored, wanted, classes)
         return _load_like(checkpoint, stored, wanted, partial, device)
 
 
@@ -192,9 +216,10 @@ def _load_like(
     matching = Matching(stored, like, partial=partial)
     file, differences = named(checkpoint.path), _indented(matching.differences)
     if differences and not partial:
+        migrate_it = " add a migration if a class has changed," * matching.can_migrate
         raise LeafwiseValueError(
-            f"{file} does not match like:{differences}\nChange like, add a migration if a class "
-            "has changed, or pass partial=True to keep what like has at these paths."
+            f"{file} does not match like:{differences}\nChange like,{migrate_it} or pass "
+            f"partial=True to keep what like has at these paths.{renaming_advice(stored, like)}"
         )
     if empty := matching.without_values():
         raise LeafwiseValueError(
@@ -208,11 +233,11 @@ def _load_like(
     }
     load_arrays(checkpoint, places)
     if differences:
-        _warn(f"Loading {file} skipped these, keeping what like has:{differences}", depth=2)
+        _warn(f"Loading {file} skipped these, keeping what like has:{differences}", depth=3)
     if matching.unchecked:
         _warn(
             f"{file} was written by a leafwise that stored nothing of {listing(matching.unchecked)}"
             ", so what like has there is kept unchecked.\nSave it again to store it whole.",
-            depth=2,
+            depth=3,
         )
     return matching.fill(like)

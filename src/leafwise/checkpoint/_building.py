@@ -21,7 +21,7 @@ from leafwise.checkpoint._outline import (
 from leafwise.checkpoint._reading import listing
 from leafwise.checkpoint._units import quantity_maker
 from leafwise.checkpoint._values import decode
-from leafwise.errors import LeafwiseValueError
+from leafwise.errors import LeafwiseError, LeafwiseValueError
 from leafwise.tree import (
     ClassInfo,
     StoredClass,
@@ -196,7 +196,7 @@ def _model_maker(branch: Branch, classes: Classes) -> Maker:
         raise LeafwiseMissingError(
             f"does not fit {info.cls.__name__} as it is now: {'; '.join(changes)}. Give the class "
             f"version={info.version + 1} and add a @leafwise.migration({info.cls.__name__}, "
-            f"from_version={info.version})."
+            f"from_version={info.version}). If a field only has a new name, pass rename= instead."
         )
 
     keys, stored, held = branch.keys, branch.static, branch.held_static
@@ -210,7 +210,7 @@ def _model_maker(branch: Branch, classes: Classes) -> Maker:
     return make
 
 
-def obstacles(root: Entry, classes: Classes) -> list[str]:
+def obstacles(root: Entry, classes: Classes, prefix: str = "") -> list[str]:
     """Every reason why this cannot be built, each with the paths where it holds."""
     found = defaultdict(list)
 
@@ -220,7 +220,7 @@ def obstacles(root: Entry, classes: Classes) -> list[str]:
         except LeafwiseMissingError as error:
             found[str(error)].append(path)
 
-    for path, entry in entries(root):
+    for path, entry in entries(root, prefix):
         entry.make = attempt(path, maker, entry, classes)
         if isinstance(entry, Value):
             attempt(path, value_of, entry)
@@ -238,16 +238,19 @@ def build(entry: Entry, classes: Classes, path: str = "") -> Any:
     if not isinstance(entry, Branch):
         return maker(entry, classes)([value_of(entry)])
     children = [build(child, classes, join(path, step)) for step, child in entry.children.items()]
-    return assemble(entry, children, classes, path)
+    return assemble(entry, maker(entry, classes), children, path)
 
 
-def assemble(branch: Branch, children: list[Any], classes: Classes, path: str) -> Any:
+def assemble(branch: Branch, make: Maker, children: list[Any], path: str) -> Any:
     """One container, from its children."""
     try:
-        return maker(branch, classes)(children)
+        return make(children)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         if branch.stored is None:
             raise
+        if isinstance(error, LeafwiseError):  # it has a fix of its own
+            where = f"In the {branch.stored.cls.__name__} at {quoted(path)}"
+            raise LeafwiseValueError(f"{where}: {error}") from None
         raise LeafwiseValueError(
             f"{quoted(path)} is not the state of a {branch.stored.cls.__name__}: "
             f"{printable(repr(error))[:300]}.\n{RESTORE}"

@@ -14,7 +14,14 @@ import numpy as np
 from leafwise.checkpoint import _manifest
 from leafwise.checkpoint._atomic import sync
 from leafwise.checkpoint._dtypes import SAFETENSORS, Host, as_bytes, little_endian, parse_dtype
-from leafwise.checkpoint._errors import (RESTORE, LeafwiseDamageError, LeafwiseForeignFileError, damaged, from_library, named,)
+from leafwise.checkpoint._errors import (
+    RESTORE,
+    LeafwiseDamageError,
+    LeafwiseForeignFileError,
+    damaged,
+    from_library,
+    named,
+)
 from leafwise.checkpoint._manifest import Manifest
 from leafwise.checkpoint._outline import Array, arrays_in
 from leafwise.tree import quoted

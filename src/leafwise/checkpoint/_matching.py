@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.checkpoint._aligning import Pair, align
-from leafwise.checkpoint._building import value_of
+from leafwise.checkpoint._building import assemble, value_of
 from leafwise.checkpoint._dtypes import is_number, parse_dtype
 from leafwise.checkpoint._names import LeafwiseMissingError, full_name
 from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries, is_setting
 from leafwise.checkpoint._units import convert, factor_between
 from leafwise.checkpoint._values import is_function, same_code, symbolic, was_code_of
-from leafwise.tree import PYTHON_NUMBERS, entry_name, key_step, printable, quoted
+from leafwise.tree import PYTHON_NUMBERS, entry_name, join, key_step, printable, quoted
 
 
 class Source(NamedTuple):
@@ -38,12 +38,22 @@ class Matching:
         self.sources: dict[Entry, Source] = {}
         self.differences: list[str] = []
         self.unchecked: list[str] = []
+        self._unmatched: list[str] = []
         _expose_unstored(stored, like)
         for pair in align(stored, like, any_class=partial, whole=is_setting):
             if pair.kind == "whole":
                 self._match_setting(pair)
             elif pair.kind != "leaves" or not self._match(pair):
                 self.differences.append(_describe(pair))
+                self._unmatched.append(pair.path)
+
+    @property
+    def can_migrate(self) -> bool:
+        """Whether a difference lies within a class that takes migrations."""
+        found = entries(self._like)
+        ours = (path for path, entry in found if isinstance(entry, Branch) and entry.info)
+        prefixes = tuple(f"{path}." if path else "" for path in ours)
+        return any(path.startswith(prefixes) for path in self._unmatched)
 
     def _match_setting(self, pair: Pair) -> None:
         path, _, stored, wanted = pair
@@ -86,11 +96,13 @@ class Matching:
             and entry not in self.sources
         ]
 
-    def fill(self, entry: Entry) -> Any:
+    def fill(self, entry: Entry, path: str = "") -> Any:
         """A part of `like`, rebuilt around the stored leaves. Their arrays must be loaded."""
         if isinstance(entry, Branch):
-            parts = [self.fill(child) for child in entry.children.values()]
-        elif entry in self.sources:
+            assert entry.make is not None
+            parts = [self.fill(child, join(path, step)) for step, child in entry.children.items()]
+            return assemble(entry, entry.make, parts, path)
+        if entry in self.sources:
             path, stored, factor = self.sources[entry]
             parts = [value_of(stored) if factor == 1 else convert(value_of(stored), factor, path)]
         else:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import jax
+
 from leafwise.checkpoint._building import (
     Classes,
     assemble,
@@ -57,10 +59,14 @@ def migration(cls: type, *, from_version: int) -> Callable[[F], F]:
     """
     info = class_info(cls) if isinstance(cls, type) else None
     if info is None:
-        raise LeafwiseTypeError(
-            f"A migration needs a leafwise class, but got {cls!r}.\n"
-            "Register the class with @leafwise.model or a PytreePolicy first."
-        )
+        fix = "Register the class with @leafwise.model or a PytreePolicy first."
+        if isinstance(cls, type) and jax.tree_util.is_tree_node(cls):
+            fix = (
+                "Another library's class has no versions. Pass load the new class in like=, with "
+                "rename={'**.old': 'new'} for a field that has a new name, and partial=True for "
+                "one that has come or gone."
+            )
+        raise LeafwiseTypeError(f"A migration needs a leafwise class, but got {cls!r}.\n{fix}")
     if type(from_version) is not int or not 1 <= from_version < info.version:
         raise LeafwiseValueError(
             f"from_version must be an earlier version of {cls.__name__}, which is at version "
@@ -85,7 +91,11 @@ def _outdated(entry: Entry, classes: Classes) -> ClassInfo | None:
 
 
 def _has_old_state(branch: Branch) -> bool:
-    return branch.stored is not None and branch.version < branch.stored.version
+    """Whether it must be brought up to date to be set beside `like`. A result is never compared."""
+    stored = branch.stored
+    if stored is None or (stored.models and not stored.is_setting):
+        return False
+    return branch.version < stored.version
 
 
 def arrays_to_migrate(
@@ -130,7 +140,7 @@ def migrate(entry: Entry, classes: Classes, path: str = "") -> Entry:
         entry.children[step] = migrate(child, classes, join(path, step))
     if _has_old_state(entry):
         parts = [_as_built_as_possible(child, classes) for child in entry.children.values()]
-        return outline(assemble(entry, parts, classes, path), path)
+        return outline(assemble(entry, maker(entry, classes), parts, path), path)
     info = _outdated(entry, classes)
     if info is None:
         return entry

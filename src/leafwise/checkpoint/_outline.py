@@ -32,6 +32,7 @@ from leafwise.tree import (
     Node,
     StoredClass,
     class_info,
+    is_placeholder,
     is_quantity,
     is_wrapper,
     join,
@@ -177,6 +178,17 @@ def is_setting(entry: Entry | None) -> bool:
     return isinstance(entry, Branch) and entry.stored is not None and entry.stored.is_setting
 
 
+def model_parts(branch: Branch) -> dict[str, Entry]:
+    """The children of a stored object that are the user's model, and then those that hold it."""
+    if branch.stored is None:
+        return {}
+    inner = (
+        s for s, child in branch.children.items() if isinstance(child, Branch) and child.stored
+    )
+    steps = *map(key_step, branch.stored.models), *inner
+    return {step: branch.children[step] for step in steps if step in branch.children}
+
+
 def static_path(path: str, name: str) -> str:
     """The path of a static value of the container at `path`."""
     return join(path, f".{name}" if name == AUXILIARY else key_step(name))
@@ -189,7 +201,7 @@ def summary(entry: Entry) -> str:
             return "None"
         return short_name(entry.name) if entry.name else CONTAINERS[entry.kind].__name__
     if isinstance(entry, Array):
-        text = f"{entry.visible_dtype}{list(entry.visible_shape)}"
+        text = f"{entry.visible_dtype}[{', '.join(map(str, entry.visible_shape))}]"
     else:
         text = show(entry.code)
     return text if entry.unit is None else f"{text} in {' = '.join(entry.unit) or 'no unit'}"
@@ -251,7 +263,8 @@ def _leaf(value: Any, path: str, saving: bool) -> Entry:
         return _jax_array(value, path)
     if isinstance(value, Outlined):
         return value._entry
-    return Value(encode(value, path, data_only=saving and not is_function(value)), value=value)
+    holds_nothing = is_function(value) or is_placeholder(value)
+    return Value(encode(value, path, data_only=saving and not holds_nothing), value=value)
 
 
 def _numpy_array(value: Any, path: str) -> Entry:

@@ -32,7 +32,7 @@ def build_raw(
         return children[0]
     if children and not static and list(entry.children) == [*map(key_step, range(len(children)))]:
         return children
-    return dict(zip(map(_key, entry.children), children, strict=True)) | static
+    return dict(zip(map(key_of, entry.children), children, strict=True)) | static
 
 
 def named_statics(branch: Branch) -> dict[str, Value]:
@@ -57,7 +57,7 @@ def _leaf(entry: Array | Value, value: Any, path: str) -> Any:
         raise LeafwiseValueError(f"{quoted(path)} {error}") from None
 
 
-def _key(step: str) -> Any:
+def key_of(step: str) -> Any:
     """The dict key that is reached by this step."""
     if step.startswith("."):
         return step[1:]

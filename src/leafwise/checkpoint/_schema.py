@@ -1,6 +1,6 @@
 """A tree without the data of its arrays: what an exported function takes or returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ from leafwise.checkpoint._outline import (
 )
 from leafwise.checkpoint._raw import build_raw, named_statics, plain
 from leafwise.checkpoint._units import factor_between
-from leafwise.checkpoint._values import encode, same_code
+from leafwise.checkpoint._values import encode, expect, same_code
 from leafwise.errors import LeafwiseTypeError
 from leafwise.tree import (
     PYTHON_NUMBERS,
@@ -42,24 +42,33 @@ from leafwise.tree import (
 
 _NO_CHECKSUM = "0" * 8
 
+Shapes = Mapping[str, Sequence[int | str]]
+
 
 class Schema:
     """The outline of a tree, some of whose arrays are *slots* for any data of their type.
 
     Attributes:
         name: What the paths in messages begin with.
+        shapes: Of the slots that have a symbolic length, by path. A manifest has 1 in its place.
     """
 
-    def __init__(self, name: str, root: Entry, slots: Sequence[str]) -> None:
-        self.name, self._root, self._slot_paths = name, root, list(slots)
-        arrays = {path: entry for path, entry in entries(root) if isinstance(entry, Array)}
-        self._slots = {arrays[path]: i for i, path in enumerate(slots)}
+    def __init__(
+        self, name: str, root: Entry, manifest: str, slots: Sequence[str], shapes: Shapes
+    ) -> None:
+        self.name, self.shapes = name, shapes
+        self._root, self._manifest, self._slot_paths = root, manifest, list(slots)
+        arrays: dict[str, Any] = {p: e for p, e in entries(root) if isinstance(e, Array)}
+        self._slots: dict[Array, int] = {arrays[path]: i for i, path in enumerate(slots)}
+        for path, shape in shapes.items():
+            arrays[path].shape = tuple(expect(length, int, str) for length in shape)
 
     @classmethod
     def of(cls, name: str, tree: Any, slots: Sequence[str]) -> Self:
         """From a tree, and the paths of its slots, which begin with `name`."""
         root = _outline(tree, name)
         below = {e.path: (path, e) for path, e in entries(root) if isinstance(e, Array)}
+        shapes = {}
         for path in slots:
             if path not in below:
                 raise LeafwiseTypeError(
@@ -68,25 +77,25 @@ class Schema:
                 )
             array = below[path][1]
             if not all(isinstance(length, int) for length in array.shape):
-                raise LeafwiseTypeError(
-                    f"{quoted(path)} has the symbolic shape {array.shape}.\n"
-                    "Give it a fixed shape, and export once for each shape that is needed."
-                )
+                shapes[below[path][0]] = [n if isinstance(n, int) else str(n) for n in array.shape]
+                array.shape = tuple(n if isinstance(n, int) else 1 for n in array.shape)
             array.checksum, array.big_endian = _NO_CHECKSUM, False
             if not array.key:
                 array.dtype = jax.dtypes.canonicalize_dtype(parse_dtype(array.dtype)).name
         tensors_of([array for _, array in below.values() if not array.checksum])
-        return cls(name, root, [below[path][0] for path in slots])
+        manifest = dumps(Manifest(root, encode({}, "metadata")))
+        return cls(name, root, manifest, [below[path][0] for path in slots], shapes)
 
     def to_data(self) -> dict[str, Any]:
         """Plain data, as docs/export-format.md specifies."""
-        manifest = dumps(Manifest(self._root, encode({}, "metadata")))
-        return {"name": self.name, "manifest": manifest, "slots": self._slot_paths}
+        data = {"name": self.name, "manifest": self._manifest, "slots": self._slot_paths}
+        return {**data, "shapes": self.shapes} if self.shapes else data
 
     @classmethod
     def from_data(cls, data: Any, file: Path) -> Self:
-        """The inverse of `to_data`. Raises `LookupError` or `TypeError` for anything else."""
-        return cls(data["name"], loads(data["manifest"], file).tree, data["slots"])
+        """The inverse of `to_data`. Raises a built-in error for anything else."""
+        root = loads(data["manifest"], file).tree
+        return cls(data["name"], root, data["manifest"], data["slots"], data.get("shapes", {}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_data, (self.to_data(), Path(self.name))
@@ -96,6 +105,11 @@ class Schema:
         """What each slot holds, such as `float32[3]`, by its whole path."""
         paths = {entry: path for path, entry in entries(self._root, self.name)}
         return {paths[array]: summary(array) for array in self._slots}
+
+    @property
+    def slot_shapes(self) -> list[Sequence[int | str]]:
+        """The shape of each slot, with text for a symbolic length."""
+        return [array.visible_shape for array in self._slots]
 
     @property
     def fixed_arrays(self) -> list[str]:
@@ -218,7 +232,16 @@ def _for_slot(slot: Array, given: Array | Value, path: str) -> Any:
         check_not_narrowed(value, path)
         value = np.array(plain_numpy(value))  # JAX may read it after the call has returned
     held = jax.dtypes.canonicalize_dtype(parse_dtype(given.dtype))
-    return value if (held, given.shape, given.key) == (dtype, slot.shape, slot.key) else None
+    fits = (held, given.key) == (dtype, slot.key) and _has_shape(given, slot.shape)
+    return value if fits else None
+
+
+def _has_shape(array: Array, shape: Sequence[int | str]) -> bool:
+    """Whether the fixed lengths agree. The symbolic ones are checked across all arguments."""
+    return len(array.shape) == len(shape) and all(
+        isinstance(wanted, str) or length == wanted
+        for length, wanted in zip(array.shape, shape, strict=True)
+    )
 
 
 def _mismatch(path: str, ours: Entry, given: Entry, what: str = "") -> str:

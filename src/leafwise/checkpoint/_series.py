@@ -1,5 +1,6 @@
 """`CheckpointSeries`: the checkpoints of one run, by step."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any, SupportsIndex, TypeVar, overload
 
 import jax
 
-from leafwise.checkpoint._api import PathLike, as_path, load, save
+from leafwise.checkpoint._api import PathLike, Rename, as_path, load_with, save
 from leafwise.checkpoint._errors import (
     RESTORE,
     LeafwiseDamageError,
@@ -130,10 +131,36 @@ class CheckpointSeries:
             _warn(f"Step {number} is saved, but older steps were not removed: {trouble}", depth=1)
 
     @overload
-    def load(self, like: None = None, step: SupportsIndex | None = None) -> tuple[int, Any]: ...
+    def load(
+        self,
+        like: None = None,
+        step: SupportsIndex | None = None,
+        *,
+        partial: bool = ...,
+        device: Any = ...,
+        raw: bool = ...,
+        rename: Rename = ...,
+    ) -> tuple[int, Any]: ...
     @overload
-    def load(self, like: T, step: SupportsIndex | None = None) -> tuple[int, T]: ...
-    def load(self, like: Any = None, step: SupportsIndex | None = None) -> tuple[int, Any]:
+    def load(
+        self,
+        like: T,
+        step: SupportsIndex | None = None,
+        *,
+        partial: bool = ...,
+        device: Any = ...,
+        rename: Rename = ...,
+    ) -> tuple[int, T]: ...
+    def load(
+        self,
+        like: Any = None,
+        step: SupportsIndex | None = None,
+        *,
+        partial: bool = False,
+        device: Any = None,
+        raw: bool = False,
+        rename: Rename = None,
+    ) -> tuple[int, Any]:
         """The newest whole step and its tree, with a warning for each damaged one passed over.
 
         Only damage is passed over. A checkpoint that does not match `like` is an error.
@@ -141,7 +168,12 @@ class CheckpointSeries:
         Args:
             like: As for `leafwise.load`.
             step: Load this step, and no other.
+            partial: As for `leafwise.load`.
+            device: As for `leafwise.load`.
+            raw: As for `leafwise.load`.
+            rename: As for `leafwise.load`.
         """
+        load = functools.partial(load_with, partial=partial, device=device, raw=raw, rename=rename)
         if step is not None:
             number, paths = _integer(step, "step", 0, "or None for the newest"), self._members()
             if number not in paths:

@@ -1,8 +1,9 @@
 """JAX arrays in an Orbax folder, each process writing and reading its own shards."""
 
+import logging
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ _MISREAD = re.compile(
 
 def orbax() -> Any:
     """The library, or an error that names the extra."""
-    return _require("orbax.checkpoint", "sharded")
+    with _logging_untouched():
+        return _require("orbax.checkpoint", "sharded")
 
 
 def check_shard_path(path: Path) -> None:
@@ -94,6 +96,22 @@ def _checksums(arrays: Sequence[Any]) -> list[str]:
     return [f"{total % MODULUS:016x}" for total in totals]
 
 
+@contextmanager
+def _logging_untouched() -> Iterator[None]:
+    """Orbax logs through absl, which configures the root logger if that has no handler.
+
+    The user's own `logging.basicConfig` would then do nothing, so the root has one meanwhile.
+    """
+    handler = logging.NullHandler() if logging.root.handlers else logging.StreamHandler()
+    handler.setLevel(logging.WARNING)  # as Python's handler of last resort
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@_logging_untouched()
 def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
     """Write arrays that are in memory, and fill in their checksums."""
     items = {array.orbax: _viewed(data_of(array), _stored_dtype(array)) for array in arrays}
@@ -136,6 +154,7 @@ def _restore(folder: Path, request: Any) -> dict[str, Any]:
     return items
 
 
+@_logging_untouched()
 def read_shards(
     folder: Path, shardings: Mapping[Array, Any]
 ) -> tuple[dict[Array, Any], list[Array]]:

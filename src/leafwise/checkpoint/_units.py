@@ -22,6 +22,7 @@ _QUANTITIES = ("Quantity", "BareQuantity", "Angle")
 _MAX_LENGTH = 500
 # Astropy's parser works out powers exactly, and would never finish 10**9999999999.
 _HUGE_INTEGER = re.compile(r"(?<![\d.])\d{5,}(?![\d.])")
+_UNIT_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
 def is_unit(value: object) -> bool:
@@ -88,22 +89,28 @@ def parse_unit(texts: Spellings) -> Any:
             return named
         reduced = _parsed(texts[1])
         named = named if named == reduced else reduced
-    elif named is not None and not _is_standard(named):
-        units = sys.modules["astropy.units"]
-        defaults = [unit for unit in vars(units).values() if isinstance(unit, units.NamedUnit)]
-        with units.set_enabled_units(defaults):
-            usual = _parsed(texts[0])
-        if usual is not None and usual != named:
-            raise LeafwiseMissingError(
-                f"is in {texts[0]!r}, which the units that are now enabled define differently. "
-                "Load it before enabling them."
-            )
+    elif named is not None and not _is_standard(named) and _is_redefined(texts[0]):
+        raise LeafwiseMissingError(
+            f"is in {texts[0]!r}, which the units that are now enabled define differently. "
+            "Load it before enabling them."
+        )
     if named is None:
         raise LeafwiseMissingError(
             f"is in {texts[0]!r}, a unit that Astropy does not know. "
             "Enable it with astropy.units.add_enabled_units."
         )
     return named
+
+
+def _is_redefined(text: str) -> bool:
+    """Whether this is a default unit that now means another.
+
+    Name by name, since parsing it under the defaults would switch them on for every thread.
+    """
+    units = sys.modules["astropy.units"]
+    usual = {name: getattr(units, name, None) for name in _UNIT_NAME.findall(text)}
+    is_default = all(isinstance(unit, units.NamedUnit) for unit in usual.values())
+    return is_default and any(_parsed(name) != unit for name, unit in usual.items())
 
 
 def quantity_name(quantity: Any) -> str:

@@ -18,9 +18,9 @@ from leafwise.checkpoint._dtypes import Host
 from leafwise.checkpoint._errors import LeafwiseDamageError, LeafwiseOSError, named
 from leafwise.checkpoint._file import data_of, tensors_of, write_file
 from leafwise.checkpoint._manifest import SHARDS, Manifest, dumps
+from leafwise.checkpoint._members import INDEX
 from leafwise.checkpoint._outline import Array, Branch, Entry, arrays_in, entries, outline, summary
 from leafwise.checkpoint._processes import together
-from leafwise.checkpoint._members import INDEX
 from leafwise.checkpoint._reading import batches, open_checkpoint, opens
 from leafwise.checkpoint._shards import check_shard_path, orbax, write_shards
 from leafwise.checkpoint._values import encode

@@ -428,5 +428,7 @@ register_stored(
         _storing.VERSION,
         state=lambda result: {"fit": result._plain} | _storing.to_state(result._setting),
         restore=_restored,
+        models=_storing.MODELS,
+        paths=_storing.PATHS,
     )
 )

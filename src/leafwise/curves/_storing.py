@@ -9,6 +9,8 @@ from leafwise.curves._data import Points
 from leafwise.curves._noise import NOISES
 
 VERSION = 1
+MODELS, PATHS = ("start",), ("units",)
+"""Where the state holds the curve and its paths, apart from in the fit beneath it."""
 
 _ARRAYS = "x", "y", "sigma", "x_sigma", "covariance"
 

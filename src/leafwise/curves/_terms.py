@@ -70,4 +70,7 @@ def _key(entry: Any) -> Any:
 
 def without_noise(joined: Any, like: Any) -> Any:
     """The curve in a model that `with_noise` made from one like `like`."""
-    return walk(like).layout.unflatten([child for key, child in joined.items() if key != NOISE])
+    root, parts = walk(like), {key_step(key): v for key, v in joined.items() if key != NOISE}
+    # In a loaded result, renaming may have changed the order, and a migration the names.
+    steps = root.children if parts.keys() >= root.children.keys() else parts
+    return root.layout.unflatten([parts[step] for step in steps])

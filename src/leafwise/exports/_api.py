@@ -11,6 +11,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _require
 from leafwise.exports._compatibility import Origin
 from leafwise.exports._format import Argument, Export, read_export, write_export
 from leafwise.exports._function import ExportedFunction
+from leafwise.exports._symbols import check_one_scope, has_symbols
 from leafwise.plans import stage
 from leafwise.tree import plain_numpy, quoted, walk
 
@@ -26,10 +27,12 @@ def export(path: PathLike, f: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         path: Where to write. A file that is there already is replaced.
         f: A `compile_tree` function, or a plain one that `compile_tree` would take.
         *args: An example of the call, in which a `jax.ShapeDtypeStruct` can stand for any array.
+            Lengths from `jax.export.symbolic_shape` are left open, for each call to choose.
         **kwargs: Its keyword arguments.
     """
     target = as_path(path)
     _require("flatbuffers", "export")
+    check_one_scope(args, kwargs)
     staged = stage(f, args, kwargs)
     slots = {name: [leaf.path for leaf in leaves] for name, leaves in staged.inputs.items()}
     arguments = [
@@ -58,6 +61,11 @@ def export(path: PathLike, f: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         exported = jax.export.export(jax.jit(flat))(*(_unplaced(leaf.value) for leaf in inputs))
         program = bytes(exported.serialize())
     except (NotImplementedError, ValueError) as error:
+        if any(has_symbols(leaf.value) for leaf in inputs) and "callback" not in str(error):
+            raise LeafwiseValueError(
+                f"JAX cannot export {staged.name} for symbolic shapes: {str(error).splitlines()[0]}"
+                "\nLet each symbol be a whole length of some argument, or use fixed shapes."
+            ) from error
         raise LeafwiseValueError(
             f"JAX cannot export {staged.name}: {str(error).splitlines()[0]}\nAn exported function "
             "cannot call back into Python, as jax.debug.print, pure_callback and equinox.error_if "

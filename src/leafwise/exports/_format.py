@@ -12,7 +12,9 @@ from leafwise.errors import LeafwiseError, LeafwiseValueError
 from leafwise.exports._compatibility import Origin
 from leafwise.tree import short_repr
 
-FORMAT = 1
+FORMAT = 2
+"""The latest. It adds symbolic shapes to format 1, which is written wherever there are none."""
+
 _KEY = "leafwise_export"
 
 
@@ -46,7 +48,8 @@ def write_export(file: Path, export: Export) -> None:
         "date": export.origin.date.isoformat(),
         "platforms": list(export.origin.platforms),
     }
-    save(file, {**tree, "about": about}, metadata={_KEY: FORMAT})
+    is_symbolic = any(argument.schema.shapes for argument in export.arguments)
+    save(file, {**tree, "about": about}, metadata={_KEY: FORMAT if is_symbolic else 1})
 
 
 def read_export(file: Path) -> Export:
@@ -57,7 +60,7 @@ def read_export(file: Path) -> Export:
         raise LeafwiseValueError(
             f"{named(file)} is a checkpoint, not an exported function.\nRead it with leafwise.load."
         )
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise LeafwiseValueError(
             f"{named(file)} has export format {short_repr(version)}, and this leafwise reads "
             f"formats up to {FORMAT}.\nUpgrade it with: pip install --upgrade leafwise"

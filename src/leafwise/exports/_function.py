@@ -9,8 +9,9 @@ import jax.custom_batching
 import numpy as np
 
 from leafwise.checkpoint import damaged, named
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.exports._format import Export
+from leafwise.exports._symbols import unequal_lengths
 from leafwise.tree import printable, quoted
 
 _PROBLEMS_SHOWN = 10
@@ -53,6 +54,9 @@ class ExportedFunction:
         self._positional = [a.schema.name for a in export.arguments if a.keyword is None]
         self._keywords = {a.keyword or a.schema.name: a.schema.name for a in export.arguments}
         self._inputs = {path: kind for s in self._schemas for path, kind in s.slots.items()}
+        shapes = (shape for schema in self._schemas for shape in schema.slot_shapes)
+        self._shapes = list(zip(self._inputs, shapes, strict=True))
+        self._is_symbolic = any(schema.shapes for schema in self._schemas)
         self._required = [schema.name for schema in self._schemas if schema.slots]
         paths, types = [*self._inputs, *self._result.slots], (*program.in_avals, *program.out_avals)
         if (len(self._inputs), len(paths)) != (len(program.in_avals), len(types)):
@@ -71,15 +75,27 @@ class ExportedFunction:
                 found, more = schema.read(given[schema.name])
                 arrays += found
                 problems += more
+        if self._is_symbolic and not problems:
+            problems += unequal_lengths(self._shapes, arrays)
         if problems:
-            if (hidden := len(problems) - _PROBLEMS_SHOWN) > 0:
-                problems[_PROBLEMS_SHOWN:] = [f"and {hidden:,} more"]
-            listed = "".join(f"\n  {printable(problem)}" for problem in problems)
-            raise LeafwiseValueError(
-                f"The arguments do not fit {self.__name__} in {named(self._file)}:{listed}\n"
-                "Change them to match, or export the function again for these."
-            )
-        return self._result.fill(self._run(*arrays))
+            raise self._misfit(problems)
+        try:
+            return self._result.fill(self._run(*arrays))
+        except ValueError as error:  # JAX itself checks lengths such as 2*n, and constraints
+            if not self._is_symbolic or isinstance(error, LeafwiseError):
+                raise
+            shapes = zip(self._inputs.items(), arrays, strict=True)
+            problems = [f"{quoted(p)} has shape {x.shape}, for {kind}" for (p, kind), x in shapes]
+            raise self._misfit([str(error).partition("\n")[0], *problems]) from error
+
+    def _misfit(self, problems: list[str]) -> LeafwiseValueError:
+        if (hidden := len(problems) - _PROBLEMS_SHOWN) > 0:
+            problems[_PROBLEMS_SHOWN:] = [f"and {hidden:,} more"]
+        listed = "".join(f"\n  {printable(problem)}" for problem in problems)
+        return LeafwiseValueError(
+            f"The arguments do not fit {self.__name__} in {named(self._file)}:{listed}\n"
+            "Change them to match, or export the function again for these."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._export, self._file)

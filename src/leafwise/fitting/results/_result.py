@@ -346,6 +346,8 @@ register_stored(
         _storing.VERSION,
         state=lambda result: _storing.to_state(result._record),
         restore=lambda state, _: FitResult(_storing.from_state(state), None),
+        models=_storing.MODELS,
+        paths=_storing.PATHS,
     )
 )
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers import Estimates
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results._layout import EntryLayout
@@ -15,6 +16,9 @@ from leafwise.params import Entries, Reference
 from leafwise.tree import is_numeric, plain_numpy, quoted, walk
 
 VERSION = 1
+MODELS = ("model",)
+PATHS = "with_rows.*", "unread.*", "*.free.*.path", "*.tied.*.path"
+"""Where the state names the model's leaves."""
 
 
 def to_state(record: FitRecord) -> dict[str, Any]:
@@ -135,13 +139,20 @@ def _leaf_numbers(
                 continue
             found = [i for i, leaf in enumerate(leaves) if _holds(leaf, positions, values)]
             if len(found) != 1:
-                raise ValueError(
-                    f"the values fitted for {quoted(path)} are not those of exactly one leaf of "
-                    "the model as it loads, so their errors cannot be placed. Load it with "
-                    "raw=True, and enable x64 if it was fitted in float64"
-                )
+                raise _misplaced(path, values)
             numbers[path] = found[0]
     return numbers
+
+
+def _misplaced(path: str, values: Any) -> LeafwiseValueError:
+    may_be_narrowed = values.dtype == np.float64 and not jax.enable_x64.value
+    return LeafwiseValueError(
+        f"The values fitted for {quoted(path)} are not those of exactly one leaf of the model as "
+        "it loads, so their errors cannot be placed.\nIf the field has a new name, pass "
+        f"rename={{{path!r}: 'new_name'}}. Otherwise load it with raw=True."
+        + " If a migration computes with float64 values, enable x64."
+        * may_be_narrowed
+    )
 
 
 def _holds(leaf: Any, positions: Any, values: Any) -> bool:
