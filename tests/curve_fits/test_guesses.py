@@ -1,3 +1,5 @@
+from unittest import mock
+
 import astropy.units as u
 import guesses
 import jax.numpy as jnp
@@ -5,6 +7,7 @@ import numpy as np
 import pytest
 from advice import refusal
 from curve_fits.spectra import CURVE, SIGMA, X, Y, assert_agrees, fit_line, formula, with_scipy
+from scipy.optimize import curve_fit
 
 import leafwise as lw
 from leafwise import shapes
@@ -226,3 +229,52 @@ def test_bounds_on_a_frequency_confine_the_search(t, band, truth):
 def test_one_coefficient_is_not_held_at_a_guess():
     with pytest.raises(ValueError, match="'coefficients' is fixed, but has no value"):
         fit_line(curve=shapes.Polynomial(2), fixed="coefficients[0]")
+
+
+@pytest.mark.parametrize("empty", [4, 60])
+def test_a_shared_guess_follows_the_rows_with_signal(empty):
+    rng, t = np.random.default_rng(0), np.linspace(0, 30, 80)
+    sizes, phases = np.repeat([1, 0.05], [2, empty]), rng.uniform(-3, 3, 2 + empty)
+    y = rng.normal(sizes[:, None] * np.sin(2 * np.pi * 0.17 * t + phases[:, None]), 0.3)
+    model = lw.fit_curve(shapes.Sine(), t, y, shared="frequency").model
+    assert model.frequency == pytest.approx(0.17, abs=0.003)
+
+
+def test_rows_with_no_signal_are_guessed_at_the_shared_peak():
+    areas = np.repeat([12.0, 0.0], [2, 9])
+    y = np.random.default_rng(0).normal(formula(X, areas[:, None], 4, 0.8, 2), SIGMA)
+    line = fit_line(y=y, shared=["line.center", "line.sigma"]).model["line"]
+    assert (line.center, line.sigma) == pytest.approx((4, 0.8), abs=0.05)
+    np.testing.assert_allclose(line.area, areas, atol=1)
+
+
+def test_power_laws_over_a_narrow_window_start_at_their_minima():
+    x = np.arange(438, 448, 0.25)
+    y = np.random.default_rng(0).poisson(200 * (x / 440) ** -3.2, (40, x.size))
+    result = lw.fit_curve(shapes.PowerLaw(), x, y)
+    exponents = [curve_fit(lambda x, a, k: a * (x / 440) ** k, x, row, (200, 0))[0][1] for row in y]
+    assert result.success.all()
+    assert result.steps.max() < 10
+    np.testing.assert_allclose(result.model.exponent, exponents, atol=1e-3)
+
+
+def guessed(curve, x, y):
+    """The start alone, for which nothing need be compiled."""
+    unfitted = mock.patch("leafwise.curves._api._solve", side_effect=InterruptedError)
+    with unfitted as solve, pytest.raises(InterruptedError):
+        lw.fit_curve(curve, x, y)
+    return solve.call_args.args[0].model()
+
+
+def test_each_of_many_lines_gets_a_shape_of_its_own():
+    rng, x, centers = np.random.default_rng(0), np.linspace(0, 120, 600), 5.0 + 10 * np.arange(12)
+    y = rng.normal(np.exp(-((x[:, None] - centers) ** 2) / 2) @ rng.uniform(2, 4, 12), 0.1)
+    found = guessed([shapes.Gaussian()] * 12, x, y)
+    np.testing.assert_allclose([line.center for line in found], centers, atol=0.4)
+
+
+def test_a_faint_peak_is_found_on_a_huge_cubic_far_from_zero():
+    x, sky = X + 5000, 1e7 + 1e3 * (X - 10) ** 2 + 50 * (X - 10) ** 3
+    found = guessed([shapes.Gaussian(), shapes.Polynomial(3)], x, Y + sky)
+    assert found[0].center == pytest.approx(5009, abs=0.5)
+    np.testing.assert_allclose(found[1](x), sky + 2, atol=1.5)

@@ -137,7 +137,9 @@ def fit_curve(
         whole_leaves(draft.one, of_curve, "shared"),
     )
     is_robust = options.get("loss", "linear") != "linear"
-    guessed = draft.guessed(choices.free, held, is_robust=is_robust, counts=noise == "poisson")
+    guessed = draft.guessed(
+        choices.free, held, common, is_robust=is_robust, counts=noise == "poisson"
+    )
     _check_defined(guessed, points)
     if choices.tied and draft.alike:
         guessed = assigned(

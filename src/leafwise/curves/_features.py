@@ -17,6 +17,9 @@ _WIDTH_RATIO = 1.8
 _BOX_IN_FWHM = 1.19
 """The width of the box that best matches a Gaussian."""
 
+_BEST_WIDTHS = 3
+"""How many are offered. Boxes rank them only roughly, since they do not refit the background."""
+
 _HINT_REACH = 0.5
 """In widths of a box: a hint is taken to lie within its bump, give or take."""
 
@@ -118,7 +121,7 @@ def _narrowest_clear(contrasts: Floats, noise: Floats) -> NDArray[np.intp]:
 
 
 def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[Floats, Floats]:
-    """The centre and full width of the most significant bump of each size.
+    """The centre and full width of the most significant bump of each of the best few sizes.
 
     If `near` is given, the narrowest bump near there that stands clear of its own flanks. If
     `sign` is, only bumps of that sign count.
@@ -143,11 +146,12 @@ def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[
             score = score * np.exp(-0.5 * (away / _HINT_REACH) ** 2)
         best = score.argmax(axis=1)[:, None]
         starts[:, i : i + 1], contrasts[:, i : i + 1] = first[best], _at(score, best)
-    sizes = np.broadcast_to(lengths, starts.shape)
-    if near is not None:
+    if near is None:
+        best = np.argsort(-contrasts, axis=1)[:, :_BEST_WIDTHS]
+    else:
         best = _narrowest_clear(contrasts, _noise(y, weights))
-        starts, sizes = (np.take_along_axis(a, best, 1) for a in (starts, sizes))
-    low, high = _at(x, starts), _at(x, starts + sizes - 1)
+    firsts, sizes = np.take_along_axis(starts, best, 1), np.array(lengths)[best]
+    low, high = _at(x, firsts), _at(x, firsts + sizes - 1)
     widths = np.where(high > low, (high - low) * sizes / np.maximum(sizes - 1, 1), span(x) / count)
     return (low + high) / 2, widths / _BOX_IN_FWHM
 

@@ -393,6 +393,18 @@ class Polynomial:
         """Nothing: its one field is linear."""
         return {}
 
+    def _origin(self, x: Floats) -> Floats:
+        """The x about which to guess: there, the powers differ most from each other."""
+        return (x[:, :1] + x[:, -1:]) / 2
+
+    def _moved(self, origin: Floats) -> Fields:
+        """The fields of this polynomial in `x - origin`, as one in x, by Horner's rule."""
+        moved = self.coefficients.copy()
+        for last in range(self.degree):
+            for power in reversed(range(last, self.degree)):
+                moved[:, power] -= origin[:, 0] * moved[:, power + 1]
+        return {"coefficients": moved}
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class Function:

@@ -10,7 +10,8 @@ import numpy as np
 
 from leafwise.curves._data import Points, flat, float_dtype, numbers, step_unit, unit_of
 from leafwise.curves._features import despiked
-from leafwise.curves._guessing import Part, guess, like_parts
+from leafwise.curves._guessing import guess
+from leafwise.curves._parts import Part, like_parts
 from leafwise.curves._shapes import (
     Exponential,
     Function,
@@ -142,14 +143,22 @@ class Draft:
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
 
     def guessed(
-        self, free: Mapping[str, Any], fixed: set[str], *, is_robust: bool, counts: bool
+        self,
+        free: Mapping[str, Any],
+        fixed: set[str],
+        shared: set[str],
+        *,
+        is_robust: bool,
+        counts: bool,
     ) -> Start:
-        """With every missing field guessed for each row. `fixed` are the paths of whole leaves."""
+        """With every missing field guessed for each row. `fixed` and `shared` name leaves."""
         root, rows = walk(self.one), dict(self._rows)
         if self._missing:
             limits = limits_of(root, free)
             self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
-            rows |= self._guesses(root, limits, fixed, is_robust, counts)
+            nodes = {node.path: node for node in root.nodes()}
+            parts = [self._part(nodes[path], limits, fixed, shared) for path in self._order]
+            rows |= self._guesses(parts, limits, is_robust, counts)
         return Start(self.one, rows)
 
     def settled(self, guessed: Start, shared: set[str]) -> Start:
@@ -176,10 +185,9 @@ class Draft:
                     )
 
     def _guesses(
-        self, root: Node, limits: dict[str, Any], fixed: set[str], is_robust: bool, counts: bool
+        self, parts: list[Part], limits: dict[str, Any], is_robust: bool, counts: bool
     ) -> dict[str, Any]:
-        points, nodes = self._points, {node.path: node for node in root.nodes()}
-        parts = [self._part(nodes[path], limits, fixed) for path in self._order]
+        points = self._points
         covered = {join(part.path, f".{name}") for part in parts for name in part.missing}
         for path in sorted(self._missing - covered):
             raise LeafwiseValueError(
@@ -210,7 +218,7 @@ class Draft:
                     _check_in_range(path, found[path], x)
         return found
 
-    def _part(self, node: Node, limits: dict[str, Any], fixed: set[str]) -> Part:
+    def _part(self, node: Node, limits: dict[str, Any], fixed: set[str], shared: set[str]) -> Part:
         shape, points, fields = node.value, self._points, dict(_fields(node))
         missing = tuple(name for name, child in fields.items() if child.path in self._missing)
         is_simple = _is_shape(shape) and all(
@@ -243,6 +251,7 @@ class Draft:
                 for name, child in fields.items()
                 if child.path in limits and child.value.size == 1
             },
+            shared=frozenset(name for name, child in fields.items() if child.path in shared),
         )
 
 

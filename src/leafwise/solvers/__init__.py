@@ -22,7 +22,7 @@ from leafwise.solvers._arrays import (
 from leafwise.solvers._edges import at_edge, below_rounding, is_active, on_bound, run_off, vanished
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
-from leafwise.solvers._projection import Projection, project
+from leafwise.solvers._projection import Projection, project, regress
 from leafwise.solvers._quadratic import Algebra, Curvature, Eigenbasis, Quadratic, cancellation
 from leafwise.solvers._schur import (
     BENDING,
@@ -98,6 +98,7 @@ __all__ = [
     "product",
     "project",
     "put",
+    "regress",
     "restart",
     "resume",
     "root_without_rounding",

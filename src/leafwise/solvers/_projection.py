@@ -41,7 +41,7 @@ def project(
     matrix, gradient = bordered[linear[:, None], linear], bordered[-1, linear]
     with np.errstate(all="ignore"):
         best = x.copy()
-        best[linear] -= _solved(matrix, gradient, is_linear[linear])
+        best[linear] -= regress(matrix, gradient[:, None], is_linear[linear])[:, 0]
         best = best if inside is None else inside(best)
         step = (best - x)[linear]
         cost = bordered[-1, -1] + total(step * (2 * gradient + weighted(matrix, step)))
@@ -49,16 +49,24 @@ def project(
     return Projection(np.where(is_sound, cost, np.inf), np.where(is_sound, best, x))
 
 
-def _solved(matrix: Array, vector: Array, is_free: Array) -> Array:
-    """`matrix^-1 vector` by Gaussian elimination, with zeros where held or dependent."""
-    size = len(matrix)
-    least = np.where(is_free, DEPENDENT * np.finfo(matrix.dtype).eps * diagonal(matrix), np.inf)
-    work = np.concatenate([matrix, vector[:, None]], axis=1)
+def regress(gram: Array, crossed: Array, is_free: Array = True) -> Array:
+    """The coefficients of some columns that best fit each of several targets, by elimination.
+
+    They are zero for a column that is not free, or that depends on those before it.
+
+    Args:
+        gram: The products of the columns with each other.
+        crossed: Their products with the targets, of shape (columns, targets, lanes).
+        is_free: Which columns may be used.
+    """
+    size = len(gram)
+    least = np.where(is_free, DEPENDENT * np.finfo(gram.dtype).eps * diagonal(gram), np.inf)
+    work = np.concatenate([gram, crossed], axis=1)
     for j in range(size):
         shares = work[j, j + 1 :] / np.where(work[j, j] > least[j], work[j, j], np.inf)
         work[j + 1 :, j + 1 :] -= work[j, j + 1 : size, None] * shares
         work[j, j + 1 :] = shares
-    solution = work[:, size]
+    solution = work[:, size:]
     for j in reversed(range(size)):
-        solution[:j] -= work[:j, j] * solution[j]
+        solution[:j] -= work[:j, j, None] * solution[j]
     return solution

@@ -1,0 +1,122 @@
+"""The terms of a sum, as guessing sees them."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from leafwise.curves._features import Floats
+from leafwise.curves._shapes import Fields, Sine, linear_shape, with_fields
+
+DETUNING = 1.25
+"""A given frequency may be out by this factor, which stops short of its nearest harmonics."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One term of the sum.
+
+    Attributes:
+        given: The fields that the user gave, as columns with one row or a row for each fit.
+        missing: Those left as None.
+        held: Those given that the fit will not move.
+        shared: Those that all the rows have in common.
+        limits: The lower and upper limit of each constrained field.
+        values: For a term with no guess of its own, what it is at the points.
+    """
+
+    path: str
+    shape: Any
+    given: Fields
+    missing: tuple[str, ...]
+    held: frozenset[str]
+    limits: Mapping[str, tuple[float, float]]
+    values: Floats | None = None
+    shared: frozenset[str] = frozenset()
+
+    @property
+    def linear(self) -> str | None:
+        return None if self.values is not None else getattr(self.shape, "linear", None)
+
+    @property
+    def searched(self) -> list[str]:
+        return [name for name in (*self.given, *self.missing) if name != self.linear]
+
+    @property
+    def guessed(self) -> set[str]:
+        return {*self.given, *self.missing} - self.held
+
+    @property
+    def is_hinted(self) -> bool:
+        return any(name != self.linear for name in self.given)
+
+    def with_given(self, fields: Fields, held: Iterable[str]) -> "Part":
+        """As if the user had given these fields, with one value or one for each row."""
+        columns = {name: values[:, None] for name, values in fields.items()}
+        return dataclasses.replace(
+            self,
+            shape=with_fields(self.shape, columns) if columns else self.shape,
+            given=self.given | columns,
+            missing=tuple(name for name in self.missing if name not in fields),
+            held=self.held.union(held),
+        )
+
+    def detuned(self) -> "Part":
+        """A sine whose given frequency may move, as one to be found near it. Else itself."""
+        if not isinstance(self.shape, Sine) or "frequency" not in self.given.keys() - self.held:
+            return self
+        given = dict(self.given)
+        hint, limits = given.pop("frequency"), self.limits.get("frequency", (0, np.inf))
+        lower, upper = np.clip([hint.min() / DETUNING, hint.max() * DETUNING], *limits)
+        return dataclasses.replace(
+            self,
+            shape=with_fields(self.shape, {"frequency": None}),
+            given=given,
+            missing=("frequency", *self.missing),
+            limits={**self.limits, "frequency": (lower, upper)},
+        )
+
+    def limited(self, fields: Fields) -> Fields:
+        return {
+            k: np.clip(v, *self.limits[k]) if k in self.limits else v for k, v in fields.items()
+        }
+
+    def origin(self, x: Floats) -> Floats | None:
+        """Where x is measured from while it is guessed, if not from 0."""
+        is_moved = self.values is None and hasattr(self.shape, "_origin")
+        return self.shape._origin(x) if is_moved else None
+
+    def own_x(self, x: Floats) -> Floats:
+        origin = self.origin(x)
+        return x if origin is None else x - origin
+
+    @property
+    def sign(self) -> Any:
+        """That which its linear field should have, or None."""
+        if self.linear is None or linear_shape(self.shape):
+            return None
+        if self.linear in self.given and np.all(self.given[self.linear]):
+            return np.sign(self.given[self.linear])
+        lower, upper = self.limits.get(self.linear, (-1, 1))
+        return 1.0 if lower >= 0 else -1.0 if upper <= 0 else None
+
+
+def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """The groups of parts that have the same shape, limits and hints."""
+    groups: dict[Any, list[Part]] = {}
+    for part in (part for part in parts if part.searched and part.missing):
+        hints = tuple((name, values.tobytes()) for name, values in part.given.items())
+        key = type(part.shape), tuple(part.limits.items()), hints, part.held
+        groups.setdefault(key, []).append(part)
+    return (group for group in groups.values() if len(group) > 1)
+
+
+def sort_like_parts(fields: dict[Part, Fields]) -> None:
+    """Put parts that nothing tells apart in the order of their first searched field."""
+    for group in like_parts([part for part in fields if not part.given]):
+        order = np.argsort([fields[part][group[0].searched[0]] for part in group], axis=0)
+        for name in fields[group[0]]:
+            values = np.take_along_axis(np.array([fields[part][name] for part in group]), order, 0)
+            for part, row in zip(group, values, strict=True):
+                fields[part][name] = row
