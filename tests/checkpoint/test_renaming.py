@@ -145,6 +145,18 @@ def test_renamed_terms_of_a_curve_keep_their_values_in_their_new_order(file):
     assert lw.diff(found.model, {"z": result.model["a"], "b": result.model["b"]}) == []
 
 
+def test_a_curve_whose_starts_were_guessed_is_a_template_as_it_was_given(file):
+    def decay(x, height, rate):
+        return height * jnp.exp(-rate * x)
+
+    x = np.linspace(0, 10, 60)
+    y = 3 * np.exp(-((x - 5) ** 2)) + 0.1 * x + decay(x, 2, 1) + 0.01 * np.sin(40 * x)
+    shapes = lw.shapes
+    curve = [shapes.Gaussian(), shapes.Polynomial(1), shapes.Function(decay, height=2, rate=1)]
+    lw.save(file, result := lw.fit_curve(curve, x, y))
+    assert lw.diff(lw.load(file, curve), result) == []
+
+
 def test_equal_values_are_told_apart_and_a_results_own_parts_are_out_of_reach(file):
     result = lw.fit(
         lambda m: [m["a"] - 1, 2 * (m["b"] - 1)], {"a": 1.0, "b": 1.0}, scale_errors=False

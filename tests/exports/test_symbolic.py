@@ -83,6 +83,13 @@ def test_symbols_that_jax_cannot_relate_or_find_are_refused(tmp_path):
     refusal(lambda: lw.export(tmp_path / "f", lambda x: x, product), "a whole length")
 
 
+def test_a_length_is_returned_as_an_array(tmp_path):
+    x = shaped(symbolic_shape("n"))
+    refusal(lambda: lw.export(tmp_path / "f", lambda x: x.shape[0], x), "jax.numpy.asarray")
+    lw.export(tmp_path / "f", lambda x: jnp.asarray(x.shape[0]), x)
+    assert lw.load_export(tmp_path / "f")(ones(3)) == 3
+
+
 def test_format_2_is_read_and_written_as_it_first_was(file):
     found = read_export(FILE)
     assert [a.schema.slots for a in found.arguments][1:] == [

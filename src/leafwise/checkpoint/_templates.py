@@ -79,6 +79,10 @@ def _joined(stored: Entry, was: Entry, model: Entry, classes: Classes, path: str
 
 def _around(stored: Entry | None, like: Entry, classes: Classes, path: str) -> Entry:
     """A copy of `like` around the stored leaves. What does not match is left for `Matching`."""
+    # A curve as it was given has None for what was to be guessed.
+    is_open = isinstance(like, Branch) and like.kind == "none"
+    if is_open and stored is not None and not obstacles(stored, classes):
+        return stored
     if isinstance(stored, Branch) and isinstance(like, Branch):
         if stored.stored is not None or like.stored is not None:
             return with_stored_objects(stored, like, classes, path)

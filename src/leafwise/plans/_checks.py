@@ -88,6 +88,8 @@ def _not_an_array(leaf: Node, make_static: str, *, is_setting: bool = False) -> 
                 f"If it is configuration, such as a loop count, a shape or a flag, {make_static}. "
                 "If it is data, convert it with leafwise.as_arrays(tree)."
             )
+    elif jax.export.is_symbolic_dim(value):
+        found, fix = f"the symbolic length {value}", "Convert it with jax.numpy.asarray."
     elif isinstance(value, np.ndarray | np.generic):
         found = f"a NumPy array of {value.dtype}, which JAX cannot hold"
         fix = "Convert it to numbers with .astype, or leave it out of the tree."
