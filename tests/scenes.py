@@ -14,7 +14,7 @@ from leafwise.solvers import (
     State,
     StoppingCriteria,
 )
-from leafwise.solvers._state import History, Region, Trial
+from leafwise.solvers._state import Progress, Region, Trial
 
 EPS, INF, NAN = np.finfo(float).eps, np.inf, np.nan
 LOG = {"curved": True, "logarithmic_from": -INF, "logarithmic_to": INF, "open_below": False}
@@ -48,7 +48,7 @@ def scene(x=1.0, **given):
         Quadratic(cost, each("gradient", 0), scale, given.pop("matrix", np.diag(scale**2))),
         Region(each("region_scale", scale), one("radius", 1e6), one("damping", 0.0)),
         Trial(each("trial_x", x), one("predicted", 1.0), each("blocked", False, bool)),
-        History(
+        Progress(
             one("first_cost", cost),
             one("lowest_cost", cost),
             one("least_decrement", 1.0),
@@ -56,10 +56,12 @@ def scene(x=1.0, **given):
             one("reset_cost", cost),
             one("review_cost", INF),
             each("largest_scale", scale),
+            one("perseverance", 0.0),
         ),
         one("dof", 10.0),
         one("steps", 1.0),
         one("status", float(RUNNING)),
+        one("distance", 1.0),
     )
     geometry = Geometry(
         each("lower", -INF),

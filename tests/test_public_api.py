@@ -52,7 +52,16 @@ def test_names_and_signatures_are_as_pinned():
 def test_nothing_else_looks_public():
     layers = {"checkpoint", "cli", "errors", "fitting", "nodes", "params", "plans", "tree"}
     layers |= {"curves", "exports", "programs", "solvers"}
-    inner = {"drivers", "evaluators", "native", "objectives", "results", "tracing"}
+    inner = {
+        "drivers",
+        "evaluators",
+        "inference",
+        "native",
+        "objectives",
+        "reference",
+        "results",
+        "tracing",
+    }
     assert {name for name in dir(lw) if not name.startswith("_")} - layers == set(lw.__all__)
     modules = (
         module.name.split(".")[-1] for module in pkgutil.walk_packages(lw.__path__, "leafwise.")

@@ -9,7 +9,17 @@ import pytest
 from leafwise.fitting.drivers import _compiled_steps, _stepping
 from leafwise.programs import Unsupported
 from leafwise.programs.native import InPlaceProgram, compile_in_place, find_processor
-from leafwise.solvers import Geometry, Normal, Solver, Status, StoppingCriteria, SumOfSquares, begin
+from leafwise.solvers import (
+    RUNNING,
+    Geometry,
+    Normal,
+    Solver,
+    Status,
+    StoppingCriteria,
+    SumOfSquares,
+    begin,
+    choose,
+)
 
 T, LANES = np.linspace(0, 4, 20), 11
 YS = np.random.default_rng(0).normal(2 * np.exp(-T) + 0.02, 0.05, (LANES, len(T)))
@@ -33,11 +43,12 @@ def stepped(steps, width=None):
         compiled = _stepping.CompiledSteps(SumOfSquares(), GEOMETRY, LIMITS, np.dtype(float), width)
         return compiled(bordered, state, pause)
     with np.errstate(all="ignore"):
-        return _stepping.step_on_host(
-            Solver(Normal(), SumOfSquares()),
-            lambda lanes, x: Normal.quadratic(bordered(lanes, x)),
-            *(state, GEOMETRY, LIMITS, np.dtype(float), pause),
-        )
+        solver = Solver(Normal(), SumOfSquares())
+        while (is_going := (state.status == RUNNING) & (state.steps < pause)).any():
+            found = Normal.quadratic(bordered(np.arange(LANES), state.trial.x))
+            new = solver.advance(state, found, GEOMETRY, LIMITS)
+            state = new if is_going.all() else choose(is_going, new, state)
+    return state
 
 
 def assert_as_in_numpy(width):

@@ -11,7 +11,7 @@ import numpy as np
 
 from leafwise.curves._features import Floats
 from leafwise.curves._shapes import Peak, Voigt, with_fields
-from leafwise.fitting.objectives import CovarianceFactor
+from leafwise.fitting.inference import CovarianceFactor
 from leafwise.fitting.results import FitRecord
 from leafwise.tree import join, walk
 

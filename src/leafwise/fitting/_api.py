@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.fitting._run import run, run_shared
-from leafwise.fitting.drivers import MAX_DENSE, Options, check_mesh
+from leafwise.fitting.drivers import MAX_DENSE, Options
+from leafwise.fitting.evaluators import check_mesh
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results import FitResult, warn_of_faults
 from leafwise.fitting.tracing import (

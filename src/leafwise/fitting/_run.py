@@ -7,19 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from leafwise.fitting.drivers import (
-    Batch,
-    Estimates,
-    LocalRows,
-    Options,
-    Refitter,
-    RowSource,
-    Task,
-    fit_one,
-    fit_shared,
-    progress_bar,
-)
-from leafwise.fitting.evaluators import Evaluator
+from leafwise.fitting._progress import progress_bar
+from leafwise.fitting.drivers import Options, Task
+from leafwise.fitting.evaluators import LocalRows, RowSource
+from leafwise.fitting.inference import Estimates, Refitter, estimate_rows, fit_shared
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord
 from leafwise.fitting.tracing import Input, Problem, SharedProblem
@@ -40,16 +31,11 @@ def run(
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
     with unchecked(), progress_bar(progress, local.rows if local else None) as advance:
-        evaluators = [
-            Evaluator(problem, objective, d) for d in (local.devices if local else [None])
-        ]
-        task = Task(problem, objective, options, evaluators[0].sum_dtype)
-        if local is None:
-            found = fit_one(task, evaluators[0], RowSource(problem, None))
-        else:
-            found = Batch(task, evaluators, RowSource(problem, local), advance).run()
-            found = jax.tree.map(local.collect, found)
-    record = _record(problem, objective, options, found, max(x.description for x in evaluators))
+        task = Task(problem, objective, options, RowSource(problem, local))
+        found, history = estimate_rows(task, advance)
+        found = jax.tree.map(local.collect, found) if local else found
+    record = _record(problem, objective, options, found, task.description)
+    record = dataclasses.replace(record, history=history)
     numbers = np.arange(record.count)
     return FitResult(
         record, Refitter(problem, objective, objective, options, task.held, numbers, found.values)
@@ -80,7 +66,9 @@ def run_shared(
         found.common,
         evaluator,
     )
-    record = SharedRecord(**vars(dataclasses.replace(single, unread=whole.unread)), own=own)
+    record = SharedRecord(
+        **vars(dataclasses.replace(single, unread=whole.unread, history=found.history)), own=own
+    )
     return FitResult(record, refitter)
 
 

@@ -4,7 +4,7 @@ from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
-from leafwise.programs._flow import crosses_a_row, has_corners, varies_with
+from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._leaks import without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
@@ -49,6 +49,7 @@ __all__ = [
     "integer_range",
     "largest_array",
     "making_no_nan",
+    "meeting_order",
     "narrowed_copies",
     "overflows",
     "program_key",

@@ -28,6 +28,22 @@ def varies_with(jaxpr: Any, position: int) -> bool:
     return bool(reached.intersection(variables(jaxpr.outvars)))
 
 
+def meeting_order(jaxpr: Any) -> list[int]:
+    """A trace's other inputs, in the order in which they first meet something made from its last.
+
+    In a model of a curve, the abscissae meet the parameters before the weights and ordinates do.
+    """
+    last = len(jaxpr.invars) - 1
+    sources = {var: {position} for position, var in enumerate(jaxpr.invars)}
+    met = dict[int, None]()
+    for eqn in jaxpr.eqns:
+        reads = set[int]().union(*(sources[var] for var in variables(eqn.invars)))
+        if last in reads:
+            met |= dict.fromkeys(sorted(reads - {last}))
+        sources |= dict.fromkeys(eqn.outvars, {last} if last in reads else reads)
+    return list(met)
+
+
 def has_corners(jaxpr: core.Jaxpr) -> bool:
     """Whether a trace has a step whose slope can jump."""
     names = {primitive_name(eqn) for eqn in jaxpr.eqns}

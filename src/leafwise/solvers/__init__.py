@@ -5,6 +5,7 @@ from leafwise.solvers._arrays import (
     choose,
     diagonal,
     finite_or_zero,
+    joined,
     lanes_first,
     lanes_last,
     length,
@@ -14,12 +15,24 @@ from leafwise.solvers._arrays import (
     or_one,
     product,
     put,
+    rounded,
     take,
     total,
     transposed,
     weighted,
 )
-from leafwise.solvers._edges import at_edge, below_rounding, is_active, on_bound, run_off, vanished
+from leafwise.solvers._edges import (
+    FADED,
+    at_edge,
+    below_rounding,
+    is_active,
+    movable,
+    on_bound,
+    run_off,
+    switched_off,
+    vanished,
+)
+from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradients, signs, way_down
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._projection import Projection, project, regress
@@ -38,8 +51,24 @@ from leafwise.solvers._schur import (
 )
 from leafwise.solvers._solver import Solver
 from leafwise.solvers._spectral import Spectral
-from leafwise.solvers._state import Geometry, State, StoppingCriteria, begin, restart, resume
+from leafwise.solvers._state import (
+    Geometry,
+    State,
+    StoppingCriteria,
+    begin,
+    persevere,
+    rescaled,
+    restart,
+    resume,
+)
 from leafwise.solvers._status import NEEDS_ACCURACY, RUNNING, Status
+from leafwise.solvers._steep_bounds import (
+    falls_to_bounds,
+    inward,
+    is_steep,
+    just_inside,
+    well_inside,
+)
 from leafwise.solvers._tolerances import (
     NEGLIGIBLE,
     CostKind,
@@ -51,6 +80,7 @@ from leafwise.solvers._trust_region import is_finite
 
 __all__ = [
     "BENDING",
+    "FADED",
     "NEEDS_ACCURACY",
     "NEGLIGIBLE",
     "RUNNING",
@@ -62,6 +92,7 @@ __all__ = [
     "Curvature",
     "Eigenbasis",
     "Elimination",
+    "Finding",
     "Geometry",
     "LogLikelihood",
     "Normal",
@@ -74,40 +105,56 @@ __all__ = [
     "Status",
     "StoppingCriteria",
     "SumOfSquares",
+    "Times",
     "at_edge",
+    "balancing",
     "begin",
     "below_rounding",
     "cancellation",
     "choose",
+    "conjugate_gradients",
     "diagonal",
     "eliminate",
     "eliminate_roots",
+    "falls_to_bounds",
     "finite_or_zero",
+    "inward",
     "is_active",
     "is_blurred",
     "is_finite",
+    "is_steep",
+    "joined",
     "joint_axes",
+    "just_inside",
     "lanes_first",
     "lanes_last",
     "length",
     "matmul",
+    "movable",
     "namespace",
     "norm",
     "on_bound",
     "or_one",
+    "persevere",
     "product",
     "project",
     "put",
     "regress",
+    "rescaled",
     "restart",
     "resume",
     "root_without_rounding",
+    "rounded",
     "run_off",
+    "signs",
+    "switched_off",
     "take",
     "total",
     "transposed",
     "triangle",
     "vanished",
+    "way_down",
     "weighted",
+    "well_inside",
     "without_rounding",
 ]

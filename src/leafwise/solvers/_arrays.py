@@ -4,7 +4,7 @@ Coordinates lie along the first axes. Any further axis holds lanes: fits that st
 never affect each other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -116,6 +116,19 @@ def repeat_while(going: Callable[[T], Array], step: Callable[[T], T], carry: T) 
     while more.any():
         more = going(carry := step(carry))
     return carry
+
+
+def rounded(x: Array, dtype: np.dtype[Any]) -> Array:
+    """The point that a function of this dtype would really see."""
+    return x.astype(dtype, copy=False).astype(float, copy=False)
+
+
+def joined(pieces: Sequence[T]) -> T:
+    """The lanes of each tree of NumPy arrays in turn."""
+    if len(pieces) == 1:
+        return pieces[0]
+    whole: T = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=-1), *pieces)
+    return whole
 
 
 def take(tree: T, lanes: Array) -> T:

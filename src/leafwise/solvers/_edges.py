@@ -11,6 +11,9 @@ standard errors, the edge has been reached."""
 EDGE_FADING = 1e-2
 """A coordinate at an edge has at most this share of the effect that it had on the way there."""
 
+FADED = 1e-6
+"""A coordinate left with this share of the effect that it once had has been switched off."""
+
 
 def on_bound(x: Array, geometry: Geometry) -> Array:
     """Which coordinates lie on a side of their box."""
@@ -36,12 +39,15 @@ def at_edge(state: State, geometry: Geometry, tolerances: CostTolerances) -> Arr
     return outward & spent & faded & receding
 
 
+def movable(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:
+    """Which coordinates no bound or edge is holding."""
+    return ~(is_active(state, geometry) | geometry.held | at_edge(state, geometry, tolerances))
+
+
 def free(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:
     """Which coordinates can move downhill."""
-    x, gradient = state.x, state.at.gradient
-    pressed = (x <= geometry.lower) & (gradient >= 0) | (x >= geometry.upper) & (gradient <= 0)
-    inert = (state.at.scale == 0) & (gradient == 0)
-    return ~(pressed | inert | geometry.held | at_edge(state, geometry, tolerances))
+    has_no_slope = (state.at.gradient == 0) & ((state.at.scale == 0) | on_bound(state.x, geometry))
+    return movable(state, geometry, tolerances) & ~has_no_slope
 
 
 def is_exact(state: State, tolerances: CostTolerances) -> Array:
@@ -52,6 +58,12 @@ def is_exact(state: State, tolerances: CostTolerances) -> Array:
 def vanished(state: State) -> Array:
     """Which coordinates once affected the cost, and no longer do."""
     return (state.history.largest_scale > 0) & (state.at.scale == 0) & (state.at.gradient == 0)
+
+
+def switched_off(state: State, geometry: Geometry) -> Array:
+    """Which coordinates have all but lost the effect that they once had."""
+    largest = state.history.largest_scale
+    return (state.at.scale <= FADED * largest) & (largest > 0) & ~geometry.held
 
 
 def run_off(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from leafwise.solvers import _edges
-from leafwise.solvers._arrays import namespace
+from leafwise.solvers._arrays import namespace, or_one
 from leafwise.solvers._quadratic import Algebra, Quadratic
 from leafwise.solvers._state import Geometry, State, StoppingCriteria
 from leafwise.solvers._status import RUNNING, Status
@@ -44,4 +44,5 @@ class Solver(NamedTuple):
         state = note_progress(before, state, accepted, newton.decrement, tolerances)
         state = conclude(self.algebra, self.kind, state, criteria, free, newton, tolerances)
         status = xp.where(finite, state.status, Status.NON_FINITE)
-        return state._replace(status=xp.where(running, status, before.status))
+        distance = xp.sqrt(xp.abs(newton.decrement) / or_one(tolerances.variance))
+        return state._replace(status=xp.where(running, status, before.status), distance=distance)

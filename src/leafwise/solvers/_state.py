@@ -81,7 +81,7 @@ class Trial(NamedTuple):
     blocked: Array
 
 
-class History(NamedTuple):
+class Progress(NamedTuple):
     """What tells progress from its absence.
 
     Attributes:
@@ -90,6 +90,7 @@ class History(NamedTuple):
         reset_cost: The cost when the trust region was last reset.
         review_cost: The cost when progress was last reviewed.
         largest_scale: The largest scale that each coordinate has ever had.
+        perseverance: 1 if slow progress is no reason to stop, and otherwise 0.
     """
 
     first_cost: Array
@@ -99,6 +100,7 @@ class History(NamedTuple):
     reset_cost: Array
     review_cost: Array
     largest_scale: Array
+    perseverance: Array
 
 
 class State(NamedTuple):
@@ -106,16 +108,18 @@ class State(NamedTuple):
 
     Attributes:
         dof: The residuals less the coordinates, if the cost is a sum of squares.
+        distance: How far off the quadratic puts the minimum, in standard errors.
     """
 
     x: Array
     at: Quadratic
     region: Region
     trial: Trial
-    history: History
+    history: Progress
     dof: Array
     steps: Array
     status: Array
+    distance: Array
 
 
 def begin(x: Array, dof: Array) -> State:
@@ -128,10 +132,11 @@ def begin(x: Array, dof: Array) -> State:
         at=Quadratic(unknown, nothing, nothing, None),
         region=Region(nothing, unknown, zero),
         trial=Trial(x, zero, nothing != 0),
-        history=History(unknown, never, never, zero, never, never, nothing),
+        history=Progress(unknown, never, never, zero, never, never, nothing, zero),
         dof=zero + dof,
         steps=zero,
         status=zero + RUNNING,
+        distance=unknown,
     )
 
 
@@ -151,3 +156,16 @@ def restart(state: State, x: Array) -> State:
         first_cost=state.history.first_cost, largest_scale=state.history.largest_scale
     )
     return fresh._replace(history=history, steps=state.steps)
+
+
+def rescaled(state: State, ratio: Array) -> State:
+    """The same fit, ready to carry on with its residuals multiplied by `ratio`."""
+    fresh = restart(state, state.x)
+    scale = namespace(ratio).nan_to_num(fresh.history.largest_scale * ratio, posinf=0)
+    return fresh._replace(history=fresh.history._replace(largest_scale=scale))
+
+
+def persevere(state: State, lanes: Array) -> State:
+    """The same fits, of which the flagged ones will no longer stop for being slow."""
+    perseverance = namespace(state.x).maximum(state.history.perseverance, lanes)
+    return state._replace(history=state.history._replace(perseverance=perseverance))

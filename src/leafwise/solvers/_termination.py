@@ -6,7 +6,7 @@ which is the square of that step's length in standard errors.
 
 from leafwise.solvers._arrays import Array, anywhere, choose, namespace, total
 from leafwise.solvers._quadratic import Algebra, Damped
-from leafwise.solvers._state import History, Region, State, StoppingCriteria, Trial
+from leafwise.solvers._state import Progress, Region, State, StoppingCriteria, Trial
 from leafwise.solvers._status import NEEDS_ACCURACY, RUNNING, Status
 from leafwise.solvers._tolerances import NEGLIGIBLE, CostKind, CostTolerances
 
@@ -81,7 +81,7 @@ def conclude(
     verdict = xp.where(
         converged, Status.CONVERGED, xp.where(stuck, Status.STALLED, Status.WEAK_SIGNAL)
     )
-    ending = (converged | stuck | hopeless) & ~reset
+    ending = (converged | stuck | hopeless & (history.perseverance == 0)) & ~reset
     status = xp.where(ending, verdict, status)
     if not algebra.is_accurate:
         unsure = ill_conditioned & (converged | stuck | ~(state.region.damping > UNDAMPED))
@@ -140,7 +140,7 @@ def _is_hopeless(
     return slow & (fall > tolerances.resolution) & (decrement <= chance)
 
 
-def _reset(state: State, history: History) -> tuple[Region, Trial, History]:
+def _reset(state: State, history: Progress) -> tuple[Region, Trial, Progress]:
     xp = namespace(state.x)
     zero = xp.zeros_like(state.steps)
     return (

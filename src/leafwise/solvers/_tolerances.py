@@ -9,6 +9,9 @@ from leafwise.solvers._state import Geometry, State, StoppingCriteria
 NEGLIGIBLE = 1e-4
 """A change in cost, in squared standard errors, that no conclusion could rest on."""
 
+MEASURABLE = 10
+"""A change in cost of this many times its resolution is not rounding."""
+
 SUM_ROUNDING = 16
 """Units in the last place that are lost in adding up a cost."""
 
@@ -33,6 +36,16 @@ class CostTolerances(NamedTuple):
     floor: Array
     resolution: Array
     is_least: Array
+
+    @property
+    def measurable(self) -> Array:
+        """One that is surely not rounding."""
+        return MEASURABLE * self.resolution
+
+    @property
+    def significant(self) -> Array:
+        """The smallest that is worth starting again for."""
+        return namespace(self.variance).maximum(NEGLIGIBLE * self.variance, self.measurable)
 
 
 class CostKind(Protocol):

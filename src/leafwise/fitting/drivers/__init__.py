@@ -1,33 +1,34 @@
-"""The loops between evaluators and solvers: one fit, a batch, several starts, first-order."""
+"""The loop between evaluators and solvers, and the arrangements that run it."""
 
-from leafwise.fitting.drivers._batch import Batch
-from leafwise.fitting.drivers._estimates import BY_ENTRY, Estimates
-from leafwise.fitting.drivers._fitting import fit_one
-from leafwise.fitting.drivers._holding import HeldFits, Holder, Refitter
-from leafwise.fitting.drivers._mesh import LocalRows, check_mesh
-from leafwise.fitting.drivers._progress import progress_bar
-from leafwise.fitting.drivers._shared import SharedEstimates, SharedRefitter, fit_shared
-from leafwise.fitting.drivers._sources import RowSource
+from leafwise.fitting.drivers._diagnose import pinned_coordinates
+from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._minimize import minimize
+from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends
+from leafwise.fitting.drivers._pool import Pass, Pool
+from leafwise.fitting.drivers._pooled import Pooled
+from leafwise.fitting.drivers._schedule import RowStore, in_chunks, solve_rows
+from leafwise.fitting.drivers._shared import SharedSolution, solve_shared
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task
 from leafwise.fitting.drivers._traced import solve_traced
 
 __all__ = [
-    "BY_ENTRY",
     "MAX_DENSE",
-    "Batch",
-    "Estimates",
-    "HeldFits",
-    "Holder",
-    "LocalRows",
+    "SAME_MINIMUM",
+    "Ends",
+    "Fits",
     "Options",
-    "Refitter",
-    "RowSource",
-    "SharedEstimates",
-    "SharedRefitter",
+    "Pass",
+    "Pool",
+    "Pooled",
+    "RowStore",
+    "SharedSolution",
     "Task",
-    "check_mesh",
-    "fit_one",
-    "fit_shared",
-    "progress_bar",
+    "begin_fits",
+    "coordinates",
+    "in_chunks",
+    "minimize",
+    "pinned_coordinates",
+    "solve_rows",
+    "solve_shared",
     "solve_traced",
 ]

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from leafwise.fitting.drivers._search import FADED
-from leafwise.fitting.drivers._steep_bounds import just_inside
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     BENDING,
+    FADED,
     NEGLIGIBLE,
     CostTolerances,
     Curvature,
@@ -26,6 +25,7 @@ from leafwise.solvers import (
     cancellation,
     finite_or_zero,
     is_active,
+    just_inside,
     matmul,
     on_bound,
     or_one,

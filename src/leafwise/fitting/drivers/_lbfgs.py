@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.fitting.drivers._search import Search
+from leafwise.fitting.evaluators import CostFunction
 from leafwise.fitting.objectives import Likelihood
 from leafwise.solvers import Array, State, take
 
@@ -21,31 +21,29 @@ class Lbfgs:
 
     is_scaled = True
 
-    def __init__(self, search: Search, rows: Array) -> None:
-        self._search, self._rows, self._rounds = search, rows, np.zeros(len(rows), int)
+    def __init__(self, function: CostFunction, rows: Array) -> None:
+        self._function, self._rows, self._rounds = function, rows, np.zeros(len(rows), int)
 
-    def move(self, lanes: Array, x: Array) -> None:
-        self._rounds[lanes] = 0
-
-    def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, Array, Array]:
+    def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, list[Array], Array]:
         found = [self._round(lane, take(state, i), enough[i]) for i, lane in enumerate(lanes)]
         self._rounds[lanes] += 1
-        x, steps, is_spent = (np.stack(arrays, axis=-1) for arrays in zip(*found, strict=True))
-        return x, steps, is_spent
+        x, costs, is_spent = zip(*found, strict=True)
+        return np.column_stack(x), list(costs), np.array(is_spent)
 
-    def _round(self, lane: int, state: State, enough: float) -> tuple[Array, int, bool]:
+    def _round(self, lane: int, state: State, enough: float) -> tuple[Array, Array, bool]:
         from scipy import optimize
 
-        search, scale, objective = self._search, state.at.scale, Likelihood()
-        lower, upper = (limit[:, 0] * scale for limit in search.geometry[:2])
+        function, scale, objective = self._function, state.at.scale, Likelihood()
+        lower, upper = (limit[:, 0] * scale for limit in function.geometry[:2])
         last = best = state.x * scale, float(state.at.cost), state.at.gradient / scale
+        costs: list[float] = []
         aim = enough * CAUTION ** (self._rounds[lane] + 1.0)
 
-        def function(z: Array) -> tuple[float, Array]:
+        def scaled(z: Array) -> tuple[float, Array]:
             nonlocal last, best
-            search.check()
+            function.check_cancelled()
             cost, gradient = objective.slope(
-                search.block, self._rows[lane, None], (z / scale)[:, None]
+                function.block, self._rows[lane, None], (z / scale)[:, None]
             )
             if not (np.isfinite(cost[0]) and np.isfinite(gradient).all()):
                 # The line search gives up on NaN, but backs away from a rise.
@@ -55,15 +53,16 @@ class Lbfgs:
             return last[1], 2 * last[2]
 
         def stop_when_near(intermediate_result: Any) -> None:
-            z, _, gradient = last
+            z, cost, gradient = last
+            costs.append(cost)
             if np.sum((np.clip(z - gradient, lower, upper) - z) ** 2) <= aim:
                 raise StopIteration
 
         is_boxed = np.isfinite(lower).any() or np.isfinite(upper).any()
-        left = search.task.criteria.max_steps - state.steps
+        left = function.criteria.max_steps - state.steps
         most = int(min(left, FIRST_ROUND * 2.0 ** self._rounds[lane]))
-        found = optimize.minimize(
-            function,
+        optimize.minimize(
+            scaled,
             best[0],
             jac=True,
             method="L-BFGS-B",
@@ -71,5 +70,5 @@ class Lbfgs:
             callback=stop_when_near,
             options={"maxiter": most, "maxfun": 50 * most, "ftol": 0, "gtol": 0, "maxls": 50},
         )
-        x = search.inside((best[0] / scale)[:, None])[:, 0]
-        return x, max(found.nit, 1), not best[1] < state.at.cost
+        x = function.inside((best[0] / scale)[:, None])[:, 0]
+        return x, np.array(costs or [best[1]]), not best[1] < state.at.cost

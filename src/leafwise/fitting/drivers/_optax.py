@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError
-from leafwise.fitting.drivers._search import Search
+from leafwise.fitting.evaluators import CostFunction
 from leafwise.fitting.objectives import Formula, Row
 from leafwise.programs import program_key
 from leafwise.solvers import Array, State, choose, put, take
@@ -71,7 +71,7 @@ class _Init:
 
 @dataclasses.dataclass(frozen=True)
 class _Steps:
-    """Gives the best point seen, the last point, and the optimiser's state."""
+    """Gives the best point seen, the cost at every point, the last, and the optimiser's state."""
 
     optimizer: _Optimizer
 
@@ -87,20 +87,21 @@ class _Steps:
         def value(x: jax.Array) -> jax.Array:
             return row.at(x)[0]
 
-        def step(_: Any, carry: Any) -> Any:
-            best, lowest, x, stored = carry
+        def step(number: Any, carry: Any) -> Any:
+            best, lowest, costs, x, stored = carry
             gradient, now = row.derivatives.gradient(value, x)
             best, lowest = choose((now < lowest) & jnp.isfinite(now), (x, now), (best, lowest))
             change, stored = self.optimizer.update(stored, x, gradient, now, value)
-            return best, lowest, jnp.clip(x + change, *box), stored
+            return best, lowest, costs.at[number].set(2 * now), jnp.clip(x + change, *box), stored
 
-        best, lowest, x, state = jax.lax.fori_loop(
-            0, count, step, (best, value(best), x, list(stored))
+        lowest = value(best)
+        best, lowest, costs, x, state = jax.lax.fori_loop(
+            0, count, step, (best, lowest, jnp.zeros(ROUND + 1, lowest.dtype), x, list(stored))
         )
         # On a tie in rounding, the later point is the better one.
         now = value(x)
         is_later = jnp.isfinite(now) & (now <= lowest + 4 * row.derivatives.eps * jnp.abs(lowest))
-        return [jnp.where(is_later, x, best), x, *state]
+        return [jnp.where(is_later, x, best), costs.at[count].set(2 * now), x, *state]
 
 
 def _identified(given: Any, like: jax.ShapeDtypeStruct) -> _Optimizer:
@@ -125,27 +126,20 @@ class OptaxSteps:
 
     is_scaled = False
 
-    def __init__(self, search: Search, rows: Array, x: Array) -> None:
-        self._search, self._rows, task = search, rows, search.task
-        like = jax.ShapeDtypeStruct((len(x),), task.problem.dtype)
-        self._optimizer = _identified(task.options.optimizer, like)
-        self._state = search.block.run(Formula(_Init(self._optimizer)), rows, x)
-
-    def move(self, lanes: Array, x: Array) -> None:
-        fresh = self._search.block.run(Formula(_Init(self._optimizer)), self._rows[lanes], x)
-        self._state = put(self._state, lanes, fresh)
-
-    def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, Array, Array]:
-        search, geometry = self._search, self._search.geometry
-        count = np.minimum(ROUND, search.task.criteria.max_steps - state.steps).astype(np.int32)
-        box = np.stack([np.where(geometry.held, state.x, limit) for limit in geometry[:2]])
-        best, *new = search.block.run(
-            Formula(_Steps(self._optimizer)),
-            self._rows[lanes],
-            state.x,
-            box,
-            count,
-            *take(self._state, lanes),
+    def __init__(self, function: CostFunction, rows: Array, x: Array, optimizer: Any) -> None:
+        self._function, self._rows = function, rows
+        self._optimizer = _identified(
+            optimizer, jax.ShapeDtypeStruct(x.shape[:1], function.block.dtype)
         )
+        self._state = function.block.run(Formula(_Init(self._optimizer)), rows, x)
+
+    def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, list[Array], Array]:
+        function, geometry = self._function, self._function.geometry
+        counts = np.minimum(ROUND, function.criteria.max_steps - state.steps).astype(np.int32)
+        box = np.stack([np.where(geometry.held, state.x, limit) for limit in geometry[:2]])
+        inputs = state.x, box, counts, *take(self._state, lanes)
+        formula = Formula(_Steps(self._optimizer))
+        best, costs, *new = function.block.run(formula, self._rows[lanes], *inputs)
         self._state = put(self._state, lanes, new)
-        return best.astype(float), count, ~np.isfinite(new[0]).all(axis=0)
+        taken = [own[1 : count + 1] for own, count in zip(costs.T, counts, strict=True)]
+        return best.astype(float), taken, ~np.isfinite(new[0]).all(axis=0)

@@ -12,19 +12,12 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers._estimates import told_from_noise, verdicts
-from leafwise.fitting.drivers._fitting import settle
-from leafwise.fitting.drivers._mesh import LocalRows
-from leafwise.fitting.drivers._omitting import omit_gaps
-from leafwise.fitting.drivers._probes import significant
-from leafwise.fitting.drivers._reviving import switched_off
-from leafwise.fitting.drivers._search import Search
-from leafwise.fitting.drivers._several import best_start
-from leafwise.fitting.drivers._sources import RowSource
-from leafwise.fitting.drivers._starting import search_from
+from leafwise.fitting.drivers._diagnose import pinned_coordinates
+from leafwise.fitting.drivers._fits import NOT_BEGUN, coordinates
+from leafwise.fitting.drivers._multistart import best_start
+from leafwise.fitting.drivers._schedule import in_chunks
 from leafwise.fitting.drivers._task import Options, Task
-from leafwise.fitting.drivers._threads import chunk_rows, in_chunks
-from leafwise.fitting.evaluators import Evaluator
+from leafwise.fitting.evaluators import CostFunction, LocalRows, RowSource
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.tracing import SharedProblem
 from leafwise.solvers import (
@@ -35,6 +28,7 @@ from leafwise.solvers import (
     Status,
     eliminate,
     eliminate_roots,
+    switched_off,
     take,
     triangle,
 )
@@ -43,8 +37,6 @@ T = TypeVar("T")
 
 OWN_TOLERANCE = 0.1
 """The share of the tolerance to which own coordinates are solved, so that no error is felt."""
-
-NOT_BEGUN = Status.NON_FINITE, Status.INVALID_START
 
 
 class OwnFits(NamedTuple):
@@ -96,30 +88,21 @@ class Pool:
                 f"Some processes would have none of the {local.total:,} rows.\nUse a smaller "
                 "mesh, or none."
             )
-        self.evaluators = [Evaluator(problem.whole, objective, device) for device in local.devices]
-        sums = self.evaluators[0].sum_dtype
-        self.task = Task(problem.whole, objective, options, sums)
-        self._source = RowSource(problem.whole, local)
+        self.task = Task(problem.whole, objective, options, RowSource(problem.whole, local))
+        sums, eps = self.task.evaluators[0].sum_dtype, self.task.criteria.eps
         is_shared = problem.is_shared[self.task.chart.nearest_entry]
         self.shared, self.order = int(is_shared.sum()), np.argsort(~is_shared, kind="stable")
-        precision = objective.precision(
-            self.task.eps, np.finfo(problem.whole.dtype), np.finfo(sums)
-        )[0]
-        self.eps = max(precision, self.task.eps**1.5)
-        self.roots = Orthogonal(self.task.eps, objective.terms) if objective.has_root else None
+        precision = objective.precision(eps, np.finfo(problem.whole.dtype), np.finfo(sums))[0]
+        self.eps = max(precision, eps**1.5)
+        self.roots = Orthogonal(eps, objective.terms) if objective.has_root else None
         if problem.own is not None:
             options = options._replace(tolerance=OWN_TOLERANCE * options.tolerance, errors=False)
-            self._own_task = Task(problem.own, objective, options, sums)
-            self._own_source = RowSource(problem.own, local)
-            self._own_task.cancelled = self.task.cancelled
-            self._own_evaluators = [
-                Evaluator(problem.own, objective, device) for device in local.devices
-            ]
+            source = RowSource(problem.own, local)
+            self._own_task = Task(problem.own, objective, options, source, parent=self.task)
 
     def each_chunk(self, work: Callable[[Array, int], T]) -> list[T]:
         """`work` of each chunk's rows and the number of its device, in order."""
-        most = chunk_rows(self.problem.whole, self.objective.terms) // self.task.options.starts
-        return in_chunks(work, self.local.rows, most, len(self.evaluators), self.task.cancelled)
+        return in_chunks(self.task, np.arange(self.local.rows), work)
 
     def summed(self, parts: list[T], blank: T) -> T:
         """The sum over chunks and processes, which is the same in each of them."""
@@ -141,28 +124,26 @@ class Pool:
         self, x: Array, entries: Array, near: OwnFits | None, *, has_roots: bool, starts: int = 1
     ) -> Pass:
         """Solve every row at these shared coordinates and entries, from `near` or its own start."""
-        evaluators = []
+        task = None
         if self.problem.own is not None:
-            data = self.problem.shared_data(entries)
-            evaluators = [evaluator.with_data(data) for evaluator in self._own_evaluators]
+            task = self._own_task.with_data(self.problem.shared_data(entries))
+            task.options = task.options._replace(starts=starts)
 
         def work(rows: Array, device: int) -> tuple[OwnFits, Complement, tuple[int, int]]:
-            own = (
-                self._solved(evaluators[device], rows, near, starts)
-                if evaluators
-                else self._nothing(rows)
-            )
+            own = self._solved(task, device, rows, near) if task else self._nothing(rows)
             if near is not None:
                 before = near.status[rows]
                 own = own._replace(status=np.where(np.isin(before, NOT_BEGUN), before, own.status))
-            search, lanes, _ = self.whole_rows(device, rows, x, own)
-            lanes, _, total = self.eliminated(search, lanes, own, has_roots, is_final=False)
+            function, points, lanes, _ = self.whole_rows(device, rows, x, own)
+            lanes, _, total = self.eliminated(
+                function, points, lanes, own, has_roots, is_final=False
+            )
             status = np.full(len(rows), Status.NON_FINITE, np.int8)
             status[lanes] = own.status[lanes]
             own = own._replace(
                 status=np.where(own.status == Status.INVALID_START, own.status, status)
             )
-            return own, total, (search.used(lanes).sum(), len(rows) - len(lanes))
+            return own, total, (function.used(lanes).sum(), len(rows) - len(lanes))
 
         fits, totals, counts = zip(*self.each_chunk(work), strict=True)
         used, left_out = self.summed(list(counts), (0, 0))
@@ -173,64 +154,58 @@ class Pool:
         none, status = np.zeros((0, len(rows)), bool), np.full(len(rows), Status.CONVERGED, np.int8)
         return OwnFits(none * 1.0, none, none, none, status, np.zeros(len(rows), bool))
 
-    def _solved(
-        self, evaluator: Evaluator, rows: Array, near: OwnFits | None, starts: int
-    ) -> OwnFits:
-        block, entries = self._own_source.read(evaluator, rows, starts)
-        search, status = search_from(self._own_task, block, entries.repeat(starts, axis=1))
-        lanes, x = np.arange(len(rows)) * starts, search.start
+    def _solved(self, task: Task, device: int, rows: Array, near: OwnFits | None) -> OwnFits:
+        function, entries = task.read(rows, device, task.options.starts)
+        x, is_valid = coordinates(
+            task, function, np.arange(len(rows)) * task.options.starts, entries
+        )
         if near is not None:
             # A row that has been left out stays so, or the cost would jump when it joined.
-            status[np.isin(near.status[rows], NOT_BEGUN).repeat(starts)] = Status.INVALID_START
-            x = x.copy()
-            x[:, lanes] = near.x[:, rows]
-            if self.objective.omits:
-                omit_gaps(search, lanes, x[:, lanes])
-        if starts > 1:
-            search.start[:, lanes] = x[:, lanes]
-            lanes, stopped, _ = best_start(search, status, starts, settle)
-        else:
-            stopped = settle(search, lanes, search.begin(lanes, x)._replace(status=status * 1.0))
-        status, culprit, pinned = verdicts(search, stopped)
-        status = told_from_noise(search, lanes, stopped.state.x, status, culprit)
-        is_off = switched_off(search, stopped.state) & ~pinned & pinned.any(axis=0)
-        x, at = stopped.state[:2]
-        resting = pinned | ((at.gradient / at.scale) ** 2 > significant(search, stopped.state))
-        has_run_off = (status == Status.STALLED) & (culprit >= 0)
-        return OwnFits(x, pinned, resting, is_off, status.astype(np.int8), has_run_off)
+            x, is_valid = near.x[:, rows], is_valid & ~np.isin(near.status[rows], NOT_BEGUN)
+        fits = best_start(task, function, x, is_valid)[0]
+        state, pinned = fits.state, pinned_coordinates(function, fits)
+        is_off = switched_off(state, task.geometry) & ~pinned & pinned.any(axis=0)
+        slope = (state.at.gradient / state.at.scale) ** 2
+        resting = pinned | (slope > function.tolerances(state).significant)
+        has_run_off = (state.status == Status.STALLED) & (fits.culprit >= 0)
+        return OwnFits(state.x, pinned, resting, is_off, state.status.astype(np.int8), has_run_off)
 
     def whole_rows(
         self, device: int, rows: Array, x: Array, own: OwnFits
-    ) -> tuple[Search, Array, Array]:
-        """A search over all coordinates of some rows, the lanes that began, and their starts."""
-        block, entries = self._source.read(self.evaluators[device], rows)
-        points = np.empty((len(self.order), len(rows)))
+    ) -> tuple[CostFunction, Array, Array, Array]:
+        """The cost of some whole rows, their points, the lanes that began, and their starts."""
+        function, entries = self.task.read(rows, device)
+        points, lanes = np.empty((len(self.order), len(rows))), np.arange(len(rows))
         points[self.order[: self.shared]], points[self.order[self.shared :]] = x[:, None], own.x
-        search, lanes = Search(self.task, block, points), np.arange(len(rows))
-        has_begun = ~np.isin(own.status, NOT_BEGUN)
-        if self.objective.omits:
-            omit_gaps(search, lanes, points)
-            # Otherwise the shared entries could lower the cost by making points NaN.
-            has_begun &= ~search.is_provisional & (search.used(lanes) > 0)
-        return search, lanes[has_begun], entries
+        function.omit_gaps(lanes, points)
+        # Otherwise the shared entries could lower the cost by making points NaN.
+        is_whole = ~function.block.is_provisional & (function.used(lanes) > 0)
+        return function, points, lanes[~np.isin(own.status, NOT_BEGUN) & is_whole], entries
 
     def eliminated(
-        self, search: Search, lanes: Array, own: OwnFits, has_roots: bool, *, is_final: bool
+        self,
+        function: CostFunction,
+        points: Array,
+        lanes: Array,
+        own: OwnFits,
+        has_roots: bool,
+        *,
+        is_final: bool,
     ) -> tuple[Array, Elimination, Complement]:
         """Those of the lanes that are finite, and their elimination.
 
         As in any fit, the final errors are those that there would be without the bounds.
         """
         size, objective = len(self.order) + 1, self.objective
-        order, x = np.append(self.order, size - 1), search.start[:, lanes]
+        order, x = np.append(self.order, size - 1), points[:, lanes]
         bordered = np.zeros((size, size, len(lanes)))
         if lanes.size and has_roots:
-            at = objective.accurate(search.block, lanes, x)
+            at = objective.accurate(function.block, lanes, x)
             bordered[:-1], bordered[-1, -1] = at.matrix[:, order], at.cost
         elif lanes.size:
             is_straight = is_final and not self.task.chart.is_flat
             bordered_of = objective.straight if is_straight else objective.normal
-            bordered = bordered_of(search.block, lanes, x)[order[:, None], order]
+            bordered = bordered_of(function.block, lanes, x)[order[:, None], order]
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = lanes[is_finite], take(bordered, is_finite)
         free = ~own.resting[:, lanes] | is_final

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
-from leafwise.fitting.drivers._estimates import entries_at
 from leafwise.fitting.drivers._pool import Pass, Pool
-from leafwise.fitting.objectives import Likelihood, Mode, Remainder, Rows
+from leafwise.fitting.objectives import Formula, Likelihood, Mode, Reads, Remainder, Row, Rows
+from leafwise.params import Chart
 from leafwise.solvers import (
     Array,
     Complement,
@@ -17,6 +18,15 @@ from leafwise.solvers import (
     root_without_rounding,
     without_rounding,
 )
+
+
+def _entries(row: Row, x: jax.Array) -> list[jax.Array]:
+    return [row.chart.forward(x)]
+
+
+def entries_at(block: Rows, chart: Chart, x: Array) -> Array:
+    """The free entries at coordinates `x` of a single fit."""
+    return x if chart.is_flat else block.run(Formula(_entries, Reads.TIES), np.zeros(1, int), x)[0]
 
 
 class Pooled:
@@ -33,7 +43,10 @@ class Pooled:
 
     def __init__(self, pool: Pool, origin: Pass) -> None:
         self.pool, self.origin, self.kind = pool, origin, pool.objective.kind
-        self.cost_share = pool.objective.cost_share
+        self.cost_share, self.most_variance = (
+            pool.objective.cost_share,
+            pool.objective.most_variance,
+        )
         self.anchors: dict[int, tuple[Array, Pass]] = {}
         self.is_anchored = False
         self._roots = pool.roots if origin.has_roots else None
@@ -85,8 +98,16 @@ class Pooled:
                 bordered[..., lane] = self.bordered(found.total, x[:, lane], data.held)
         return self.algebra(self.pool.eps).quadratic(bordered)
 
-    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
-        return (self.pool.objective if self._roots else Likelihood()).with_spring(at, stretch)
+    def rebased(self, eps: float) -> None:
+        return None
+
+    def hides_flat_axes(self, data: Rows, rows: Array, x: Array) -> Array:
+        """Two rates that meet make their amplitudes one in every row, and hide the fall beside."""
+        passes = (self.at(data, int(row), point) for row, point in zip(rows, x.T, strict=True))
+        return np.array([2 * p.total.unresolved > self.pool.local.total for p in passes])
+
+    def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+        return (self.pool.objective if self._roots else Likelihood()).with_penalty(at, stretch)
 
     def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
         return self.pool.objective.precision(eps, own, sums)

@@ -20,13 +20,9 @@ from leafwise.solvers import (
     Array,
     CostKind,
     Geometry,
-    Quadratic,
-    Solver,
     State,
     Status,
     StoppingCriteria,
-    put,
-    take,
 )
 
 BATCH_LANES = 504
@@ -44,34 +40,8 @@ Bordered = Callable[[Array, Array], Array]
 """From some lanes and their points to their bordered matrices."""
 
 
-def step_on_host(
-    solver: Solver,
-    quadratic: Callable[[Array, Array], Quadratic],
-    state: State,
-    geometry: Geometry,
-    criteria: StoppingCriteria,
-    dtype: np.dtype[Any],
-    pause: Array,
-) -> State:
-    """Step each lane in NumPy, until it stops or its steps reach `pause`.
-
-    `quadratic` takes some lanes and their points.
-    """
-    lanes, ended = np.arange(len(state.status)), None
-    while True:
-        state = state._replace(trial=state.trial._replace(x=rounded(state.trial.x, dtype)))
-        state = solver.advance(state, quadratic(lanes, state.trial.x), geometry, criteria)
-        going = (state.status == RUNNING) & (state.steps < pause[lanes])
-        if not going.all():
-            ended = state if ended is None else put(ended, lanes[~going], take(state, ~going))
-            if not going.any():
-                return ended
-            lanes, state = lanes[going], take(state, going)
-
-
-def rounded(x: Array, dtype: np.dtype[Any]) -> Array:
-    """The point that a function of this dtype would really see."""
-    return x.astype(dtype, copy=False).astype(float, copy=False)
+Observer = Callable[[Array, State], None]
+"""Is shown some lanes and their states after every step."""
 
 
 class CompiledSteps:
@@ -98,7 +68,9 @@ class CompiledSteps:
             except Unsupported as reason:
                 self.fault = str(reason) if isinstance(reason, Faulty) else ""
 
-    def __call__(self, bordered: Bordered, state: State, pause: Array) -> State:
+    def __call__(
+        self, bordered: Bordered, state: State, pause: Array, observe: Observer | None = None
+    ) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""
         every = np.zeros((self._layout.rows, len(state.status)))
         views = jax.tree.map(
@@ -106,7 +78,7 @@ class CompiledSteps:
         )
         jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
         step = self._natively if self._native else self._by_xla
-        step(bordered, every, np.flatnonzero(state.status == RUNNING), pause)
+        step(bordered, every, np.flatnonzero(state.status == RUNNING), pause, observe)
         stepped: State = views._replace(
             trial=views.trial._replace(blocked=views.trial.blocked != 0)
         )
@@ -118,7 +90,14 @@ class CompiledSteps:
         found[-1, :size], found[-1, -1] = new[-1, :-1], new[-1, -1]
         return found
 
-    def _natively(self, bordered: Bordered, every: Array, waiting: Array, pause: Array) -> None:
+    def _natively(
+        self,
+        bordered: Bordered,
+        every: Array,
+        waiting: Array,
+        pause: Array,
+        observe: Observer | None,
+    ) -> None:
         assert self._native
         start, side = self._layout.start, self._layout.size + 1
         states, trial = every.T.copy(), slice(start.trial.x, start.trial.x + self._size)
@@ -131,6 +110,8 @@ class CompiledSteps:
             if len(found) < side:
                 found = self._pad(found, np.zeros((side, side, count)))
             self._native(states, lanes, found.reshape(-1, count), self._constants)
+            if observe:
+                observe(lanes, self._layout.unpack(states[lanes].T))
             stops, steps = states[lanes, start.status], states[lanes, start.steps]
             lanes = lanes[(stops == RUNNING) & (steps < pause[lanes])]
             if waiting.size:
@@ -138,7 +119,14 @@ class CompiledSteps:
                 lanes, waiting = np.concatenate([lanes, waiting[:room]]), waiting[room:]
         every[...] = states.T
 
-    def _by_xla(self, bordered: Bordered, every: Array, waiting: Array, pause: Array) -> None:
+    def _by_xla(
+        self,
+        bordered: Bordered,
+        every: Array,
+        waiting: Array,
+        pause: Array,
+        observe: Observer | None,
+    ) -> None:
         """The program has a fixed width, so the fits that are running are gathered in a pool."""
         layout, start, width = self._layout, self._layout.start, self._width
         step = xla_step(self._kind, layout, width)
@@ -154,6 +142,8 @@ class CompiledSteps:
             self._pad(bordered(lanes, x), found[..., :count])
             with jax.enable_x64(True):
                 pool[...] = np.asarray(step(both, constants))
+            if observe:
+                observe(lanes, layout.unpack(pool[:, :count]))
             stops, steps = pool[start.status, :count], pool[start.steps, :count]
             done = np.flatnonzero((stops != RUNNING) | (steps >= pause[lanes]))
             if not done.size:

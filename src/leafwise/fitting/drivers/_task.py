@@ -1,13 +1,16 @@
 """What stays the same for all the fits of a call."""
 
+import copy
 import functools
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leafwise.fitting.drivers._compiled_steps import SIZES
 from leafwise.fitting.drivers._stepping import BATCH_LANES, CompiledSteps
+from leafwise.fitting.evaluators import Block, CostFunction, Evaluator, RowSource
 from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array, Geometry, StoppingCriteria
@@ -18,12 +21,16 @@ MAX_DENSE = 5000
 ERROR_DIGITS = 0.4
 """The share of their digits that errors must keep under the normal equations."""
 
+CHEAP_PRODUCTS = 2**22
+"""An `H` of fewer multiplications than this takes a millisecond, so thousands can be tried."""
+
 
 class Options(NamedTuple):
     """The user's choices of how to solve.
 
     Attributes:
         is_first_order: Whether to step by gradients alone, with `optimizer` or else L-BFGS-B.
+        is_local: Whether to keep to the valley of the start, as a profile must.
     """
 
     tolerance: float
@@ -32,16 +39,63 @@ class Options(NamedTuple):
     starts: int = 1
     is_first_order: bool = False
     optimizer: Any = None
+    is_local: bool = False
+
+
+def geometry_of(problem: Problem, held: Array) -> Geometry:
+    """What a solver is told of each coordinate, as columns."""
+    chart = problem.selection.solver_chart
+    eps = np.maximum(chart.per_coordinate(lambda block: block.eps.max()), problem.eps)
+    box = chart.box.astype(problem.dtype).astype(float)
+    columns = *box, held, eps, chart.curved, *chart.logarithmic, *chart.open_ended
+    return Geometry(*(column[:, None] for column in columns))
+
+
+def criteria_of(
+    problem: Problem, cost: Cost, options: Options, geometry: Geometry, sum_dtype: np.dtype[Any]
+) -> StoppingCriteria:
+    """The user's options, with the limits that rounding sets."""
+    eps = float(geometry.eps.max())
+    precision, tiny = cost.precision(eps, np.finfo(problem.dtype), np.finfo(sum_dtype))
+    # A step's error is about the condition number times the precision of H.
+    most_condition = min(
+        precision ** (ERROR_DIGITS - 1),
+        eps ** (2 * ERROR_DIGITS - 2),
+        options.tolerance / precision,
+    )
+    return StoppingCriteria(
+        options.tolerance,
+        options.max_steps,
+        eps,
+        (cost.terms + len(geometry.eps)) * tiny,
+        most_condition,
+        cost.most_variance if cost.most_variance > tiny else np.inf,
+    )
+
+
+def unread_coordinates(problem: Problem, paths: tuple[str, ...]) -> Array:
+    """Which coordinates belong to the leaves at these paths."""
+    selection = problem.selection
+    flags = np.repeat(
+        [selection.reference.slots[entries.leaf].path in paths for entries in selection.free],
+        [entries.positions.size for entries in selection.free],
+    )
+    return flags[selection.solver_chart.nearest_entry]
 
 
 class Task:
-    """A problem, how to solve it, and the same in a solver's terms.
+    """A problem, its rows, how to solve it, and the same in a solver's terms.
+
+    Args:
+        held: Which coordinates stay at their starts.
+        cost: What is minimised, if that is not the objective itself.
+        parent: The task on whose behalf this one is solved. It has the user's function.
 
     Attributes:
-        cost: What is minimised: the objective, or the pooled rows of a shared fit.
-        held: Which coordinates stay at their starts.
-        traced: The user's function, from which the cost comes.
-        least_cost: Below this, the squares of small changes in the residuals underflow.
+        evaluators: One for each device.
+        ends_with_newton: Whether Newton steps follow a first-order method. Errors need a Hessian
+            anyway, and a small one costs next to nothing.
+        is_cheap: Whether evaluations cost so little that restarts may try thousands of points.
         cancelled: Set to make every thread give up at its next step.
     """
 
@@ -50,51 +104,67 @@ class Task:
         problem: Problem,
         objective: Objective,
         options: Options,
-        sum_dtype: np.dtype[Any],
+        source: RowSource,
+        *,
         held: Array | None = None,
         cost: Cost | None = None,
+        parent: "Task | None" = None,
     ) -> None:
         self.problem, self.objective, self.options = problem, objective, options
-        self.cost = cost = cost or objective
+        self.source, self.cost = source, cost or objective
         self.chart = chart = problem.selection.solver_chart
         self.held = np.zeros(chart.size, bool) if held is None else held
-        self.traced = problem.jaxpr
-        self.cancelled = threading.Event()
-        eps = np.maximum(chart.per_coordinate(lambda block: block.eps.max()), problem.eps)
-        box = chart.box.astype(problem.dtype).astype(float)
-        columns = *box, self.held, eps, chart.curved, *chart.logarithmic, *chart.open_ended
-        self.geometry = Geometry(*(column[:, None] for column in columns))
-        self.eps, kinds = float(eps.max()), (np.finfo(problem.dtype), np.finfo(sum_dtype))
-        precision, tiny = cost.precision(self.eps, *kinds)
-        # A step's error is about the condition number times the precision of H.
-        most = min(precision ** (ERROR_DIGITS - 1), self.eps ** (2 * ERROR_DIGITS - 2))
-        most = min(most, options.tolerance / precision)
-        self.criteria = StoppingCriteria(
-            options.tolerance,
-            options.max_steps,
-            self.eps,
-            (cost.terms + chart.size) * tiny,
-            most,
-            objective.most_variance if objective.most_variance > tiny else np.inf,
-        )
-        self.least_cost = self.criteria.underflow / self.eps**4
-        self.algebra = cost.algebra(self.eps)
-        self.is_small = chart.size <= SIZES[-1] and cost.is_cheap
+        self.evaluators = [Evaluator(problem, self.cost, device) for device in source.devices]
+        self.traced: Problem = parent.traced if parent else problem
+        self.cancelled: threading.Event = parent.cancelled if parent else threading.Event()
+        self.geometry = geometry_of(problem, self.held)
+        sum_dtype = self.evaluators[0].sum_dtype
+        self.criteria = criteria_of(problem, self.cost, options, self.geometry, sum_dtype)
+        self.is_batch = problem.inputs.rows is not None
+        has_hessian = self.cost.is_cheap and not options.is_first_order
+        is_dense = options.errors or chart.size <= SIZES[-1]
+        self.ends_with_newton = options.is_first_order and is_dense
+        self.is_small = has_hessian and chart.size <= SIZES[-1]
+        products = max(self.cost.terms, chart.size) * chart.size**2
+        self.is_cheap = self.is_small or (has_hessian and products <= CHEAP_PRODUCTS)
+
+    def with_options(self, **changes: Any) -> "Task":
+        """The same problem and rows, solved in another way."""
+        options = self.options._replace(**changes)
+        given: dict[str, Any] = {"held": self.held, "cost": self.cost, "parent": self}
+        return Task(self.problem, self.objective, options, self.source, **given)
+
+    def with_data(self, values: Mapping[str, Array]) -> "Task":
+        """The same, with other values for the inputs at these paths, which all rows share."""
+        other = copy.copy(self)
+        other.evaluators = [evaluator.with_data(values) for evaluator in self.evaluators]
+        return other
+
+    def read(self, rows: Array, device: int = 0, repeats: int = 1) -> tuple[CostFunction, Array]:
+        """The cost of some rows, each `repeats` times over, and the starting entries of each."""
+        given, entries = self.source.read(rows, repeats)
+        block = Block(self.evaluators[device], given, repeats * len(rows), self.held)
+        return self.cost_function(block), entries
+
+    def cost_function(self, block: Block) -> CostFunction:
+        """That of rows which have been read already."""
+        settings = self.geometry, self.criteria, self.is_small, self.cancelled
+        return CostFunction(block, self.cost, *settings)
+
+    @property
+    def description(self) -> str:
+        """Which code ran, and why. A device that fell back to XLA has the most to say."""
+        return max((evaluator.description for evaluator in self.evaluators), key=len)
 
     @functools.cached_property
     def compiled_steps(self) -> CompiledSteps:
         """The fast way to step, if the problem `is_small`."""
-        width = 1 if self.problem.inputs.rows is None else BATCH_LANES
+        width = BATCH_LANES if self.is_batch else 1
         return CompiledSteps(
             self.cost.kind, self.geometry, self.criteria, self.problem.dtype, width
         )
 
     @functools.cached_property
-    def unread(self) -> Array:
-        """Which coordinates the function never reads."""
-        selection, unread = self.problem.selection, self.problem.unread
-        paths = [selection.reference.slots[entries.leaf].path for entries in selection.free]
-        flags = np.repeat(
-            [path in unread for path in paths], [e.positions.size for e in selection.free]
-        )
-        return np.where(self.chart.entry_of >= 0, flags[self.chart.entry_of], False)
+    def idle(self) -> Array:
+        """Which coordinates are held, or never read by the function, as a column."""
+        return (self.held | unread_coordinates(self.problem, self.traced.unread))[:, None]

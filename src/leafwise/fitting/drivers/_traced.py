@@ -10,14 +10,8 @@ import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape, shape_at, undetermined
 from leafwise.fitting.drivers._implicit import Minimum, following
-from leafwise.fitting.drivers._review import MAX_ROUNDS
-from leafwise.fitting.drivers._steep_bounds import (
-    falls_to_bounds,
-    is_steep,
-    just_inside,
-    well_inside,
-)
-from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.drivers._minimize import MAX_ROUNDS
+from leafwise.fitting.drivers._task import Options, criteria_of, geometry_of, unread_coordinates
 from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
 from leafwise.fitting.drivers._walks import Findings, walk_out
 from leafwise.fitting.objectives import LeastSquares
@@ -37,8 +31,12 @@ from leafwise.solvers import (
     SumOfSquares,
     begin,
     choose,
+    falls_to_bounds,
     is_finite,
+    is_steep,
+    just_inside,
     restart,
+    well_inside,
 )
 from leafwise.tree import plain_numpy
 
@@ -64,12 +62,13 @@ def solve_traced(
     objective = LeastSquares(problem.size, "linear", 1.0, scale_errors=True, omits=False)
     widest = np.dtype(jax.dtypes.canonicalize_dtype(float))
     with jax.ensure_compile_time_eval():
-        task = Task(problem, objective, options, widest, is_unread[chart.nearest_entry])
-    function = Residuals(problem.jaxpr, chart, problem.dtype, objective.algebra(task.eps))
+        geometry = geometry_of(problem, unread_coordinates(problem, unread))
+    criteria = criteria_of(problem, objective, options, geometry, widest)
+    function = Residuals(problem.jaxpr, chart, problem.dtype, objective.algebra(criteria.eps))
     key = problem.key, program_key(problem.jaxpr, order=2)
     program = _programs.get(key, lambda: jax.jit(functools.partial(_solve, function)))
-    geometry = Geometry(*(column[:, 0] for column in task.geometry))
-    criteria = StoppingCriteria(*(np.asarray(limit, widest) for limit in task.criteria))
+    geometry = Geometry(*(column[:, 0] for column in geometry))
+    criteria = StoppingCriteria(*(np.asarray(limit, widest) for limit in criteria))
     with unchecked():
         entries, status, cost = program(geometry, criteria, [start, *map(_array, problem.data)])
     return jnp.where(is_unread, start, entries) if unread else entries, status, cost

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape
-from leafwise.fitting.drivers._probes import MIXTURES
+from leafwise.fitting.drivers._restart import MIXTURES
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     NEGLIGIBLE,

@@ -1,7 +1,23 @@
 """Compiled code that runs a problem's formulas: a native kernel where possible, or else XLA."""
 
 from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._cost_function import CostFunction
 from leafwise.fitting.evaluators._evaluator import Evaluator, forget_programs, is_native_off
-from leafwise.fitting.evaluators._placement import automatic, placed, plain
+from leafwise.fitting.evaluators._mesh import LocalRows, check_mesh
+from leafwise.fitting.evaluators._penalty import QuadraticPenalty
+from leafwise.fitting.evaluators._refusal import refusal
+from leafwise.fitting.evaluators._sources import RowSource, as_index
 
-__all__ = ["Block", "Evaluator", "automatic", "forget_programs", "is_native_off", "placed", "plain"]
+__all__ = [
+    "Block",
+    "CostFunction",
+    "Evaluator",
+    "LocalRows",
+    "QuadraticPenalty",
+    "RowSource",
+    "as_index",
+    "check_mesh",
+    "forget_programs",
+    "is_native_off",
+    "refusal",
+]

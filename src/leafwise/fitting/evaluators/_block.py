@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from leafwise.fitting.evaluators._evaluator import Evaluator
 from leafwise.fitting.objectives import Formula, Reads
-from leafwise.programs import Call
+from leafwise.programs import Call, meeting_order, to_host
 from leafwise.solvers import Array, lanes_last
 
 
@@ -17,26 +17,30 @@ class Block:
 
     Args:
         given: The inputs that vary by row, with the rows first.
+        held: Which coordinates count as having no effect.
 
     Attributes:
         keep: Which residuals of each row count, if some may not.
+        is_provisional: Which rows omit residuals that only the model has made NaN.
         is_guarded: Which rows have had a finite cost with derivatives that are not. They keep to
             the guarded program, so that no row's rounding depends on its neighbours.
         was_finite: Whether the last bordered matrices all were.
     """
 
-    def __init__(self, evaluator: Evaluator, given: list[NDArray[Any]], count: int) -> None:
+    def __init__(
+        self, evaluator: Evaluator, given: list[NDArray[Any]], count: int, held: Array
+    ) -> None:
         self.evaluator, self.count, objective = evaluator, count, evaluator.objective
         self._own = given + evaluator.own_stage(given, count)
         self.keep = np.ones((count, objective.terms * objective.omits), bool)
-        self.unit, self.is_guarded = np.ones(count), np.zeros(count, bool)
-        self.held = np.zeros(evaluator.problem.selection.solver_chart.size, bool)
+        self.is_provisional, self.is_guarded = np.zeros((2, count), bool)
+        self.residual_scale, self.held, self.dtype = np.ones(count), held, evaluator.problem.dtype
         self.was_finite = True
         self._calls: dict[Hashable, Call] = {}
 
     def run(self, formula: Formula, rows: Array, *inputs: Array) -> list[Array]:
         """A formula's outputs. Inputs in float64 reach it in the problem's dtype."""
-        dtype, count = self.evaluator.problem.dtype, len(inputs) - bool(formula.reduction)
+        dtype, count = self.dtype, len(inputs) - bool(formula.reduction)
         inputs = tuple(
             array.astype(dtype, copy=False) if i < count and array.dtype == float else array
             for i, array in enumerate(inputs)
@@ -65,6 +69,29 @@ class Block:
                 found = found.copy()
                 found[..., spoilt] = self._without_held(again[0], is_symmetric)
         return found
+
+    def abscissae(self, rows: Array, arrays: int, count: int) -> Array:
+        """For each row, `count` values from each of the first arrays that meet its coordinates."""
+        part = self.evaluator.stages.first
+        shared, found = self.evaluator.shared(part, on_host=True), [np.zeros((0, len(rows)))]
+        for position in meeting_order(part.jaxpr):
+            aval: Any = part.jaxpr.invars[position].aval
+            if (
+                len(found) > arrays
+                or aval.size < 3
+                or getattr(aval.dtype, "kind", "O") not in "fiu"
+            ):
+                continue
+            if position < len(shared):
+                values = to_host(shared[position]).reshape(1, -1)
+            else:
+                values = self._own[part.own[position - len(shared)]][rows].reshape(len(rows), -1)
+            values = np.sort(values.astype(float))
+            last = np.maximum(np.isfinite(values).sum(axis=1, keepdims=True) - 1, 0)
+            places = np.round(np.linspace(0, 1, min(count, aval.size)) * last).astype(int)
+            chosen = np.take_along_axis(values, places, axis=1).T
+            found.append(np.broadcast_to(chosen, (len(chosen), len(rows))))
+        return np.vstack(found)
 
     def _without_held(self, found: Array, is_symmetric: bool) -> Array:
         found = found.astype(float, copy=False)

@@ -13,13 +13,10 @@ from leafwise.fitting.objectives._objective import (
     Row,
     Rows,
 )
-from leafwise.fitting.objectives._sandwich import SharedSandwich, sandwiched
-from leafwise.fitting.objectives._spread import CovarianceFactor
 
 __all__ = [
     "LOSSES",
     "Cost",
-    "CovarianceFactor",
     "Derivatives",
     "Formula",
     "LeastSquares",
@@ -30,7 +27,5 @@ __all__ = [
     "Remainder",
     "Row",
     "Rows",
-    "SharedSandwich",
     "plain_quadratic",
-    "sandwiched",
 ]

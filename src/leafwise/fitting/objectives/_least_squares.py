@@ -171,7 +171,7 @@ class LeastSquares:
         )
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
-        settings = np.array([[1.0], [self.loss_scale]]) / data.unit[rows]
+        settings = np.array([[1.0], [self.loss_scale]]) / data.residual_scale[rows]
         return data.run(Formula(_residuals, reduction=_Triangle(self.loss)), rows, x, settings)[0][
             0, 0
         ]
@@ -213,11 +213,17 @@ class LeastSquares:
         return Orthogonal(eps, self.terms)
 
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
-        settings = np.append(~data.held, [1, self.loss_scale])[:, None] / data.unit[rows]
+        settings = np.append(~data.held, [1, self.loss_scale])[:, None] / data.residual_scale[rows]
         formula = Formula(_expansion, reduction=_Triangle(self.loss))
         return Orthogonal.quadratic(data.bordered(formula, rows, x, settings, is_symmetric=False))
 
-    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+    def rebased(self, eps: float) -> None:
+        return None  # the triangle is a root already
+
+    def hides_flat_axes(self, data: Rows, rows: Array, x: Array) -> Array:
+        return np.zeros(len(rows), bool)
+
+    def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         row = np.concatenate([stretch.gradient, stretch.cost[None]])
         square = np.linalg.qr(lanes_first(np.concatenate([at.matrix, row[None]])), "r")
         return Orthogonal.quadratic(lanes_last(_with_cost(square, at.cost + stretch.cost**2), 2))
@@ -240,7 +246,7 @@ class LeastSquares:
         kept = np.where(is_determined, finite_or_zero(lanes_first(axes.directions)), 0)
         layers = np.stack([np.eye(len(x)) * ~is_determined] * 2)
         for at in _pieces(len(rows), self.terms * len(x)):
-            unit = data.unit[rows[at], None, None]
+            unit = data.residual_scale[rows[at], None, None]
             expansion = finite_or_zero(self.expansion(data, rows[at], x[:, at]) / unit)
             residuals, whitened = expansion[:, -1:], kept[at].mT @ expansion[:, :-1]
             _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)

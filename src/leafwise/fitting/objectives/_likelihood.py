@@ -15,6 +15,7 @@ from leafwise.solvers import (
     CostKind,
     Eigenbasis,
     LogLikelihood,
+    Orthogonal,
     Quadratic,
     Spectral,
     finite_or_zero,
@@ -97,29 +98,17 @@ class Likelihood:
     def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
         return np.full(len(rows), Remainder.UNKNOWN)
 
-    def algebra(self, eps: float) -> Spectral:
+    def algebra(self, eps: float) -> Orthogonal | Spectral:
         return Spectral(eps)
 
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         return Spectral.quadratic(self.normal(data, rows, x))
 
-    def root(self, data: Rows, rows: Array, x: Array, eps: float) -> Quadratic:
-        """The quadratic as `Orthogonal` holds it, to the precision of a Jacobian."""
-        at = self.accurate(data, rows, x)
-        scale, is_live = or_one(at.scale).T, (at.scale > 0).T[:, None]
-        unit = np.eye(len(x))
-        # The rows of `basis` come ever closer to unit curvature, and `root` stays its inverse.
-        basis, root = unit * is_live / scale[:, None], unit * is_live * scale[:, None]
-        curvature = basis @ lanes_first(at.matrix) @ basis.mT
-        for number in range(WHITENINGS):
-            if number:
-                products = lanes_first(self.along(data, rows, x, lanes_last(basis, 2))[:-1, :-1])
-                curvature = (products @ basis.mT + basis @ products.mT) / 2
-            values, vectors = np.linalg.eigh(finite_or_zero(curvature))
-            sizes = np.sqrt(np.maximum(np.abs(values), eps**0.6))[..., None]
-            basis, root = vectors.mT @ basis / sizes, vectors.mT @ root * sizes
-        matrix = np.concatenate([root, basis @ at.gradient.T[..., None]], axis=-1)
-        return at._replace(matrix=lanes_last(matrix, 2))
+    def rebased(self, eps: float) -> "Likelihood":
+        return _Rebased(eps)
+
+    def hides_flat_axes(self, data: Rows, rows: Array, x: Array) -> Array:
+        return np.zeros(len(rows), bool)
 
     def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
         return eps, float(own.tiny)
@@ -146,7 +135,7 @@ class Likelihood:
         at = Spectral.quadratic(self.straight(data, rows, x))
         return Spectral(eps).axes(at, np.isfinite(at.scale) & ~data.held[:, None])
 
-    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+    def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         slope = stretch.gradient
         matrix = at.matrix + slope * slope[:, None] + stretch.cost * stretch.matrix
         scale = np.sqrt(np.abs(np.einsum("ii...->i...", matrix)))
@@ -174,3 +163,35 @@ class Likelihood:
 
     def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:
         return iter(())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rebased(Likelihood):
+    """Resolves directions that the Hessian rounds away, as for a line in Unix seconds.
+
+    A Hessian squares the condition number. Its products with directions that nearly whiten it do
+    not, because the cancellation then happens before the squaring. A few rounds give a root of the
+    Hessian as accurate as the triangle of least squares, and the same algebra solves with it.
+    """
+
+    eps: float
+
+    def algebra(self, eps: float) -> Orthogonal:
+        return Orthogonal(eps, self.terms)
+
+    def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
+        at = super().accurate(data, rows, x)
+        scale, is_live = or_one(at.scale).T, (at.scale > 0).T[:, None]
+        unit = np.eye(len(x))
+        # The rows of `basis` come ever closer to unit curvature, and `root` stays its inverse.
+        basis, root = unit * is_live / scale[:, None], unit * is_live * scale[:, None]
+        curvature = basis @ lanes_first(at.matrix) @ basis.mT
+        for number in range(WHITENINGS):
+            if number:
+                products = lanes_first(self.along(data, rows, x, lanes_last(basis, 2))[:-1, :-1])
+                curvature = (products @ basis.mT + basis @ products.mT) / 2
+            values, vectors = np.linalg.eigh(finite_or_zero(curvature))
+            sizes = np.sqrt(np.maximum(np.abs(values), self.eps**0.6))[..., None]
+            basis, root = vectors.mT @ basis / sizes, vectors.mT @ root * sizes
+        matrix = np.concatenate([root, basis @ at.gradient.T[..., None]], axis=-1)
+        return at._replace(matrix=lanes_last(matrix, 2))

@@ -78,11 +78,11 @@ class Rows(Protocol):
     """Some fits with their data. Lane `i` of a call is fit `rows[i]`.
 
     Attributes:
-        unit: What each fit's residuals are divided by, to keep their squares within range.
+        residual_scale: What each fit's residuals are divided by, to keep their squares in range.
         held: Which coordinates count as having no effect.
     """
 
-    unit: Array
+    residual_scale: Array
     held: Array
 
     def run(self, formula: Formula, rows: Array, *inputs: Array) -> list[Array]:
@@ -119,6 +119,10 @@ class Cost(Protocol):
     def omits(self) -> bool:
         """Whether outputs that are NaN are left out."""
 
+    @property
+    def most_variance(self) -> float:
+        """The most that one standard error can cost, however much outliers add to the total."""
+
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
         """The bordered `H`."""
 
@@ -129,7 +133,7 @@ class Cost(Protocol):
         """That of `H`, and the least term of the cost, from the outputs' and the sums' types."""
 
     def is_out_of_range(self, cost: Array, least: float) -> Array:
-        """Which costs could be computed better in another `unit`."""
+        """Which costs could be computed better with another `residual_scale`."""
 
     def remainder(self, data: Rows, rows: Array, x: Array, used: Array) -> Array:
         """The `Remainder` of each fit."""
@@ -140,7 +144,13 @@ class Cost(Protocol):
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         """The quadratic as that algebra holds it."""
 
-    def with_spring(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
+    def rebased(self, eps: float) -> "Cost | None":
+        """The same cost with a more accurate algebra still, if there is one."""
+
+    def hides_flat_axes(self, data: Rows, rows: Array, x: Array) -> Array:
+        """Which fits may be on a flat place that their quadratics do not show."""
+
+    def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         """An accurate quadratic plus the square of a function, given with its derivatives."""
 
 
@@ -152,10 +162,6 @@ class Objective(Cost, Protocol):
     """
 
     has_root: ClassVar[bool]
-
-    @property
-    def most_variance(self) -> float:
-        """The most that one standard error can cost, however much outliers add to the total."""
 
     @property
     def name(self) -> str:

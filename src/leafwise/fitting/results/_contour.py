@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers import Holder, Refitter
+from leafwise.fitting.inference import ProfileSolver, Refitter
 from leafwise.fitting.results._profile import intervals
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._surface import Points, Surface
@@ -52,8 +52,8 @@ def _floor(record: FitRecord, refitter: Refitter, place: int, ends: Array) -> Po
     """The best fits across an entry's interval, closer together near its ends."""
     count = RAYS // 2
 
-    def work(fits: Array, holder: Holder) -> Points:
-        surface = Surface(record, refitter, [place], fits.repeat(count), holder)
+    def work(fits: Array, solver: ProfileSolver) -> Points:
+        surface = Surface(record, refitter, [place], fits.repeat(count), solver)
         targets = ends[0] + np.ptp(ends) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2
         return surface.at(np.arange(count), np.clip(targets, *ends)[None], surface.best)
 
@@ -71,8 +71,8 @@ def _traced(
     """By rays from the best fit, or else by rungs from the `floor` that runs `along` one entry."""
     origins, lanes = record.layout.origins[places], np.arange(RAYS)
 
-    def work(fits: Array, holder: Holder) -> tuple[Array, list[str]]:
-        surface = Surface(record, refitter, places, fits.repeat(RAYS), holder)
+    def work(fits: Array, solver: ProfileSolver) -> tuple[Array, list[str]]:
+        surface = Surface(record, refitter, places, fits.repeat(RAYS), solver)
         root = _root(record, places, surface.widths[:, 0]) * math.sqrt(rise)
         if floor is None or along is None:
             angles = 2 * np.pi * lanes / RAYS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.fitting.drivers import Holder, Refitter
+from leafwise.fitting.inference import ProfileSolver, Refitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._surface import Surface
 from leafwise.solvers import Array, take
@@ -36,8 +36,8 @@ def intervals(
     """The lower and upper ends for each fit, NaN where it has none, and any warnings."""
     warnings: dict[str, str] = {}
 
-    def work(fits: Array, holder: Holder) -> Array:
-        surface = Surface(record, refitter, [place], fits, holder)
+    def work(fits: Array, solver: ProfileSolver) -> Array:
+        surface = Surface(record, refitter, [place], fits, solver)
         ends = _ends(surface, rise)
         warnings.update(surface.warnings)
         return ends
@@ -60,8 +60,8 @@ class Curve(NamedTuple):
 def curve(record: FitRecord, refitter: Refitter, place: int, rise: float) -> Curve:
     """The profile of a single fit, out to twice its interval."""
 
-    def work(fits: Array, holder: Holder) -> Curve:
-        surface, lanes = Surface(record, refitter, [place], fits, holder), np.zeros(1, int)
+    def work(fits: Array, solver: ProfileSolver) -> Curve:
+        surface, lanes = Surface(record, refitter, [place], fits, solver), np.zeros(1, int)
         ends, best, points = _ends(surface, rise)[:, 0], surface.best.at.item(), [surface.best]
         for side, end, limit in zip((-1, 1), ends, surface.limits.ravel(), strict=True):
             reach = 2 * abs(end - best) if math.isfinite(end) else 6 * surface.widths.item()

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.drivers import Refitter
-from leafwise.fitting.objectives import CovarianceFactor
+from leafwise.fitting.inference import CovarianceFactor, Refitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.tracing import call_traced
 from leafwise.params import float_info, follow, on_device, put

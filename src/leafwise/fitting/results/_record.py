@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.drivers import Estimates
+from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.params import floating_dtype
@@ -29,6 +29,7 @@ class FitRecord:
         doubts: Warnings of the call's model and data.
         unread: The paths of the free leaves that the function never reads.
         is_x64: Whether x64 was on for the fit. It may not be when the result is read.
+        history: The steps of a single or shared fit.
     """
 
     layout: EntryLayout
@@ -42,6 +43,7 @@ class FitRecord:
     doubts: tuple[str, ...]
     unread: tuple[str, ...]
     is_x64: bool
+    history: dict[str, Array] | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def count(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.drivers import Refitter, SharedRefitter
+from leafwise.fitting.inference import Refitter, SharedRefitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.solvers import Array
@@ -48,15 +48,18 @@ def refit(
             )
     mapped = record.mapped | changed if record.shape else record.mapped
     held_record = dataclasses.replace(record, layout=smaller, leaves=leaves, mapped=mapped)
+    history: dict[str, Array] | None
     if isinstance(held_record, SharedRecord) and isinstance(refitter, SharedRefitter):
-        (found, rows), refitter = refitter.refit_shared(*asked)
+        (found, rows, history), refitter = refitter.refit_shared(*asked)
         leaves = [leaves[i] if i in changed else x for i, x in enumerate(held_record.own.leaves)]
         held_record = dataclasses.replace(
             held_record, own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows)
         )
     else:
-        refitter, found = refitter.refit(*asked)
-    return dataclasses.replace(held_record, estimates=found.only(smaller.origins)), refitter
+        refitter, found, history = refitter.refit(*asked)
+    return dataclasses.replace(
+        held_record, estimates=found.only(smaller.origins), history=history
+    ), refitter
 
 
 def _check_holdable(record: FitRecord, refitter: Refitter, name: str, places: Array) -> None:

@@ -14,7 +14,7 @@ from leafwise.errors import (
     _methods_ignoring_float_errors,
     _warn,
 )
-from leafwise.fitting.drivers import Refitter
+from leafwise.fitting.inference import Refitter
 from leafwise.fitting.results import _plots, _profile, _report, _storing
 from leafwise.fitting.results._contour import contour
 from leafwise.fitting.results._fixed import fixed_values
@@ -85,6 +85,16 @@ class FitResult(Generic[T]):
     def steps(self) -> Any:
         """How many steps were tried."""
         return self._per_fit(self._record.estimates.steps)
+
+    @property
+    def history(self) -> dict[str, NDArray[Any]] | None:
+        """Arrays with an entry for each step of a single or shared fit. None for a batch.
+
+        They are `step`; the `cost` after it; the `distance` left to the minimum, in standard
+        errors; and `event`, which is empty unless the step was a restart.
+        """
+        history = self._record.history
+        return None if history is None else {name: x.copy() for name, x in history.items()}
 
     @property
     def cost(self) -> Any:

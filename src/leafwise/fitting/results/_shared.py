@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.drivers import BY_ENTRY
+from leafwise.fitting.inference import BY_ENTRY
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
 from leafwise.params import Entries

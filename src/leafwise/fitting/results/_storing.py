@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers import Estimates
+from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord

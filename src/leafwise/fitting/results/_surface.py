@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers import MAX_DENSE, Holder, Refitter
+from leafwise.fitting.drivers import MAX_DENSE
+from leafwise.fitting.inference import ProfileSolver, Refitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import row_name
 from leafwise.solvers import Array, choose, put, take
@@ -100,7 +101,7 @@ def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) ->
 
 
 class Surface:
-    """The profiled cost of some fits of a record. Lane `i` is `fits[i]`, and row `i` of `holder`.
+    """The profiled cost of some fits of a record. Lane `i` is `fits[i]`, and row `i` of `solver`.
 
     Attributes:
         widths: The standard error of each entry, or a stand-in for it.
@@ -113,9 +114,9 @@ class Surface:
         refitter: Refitter,
         places: Sequence[int],
         fits: Array,
-        holder: Holder,
+        solver: ProfileSolver,
     ) -> None:
-        self._record, self._fits, self._holder = record, fits, holder
+        self._record, self._fits, self._solver = record, fits, solver
         layout = record.layout
         found = record.estimates
         chart = refitter.problem.selection.solver_chart
@@ -144,7 +145,7 @@ class Surface:
         self.warnings: dict[str, str] = {}
         self._lowest = 0.0
         slack = 1e-3 * self._variance + self._eps**0.7 * np.abs(self._cost)
-        now = holder.cost_at_start()
+        now = solver.cost_at_start()
         is_limit = np.isnan(now) & found.at_bound[fits].any(axis=1)  # as of 0 * log(0)
         if np.any(self.is_sound & ~is_limit & ~(np.abs(now - self._cost) <= slack)):
             raise LeafwiseValueError(
@@ -163,7 +164,7 @@ class Surface:
         """The points at, or on springs very near, `targets`."""
         variance, share = self._variance[lanes], self._record.objective.cost_share
         stiffness = STIFFNESS * np.sqrt(variance / share) / self.widths[:, lanes]
-        fits = self._holder.at(lanes, near.values, targets, stiffness)
+        fits = self._solver.at(lanes, near.values, targets, stiffness)
         rise = (fits.cost - self._cost[lanes]) / variance
         is_lost = np.isinf(rise)
         points = Points(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.fitting.drivers._mesh import LocalRows
-from leafwise.fitting.evaluators import Block, Evaluator, plain
+from leafwise.fitting.evaluators._mesh import LocalRows
+from leafwise.fitting.evaluators._placement import plain
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array
 
@@ -23,6 +23,7 @@ class RowSource:
 
     def __init__(self, problem: Problem, local: LocalRows | None) -> None:
         self._problem, self.count = problem, 1 if local is None else local.rows
+        self.devices = [None] if local is None else local.devices
         self._mapped: list[tuple[Any, Any]] = []
         self._models: dict[int, Any] = {}
         self._numbers: Array = None
@@ -38,20 +39,21 @@ class RowSource:
         picked._numbers, picked._entries, picked.count = numbers, entries, len(numbers)
         return picked
 
-    def read(self, evaluator: Evaluator, rows: Array, repeats: int = 1) -> tuple[Block, Array]:
-        """A block with each row `repeats` times over, and the rows' entries with the lanes last."""
+    def blank(self) -> "RowSource":
+        """One row that cannot begin."""
+        size = sum(entries.positions.size for entries in self._problem.selection.free)
+        blank = self.picking(np.zeros(1, int), np.full((1, size), np.nan, self._problem.dtype))
+        blank._mapped = [(np.zeros((1, *x.shape[1:]), dtype), dtype) for x, dtype in self._mapped]
+        return blank
+
+    def read(self, rows: Array, repeats: int) -> tuple[list[Array], Array]:
+        """The data of each row `repeats` times over, and the rows' entries with the lanes last."""
         at = as_index(rows if self._numbers is None else self._numbers[rows])
         given = [plain(array[at], dtype) for array, dtype in self._mapped]
         if repeats > 1:
             given = [array.repeat(repeats, axis=0) for array in given]
         entries = self._starts(at, len(rows)) if self._entries is None else self._entries[rows].T
-        return Block(evaluator, given, repeats * len(rows)), entries
-
-    def blank(self, evaluator: Evaluator, repeats: int) -> tuple[Block, Array]:
-        """As `read`, for a row that cannot begin."""
-        given = [np.zeros((repeats, *rows.shape[1:]), dtype) for rows, dtype in self._mapped]
-        size = sum(entries.positions.size for entries in self._problem.selection.free)
-        return Block(evaluator, given, repeats), np.full((size, 1), np.nan, self._problem.dtype)
+        return given, entries
 
     def _starts(self, at: Array, count: int) -> Array:
         selection, dtype = self._problem.selection, self._problem.dtype

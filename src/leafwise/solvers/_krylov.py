@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from leafwise.solvers import Array, finite_or_zero, length, total
+from leafwise.solvers._arrays import Array, finite_or_zero, length, total
 
 Times = Callable[[Array], Array]
 """The product of each lane's `H` with a vector."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.evaluators import automatic, placed
+from leafwise.fitting.evaluators._placement import automatic, placed
 from leafwise.fitting.tracing import Input, Inputs
 from leafwise.programs import to_host
 from leafwise.tree import quoted

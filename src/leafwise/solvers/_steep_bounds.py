@@ -1,13 +1,13 @@
 """Let a fit rest on a bound where its slope is infinite, as that of `sqrt(D * t)` is at `D = 0`."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from leafwise.solvers import Array, Geometry, Quadratic, is_finite, namespace, or_one, put, take
-
-T = TypeVar("T")
+from leafwise.solvers._arrays import Array, namespace, or_one
+from leafwise.solvers._quadratic import Quadratic
+from leafwise.solvers._state import Geometry
+from leafwise.solvers._trust_region import is_finite
 
 INSIDE = 1e-3
 """A start on a bound where the slope is not finite moves in by this share of its room."""
@@ -45,23 +45,3 @@ def falls_to_bounds(at: Quadratic, near: Quadratic, x: Array, geometry: Geometry
     # A plateau, as at a width of zero, is no reason to rest where the function is NaN.
     falls = xp.where(xp.isnan(at.cost), near.gradient * side > 0, near.gradient * side >= 0)
     return is_finite(near) & (falls | (side == 0)).all(axis=0)
-
-
-def with_slopes_from_inside(
-    found: T,
-    evaluate: Callable[[Array, Array], T],
-    as_quadratic: Callable[[T], Quadratic],
-    rows: Array,
-    x: Array,
-    geometry: Geometry,
-    dtype: np.dtype[Any],
-) -> T:
-    """What was `found`, but from just inside a steep bound towards which the cost falls."""
-    lanes = np.flatnonzero(is_steep(as_quadratic(found), x, geometry))
-    if not lanes.size:
-        return found
-    inside = evaluate(rows[lanes], just_inside(x[:, lanes], geometry, dtype))
-    is_active = falls_to_bounds(
-        take(as_quadratic(found), lanes), as_quadratic(inside), x[:, lanes], geometry
-    )
-    return put(found, lanes[is_active], take(inside, is_active))

@@ -1,0 +1,121 @@
+"""The verdict on fits that have stopped, and that no restart has moved."""
+
+import numpy as np
+
+from leafwise.fitting.drivers._fits import Fits
+from leafwise.fitting.drivers._kinks import bundle, may_be_on_kink
+from leafwise.fitting.drivers._task import Task
+from leafwise.fitting.evaluators import CostFunction
+from leafwise.fitting.objectives import Remainder
+from leafwise.solvers import (
+    FADED,
+    RUNNING,
+    Array,
+    Curvature,
+    Normal,
+    Status,
+    at_edge,
+    movable,
+    norm,
+    on_bound,
+    or_one,
+    persevere,
+    project,
+    run_off,
+    switched_off,
+    take,
+)
+
+DETECTED = 3.0
+"""A coordinate within this many standard errors of zero has not been detected."""
+
+CLOSE = 0.5
+"""In standard errors. A fit this close to its promised minimum can change no conclusion."""
+
+VANISHING = 40.0
+"""How far a logarithmic coordinate falls for its entry to vanish beside what it was."""
+
+
+def diagnose(task: Task, function: CostFunction, fits: Fits) -> Fits:
+    """The fits with their statuses and culprits. `RUNNING` says that more steps are worthwhile."""
+    state, geometry = fits.state, task.geometry
+    status = state.status.copy()
+    if (lanes := np.flatnonzero(may_be_on_kink(task, fits))).size:
+        status[lanes[bundle(function, take(fits, lanes)).is_minimum]] = Status.CONVERGED
+
+    is_stationary = status == Status.CONVERGED
+    directions, kinds = fits.free_axes
+    downhill = np.where(kinds == Curvature.DOWNHILL, np.abs(directions), 0).sum(axis=1)
+    # A direction that leaves the box is no way down.
+    leaves_box = (downhill * (on_bound(state.x, geometry) & ~geometry.held)).any(axis=0)
+    is_saddle = is_stationary & downhill.any(axis=0) & ~leaves_box
+    lost = run_off(state, geometry, function.tolerances(state))
+    has_run_off = lost.any(axis=0)
+    steepest = (downhill * or_one(state.at.scale)).argmax(axis=0)
+    culprit = np.select([has_run_off, is_saddle], [lost.argmax(axis=0), steepest], -1)
+    status[is_saddle] = Status.SADDLE
+    status[is_stationary & has_run_off] = Status.STALLED
+
+    # A fit that gets nowhere has either nothing but noise to follow, or a hard valley before it.
+    is_creeping = status == Status.WEAK_SIGNAL
+    is_aimless = (status == RUNNING) & _detects_little(function, fits)
+    is_lost = (status == Status.STALLED) & has_run_off
+    status[is_creeping] = RUNNING if task.is_cheap else Status.STALLED
+    if (lanes := np.flatnonzero(is_creeping | is_aimless | is_lost)).size:
+        lanes = lanes[_has_idle_part(task, function, take(fits, lanes))]
+    if lanes.size:
+        left = function.remainder(fits.rows[lanes], state.x[:, lanes])
+        is_empty = (left == Remainder.NOISE) | (left == Remainder.UNKNOWN) & is_creeping[lanes]
+        status[lanes[is_creeping[lanes]]] = Status.STALLED
+        status[lanes[is_empty]] = Status.WEAK_SIGNAL
+    state = persevere(state, is_creeping & (status == RUNNING))
+    return fits._replace(state=state, culprit=culprit).ending(status)
+
+
+def pinned_coordinates(function: CostFunction, fits: Fits) -> Array:
+    """Which lie on a bound, or have reached the edge of their bijector's domain."""
+    geometry = function.geometry
+    pinned = on_bound(fits.state.x, geometry)
+    if (lanes := np.flatnonzero(~fits.is_verified)).size:
+        state = take(fits.state, lanes)
+        tolerances = function.tolerances(state)
+        is_lost = run_off(state, geometry, tolerances)
+        pinned[:, lanes] |= at_edge(state, geometry, tolerances) & ~is_lost
+    return pinned & ~geometry.held
+
+
+def _detects_little(function: CostFunction, fits: Fits) -> Array:
+    """Which fits have little left to gain, and determine under half of their coordinates."""
+    state, (directions, kinds) = fits.state, fits.free_axes
+    geometry, tolerances = function.geometry, function.tolerances(state)
+    errors = norm(np.where(kinds == Curvature.DETERMINED, directions, 0), axis=1)
+    is_moving = movable(state, geometry, tolerances) & (state.at.scale > 0)
+    is_detected = geometry.size(state.x) > DETECTED * errors * np.sqrt(tolerances.variance)
+    is_few = 2 * (is_moving & is_detected).sum(axis=0) < is_moving.sum(axis=0)
+    return is_few & (state.distance <= CLOSE)
+
+
+def _has_idle_part(task: Task, function: CostFunction, fits: Fits) -> Array:
+    """Which fits have a part, such as a peak, that explains no more than noise could.
+
+    A part is a coordinate whose zero switches others off. It is idle if the rest can make up for
+    its loss. This is the likelihood-ratio test, with one Gauss-Newton step for the smaller model.
+    """
+    state, geometry = fits.state, task.geometry
+    chance = function.cost.kind.chance_gain(state)
+    has_died = switched_off(state, geometry).sum(axis=0) > 1
+    if not task.is_cheap:
+        is_faint = (geometry.size(state.x) * state.at.scale) ** 2 <= chance
+        return has_died | (is_faint & ~task.idle).any(axis=0)
+    is_idle, scale = has_died, function.block.residual_scale[fits.rows]
+    zeros = np.where(geometry.logarithmic(state.x), state.x - VANISHING, 0)
+    for i in np.flatnonzero(~task.idle):
+        if not (lanes := np.flatnonzero(~is_idle)).size:
+            break
+        others, before = np.arange(len(zeros))[:, None] != i, state.at.scale[:, lanes]
+        x = function.inside(np.where(others, state.x[:, lanes], zeros[:, lanes]))
+        bordered = function.bordered(fits.rows[lanes], x) / scale[lanes] / scale[lanes]
+        is_off = others & (before > 0) & (Normal.quadratic(bordered).scale <= FADED * before)
+        rise = project(bordered, x, others & ~is_off).cost - state.at.cost[lanes]
+        is_idle[lanes] = is_off.any(axis=0) & (rise <= chance[lanes])
+    return is_idle

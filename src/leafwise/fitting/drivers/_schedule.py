@@ -1,0 +1,143 @@
+"""Share rows, in chunks, among a thread for each core or device."""
+
+import concurrent.futures
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import jax
+import numpy as np
+
+from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._iterate import iterate_normal_equations
+from leafwise.fitting.drivers._multistart import Ends, best_start
+from leafwise.fitting.drivers._stepping import BATCH_LANES
+from leafwise.fitting.drivers._task import Task
+from leafwise.fitting.evaluators import CostFunction, as_index
+from leafwise.programs import same_settings, unchecked
+from leafwise.solvers import Array, take
+
+T = TypeVar("T")
+
+CHUNK_ROWS, CHUNK_BYTES = 16 * BATCH_LANES, 2**25
+"""A chunk ends with lanes idle, so it should be long. These bound what a thread holds at once."""
+
+FIRST_STEPS = 32
+"""Rows that need more steps, or more care, wait for a second pass with others like them. A step
+outside compiled code costs the same however few rows take it."""
+
+Finish = Callable[[Array, CostFunction, Fits, Array, Ends | None], None]
+"""Is given some rows of a task, their cost, their fits, their starting entries, and where any other
+starts ended."""
+
+
+def in_chunks(
+    task: Task, rows: Array, work: Callable[[Array, int], T], *, starts_short: bool = False
+) -> list[T]:
+    """`work` of each chunk of the rows and the number of its device, in order.
+
+    With `starts_short`, each thread's first chunk is small, so that progress shows at once.
+    """
+    count, most, devices = len(rows), _chunk_rows(task), len(task.evaluators)
+    fits = count * task.options.starts
+    threads = max(1, min(max(_cores(), devices), count, fits // min(most, BATCH_LANES)))
+    short = max(1, min(most, BATCH_LANES, -(-count // threads)))
+    first = min(count, threads * short) * starts_short
+    rounds = max(1, -(-(count - first) // (threads * most)))
+    long = max(short, -(-(count - first) // (threads * rounds)))
+    edges = [*range(0, first, short), *range(first, count, long), count]
+    chunks, lock, found = enumerate(itertools.pairwise(edges)), threading.Lock(), dict[int, T]()
+
+    def share(thread: int) -> None:
+        while not task.cancelled.is_set():
+            with lock:
+                number, ends = next(chunks, (0, None))
+            if ends is None:
+                return
+            found[number] = work(rows[slice(*ends)], thread % devices)
+
+    _in_threads(share, threads, task.cancelled)
+    return [found[number] for number in sorted(found)]
+
+
+def solve_rows(task: Task, finish: Finish) -> None:
+    """Fit every row of a task, and hand each to `finish` once."""
+
+    def quickly(rows: Array, device: int) -> Array:
+        function, entries = task.read(rows, device)
+        lanes = np.arange(len(rows))
+        x, is_valid = coordinates(task, function, lanes, entries)
+        function.omit_gaps(lanes, x)
+        fits = begin_fits(task, function, lanes, x, is_valid)
+        fits = iterate_normal_equations(task, function, fits, np.full(len(rows), FIRST_STEPS))
+        if (done := np.flatnonzero(fits.is_verified)).size:
+            finish(rows[done], function, take(fits, done), entries[:, done], None)
+        return rows[~fits.is_verified]
+
+    def fully(rows: Array, device: int) -> None:
+        function, entries = task.read(rows, device, task.options.starts)
+        firsts = np.arange(len(rows)) * task.options.starts
+        fits, ends = best_start(task, function, *coordinates(task, function, firsts, entries))
+        finish(rows, function, fits, entries, ends)
+
+    rows = np.arange(task.source.count)
+    if has_two_passes := len(rows) > BATCH_LANES and task.is_small and task.options.starts == 1:
+        rows = np.concatenate(in_chunks(task, rows, quickly, starts_short=True))
+    in_chunks(task, rows, fully, starts_short=not has_two_passes)
+
+
+class RowStore(Generic[T]):
+    """Collects trees of arrays with the rows first, from any thread and in any order."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._lock, self._every = count, threading.Lock(), list[T]()
+
+    def store(self, rows: Array, found: T) -> None:
+        with self._lock:
+            if not self._every:
+                self._every.append(
+                    jax.tree.map(lambda x: np.empty((self._count, *x.shape[1:]), x.dtype), found)
+                )
+        at = as_index(rows)
+        for every, new in zip(*map(jax.tree.leaves, (self.every, found)), strict=True):
+            every[at] = new
+
+    @property
+    def every(self) -> T:
+        """The tree for all the rows."""
+        return self._every[0]
+
+
+def _chunk_rows(task: Task) -> int:
+    """How many rows a thread may hold at once."""
+    data = sum(x.row_size * x.dtype.itemsize for x in task.problem.data if x.axis is not None)
+    matrices = 4 * 8 * task.chart.size**2
+    fits = min(CHUNK_ROWS, CHUNK_BYTES // (data + task.objective.terms + matrices))
+    return max(1, fits // task.options.starts)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _in_threads(work: Callable[[int], None], count: int, cancelled: threading.Event) -> None:
+    """Call `work` with each number below `count`. An error or Ctrl-C sets `cancelled`."""
+    if count == 1:
+        return work(0)
+    settings = same_settings()
+
+    def run(number: int) -> None:
+        with settings(), unchecked():
+            work(number)
+
+    cancelled.clear()  # a profile that was interrupted can be asked for again
+    with concurrent.futures.ThreadPoolExecutor(count, "leafwise") as pool:
+        try:
+            tasks = [pool.submit(run, number) for number in range(count)]
+            for task in concurrent.futures.as_completed(tasks):
+                task.result()
+        except BaseException:
+            cancelled.set()
+            raise

@@ -1,0 +1,132 @@
+"""Fit again with some entries held at other values, on the programs that the fit compiled."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from leafwise.errors import LeafwiseValueError
+from leafwise.fitting.drivers import Options, Task, begin_fits, coordinates, in_chunks, minimize
+from leafwise.fitting.evaluators import CostFunction, LocalRows, QuadraticPenalty, RowSource
+from leafwise.fitting.inference._estimates import Estimates, estimate_rows, physical
+from leafwise.fitting.objectives import Cost, Objective
+from leafwise.fitting.tracing import Problem
+from leafwise.programs import unchecked
+from leafwise.solvers import Array, Status
+from leafwise.tree import quoted
+
+T = TypeVar("T")
+
+
+class HeldFits(NamedTuple):
+    """The best fits at some values. `values` has the free and tied entries, with the lanes last."""
+
+    cost: Array
+    values: Array
+    has_converged: Array
+
+
+class ProfileSolver:
+    """Some rows, and the means to hold the entries at `places` anywhere.
+
+    An entry with a coordinate of its own is held exactly. Any other is drawn by a penalty.
+    """
+
+    def __init__(self, task: Task, function: CostFunction, entries: Array, places: Array) -> None:
+        self._task, self._function, self._places = task, function, np.array(places)
+        self._is_exact = np.isin(places, task.chart.entry_of)
+        self._rows = np.arange(function.block.count)
+        self._start = coordinates(task, function, self._rows, entries)[0]
+        function.omit_gaps(self._rows, self._start)
+
+    def cost_at_start(self) -> Array:
+        """That of every row at the entries that it was given, as a result reports it."""
+        return self._function.reported(self._rows, self._function.slope(self._rows, self._start)[0])
+
+    def at(self, rows: Array, near: Array, targets: Array, stiffness: Array) -> HeldFits:
+        """Fit from the entries `near`, with a target and a stiffness for each place and lane."""
+        task, function, exact = self._task, self._function, self._is_exact
+        entries = near[: len(task.chart.domain[0])].copy()
+        entries[self._places[exact]] = targets[exact]
+        x = function.inside(coordinates(task, function, rows, entries)[0])
+        if not exact.all():
+            by_row = np.zeros((2, np.count_nonzero(~exact), function.block.count))
+            by_row[..., rows] = targets[~exact], stiffness[~exact]
+            penalty = QuadraticPenalty(self._places[~exact].astype(float), *by_row)
+            function = dataclasses.replace(function, penalty=penalty)
+        state = minimize(task, function, begin_fits(task, function, rows, x)).state
+        cost = self._function.slope(rows, state.x)[0] if function.penalty else state.at.cost
+        cost = np.where((state.status == Status.NON_FINITE) | np.isnan(cost), np.inf, cost)
+        values = physical(function.block, rows, state.x).astype(float)
+        values[self._places[exact]] = targets[exact]
+        return HeldFits(function.reported(rows, cost), values, state.status == Status.CONVERGED)
+
+
+class Refitter(NamedTuple):
+    """What it takes to solve the fits of a result again.
+
+    Attributes:
+        cost: What is minimised: the objective, or the pooled rows of a shared fit.
+        held: Which coordinates the result itself holds.
+        numbers: Which row of the data each fit is.
+        values: The free and tied entries of the problem that each fit ended at, rows first.
+        parent: The task of the rows of a shared fit.
+    """
+
+    problem: Problem
+    objective: Objective
+    cost: Cost
+    options: Options
+    held: Array
+    numbers: Array
+    values: Array
+    parent: Task | None = None
+
+    def rows(self, index: Array) -> "Refitter":
+        """That of some of the fits."""
+        return self._replace(numbers=self.numbers[index], values=self.values[index])
+
+    def _task(self, options: Options, places: Array, entries: Array) -> Task:
+        problem, local = self.problem, None
+        if problem.inputs.rows is not None:
+            for leaf in problem.data:
+                if not getattr(leaf.value, "is_fully_addressable", True):
+                    raise LeafwiseValueError(
+                        f"{quoted(leaf.path)} is spread over processes, so its rows cannot be "
+                        "fitted again here.\nFit a row alone, starting from result[i].model."
+                    )
+            local = LocalRows(problem.inputs, None)
+        chart = problem.selection.solver_chart
+        held = self.held | np.isin(chart.entry_of, places)
+        source = RowSource(problem, local).picking(self.numbers, entries[:, : len(chart.domain[0])])
+        return Task(
+            problem, self.objective, options, source, held=held, cost=self.cost, parent=self.parent
+        )
+
+    def holding(
+        self, places: Array, work: Callable[[Array, ProfileSolver], T], copies: int = 1
+    ) -> list[T]:
+        """`work` of each chunk of the fits in turn, with each of its rows `copies` times over."""
+        options = Options(self.options.tolerance, self.options.max_steps, False, is_local=True)
+        with unchecked():
+            task = self._task(options, places, self.values)
+
+            def chunk(rows: Array, device: int) -> T:
+                function, entries = task.read(rows, device, copies)
+                return work(
+                    rows, ProfileSolver(task, function, entries.repeat(copies, axis=1), places)
+                )
+
+            return in_chunks(task, np.arange(task.source.count), chunk)
+
+    def refit(
+        self, places: Array, targets: Array
+    ) -> tuple["Refitter", Estimates, dict[str, Array] | None]:
+        """The fits with these entries held, each of which has a coordinate of its own."""
+        entries = self.values.copy()
+        entries[:, places] = targets
+        with unchecked():
+            task = self._task(self.options, places, entries)
+            found, history = estimate_rows(task)
+        return self._replace(held=task.held, values=found.values), found, history
