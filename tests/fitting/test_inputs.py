@@ -204,7 +204,7 @@ def test_a_function_with_only_a_reverse_derivative_fits():
             r"'residuals\[3\]' is -inf",
         ),
         (lambda: fit_peak(Y, {"width": lw.Bounds(2)}), "'width' starts at 1.2"),
-        (lambda: fit_peak(pd.Series(Y).astype(str)), r"'args\[1\]' holds object"),
+        (lambda: fit_peak(pd.Series(Y).astype(str)), r"'args\[1\]' is not .* it holds text"),
         (lambda: fit_peak(Y, loss="l1"), "soft_l1"),
         (lambda: fit_peak(Y, loss_scale=0), "loss_scale is 0"),
         (lambda: fit_peak(Y, nan_policy="drop"), "'omit'"),
@@ -269,3 +269,21 @@ def test_a_result_does_not_change_with_what_it_was_made_from():
     ratio = 4.0
     with pytest.raises(ValueError, match="sets 'b' has changed"):
         result.propagate(lambda m: m["b"])
+
+
+def test_a_check_that_fails_on_padding_is_explained():
+    def check(t):
+        assert not np.isnan(t).any()
+        return t
+
+    def residuals(rate, t, y):
+        return rate * jax.pure_callback(check, t, t, vmap_method="sequential") - y
+
+    def mended(rate, t, y):
+        return residuals(rate, jnp.where(jnp.isnan(t), jnp.nanmax(t), t), y)
+
+    t = lw.ragged([[1.0, 2, 3], [1.0, 2]])
+    options = {"args": (t, 2 * t), "in_axes": (None, 0, 0)}
+    with pytest.raises(lw.LeafwiseError, match=r"(?s)padding of 'args\[0\]'.*jnp.nanmax"):
+        lw.fit(residuals, 1.0, **options)
+    np.testing.assert_allclose(lw.fit(mended, 1.0, **options).model, 2)

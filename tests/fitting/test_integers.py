@@ -149,3 +149,12 @@ def test_a_memory_map_of_integers_is_not_scanned(tmp_path, dtype, formula):
     cube = Watched(tmp_path / "cube", dtype, "r", shape=rows.shape)
     found = mean_of(formula, cube, in_axes=(None, 0))
     np.testing.assert_allclose(found, formula(rows.astype(float)).mean(axis=1))
+
+
+def test_counts_go_into_xlogy_as_floats_and_indices_stay_integers():
+    def nll(means, counts, groups):
+        return jnp.sum(means[groups] - jax.scipy.special.xlogy(counts[order], means[groups]))
+
+    order, groups = np.arange(4), np.array([0, 0, 1, 1])
+    found = lw.minimize(nll, np.ones(2), {"": lw.Bounds(0)}, args=(np.array([3, 0, 5, 4]), groups))
+    np.testing.assert_allclose(found.model, [1.5, 4.5], rtol=1e-6)

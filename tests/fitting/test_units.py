@@ -48,7 +48,11 @@ CARRIERS = {
     "masked": (Masked(X * u.km, GAP), ".to_value('km')", lambda q: q.to_value("km")),
     "column": (Column(X, unit="km"), "use .value", lambda q: q.value),
     "masked column": (MaskedColumn(X, mask=GAP, unit="km"), "use .value", lambda q: q.value),
-    "image": (CCDData(X, unit="adu"), "np.asarray", np.asarray),
+    "image": (
+        CCDData(np.where(GAP, 99, X), unit="adu", mask=GAP),
+        "np.ma.array(image.data, mask=image.mask)",
+        lambda image: np.ma.array(image.data, mask=image.mask),
+    ),
     "pint": (X * PINT.km, ".m_as('kilometer')", lambda q: q.m_as("kilometer")),
     "xarray": (xarray.DataArray(X * PINT.km), ".data", lambda q: q.data.m_as("kilometer")),
     "subclass": (X.view(Tagged), "np.asarray", np.asarray),

@@ -11,9 +11,10 @@ import numpy as np
 from leafwise.curves import _data, _orthogonal, _red
 from leafwise.curves._assigning import assigned
 from leafwise.curves._data import flat, float_dtype
+from leafwise.curves._given import laid_out
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
 from leafwise.curves._result import CurveResult, arguments
-from leafwise.curves._shapes import PowerLaw
+from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
 from leafwise.curves._start import (
     Draft,
     Start,
@@ -26,10 +27,11 @@ from leafwise.curves._start import (
 )
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, terms, with_noise, without_noise
+from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
 from leafwise.fitting import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting.drivers import MAX_DENSE
-from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie, label_doubts
+from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
 from leafwise.tree import is_array, nearest, quoted, walk
 
 T = TypeVar("T")
@@ -45,6 +47,9 @@ _OURS = {
     "absolute_sigma": "A given sigma is believed. To rescale it, pass scale_errors=True.",
 }
 """Options of `fit` that `fit_curve` sets itself, or of other libraries, and what to do instead."""
+
+_WIDEST = 1e18
+"""Of x in float32, whose smallest normal number is 1e-38. This leaves digits for a peak's tails."""
 
 
 class _Choices(NamedTuple):
@@ -92,7 +97,8 @@ def fit_curve(
         fixed: Selectors of entries to hold at their given values.
         tied: As for `Parameterization`.
         shared: Selectors of entries that all the rows of a batch have in common.
-        axis: That of `y` along which the points lie.
+        axis: That of `y` along which the points lie. An x with a named dimension, as xarray and
+            netCDF give it, sets this itself.
         **options: Passed to `fit`, or to `minimize` for Poisson and red noise.
 
     Returns:
@@ -101,13 +107,17 @@ def fit_curve(
     """
     kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     _check_options(options, kind)
-    points = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
+    _check_degrees(curve)
+    points, grid = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
     if (shared := _listed(shared)) and not points.batch:
         raise LeafwiseValueError(
             "shared names what the rows of a batch have in common, but y is one row.\n"
             "Give y a row for each data set, or use tied for entries that are equal."
         )
-    units = _data.unit_of(x), _data.unit_of(y)
+    if shared and not points.used.any():
+        raise _data.every_point_left_out()
+    _check_range(curve, points)
+    units = unit_of(x), unit_of(y)
     constraints = {} if constraints is None else constraints
     of_noise = {}
     if isinstance(kind, Red) and isinstance(constraints, Mapping):
@@ -122,12 +132,13 @@ def fit_curve(
             "constraints, hold it with result.refit, or pass noise that is known as covariance."
         )
 
-    draft = Draft(curve, points, units)
+    plain, rows = laid_out(curve, points, grid)
+    draft = Draft(plain, points, units, rows)
     draft.check_given(fixed)
     own_units = entry_units(draft.one, units)
     if isinstance(kind, Red):
         sizes = {"length": units[0], "red": units[1], "white": units[1]}
-        own_units |= {f"{NOISE}.{k}": _data.step_unit(v) for k, v in sizes.items() if str(v or "")}
+        own_units |= {f"{NOISE}.{k}": step_unit(v) for k, v in sizes.items() if str(v or "")}
         of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
     constraints = in_units(draft.one, constraints, own_units)
     choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
@@ -158,8 +169,8 @@ def fit_curve(
     if isinstance(kind, Red):
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
     result = _solve(start, choices, setting, options)
-    labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma}
-    if found := [*_label_doubts(labelled), *result._faults()]:
+    labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
+    if found := [*_label_doubts(labelled, curve, grid), *result._faults()]:
         _warn("\n".join(found))
     return result
 
@@ -177,11 +188,25 @@ def _check_defined(start: Start, points: _data.Points) -> None:
             )
 
 
-def _label_doubts(labelled: dict[str, Any]) -> list[str]:
-    doubts = list(label_doubts(tuple(labelled.values())))
-    for i, name in enumerate(labelled):
-        doubts = [doubt.replace(f"args[{i}]", name) for doubt in doubts]
-    return doubts
+def _check_range(curve: Any, points: _data.Points) -> None:
+    """Refuse an x whose square is beyond float32: the slope of x / width has 1 / width**2 in it."""
+    if float_dtype() != np.float32 or not (span := np.ptp(points.x)):
+        return
+    for path, term in terms(curve) if not 1 / _WIDEST <= span <= _WIDEST else ():
+        if isinstance(term, Peak | Exponential | Logistic):
+            raise LeafwiseValueError(
+                f"x spans {span:.2g}, so the derivatives of "
+                f"{quoted(path) if path else 'the curve'} are beyond the range of float32.\n"
+                f"Fit against x / {10 ** np.floor(np.log10(span)):g}, or enable x64 with "
+                'jax.config.update("jax_enable_x64", True) and pass float64.'
+            )
+
+
+def _label_doubts(data: Mapping[str, Any], curve: Any, grid: Grid) -> list[str]:
+    """Named dimensions have been paired. What only has an index is paired by position."""
+    labelled = labelled_leaves(curve) | dict(data)
+    unnamed = {name: value for name, value in labelled.items() if not is_named(value)}
+    return [*grid.doubts, *label_doubts(unnamed, with_columns=True)]
 
 
 def _listed(selectors: str | Iterable[str]) -> list[str]:
@@ -210,6 +235,17 @@ def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
             )
         raise LeafwiseTypeError(f"fit_curve does not take {name!r} here.\n{fix}")
     check_options(**options)
+
+
+def _check_degrees(curve: Any) -> None:
+    """Refuse a degree that is past the limit before even its stand-ins take any memory."""
+    for path, term in terms(curve):
+        if isinstance(term, Polynomial) and term.coefficients is None and term.degree >= MAX_DENSE:
+            raise LeafwiseValueError(
+                f"{quoted(path) if path else 'The curve'} is a Polynomial of degree "
+                f"{term.degree:,}, but a fit has at most {MAX_DENSE:,} free values.\n"
+                "Its first argument is the highest power of x: 1 for a line."
+            )
 
 
 def _check_size(one: Any, choices: _Choices, kind: Noise, options: Mapping[str, Any]) -> None:
@@ -301,7 +337,7 @@ def _with_red_noise(
             fitted = values.reshape(-1, *values.shape[len(points.batch) :])
             rows[path] = np.where(np.isnan(fitted), given[path], fitted).astype(fitted.dtype)
     single = {
-        p: np.median(rows.pop(p), axis=0) for p in list(rows) if not points.batch or p in common
+        p: np.nanmedian(rows.pop(p), axis=0) for p in list(rows) if not points.batch or p in common
     }
     tied = {
         k: _of_curve(tie, setting.like) if callable(tie) else tie for k, tie in choices.tied.items()

@@ -1,7 +1,7 @@
-"""Data as people hold it, as plain arrays with the points last."""
+"""The x, y and errors of a curve, checked, as plain arrays with the points last."""
 
 import dataclasses
-import datetime
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._features import Floats
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree import astropy_unit, check_not_narrowed, is_instance, is_quantity, meaning_of
+from leafwise.data import Grid, as_floats, is_named, step_unit, unit_of
+from leafwise.errors import LeafwiseValueError
+from leafwise.tree import check_not_narrowed
 
 _NARROWING_LOSS = 1e-4
 """Rounding to float32 may move a point by this share of the data's range, but no more."""
@@ -73,79 +74,6 @@ def float_dtype() -> np.dtype[Any]:
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
 
 
-def unit_of(value: Any) -> Any:
-    """The Astropy unit of a quantity or a column, or None."""
-    return value.unit if is_quantity(value) else astropy_unit(value)
-
-
-def step_unit(unit: Any) -> Any:
-    """The unit of a difference of two values, which for magnitudes has no zero point."""
-    return getattr(unit, "function_unit", unit)
-
-
-def numbers(value: Any, name: str, unit: Any = None, *, of: str = "") -> Floats:
-    """Floats, with NaN for what is masked. A quantity is converted to `unit`, that of `of`."""
-    own = unit_of(value)
-    if own is None and (meaning := meaning_of(value)):
-        raise meaning.refusal(name)
-    array = _floats(value.value if is_quantity(value) else value, name)
-    if own is None or own == unit:
-        return array
-    try:
-        return np.asarray(own.to("" if unit is None else unit, array))
-    except (TypeError, ValueError):
-        has = "has no unit" if unit is None else f"is in {unit}"
-        raise LeafwiseValueError(
-            f"{name} is in {own}, but {of} {has}.\nGive them units that agree, or plain numbers."
-        ) from None
-
-
-def _floats(value: Any, name: str) -> Floats:
-    if isinstance(value, jax.core.Tracer):
-        raise LeafwiseTypeError(
-            f"{name} is being traced, but fit_curve cannot run under jit, vmap or grad.\n"
-            "Call it directly: more axes in y make a batch."
-        )
-    if isinstance(value, list | tuple) and any(np.ma.isMaskedArray(item) for item in value):
-        value = [np.ma.filled(np.ma.asarray(item, float), np.nan) for item in value]
-    try:
-        if isinstance(value, list | tuple) and any(unit_of(item) for item in value[:1]):
-            raise TypeError("it is a list of quantities, and not one quantity")
-        array = np.asarray(value)
-        _refuse_dates(array, name)
-        if array.dtype.kind == "O" and hasattr(value, "to_numpy"):
-            array = value.to_numpy(float, na_value=np.nan)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"it is {array.dtype}")
-        floats = array.astype(float)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, LeafwiseTypeError):
-            raise
-        raise LeafwiseTypeError(
-            f"{name} is not an array of real numbers: {error}.\n"
-            "Pass numbers, with NaN for any that are missing. For rows of unequal length, use "
-            "leafwise.ragged."
-        ) from None
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        floats[np.broadcast_to(value.mask, floats.shape)] = np.nan
-    return floats
-
-
-def _refuse_dates(array: NDArray[Any], name: str) -> None:
-    first = array.flat[0] if array.size and array.dtype.kind == "O" else None
-    is_date = isinstance(first, datetime.date) or is_instance(first, "pandas", "Period")
-    if array.dtype.kind == "M" or is_date:
-        found, elapsed = "dates", f"({name} - {name}.min())"
-    elif array.dtype.kind == "m" or isinstance(first, datetime.timedelta):
-        found, elapsed = "durations", name
-    else:
-        return
-    raise LeafwiseTypeError(
-        f"{name} holds {found}, and a curve needs numbers in a unit of your choice.\n"
-        f"For days, pass {elapsed} / np.timedelta64(1, 'D'), with {name} a NumPy or pandas array."
-    )
-
-
 def refuse_where(is_bad: Any, values: Floats, name: str, fix: str) -> None:
     """Refuse the first bad entry, by its position."""
     if np.any(is_bad):
@@ -157,16 +85,15 @@ def refuse_where(is_bad: Any, values: Floats, name: str, fix: str) -> None:
 
 
 def _check_precision(given: Any, values: Floats, name: str) -> None:
-    if float_dtype() == values.dtype or not np.isfinite(values).any():
+    if float_dtype() == values.dtype or not (values := values[np.isfinite(values)]).size:
         return
-    with np.errstate(all="ignore"):
-        lost = np.nanmax(np.abs(values.astype(float_dtype()) - values))
+    lost = np.max(np.abs(values.astype(float_dtype()) - values))
     is_wide = getattr(getattr(given, "dtype", None), "kind", "") == "f" and given.dtype.itemsize > 4
-    if is_wide or lost > _NARROWING_LOSS * (np.nanmax(values) - np.nanmin(values) or np.inf):
+    if is_wide or lost > _NARROWING_LOSS * (np.ptp(values) or np.inf):
         check_not_narrowed(values, name)
 
 
-def _along(values: Floats, name: str, shape: tuple[int, ...], axis: int) -> Floats:
+def _along(values: NDArray[Any], name: str, shape: tuple[int, ...], axis: int) -> NDArray[Any]:
     """One row for all, or `y`'s shape with the points last."""
     count = shape[axis]
     is_row = (
@@ -196,8 +123,9 @@ def _along(values: Floats, name: str, shape: tuple[int, ...], axis: int) -> Floa
     )
 
 
-def _covariance(given: Any, unit: Any, used: NDArray[np.bool_]) -> Floats:
-    matrix = numbers(given, "covariance", unit and unit**2, of="y squared")
+def _covariance(given: Any, unit: Any, used: NDArray[np.bool_], grid: Grid) -> Floats:
+    matrix = as_floats(given, "covariance", unit and unit**2, of="y squared")
+    matrix = grid.over_points(matrix, given, "covariance")
     if matrix.shape != (used.size, used.size):
         raise LeafwiseValueError(
             f"covariance has shape {matrix.shape}, but there are {used.size:,} points.\n"
@@ -224,72 +152,96 @@ def _name(value: Any, default: str) -> str:
     return name if isinstance(name, str) and name else default
 
 
+def _refuse_at_points(
+    is_bad: Any, values: Floats, name: str, is_there: NDArray[np.bool_], axis: int, fix: str
+) -> None:
+    """Refuse a bad entry, unless every point that it serves is left out anyway.
+
+    `is_there` has the shape of y, with the points last.
+    """
+    if np.any(is_bad):
+        shape = np.moveaxis(is_there, -1, axis).shape
+        entries = _along(np.arange(values.size).reshape(values.shape), name, shape, axis)
+        serves = np.zeros(values.size, bool)
+        serves[np.broadcast_to(entries, is_there.shape)[is_there]] = True
+        refuse_where(is_bad & serves.reshape(values.shape), values, name, fix)
+
+
 def read(
     x: Any, y: Any, sigma: Any, x_sigma: Any, covariance: Any, axis: int, *, counts: bool
-) -> Points:
-    """Check and convert the data of a call."""
+) -> tuple[Points, Grid]:
+    """Check and convert the data of a call. The grid has the names and labels of their axes."""
     x_unit, y_unit = unit_of(x), unit_of(y)
-    xs, ys = numbers(x, "x", x_unit), numbers(y, "y", y_unit)
-    for given, values, name in ((x, xs, "x"), (y, ys, "y")):
-        refuse_where(np.isinf(values), values, name, "To leave a point out, make it NaN.")
-        _check_precision(given, values, name)
-    if counts:
-        refuse_where(
-            ys < 0, ys, "y", "Counts cannot be negative. Fit a background; do not subtract it."
-        )
-    if ys.ndim == 2 and ys.shape[1] == 1 and xs.size == len(ys):
-        ys, axis = ys[:, 0], -1
+    xs, ys = as_floats(x, "x", x_unit), as_floats(y, "y", y_unit)
+    _check_precision(x, xs, "x")
+    _check_precision(y, ys, "y")
+    is_column = ys.ndim == 2 and ys.shape[1] == 1 and xs.size == len(ys)
+    axis = 0 if is_column else axis
     if not isinstance(axis, int | np.integer) or not -ys.ndim <= axis < ys.ndim or not ys.size:
         raise LeafwiseValueError(
             f"y has shape {ys.shape}, with no points along axis {axis!r}.\n"
             "Pass an array of points, and as axis the one along which they lie."
         )
-    xs = _along(xs, "x", ys.shape, axis)
-    sigmas = x_sigmas = None
-    is_missing = np.isnan(xs)
-    if sigma is not None:
-        sigmas = numbers(sigma, "sigma", step_unit(y_unit), of="y")
-        refuse_where(
-            (sigmas <= 0) & _matters(sigmas, ys),
-            sigmas,
-            "sigma",
-            "An error must be above zero. To leave a point out, make its sigma infinite; for "
-            "counts, use noise='poisson'.",
-        )
-        sigmas = _along(sigmas, "sigma", ys.shape, axis)
-        is_missing = is_missing | ~np.isfinite(sigmas)
-        sigmas = np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas, 1.0)
-    if x_sigma is not None:
-        x_sigmas = numbers(x_sigma, "x_sigma", step_unit(x_unit), of="x")
-        refuse_where(
-            x_sigmas < 0, x_sigmas, "x_sigma", "An error cannot be negative; 0 is an exact x."
-        )
-        x_sigmas = _along(x_sigmas, "x_sigma", ys.shape, axis)
-        is_missing = is_missing | ~np.isfinite(x_sigmas)
-        x_sigmas = np.where(np.isfinite(x_sigmas), x_sigmas, 0.0)
+    grid = Grid(y, ys.shape, int(axis), x, (sigma, x_sigma))
+    if not is_named(x):
+        grid.check_coordinate(xs)
+    given = {"x": grid.laid(xs, x, "x")}
+    for name, value, unit, of in (("sigma", sigma, y_unit, "y"), ("x_sigma", x_sigma, x_unit, "x")):
+        if value is not None:
+            given[name] = grid.laid(as_floats(value, name, step_unit(unit), of=of), value, name)
+    ys, axis = (ys[:, 0], -1) if is_column else (ys, grid.axis)
+    laid = {name: _along(values, name, ys.shape, axis) for name, values in given.items()}
+    is_there = ~np.isnan(np.moveaxis(ys, axis, -1))
+    for name, values in laid.items():
+        is_there &= ~np.isnan(values) if name == "x" else np.isfinite(values)
+    for name, values in (given | {"y": ys}).items():
+        for is_bad, fix in _faults(name, values, counts):
+            _refuse_at_points(is_bad, values, name, is_there, axis, fix)
+    if not is_there.any() and ys.ndim == 1:
+        raise every_point_left_out()
     ys = np.ascontiguousarray(np.moveaxis(ys, axis, -1))
-    ys[np.broadcast_to(is_missing, ys.shape)] = np.nan
-    used = ~np.isnan(flat(ys)).all(axis=0)
-    if not used.any():
-        raise LeafwiseValueError(
-            "Every point is left out: its x, y or sigma is NaN or masked, or its sigma is "
-            "infinite.\nCheck the data, and that a mask is True for the points to leave out."
-        )
-    if np.isnan(xs).any():
-        last = np.fmax.reduce(xs, axis=-1, keepdims=True)
-        xs = np.where(np.isnan(xs), np.nan_to_num(last, nan=np.nanmax(xs)), xs)
-    return Points(
-        np.array(xs),
+    ys[~is_there] = np.nan
+    used = flat(is_there).any(axis=0)
+    sigmas, x_sigmas = laid.get("sigma"), laid.get("x_sigma")
+    points = Points(
+        _finite(laid["x"]),
         ys,
-        sigmas,
-        x_sigmas,
-        None if covariance is None else _covariance(covariance, step_unit(y_unit), used),
+        None if sigmas is None else np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas, 1.0),
+        None if x_sigmas is None else np.where(np.isfinite(x_sigmas), np.maximum(x_sigmas, 0), 0.0),
+        None if covariance is None else _covariance(covariance, step_unit(y_unit), used, grid),
         int(axis),
         (_name(x, "x"), _name(y, "counts" if counts else "y")),
         (str(x_unit or ""), str(y_unit or "")),
     )
+    return points, grid
 
 
-def _matters(sigma: Floats, y: Floats) -> Any:
-    """Which errors belong to a point that is there."""
-    return ~np.isnan(y) if sigma.shape == y.shape else True
+def every_point_left_out() -> LeafwiseValueError:
+    """The error for one fit that has no points."""
+    return LeafwiseValueError(
+        "Every point is left out: its x, y or sigma is NaN or masked, or its sigma is "
+        "infinite.\nCheck the data, and that a mask is True for the points to leave out."
+    )
+
+
+def _faults(name: str, values: Floats, counts: bool) -> Iterator[tuple[Any, str]]:
+    """Which entries no point can have, and what to do about them."""
+    if name == "sigma":
+        fix = "To leave a point out, make its sigma infinite; for counts, use noise='poisson'."
+        yield values <= 0, f"An error must be above zero. {fix}"
+    elif name == "x_sigma":
+        yield values < 0, "An error cannot be negative; 0 is an exact x."
+    else:
+        yield np.isinf(values), "To leave a point out, make it NaN."
+    if name == "y" and counts:
+        yield values < 0, "Counts cannot be negative. Fit a background; do not subtract it."
+
+
+def _finite(x: Floats) -> Floats:
+    """A copy with the largest x of its row, or of any, in place of each that is missing."""
+    if (is_finite := np.isfinite(x)).all():
+        return np.array(x)
+    last = np.fmax.reduce(np.where(is_finite, x, np.nan), axis=-1, keepdims=True)
+    return np.where(
+        is_finite, x, np.nan_to_num(last, nan=np.nanmax(last) if is_finite.any() else 1)
+    )

@@ -65,6 +65,7 @@ def _panels(ax: Any) -> tuple[Any, Any]:
     if ax is None:
         pyplot = _require("matplotlib.pyplot", "plot")
         return tuple(pyplot.subplots(2, sharex=True, height_ratios=(3, 1), layout="constrained")[1])
+    current = ax.figure.gca()
     if ax.get_subplotspec() is None:
         left, bottom, width, height = ax.get_position().bounds
         ax.set_position([left, bottom + 0.28 * height, width, 0.72 * height])
@@ -73,6 +74,7 @@ def _panels(ax: Any) -> tuple[Any, Any]:
         cells = ax.get_subplotspec().subgridspec(2, 1, height_ratios=(3, 1), hspace=0.05)
         ax.set_subplotspec(cells[0])
         below = ax.figure.add_subplot(cells[1], sharex=ax)
+    ax.figure.sca(current)  # adding axes has made them the ones that pyplot draws on
     ax.tick_params(which="both", labelbottom=False)
     return ax, below
 

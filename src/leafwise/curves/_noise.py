@@ -191,7 +191,8 @@ class Red(Likelihood):
 
     def common(self, points: Points) -> dict[str, Any]:
         # Squares of data in their own unit might not fit in float32.
-        return {"unit": np.asarray(np.nanstd(points.y) or 1.0)}
+        spread = np.nanstd(points.y) if points.used.any() else 0.0
+        return {"unit": np.asarray(spread or 1.0)}
 
     def objective(self, curve: Any, noise: Any, data: Data) -> Any:
         noise = noise | {"length": _red.eased(noise["length"], data["easing"])}

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves import _checks, _counts, _data, _figure, _red, _report, _storing
+from leafwise.curves import _checks, _counts, _figure, _red, _report, _storing
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Poisson, Red
@@ -20,6 +20,7 @@ from leafwise.curves._properties import peak_properties
 from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
+from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import FitRecord, SharedRecord, faults
@@ -123,9 +124,9 @@ class CurveResult(FitResult[T]):
         The error is that of the curve, without the noise of a new point. It is None if the fit ran
         with `errors=False`.
         """
-        own, name = _data.unit_of(x), self._points.units[0]
+        own, name = unit_of(x), self._points.units[0]
         unit = _require("astropy.units", "units").Unit(name) if own is not None and name else None
-        places = _data.numbers(x, "x", unit, of="the x of the fit")
+        places = as_floats(x, "x", unit, of="the x of the fit")
         row = places.ravel().astype(float_dtype())
         if self._record.has_errors:
             found = self.propagate(lambda curve: evaluate(curve, jnp.asarray(row)))

@@ -21,10 +21,11 @@ import numpy as np
 from leafwise.curves import _features, _profiles
 from leafwise.curves._features import Floats
 from leafwise.curves._profiles import GAUSSIAN_FWHM, Values, crossing, namespace
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.data import as_array
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _methods_ignoring_float_errors
 from leafwise.nodes import model, static
 from leafwise.params import AbstractBijector, Bounds, Exp
-from leafwise.tree import check_only_numbers, plain_numpy
+from leafwise.tree import is_quantity, plain_numpy
 
 Fields = dict[str, Any]
 Domain = Mapping[str, AbstractBijector | Bounds]
@@ -46,10 +47,20 @@ def _ready(shape: Any, x: Values) -> Values:
             )
     if isinstance(x, jax.Array):
         return x
-    check_only_numbers(x, "x")
-    return plain_numpy(x) * 1.0
+    return plain_numpy(as_array(x, "'x'")) * 1.0
 
 
+def _listed(values: Any, name: str) -> Values:
+    """A number or a list of them as an array of floats, with NaN for what is masked."""
+    if any(map(is_quantity, values if isinstance(values, list | tuple) else ())):
+        raise LeafwiseTypeError(
+            f"{name} is a list of quantities.\nGive plain numbers, in the units of x and y."
+        )
+    xp = namespace(*jax.tree.leaves(values))
+    return xp.array(values if xp is not np else plain_numpy(as_array(values, name)), float, ndmin=1)
+
+
+@_methods_ignoring_float_errors
 class Peak:
     """What the peaks share. Each gives its `_profile` of unit area, and its `_widths`."""
 
@@ -139,6 +150,7 @@ class Lorentzian(Peak):
 
 
 @model(name="leafwise.shapes.Voigt")
+@_methods_ignoring_float_errors
 class Voigt(Peak):
     """A Gaussian of `sigma` convolved with a Lorentzian of half width `gamma`; either may be 0."""
 
@@ -187,6 +199,7 @@ class PseudoVoigt(Peak):
 
 
 @model(name="leafwise.shapes.ExpGaussian")
+@_methods_ignoring_float_errors
 class ExpGaussian(Peak):
     """A decay at `rate` that begins at `center`, seen through a Gaussian response of `sigma`."""
 
@@ -240,6 +253,7 @@ class ExpGaussian(Peak):
 
 
 @model(name="leafwise.shapes.Exponential")
+@_methods_ignoring_float_errors
 class Exponential:
     """`amplitude * exp(-x / decay)`. A negative `decay` is growth."""
 
@@ -275,6 +289,7 @@ class Exponential:
 
 
 @model(name="leafwise.shapes.PowerLaw")
+@_methods_ignoring_float_errors
 class PowerLaw:
     """`amplitude * x**exponent`, for x from 0 up."""
 
@@ -301,6 +316,7 @@ class PowerLaw:
 
 
 @model(name="leafwise.shapes.Logistic")
+@_methods_ignoring_float_errors
 class Logistic:
     """`amplitude / (1 + exp(-(x - center) / width))`: a step from 0 to `amplitude`."""
 
@@ -326,6 +342,7 @@ class Logistic:
 
 
 @model(name="leafwise.shapes.Sine")
+@_methods_ignoring_float_errors
 class Sine:
     """`amplitude * sin(2 pi frequency x + phase)`, with `frequency` in cycles per unit of x."""
 
@@ -358,6 +375,7 @@ class Sine:
 
 
 @model(name="leafwise.shapes.Polynomial")
+@_methods_ignoring_float_errors
 class Polynomial:
     """The sum of `coefficients[k] * x**k`, for k up to `degree`."""
 
@@ -374,8 +392,7 @@ class Polynomial:
             )
         object.__setattr__(self, "degree", int(self.degree))
         if isinstance(self.coefficients, list | tuple | numbers.Real):
-            xp = namespace(*jax.tree.leaves(self.coefficients))
-            object.__setattr__(self, "coefficients", xp.array(self.coefficients, float, ndmin=1))
+            object.__setattr__(self, "coefficients", _listed(self.coefficients, "'coefficients'"))
         if self.coefficients is not None and np.shape(self.coefficients)[-1:] != (self.degree + 1,):
             raise LeafwiseValueError(
                 f"A Polynomial of degree {self.degree} has {self.degree + 1} coefficients, but got "
@@ -424,7 +441,7 @@ class Function:
                 f"{name!r} is None, but a Function cannot guess.\nGive it a starting value."
             )
         _check_keywords(f, start)
-        arrays = {k: np.array(v, float) for k, v in start.items() if isinstance(v, list)}
+        arrays = {k: _listed(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
         vars(self).update(_function=f, _values=start | arrays)
 
     def __call__(self, x: Values) -> Values:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from leafwise.curves._data import Points, flat, float_dtype, numbers, step_unit, unit_of
+from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import despiked
+from leafwise.curves._given import values_by_row
 from leafwise.curves._guessing import guess
 from leafwise.curves._parts import Part, like_parts
 from leafwise.curves._shapes import (
@@ -21,7 +22,8 @@ from leafwise.curves._shapes import (
     linear_shape,
     with_fields,
 )
-from leafwise.curves._terms import term_values, terms
+from leafwise.curves._terms import terms
+from leafwise.data import as_floats, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
 from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
@@ -90,18 +92,20 @@ def entry_units(one: Any, units: tuple[Any, Any]) -> dict[str, Any]:
 class Draft:
     """The user's curve with plain floats in it, and stand-ins for the fields left as None."""
 
-    def __init__(self, curve: Any, points: Points, units: tuple[Any, Any]) -> None:
+    def __init__(
+        self, curve: Any, points: Points, units: tuple[Any, Any], rows: Mapping[str, Any]
+    ) -> None:
         self._points, self._units = points, units
         self._order = [path for path, term in terms(curve) if _checked(path, term)]
         self._missing: set[str] = set()
-        self._rows: dict[str, Any] = {}
+        self._rows = dict(rows)
         self.one = self._cleaned(walk(curve))
         self.alike: list[list[list[str]]] = []
         """Once guessed: the shapes that no hint tells apart, each as the paths of its guesses."""
 
     def _cleaned(self, node: Node) -> Any:
         value = node.value
-        if unit_of(value) is not None:
+        if node.unwrapped.is_leaf and unit_of(value) is not None:
             raise LeafwiseTypeError(
                 f"{quoted(node.path)} is in {unit_of(value)}, but the curve is called with plain "
                 "numbers.\nGive a plain number that agrees with the units of x and y."
@@ -126,7 +130,7 @@ class Draft:
         unit = field_unit(shape, name, self._units)
         if isinstance(shape, Sine) and name == "phase" and unit_of(node.value) is not None:
             unit = "rad"
-        values = numbers(node.value, quoted(node.path), unit, of="the fitted field")
+        values = as_floats(node.value, quoted(node.path), unit, of="the fitted field")
         if values.shape == self._points.batch + own != own:
             self._rows[node.path] = values.reshape(-1, *own).astype(float_dtype())
             return self._rows[node.path][0]
@@ -165,7 +169,7 @@ class Draft:
         """With one value for each leaf that is shared, and for every leaf of a single fit."""
         rows = dict(guessed.rows)
         common = {
-            path: np.median(rows.pop(path), axis=0)
+            path: np.nanmedian(rows.pop(path), axis=0)
             for path in list(rows)
             if not self._points.batch or path in shared
         }
@@ -226,13 +230,8 @@ class Draft:
             for child in fields.values()
         )
         if not is_simple:
-            with np.errstate(all="ignore"):
-                values = [
-                    term_values(node.path, shape, x.astype(float_dtype())) for x in flat(points.x)
-                ]
-            return Part(
-                node.path, shape, {}, (), frozenset(), {}, points.in_order(np.array(values, float))
-            )
+            values = points.in_order(values_by_row(node, self._rows, points))
+            return Part(node.path, shape, {}, (), frozenset(), {}, values)
         given = {
             name: np.asarray(self._rows.get(child.path, child.value), float).reshape(
                 -1, child.value.size
@@ -352,7 +351,7 @@ def in_units(model: Any, constraints: Any, units: Mapping[str, Any]) -> Any:
             )
         unit = own.pop()
         plain[selector] = type(rule)(
-            *(numbers(end, f"A limit of {selector!r}", unit, of="the entry") for end in ends)
+            *(as_floats(end, f"A limit of {selector!r}", unit, of="the entry") for end in ends)
         )
     return plain
 

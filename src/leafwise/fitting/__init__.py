@@ -1,9 +1,9 @@
 """Vectors into answers. Private; import from `leafwise`."""
 
+from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting._solve import solve
 from leafwise.fitting.results import FitResult
-from leafwise.fitting.tracing import ragged
 from leafwise.solvers import Status
 
 __all__ = [

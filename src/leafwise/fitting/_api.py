@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 import numpy as np
 from jax.sharding import Mesh
 
+from leafwise.data import is_only_padded
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.fitting._run import run, run_shared
 from leafwise.fitting.drivers import MAX_DENSE, Options
@@ -18,7 +19,6 @@ from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results import FitResult, warn_of_faults
 from leafwise.fitting.tracing import (
     Problem,
-    is_only_padded,
     screened,
     selection_of,
     take_apart,

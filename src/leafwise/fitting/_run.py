@@ -13,7 +13,7 @@ from leafwise.fitting.evaluators import LocalRows, RowSource
 from leafwise.fitting.inference import Estimates, Refitter, estimate_rows, fit_shared
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord
-from leafwise.fitting.tracing import Input, Problem, SharedProblem
+from leafwise.fitting.tracing import Input, Problem, SharedProblem, explaining_gaps
 from leafwise.programs import to_host, unchecked
 
 
@@ -30,7 +30,11 @@ def run(
     if local is None:
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
-    with unchecked(), progress_bar(progress, local.rows if local else None) as advance:
+    with (
+        unchecked(),
+        explaining_gaps(problem.inputs),
+        progress_bar(progress, local.rows if local else None) as advance,
+    ):
         task = Task(problem, objective, options, RowSource(problem, local))
         found, history = estimate_rows(task, advance)
         found = jax.tree.map(local.collect, found) if local else found
@@ -53,7 +57,7 @@ def run_shared(
     whole, common = problem.whole, problem.common
     _check_start(whole)
     _check_start(common)
-    with unchecked(), progress_bar(progress, None):
+    with unchecked(), explaining_gaps(whole.inputs), progress_bar(progress, None):
         found, refitter, evaluator = fit_shared(
             problem, objective, options, LocalRows(whole.inputs, mesh)
         )

@@ -11,7 +11,7 @@ from leafwise.params._bijectors import (
     Softplus,
 )
 from leafwise.params._bounds import Bounds, float_info, just_inside
-from leafwise.params._calling import as_data, label_doubts, real_scalar, widened
+from leafwise.params._calling import real_scalar, widened
 from leafwise.params._chart import Chart, is_users
 from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.params._parameterization import Free, Parameterization, selection_for
@@ -40,14 +40,12 @@ __all__ = [
     "Simplex",
     "Softplus",
     "Tie",
-    "as_data",
     "divide",
     "float_info",
     "floating_dtype",
     "follow",
     "is_users",
     "just_inside",
-    "label_doubts",
     "needed_as_integers",
     "on_device",
     "put",

@@ -64,11 +64,13 @@ def meaning_of(value: Any) -> Meaning | None:
         return inner and Meaning(f"a DataArray of {inner.found}", f"Take its .data. {inner.fix}")
     if kind.__module__.startswith("pandas"):
         unit = getattr(getattr(value, "dtype", None), "units", None)  # as pint-pandas holds it
-    elif hasattr(kind, "__array__"):
+    elif hasattr(kind, "__array__") or is_instance(value, "astropy.nddata", "NDData"):
         units = (_attribute(value, name) for name in ("unit", "units"))
         unit = next((unit for unit in units if unit is not None), None)
     if unit is not None and str(unit) not in ("", "dimensionless"):
         how = f".m_as({str(unit)!r})" if hasattr(kind, "m_as") else "np.asarray"
+        if is_instance(value, "astropy.nddata", "NDData"):
+            how = "np.ma.array(image.data, mask=image.mask)"
         fix = f"Convert to units that agree, and pass plain numbers: use {how}."
         return Meaning(f"a {kind.__name__} in {unit}", fix)
     if isinstance(value, np.ndarray) and _has_own_arithmetic(value):

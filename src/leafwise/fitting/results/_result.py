@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.data import as_array, is_container, is_named, unit_of
 from leafwise.errors import (
     LeafwiseIndexError,
     LeafwiseTypeError,
@@ -249,10 +250,22 @@ class FitResult(Generic[T]):
 
         The keys are selectors. In a batch, a value may have a row for each fit.
         """
+        if isinstance(held, Mapping):
+            held = {name: self._held(name, value) for name, value in held.items()}
         record, refitter = refit(self._record, self._refitter, held)
         result = self._derived(record.blanked(), refitter, self._positions)
         warn_of_faults(result._record)
         return result
+
+    def _held(self, name: str, value: Any) -> Any:
+        if is_named(value) and self._record.shape:
+            _warn(
+                f"The values for {name!r} are paired with the fits by position, since a result "
+                "keeps no names of dimensions. Put them in its order, and pass .to_numpy()."
+            )
+        is_quantity = unit_of(value) is not None and hasattr(value, "value")
+        is_data = is_container(value) or isinstance(value, list | tuple | np.ndarray)
+        return as_array(value, f"The value for {name!r}") if is_data and not is_quantity else value
 
     def reshape(self, *shape: int) -> "FitResult[T]":
         """The same batch with several leading axes, so that `result[i, j]` is one fit."""

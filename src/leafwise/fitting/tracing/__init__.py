@@ -1,8 +1,7 @@
 """From a user's function to a problem on vectors."""
 
-from leafwise.fitting.tracing._inputs import Input, Inputs, take_apart
+from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, take_apart
 from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
-from leafwise.fitting.tracing._ragged import is_only_padded, ragged
 from leafwise.fitting.tracing._screening import screened
 from leafwise.fitting.tracing._sharing import SharedProblem, with_shared
 
@@ -12,8 +11,7 @@ __all__ = [
     "Problem",
     "SharedProblem",
     "call_traced",
-    "is_only_padded",
-    "ragged",
+    "explaining_gaps",
     "screened",
     "selection_of",
     "take_apart",

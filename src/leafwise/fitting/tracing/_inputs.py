@@ -1,14 +1,23 @@
 """The model and arguments of a call: what is traced, and what varies from fit to fit."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from leafwise.data import (
+    as_array,
+    as_data,
+    check_mapped_axes,
+    is_container,
+    is_padded,
+    label_doubts,
+    labelled_leaves,
+)
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.params import as_data, label_doubts
 from leafwise.tree import (
     Node,
     check_not_narrowed,
@@ -86,11 +95,15 @@ class Inputs(NamedTuple):
 
 def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = False) -> Inputs:
     """Check a call's model and arguments, and match `in_axes` to their leaves."""
-    labelled, args = args, as_data(args)
+    given, args = args, as_data(args)
     roots = [walk(model), *(walk(arg, path=f"args[{i}]") for i, arg in enumerate(args))]
     specs = _per_argument(in_axes, len(roots))
     groups = [_mapped(root, walk(spec)) for root, spec in zip(roots, specs, strict=True)]
-    leaves = [x._replace(is_masked=np.ma.is_masked(x.value)) for group in groups for x in group]
+    leaves = [
+        x._replace(is_masked=is_array(x.value) and np.ma.is_masked(x.value))
+        for group in groups
+        for x in group
+    ]
     for leaf in leaves:
         check_leaf(leaf, allows_tracers)
     rows = None if in_axes is None else _count_rows(leaves)
@@ -98,9 +111,46 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
     for leaf in leaves[:own]:
         check_only_numbers(leaf.value, leaf.path)
     structures = jax.tree.structure(model), jax.tree.structure(args)
-    doubts = tuple(label_doubts(labelled))
+    mapped = {leaf.path: leaf.axis for leaf in leaves if leaf.axis is not None}
+    labelled = labelled_leaves(tuple(given), "args") | (labelled_leaves(model) if mapped else {})
+    doubts = (*check_mapped_axes(labelled, mapped), *label_doubts(labelled, mapped))
     inputs = Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
     return inputs._replace(allows_tracers=allows_tracers)
+
+
+def with_containers_read(inputs: Inputs) -> Inputs | None:
+    """With arrays for the arguments that have no dtype but are not tables, such as Arrow's.
+
+    None if there are none.
+    """
+    args = list(inputs.args)
+    for i, leaf in enumerate(args):
+        is_table = any(hasattr(leaf.value, name) for name in ("columns", "data_vars"))
+        if is_container(leaf.value) and not is_table:
+            array = as_array(leaf.value, quoted(leaf.path))
+            args[i] = Input(leaf.path, array, is_masked=np.ma.is_masked(array))
+            check_leaf(args[i], inputs.allows_tracers)
+    is_changed = any(new is not old for new, old in zip(args, inputs.args, strict=True))
+    return inputs._replace(args=args) if is_changed else None
+
+
+@contextlib.contextmanager
+def explaining_gaps(inputs: Inputs) -> Iterator[None]:
+    """Name the padding or the mask, if the function fails while it runs on data that have one."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        # A check inside compiled code, such as an ODE solver's, fails in a callback.
+        holders = [leaf for leaf in inputs.args if leaf.is_masked]
+        if not holders or "callback" not in str(error).lower():
+            raise
+        gaps = "padding" if is_padded(holders[0].value) else "masked values"
+        raise LeafwiseValueError(
+            f"The function raised the error above. It sees the {gaps} of "
+            f"{quoted(holders[0].path)} as NaN, which may be the cause.\nGive it something valid "
+            "there, as with t = jnp.where(jnp.isnan(t), jnp.nanmax(t), t) for times. A point is "
+            "still left out where its y is NaN."
+        ) from error
 
 
 def check_leaf(leaf: Input, allows_tracers: bool) -> None:
@@ -172,20 +222,25 @@ def _check_even(value: Any, axis: int, name: str) -> None:
 
 def _along(leaf: Node, axis: int, *, alone: bool) -> Input:
     found = Input(leaf.path, leaf.value)
-    if not found.is_traced and not alone and not hasattr(leaf.value, "__array__"):
+    if (
+        not found.is_traced
+        and not alone
+        and not (is_container(leaf.value) or hasattr(leaf.value, "__array__"))
+    ):
         return found
     check_only_numbers(leaf.value, leaf.path)
-    if not is_array(leaf.value) or is_random_key(leaf.value):
+    value = as_array(leaf.value, quoted(leaf.path)) if is_container(leaf.value) else leaf.value
+    if not is_array(value) or is_random_key(value):
         raise LeafwiseTypeError(
             f"in_axes maps over {quoted(leaf.path)}, which is a {kind_name(leaf.value)}.\n"
             "Pass an array of numbers with a row for each fit, or give it the axis None."
         )
-    if not -leaf.value.ndim <= axis < leaf.value.ndim:
+    if not -value.ndim <= axis < value.ndim:
         raise LeafwiseValueError(
             f"in_axes maps over axis {axis} of {quoted(leaf.path)}, which has shape "
-            f"{leaf.value.shape}.\nGive an axis that it has, or None."
+            f"{value.shape}.\nGive an axis that it has, or None."
         )
-    return found._replace(axis=axis % leaf.value.ndim)
+    return Input(leaf.path, value, axis % value.ndim)
 
 
 def _count_rows(leaves: Sequence[Input]) -> int:

@@ -5,6 +5,7 @@ Every call traces afresh, because a function may close over data that has since 
 
 import math
 import re
+import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leafwise.data import is_container
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.tracing._closures import captured, check_none_narrowed
 from leafwise.fitting.tracing._hidden import cache_doubts
@@ -34,7 +36,16 @@ from leafwise.programs import (
     used_pieces,
     without_leaks,
 )
-from leafwise.tree import entry_name, is_numeric, kind_name, quoted, walk, why_a_leaf
+from leafwise.tree import (
+    entry_name,
+    is_numeric,
+    is_quantity,
+    kind_name,
+    meaning_of,
+    quoted,
+    walk,
+    why_a_leaf,
+)
 
 
 class Problem(NamedTuple):
@@ -200,6 +211,8 @@ def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
     try:
         return function(model, *args)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        if (container := _container_at_fault(error)) is not None:
+            raise _mixed_with_tracers(container) from error
         raise LeafwiseTypeError(
             f"The function cannot be traced: {str(error).splitlines()[0]}\n"
             "Use jax.numpy rather than numpy or math, and jnp.where rather than if. Floats and "
@@ -207,7 +220,7 @@ def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
         ) from error
     except (TypeError, ValueError) as error:
         if not isinstance(error, LeafwiseError) and re.search(
-            "list|Series|JAX type|JAX value|masked array", str(error)
+            "list|Series|pyarrow|JAX type|JAX value|masked array", str(error)
         ):
             error.add_note(
                 "A rectangular list of numbers, a pandas Series, or a masked or big-endian array "
@@ -222,9 +235,27 @@ def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
         raise
 
 
+def _mixed_with_tracers(container: Any) -> LeafwiseTypeError:
+    kind = type(container)
+    return LeafwiseTypeError(
+        f"The function combines a {kind.__name__} of {kind.__module__.partition('.')[0]} with a "
+        "traced value, which only arrays can do.\nPass each column in args, where it becomes an "
+        "array, or use .to_numpy() on it in the function."
+    )
+
+
+def _container_at_fault(error: BaseException) -> Any:
+    """The column or labelled array whose own method raised this, if one did."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_data = (owner for owner in owners if is_container(owner) and not is_quantity(owner))
+    return next(is_data, None)
+
+
 def _residual_arrays(result: Any) -> dict[str, jax.Array]:
     named: dict[str, jax.Array] = {}
     for leaf in walk(result, path="residuals").leaves():
+        if is_container(leaf.value) and not meaning_of(leaf.value):
+            raise _mixed_with_tracers(leaf.value)
         if not is_numeric(leaf.value) or jnp.result_type(leaf.value) == np.bool_:
             raise LeafwiseTypeError(
                 f"The function returned a {kind_name(leaf.value)} as {quoted(leaf.path)}.\n"

@@ -1,13 +1,16 @@
 """Trace a function, and check that its data still mean in the trace what they meant outside."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from leafwise.errors import LeafwiseTypeError
 from leafwise.fitting.tracing._held_starts import held_starts
-from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.fitting.tracing._inputs import Input, Inputs, with_containers_read
+from leafwise.fitting.tracing._integer_rules import integers_to_cast
 from leafwise.fitting.tracing._problem import Problem, trace
 from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
 from leafwise.params import IntegerData, Selection, needed_as_integers, safer_dtypes
@@ -19,8 +22,15 @@ def screened(
     function: Callable[..., Any], inputs: Inputs, selection: Selection, *, residuals: bool
 ) -> Problem:
     """As `trace`, with no unit dropped and no integer wrapped. `inputs.doubts` has the warnings."""
-    with guarding_meaning(function, inputs):
-        problem = trace(function, inputs, selection, residuals=residuals)
+    try:
+        with guarding_meaning(function, inputs):
+            problem = trace(function, inputs, selection, residuals=residuals)
+    except (TypeError, ValueError):
+        # A function may pick an object apart itself. If it takes it for an array, it gets one.
+        if (read := with_containers_read(inputs)) is None:
+            raise
+        return screened(function, read, selection, residuals=residuals)
+    problem = _differentiable(function, problem)
     while casts := safer_dtypes(problem.jaxpr, integers := _integers(function, problem)):
         try:
             problem = trace(function, _cast(problem, casts), selection, residuals=residuals)
@@ -33,6 +43,26 @@ def screened(
         *held_starts(function, problem),
     )
     return with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
+
+
+def _differentiable(function: Callable[..., Any], problem: Problem) -> Problem:
+    """With floats for the integers that JAX's own derivative rules fail on."""
+    tried: set[int] = set()
+    while suspects := integers_to_cast(problem.jaxpr):
+        given = {i for i in suspects if _is_given(problem.data[i - 1], problem.inputs)} - tried
+        if not given:
+            name = quoted(_named(function, problem.data[suspects[0] - 1], problem.inputs))
+            raise LeafwiseTypeError(
+                f"JAX cannot differentiate a step that gets the integers of {name}.\n"
+                "Cast them there with .astype(float)."
+            )
+        tried.add(min(given))
+        inputs = _cast(problem, {min(given): np.dtype(jax.dtypes.canonicalize_dtype(float))})
+        with contextlib.suppress(TypeError, ValueError, IndexError):  # an index must stay one
+            problem = trace(
+                function, inputs, problem.selection, residuals=problem.outputs is not None
+            )
+    return problem
 
 
 def with_casts(problem: Problem) -> Problem:

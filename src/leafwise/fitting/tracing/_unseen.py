@@ -14,24 +14,26 @@ from typing import Any
 
 import numpy as np
 
+from leafwise.data import as_array, may_hide_a_mask
 from leafwise.errors import LeafwiseError
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.programs import reachable
 from leafwise.tree import Meaning, is_instance, join, key_step, meaning_of, quoted
 
-_UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")
+_LIBRARIES = ("astropy", "pint", "unyt", "quantities", "dask.array", "netCDF4")
+"""Those whose arrays have units or masks that JAX drops."""
 
 _MOST_ITEMS = 50
 """How many are taken from one container, so that a long list does not use up the search."""
 
-_MASK = Meaning("an Astropy masked array", "Pass it in args, where masked values become NaN.")
+_MASK = Meaning("a masked array", "Pass it in args, where masked values become NaN.")
 
 
 @contextlib.contextmanager
 def guarding_meaning(function: Callable[..., Any], inputs: Inputs) -> Iterator[None]:
     """Refuse a trace, made in this block, that drops the unit or mask of something unseen."""
     held = []
-    if any(name in sys.modules for name in _UNIT_LIBRARIES):
+    if any(name in sys.modules for name in _LIBRARIES):
         held = [(name, x) for name, x in _reachable(function, inputs) if _meaning(x)]
     if not held:
         yield
@@ -41,11 +43,11 @@ def guarding_meaning(function: Callable[..., Any], inputs: Inputs) -> Iterator[N
         with _watching(handed):
             yield
     except (TypeError, ValueError) as error:
-        if blamed := handed or [x for _, x in held if _is_about(error, x)]:
-            raise _refusal(blamed[0], held) from error
+        for blamed in filter(_loses_meaning, handed or [x for _, x in held if _is_about(error, x)]):
+            raise _refusal(blamed, held) from error
         raise
-    if handed:
-        raise _refusal(handed[0], held)
+    for blamed in filter(_loses_meaning, {id(x): x for x in handed}.values()):
+        raise _refusal(blamed, held)
 
 
 def name_of(function: Callable[..., Any], inputs: Inputs, captured: Input) -> str:
@@ -59,9 +61,12 @@ def name_of(function: Callable[..., Any], inputs: Inputs, captured: Input) -> st
 
 
 def _meaning(value: Any) -> Meaning | None:
-    # JAX refuses NumPy's masked arrays by itself.
-    is_masked = is_instance(value, "astropy.utils.masked", "Masked") and np.ma.is_masked(value)
-    return meaning_of(value) or (_MASK if is_masked else None)
+    return meaning_of(value) or (_MASK if may_hide_a_mask(value) else None)
+
+
+def _loses_meaning(value: Any) -> bool:
+    """A lazy array shows whether it has a mask only when it is read."""
+    return bool(meaning_of(value)) or np.ma.is_masked(as_array(value, "The array"))
 
 
 def _refusal(value: Any, held: list[tuple[str, Any]]) -> LeafwiseError:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from leafwise.data._arguments import as_argument
+from leafwise.data._containers import SEQUENCES, is_container
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.params import as_data
-from leafwise.tree import check_only_numbers, is_array, kind_name
+from leafwise.tree import is_instance, kind_name
 
 
 class Padded(np.ma.MaskedArray[Any, Any]):
@@ -20,13 +21,13 @@ def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
     The function sees the padding as NaN. `fit` omits those residuals; a likelihood adds its terms
     with `jnp.nansum`. Rows may have further axes, which must agree.
     """
+    if is_instance(arrays, "pyarrow", "Array") or is_instance(arrays, "pyarrow", "ChunkedArray"):
+        arrays = np.asarray(arrays)  # the items of a column of lists are no arrays themselves
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | dict):
         raise LeafwiseTypeError(
             f"ragged takes a list of arrays, but got a {kind_name(arrays)}.\nPass one for each row."
         )
-    rows = [
-        _row(row, f"'arrays[{number}]'", f"arrays[{number}]") for number, row in enumerate(arrays)
-    ]
+    rows = [_row(row, f"'arrays[{number}]'") for number, row in enumerate(arrays)]
     filled = [(number, row) for number, row in enumerate(rows) if len(row)]
     rest = filled[0][1].shape[1:] if filled else ()
     for number, row in filled:
@@ -43,19 +44,23 @@ def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
     return Padded(data, mask)
 
 
-def _row(value: Any, name: str, path: str) -> np.ndarray[Any, Any]:
-    check_only_numbers(value, path)
-    (row,) = as_data([list(value) if isinstance(value, tuple | range) else value])
-    if not is_array(row) or not row.ndim or row.dtype.kind not in "biufc":
+def _row(value: Any, name: str) -> np.ndarray[Any, Any]:
+    is_row = isinstance(value, SEQUENCES) or is_container(value) or hasattr(value, "ndim")
+    row = as_argument(value, name) if is_row else None
+    if row is None or not row.ndim or row.dtype.kind not in "biufc":
         raise LeafwiseTypeError(
             f"{name} is a {kind_name(value)}, and not a row of numbers.\nPass a list with an array "
             "for each row, and take off any units."
         )
-    array: np.ndarray[Any, Any] = np.asanyarray(row)
-    return array
+    return row
+
+
+def is_padded(value: Any) -> bool:
+    """Whether this came from `ragged`."""
+    return isinstance(value, Padded)
 
 
 def is_only_padded(values: Iterable[Any]) -> bool:
     """Whether some of these came from `ragged`, and none of those has a NaN of its own."""
-    padded = [value for value in values if isinstance(value, Padded)]
+    padded = [value for value in values if is_padded(value)]
     return bool(padded) and not any(np.isnan(value.data).any() for value in padded)
