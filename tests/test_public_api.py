@@ -50,7 +50,7 @@ def test_names_and_signatures_are_as_pinned():
 
 
 def test_nothing_else_looks_public():
-    layers = {"checkpoint", "cli", "errors", "fitting", "nodes", "params", "plans", "tree"}
+    layers = {"data", "checkpoint", "cli", "errors", "fitting", "nodes", "params", "plans", "tree"}
     layers |= {"curves", "exports", "programs", "solvers"}
     inner = {
         "drivers",

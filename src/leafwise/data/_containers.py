@@ -7,6 +7,7 @@ No library is imported. A container is asked through the protocols that it share
 - `__array__`, through `np.asanyarray`, which keeps a mask. Nulls arrive as NaN or as objects.
 """
 
+import collections
 import datetime
 import numbers
 import sys
@@ -20,7 +21,9 @@ from numpy.typing import NDArray
 from leafwise.errors import LeafwiseTypeError
 from leafwise.tree import is_array, is_instance, meaning_of
 
-SEQUENCES = (list, tuple, range)
+SEQUENCES = (list, tuple, range, collections.deque)
+
+_SCALARS = (numbers.Number, np.generic, type(None), str, datetime.date, datetime.timedelta)
 
 _MOST_AXES = 32
 """Deeper lists are no array of NumPy's, and may hold themselves."""
@@ -39,13 +42,17 @@ def may_hide_a_mask(value: Any) -> bool:
     if not is_container(value) or is_instance(value, "xarray", "DataArray"):
         return False
     has_mask = hasattr(type(value), "mask") and not callable(type(value).mask)
-    return has_mask or hasattr(type(value), "__dask_graph__")
+    return has_mask or _is_lazy(value)
 
 
 def unwrapped(value: Any) -> Any:
     """The array that xarray labels, which may be lazy or have a unit; or the value itself."""
     is_wrapper = any(is_instance(value, "xarray", name) for name in ("DataArray", "Variable"))
     return value.data if is_wrapper else value
+
+
+def _is_lazy(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
 
 
 def _is_nddata(value: Any) -> bool:
@@ -71,7 +78,7 @@ def bare_array(value: Any, name: str, *, reads_text: bool = False, depth: int = 
     if _is_nddata(value):
         return _masked(bare_array(value.data, name), value.mask)
     inner = unwrapped(value)
-    if hasattr(type(inner), "__dask_graph__"):
+    if _is_lazy(inner):
         inner = inner.compute()
     try:
         array: NDArray[Any] = np.asanyarray(inner)
@@ -107,8 +114,7 @@ def _masked(array: NDArray[Any], mask: Any) -> NDArray[Any]:
 
 def _stacked(items: Sequence[Any], name: str, depth: int) -> NDArray[Any]:
     """Each item is read on its own, since `np.array` of a list drops their masks and units."""
-    kinds = set(map(type, items))
-    if all(issubclass(kind, numbers.Number | np.generic | None) for kind in kinds):
+    if all(issubclass(kind, _SCALARS) for kind in set(map(type, items))):
         return bare_array(np.array(items), name)
     if depth == _MOST_AXES:
         raise not_numbers(name[: name.index("[")], f"its lists are over {_MOST_AXES} deep")
