@@ -46,7 +46,7 @@ def values_by_row(term: Node, rows: Mapping[str, Any], points: Points) -> Floats
     if not own:
         return np.array([term_values(term.path, term.value, row) for row in x], float)
 
-    def one(x: jax.Array, own: dict[str, jax.Array]) -> Any:
+    def one(x: Any, own: dict[str, Any]) -> Any:
         filled = term.rebuild({leaf.start: own.get(leaf.path, leaf.value) for leaf in leaves})
         return term_values(term.path, filled, x)
 
