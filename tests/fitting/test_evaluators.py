@@ -19,8 +19,7 @@ from curves import (
 )
 
 import leafwise as lw
-from leafwise.fitting.drivers import _compiled_steps
-from leafwise.fitting.evaluators import forget_programs
+from leafwise.fitting.evaluators import _packed_step, forget_programs
 from leafwise.programs import Cache
 from leafwise.programs.native._compile import compile_kernel
 from leafwise.programs.native._elementwise import ELEMENTWISE
@@ -105,9 +104,9 @@ def test_a_fault_in_the_code_for_ties_is_reported_too(rules):
 
 
 def test_a_faulty_solver_is_reported_and_not_kept(rules, monkeypatch, tmp_path):
-    monkeypatch.setattr(_compiled_steps, "_native", Cache(1))
+    monkeypatch.setattr(_packed_step, "_native", Cache(1))
     monkeypatch.setenv("LEAFWISE_CACHE", str(tmp_path / "cache"))
-    _compiled_steps.xla_step(SumOfSquares(), _compiled_steps.layout_for(4), 1)
+    _packed_step.xla_step(SumOfSquares(), _packed_step.layout_for(4), 1)
     kept, y = set(tmp_path.glob("cache/*")), noisy()
     rules["sqrt"] = rules["abs"]
     for result in (fit_peak(y), fit_peak(y)):

@@ -9,24 +9,26 @@ import pytest
 from curves import fit_peak, fit_peaks, noisy
 
 import leafwise as lw
-from leafwise.fitting.objectives import LeastSquares
+from leafwise.fitting.evaluators import CostFunction
 from leafwise.programs import Cache
+from leafwise.programs.native import _iteration
 
 
 @pytest.mark.parametrize("rows", [None, 30_000])
-def test_ctrl_c_is_heard_within_a_step(rows, monkeypatch):
-    calls, normal = [], LeastSquares.normal
+def test_ctrl_c_is_heard_between_slices_of_the_work(rows, monkeypatch):
+    calls, check = [], CostFunction.check_cancelled
 
     def interrupted(*args):
         calls.append(None)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return normal(*args)
+        return check(*args)
 
-    monkeypatch.setattr(LeastSquares, "normal", interrupted)
+    monkeypatch.setattr(_iteration, "SLICE_SECONDS", 1e-12)
+    monkeypatch.setattr(CostFunction, "check_cancelled", interrupted)
     with pytest.raises(KeyboardInterrupt):
         (fit_peaks if rows else fit_peak)(noisy(rows))
-    assert len(calls) < (100 if rows else 4)
+    assert len(calls) < (rows / 2 if rows else 4)
     assert not [thread for thread in threading.enumerate() if "leafwise" in thread.name]
 
 

@@ -159,15 +159,16 @@ def test_threads_share_one_check_and_all_hear_of_its_failure(monkeypatch):
 @pytest.mark.parametrize("is_wide", [False, True])
 def test_a_step_is_rehearsed_through_its_loops(is_wide, monkeypatch):
     def step(state, found, limit):
-        return lax.while_loop(lambda x: x[0] < limit[0], lambda x: x + jnp.sqrt(found), state)
+        state = lax.while_loop(lambda x: x[0] < limit[0], lambda x: x + 1 + jnp.sqrt(found), state)
+        return jnp.pad(state, (0, 2))
 
     trace = jax.make_jaxpr(step)(np.ones(2), np.ones(2), np.ones(1))
-    found = np.arange(1.0, 7).reshape(1, 2, 3)
-    rehearsal = Rehearsal(trace, np.zeros((3, 2)), found, np.array([9.0]))
-    assert _checked.checked_in_place(rehearsal, is_wide=is_wide)
+    found = np.arange(1.0, 7).reshape(1, 3, 2)
+    rehearsal = Rehearsal(trace, np.zeros((2, 3)), found, np.array([9.0]))
+    assert _checked.checked_iteration(rehearsal, is_wide=is_wide)
     monkeypatch.setitem(ELEMENTWISE, "sqrt", ELEMENTWISE["abs"])
     with pytest.raises(Faulty, match="disagreed"):
-        _checked.checked_in_place(rehearsal, is_wide=is_wide)
+        _checked.checked_iteration(rehearsal, is_wide=is_wide)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

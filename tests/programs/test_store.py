@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from leafwise.programs import _store, _xla, source_digest, stored_xla
+from leafwise.programs import _store, _xla, source_digest
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def compiles(name="double"):
         made.append(None)
         return jax.jit(lambda x: 2 * x).lower(1.0).compile()
 
-    assert stored_xla(name, jax.devices()[0], make)(4.0) == 8
+    assert _store.stored_xla(name, jax.devices()[0], make)(4.0) == 8
     return bool(made)
 
 

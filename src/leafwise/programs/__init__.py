@@ -6,6 +6,7 @@ from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._identity import program_key, settings_key
+from leafwise.programs._iterates import Iterates
 from leafwise.programs._leaks import without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
 from leafwise.programs._ranges import Overflow, integer_range, overflows
@@ -13,23 +14,24 @@ from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._stages import Part, Stages, largest_array, split
-from leafwise.programs._store import source_digest, stored_in_place, stored_xla
+from leafwise.programs._store import source_digest, stored_iteration
 from leafwise.programs._xla import (
     Call,
     XlaProgram,
-    compile_solver,
     same_settings,
     to_host,
     unchecked,
 )
-from leafwise.programs.native import InPlaceProgram, NativeProgram
+from leafwise.programs._xla_iteration import XlaIteration, XlaStep
+from leafwise.programs.native import NativeIteration, NativeProgram
 
 __all__ = [
     "Cache",
     "Call",
     "CheckedProgram",
     "Faulty",
-    "InPlaceProgram",
+    "Iterates",
+    "NativeIteration",
     "NativeProgram",
     "Overflow",
     "Part",
@@ -38,10 +40,11 @@ __all__ = [
     "Role",
     "Stages",
     "Unsupported",
+    "XlaIteration",
     "XlaProgram",
+    "XlaStep",
     "absorbing_constant_zeros",
     "absorbing_zeros",
-    "compile_solver",
     "crosses_a_row",
     "entries_read",
     "has_corners",
@@ -59,8 +62,7 @@ __all__ = [
     "settings_key",
     "source_digest",
     "split",
-    "stored_in_place",
-    "stored_xla",
+    "stored_iteration",
     "to_host",
     "unchecked",
     "used_inputs",

@@ -5,13 +5,20 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from leafwise.programs._iterates import FLAGS, Iterates
 from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._stages import largest_array
-from leafwise.programs.native import InPlaceProgram, NativeProgram, compile_in_place, find_processor
+from leafwise.programs.native import (
+    NativeIteration,
+    NativeProgram,
+    compile_iteration,
+    find_processor,
+)
 from leafwise.programs.reference import agrees
 
 Array = NDArray[Any]
@@ -115,11 +122,11 @@ def _nudged(x: Array) -> Array:
 
 
 class Rehearsal(NamedTuple):
-    """The trace of an `InPlaceProgram`, and a few calls that take it down its main branches.
+    """The trace of a step, and a few calls that take it down its main branches.
 
     Attributes:
-        states: `(lanes, length)`, before the first call.
-        found: `(calls, length, lanes)`.
+        states: `(length, lanes)`, before the first call.
+        found: `(calls, lanes, length)`.
     """
 
     closed: core.ClosedJaxpr
@@ -128,16 +135,28 @@ class Rehearsal(NamedTuple):
     constants: Array
 
 
-def checked_in_place(rehearsal: Rehearsal, *, is_wide: bool) -> bytes:
+def checked_iteration(rehearsal: Rehearsal, *, is_wide: bool) -> bytes:
     """Object code for this machine that has passed its rehearsal."""
     closed, states, found, constants = rehearsal
+    columns, sources = np.arange(states.shape[1]), np.arange(found.shape[-1])
     with as_faults():
-        code = compile_in_place(closed, find_processor(None), is_wide=is_wide)
-        program = InPlaceProgram(code, [aval.size for aval in closed.in_avals])
-        for columns in found:
-            before, states = states, states.copy()
-            program(states, np.arange(len(states)), np.ascontiguousarray(columns), constants)
-            for old, column, new in zip(before, columns.T, states, strict=True):
-                if not agrees(closed, [old, column, constants], [new], absorbs=False):
+        code = compile_iteration(closed, find_processor(None), is_wide=is_wide)
+        iteration = NativeIteration(code, [aval.size for aval in closed.in_avals])
+        states = states.copy()
+        iterates = Iterates(states, columns, constants, slice(0, 1), states.dtype, [], sources)
+        unflagged = _without_flags(closed)
+        for each in found:
+            before = states.copy()
+            iteration.step(iterates, columns, each)
+            for old, own, new in zip(before.T, each, states.T, strict=True):
+                if not agrees(unflagged, [old, own, constants], [new], absorbs=False):
                     raise Faulty(DISAGREED)
     return code
+
+
+def _without_flags(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    def state(*inputs: jax.Array) -> Any:
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)[0][:-FLAGS]
+
+    with jax.enable_x64(True):
+        return jax.make_jaxpr(state)(*closed.in_avals)

@@ -22,9 +22,9 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from leafwise.programs._checked import Rehearsal, as_faults, checked_in_place
+from leafwise.programs._checked import Rehearsal, as_faults, checked_iteration
 from leafwise.programs._identity import settings_key
-from leafwise.programs.native import InPlaceProgram, find_processor, llvm_version
+from leafwise.programs.native import NativeIteration, find_processor, llvm_version
 
 T = TypeVar("T")
 
@@ -59,18 +59,18 @@ def stored_xla(
     return _stored((name, device.id, settings_key()), compile_it, dump, load)
 
 
-def stored_in_place(
+def stored_iteration(
     name: str, rehearsal: Callable[[], Rehearsal], lengths: Sequence[int], *, is_wide: bool
-) -> InPlaceProgram:
+) -> NativeIteration:
     """The same for native code, which is kept only if it passes a rehearsal that is made then."""
     processor = find_processor(None)
 
     def compile_it() -> bytes:
-        return checked_in_place(rehearsal(), is_wide=is_wide)
+        return checked_iteration(rehearsal(), is_wide=is_wide)
 
     key = name, is_wide, processor, llvm_version()
     with as_faults():
-        return InPlaceProgram(_stored(key, compile_it, bytes, bytes), lengths)
+        return NativeIteration(_stored(key, compile_it, bytes, bytes), lengths)
 
 
 def source_digest(*sources: Traversable) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,6 +123,18 @@ def _in_blocks(
     return [x.reshape(room, *x.shape[2:]) for x in found]
 
 
+class Blockwise(NamedTuple):
+    """A function of the shared, the rows' and the lanes' inputs, for use in a larger program.
+
+    Attributes:
+        width: How many lanes it takes. With one, its arrays have no axis for them.
+    """
+
+    function: Callable[[Any, Any, Any], Any]
+    width: int
+    device: Any | None
+
+
 class XlaProgram:
     """As `NativeProgram`, for any trace and any device.
 
@@ -173,6 +185,7 @@ class XlaProgram:
             for wanted in (Role.ROW, Role.LANE)
         )
         function = jax.vmap(one, (None, 0, 0), axis_size=width) if lead else one
+        self.blockwise = Blockwise(function, width, device)
         in_blocks = functools.partial(_in_blocks, function, width, self.width)
         with jax.enable_x64(self._is_x64):
             lowered = jax.jit(in_blocks).lower(list(shared), rows, lanes, np.int32(0))
@@ -181,12 +194,16 @@ class XlaProgram:
 
     def bind(self, arrays: Sequence[Any]) -> Call:
         """The program with its shared and row inputs, given in order."""
+        return functools.partial(self._call, *self.by_role(arrays))
+
+    def by_role(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The shared inputs among these, and the rows'."""
         roles = [role for role in self._roles if role in (Role.SHARED, Role.ROW)]
         shared, own = (
             [array for array, role in zip(arrays, roles, strict=True) if role is wanted]
             for wanted in (Role.SHARED, Role.ROW)
         )
-        return functools.partial(self._call, shared, own)
+        return shared, own
 
     def _call(self, shared: Any, own: Any, rows: NDArray[np.intp], *lanes: Any) -> list[Any]:
         by_lane = [array.transpose(-1, *range(array.ndim - 1)) for array in lanes]

@@ -4,6 +4,8 @@ The normal equations are fastest. A fit that they cannot vouch for carries on by
 eigenvectors of its Hessian. If even those round a direction away, it tries a root of the Hessian.
 """
 
+import functools
+
 import numpy as np
 
 from leafwise.fitting.drivers._fits import Fits
@@ -61,14 +63,8 @@ def iterate(task: Task, function: CostFunction, fits: Fits, most: float) -> Fits
 def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pause: Array) -> Fits:
     """Step in compiled code, until each fit stops or its steps reach `pause`."""
     rows = fits.rows
-    state = task.compiled_steps(
-        lambda lanes, x: function.bordered(rows[lanes], x),
-        fits.state,
-        pause,
-        None if fits.history is None else lambda lanes, state: fits.note(function, lanes, state),
-    )
-    if fault := task.compiled_steps.fault:
-        function.block.evaluator.note(f"the solver ran through XLA, because {fault}")
+    observe = None if fits.history is None else functools.partial(fits.note, function)
+    state = task.compiled_steps(function, rows, fits.state, pause, observe)
     axes, condition = Normal().axes(state.at)
     has_effect = (state.at.scale > FADED * state.history.largest_scale) | task.geometry.held
     is_verified = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)

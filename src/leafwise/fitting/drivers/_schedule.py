@@ -13,9 +13,8 @@ import numpy as np
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._iterate import iterate_normal_equations
 from leafwise.fitting.drivers._multistart import Ends, best_start
-from leafwise.fitting.drivers._stepping import BATCH_LANES
 from leafwise.fitting.drivers._task import Task
-from leafwise.fitting.evaluators import CostFunction, as_index
+from leafwise.fitting.evaluators import BATCH_LANES, CostFunction, as_index
 from leafwise.programs import same_settings, unchecked
 from leafwise.solvers import Array, take
 

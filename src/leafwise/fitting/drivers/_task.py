@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.fitting.drivers._compiled_steps import SIZES
-from leafwise.fitting.drivers._stepping import BATCH_LANES, CompiledSteps
-from leafwise.fitting.evaluators import Block, CostFunction, Evaluator, RowSource
+from leafwise.fitting.evaluators import (
+    SIZES,
+    Block,
+    CompiledSteps,
+    CostFunction,
+    Evaluator,
+    RowSource,
+)
 from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array, Geometry, StoppingCriteria
@@ -159,10 +164,8 @@ class Task:
     @functools.cached_property
     def compiled_steps(self) -> CompiledSteps:
         """The fast way to step, if the problem `is_small`."""
-        width = BATCH_LANES if self.is_batch else 1
-        return CompiledSteps(
-            self.cost.kind, self.geometry, self.criteria, self.problem.dtype, width
-        )
+        fits = self.source.count * self.options.starts if self.is_batch else None
+        return CompiledSteps(self.objective, self.geometry, self.criteria, fits)
 
     @functools.cached_property
     def idle(self) -> Array:

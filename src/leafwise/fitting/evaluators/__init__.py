@@ -1,15 +1,20 @@
 """Compiled code that runs a problem's formulas: a native kernel where possible, or else XLA."""
 
 from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._compiled_steps import BATCH_LANES, CompiledSteps
 from leafwise.fitting.evaluators._cost_function import CostFunction
-from leafwise.fitting.evaluators._evaluator import Evaluator, forget_programs, is_native_off
+from leafwise.fitting.evaluators._evaluator import Evaluator, forget_programs
 from leafwise.fitting.evaluators._mesh import LocalRows, check_mesh
+from leafwise.fitting.evaluators._packed_step import SIZES
 from leafwise.fitting.evaluators._penalty import QuadraticPenalty
 from leafwise.fitting.evaluators._refusal import refusal
 from leafwise.fitting.evaluators._sources import RowSource, as_index
 
 __all__ = [
+    "BATCH_LANES",
+    "SIZES",
     "Block",
+    "CompiledSteps",
     "CostFunction",
     "Evaluator",
     "LocalRows",
@@ -18,6 +23,5 @@ __all__ = [
     "as_index",
     "check_mesh",
     "forget_programs",
-    "is_native_off",
     "refusal",
 ]

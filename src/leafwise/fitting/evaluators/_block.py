@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.evaluators._evaluator import Evaluator
+from leafwise.fitting.evaluators._evaluator import Evaluator, Program
 from leafwise.fitting.objectives import Formula, Reads
 from leafwise.programs import Call, meeting_order, to_host
 from leafwise.solvers import Array, lanes_last
@@ -100,15 +100,20 @@ class Block:
         held = np.append(self.held, False)[:, None]
         return np.where(held | held[:, None] if is_symmetric else held, 0, found)
 
-    def _run(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> list[Array]:
+    def program(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> Program:
+        """The compiled formula, which has been checked on such lanes."""
         evaluator = self.evaluator
-        program = evaluator.program(formula, rows, inputs, self._data)
+        program = evaluator.program(formula, rows, inputs, self.data)
         if not evaluator.description and formula.reads is Reads.RESULT:
             evaluator.description = (
                 f"XLA, because {program.why_xla}" if program.why_xla else "native"
             )
+        return program
+
+    def _run(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> list[Array]:
+        evaluator, program = self.evaluator, self.program(formula, rows, inputs)
         if (key := id(program)) not in self._calls:
-            self._calls[key] = program.code.bind(self._data(formula, not program.why_xla))
+            self._calls[key] = program.code.bind(self.data(formula, not program.why_xla))
         call = self._calls[key]
         if formula.reduction is None:
             return call(rows, *inputs)
@@ -126,7 +131,8 @@ class Block:
         ]
         return [lanes_last(np.concatenate(pieces), 2)]
 
-    def _data(self, formula: Formula, on_host: bool) -> list[Any]:
+    def data(self, formula: Formula, on_host: bool) -> list[Any]:
+        """What a formula's program is bound to."""
         part = self.evaluator.part(formula)
         shared = self.evaluator.shared(part, on_host=on_host)
         keep = [self.keep] * (self.evaluator.objective.omits and formula.reads is Reads.RESULT)

@@ -149,7 +149,7 @@ class Evaluator:
             return self._xla(trace, part, True)
 
         arrays = [*self.shared(part, on_host=False), *(given[i] for i in part.own)]
-        found: list[NDArray[Any]] = self._cached("own", make).bind(arrays)(np.arange(count))
+        found: list[NDArray[Any]] = self.cached("own", make).bind(arrays)(np.arange(count))
         return found
 
     def _shared_stage(self, given: list[Any]) -> list[Any]:
@@ -158,12 +158,13 @@ class Evaluator:
             return []
         arrays = [given[i] for i in part.shared]
         with jax.default_device(self._device):
-            compiled = self._cached(
+            compiled = self.cached(
                 "shared", lambda: jax.jit(lambda *x: part(*x)).lower(*arrays).compile()
             )
             return list(compiled(*arrays))
 
-    def _cached(self, what: object, make: Any) -> Any:
+    def cached(self, what: object, make: Any) -> Any:
+        """Compiled code that holds this problem's function, from `make` unless it is kept."""
         kind = self.objective.omits, self._mapped, self._is_batch, self._where
         return _programs.get((self.problem.key, kind, what), make)
 
@@ -185,7 +186,7 @@ class Evaluator:
 
         def compiled(why_xla: str) -> Program:
             like = [jax.ShapeDtypeStruct(*pair) for pair in kinds]
-            found: Program = self._cached(
+            found: Program = self.cached(
                 (key, why_xla), lambda: self._compile(formula, like, why_xla)
             )
             return found
@@ -239,7 +240,7 @@ class Evaluator:
         if (reduction and self._is_remote) or (is_pointwise and self._is_batch):
             return Program(self._xla(fused(), part, False), True, why_xla, is_fault)
         key = formula._replace(reduction=None, is_long=is_long), *inputs
-        code = self._cached(key, lambda: self._xla(trace(), part, is_long))
+        code = self.cached(key, lambda: self._xla(trace(), part, is_long))
         return Program(code, False, why_xla, is_fault)
 
     def _xla(self, trace: Traced, part: Part, is_long: bool) -> XlaProgram:

@@ -164,11 +164,17 @@ class LeastSquares:
         """The columns of the Jacobian and then the residuals, with the lanes first."""
         return data.run(Formula(_expansion, is_long=True), rows, x)[0]
 
+    @property
+    def normal_formula(self) -> Formula:
+        return Formula(_expansion, reduction=_Gram(self.loss))
+
+    @property
+    def normal_settings(self) -> tuple[float, ...]:
+        return (self.loss_scale,)
+
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
-        formula = Formula(_expansion, reduction=_Gram(self.loss))
-        return data.bordered(
-            formula, rows, x, np.full(len(rows), self.loss_scale), is_symmetric=True
-        )
+        scale = np.full(len(rows), self.loss_scale)
+        return data.bordered(self.normal_formula, rows, x, scale, is_symmetric=True)
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         settings = np.array([[1.0], [self.loss_scale]]) / data.residual_scale[rows]

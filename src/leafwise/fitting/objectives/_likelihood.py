@@ -79,9 +79,11 @@ class Likelihood:
     most_variance: ClassVar[float] = np.inf
     is_robust: ClassVar[bool] = False
     needs_scatter: ClassVar[bool] = False
+    normal_formula: ClassVar[Formula] = Formula(_hessian)
+    normal_settings: ClassVar[tuple[float, ...]] = ()
 
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
-        return data.bordered(Formula(_hessian), rows, x, is_symmetric=True)
+        return data.bordered(self.normal_formula, rows, x, is_symmetric=True)
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         return data.run(Formula(_cost), rows, x)[0].astype(float)

@@ -167,6 +167,14 @@ class Objective(Cost, Protocol):
     def name(self) -> str:
         """What the reported cost is called."""
 
+    @property
+    def normal_formula(self) -> Formula:
+        """What `normal` runs. It takes the point, and then `normal_settings`."""
+
+    @property
+    def normal_settings(self) -> tuple[float, ...]:
+        """Numbers that may change without a compilation."""
+
     def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
         """For one fit, numbers by coordinate and output that are finite if its derivatives are."""
 

@@ -88,7 +88,12 @@ class NativeProgram:
 
 
 class BoundProgram:
-    """A program and its data. Several threads may call it at once."""
+    """A program and its data. Several threads may call it at once.
+
+    Attributes:
+        address: That of the kernel, which takes a number of lanes and its `arguments`.
+        count: How many rows it may read.
+    """
 
     def __init__(self, program: NativeProgram, arrays: Sequence[ArrayLike]) -> None:
         slots = program._having(Role.SHARED, Role.ROW)
@@ -105,11 +110,24 @@ class BoundProgram:
                 shape = (self._rows, *shape)
             self._arrays.append(_checked(array, slot, shape))
             addresses[slot.number] = self._arrays[-1].ctypes.data
-        limit = np.iinfo(INT64).max if self._rows is None else self._rows
-        self._environment = np.array([limit, *addresses, *program._words], INT64)
+        self.address = program._kernel.address
+        self.count = np.iinfo(INT64).max if self._rows is None else self._rows
+        self._environment = np.array([self.count, *addresses, *program._words], INT64)
 
     def __call__(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> list[Array]:
         """The outputs, as new arrays, for lanes that read these rows."""
+        program, arguments = self._program, self.arguments(rows, *lane_arrays)
+        rows = arguments[1]
+        # The kernel checks each row before it reads it, which is quicker than NumPy can.
+        if program._function(len(rows), arguments):
+            allowed = "from 0" if self._rows is None else f"from 0 to {self._rows - 1}"
+            raise LeafwiseIndexError(
+                f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
+            )
+        return list(arguments[2 + len(lane_arrays) :])
+
+    def arguments(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> tuple[Array, ...]:
+        """The environment, these arrays, copied only if they must be, and room for the outputs."""
         program = self._program
         if not _is_ready(rows, INT64) or rows.ndim != 1:
             rows = _checked_rows(np.asarray(rows))
@@ -124,13 +142,7 @@ class BoundProgram:
         outputs = []
         for shape, dtype, is_long in program._outputs:
             outputs.append(np.empty(lanes + shape if is_long else shape + lanes, dtype))
-        # The kernel checks each row before it reads it, which is quicker than NumPy can.
-        if program._function(lanes[0], (*inputs, *outputs)):
-            allowed = "from 0" if self._rows is None else f"from 0 to {self._rows - 1}"
-            raise LeafwiseIndexError(
-                f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
-            )
-        return outputs
+        return (*inputs, *outputs)
 
 
 def _check_count(name: str, found: int, expected: int) -> None:
