@@ -24,6 +24,9 @@ _LEAST_CURVATURE = 0.1
 _CUT, _REGAIN = 0.25, 2.0
 """What a point's step is multiplied by after one that failed, and one that helped."""
 
+_CHORDS = 12
+"""How many straight pieces stand for the curve on each side of a point, to find its nearest arc."""
+
 
 class _Nearest(NamedTuple):
     """Each point's shift in x, in its errors, and the squared distance and next step there."""
@@ -32,6 +35,18 @@ class _Nearest(NamedTuple):
     cost: jax.Array
     step: jax.Array
     gain: jax.Array
+
+
+class _Chords(NamedTuple):
+    """The miss in y at the end of a polygon, and its nearest shift and squared distance."""
+
+    miss: jax.Array
+    shift: jax.Array
+    cost: jax.Array
+
+
+def _where(is_better: jax.Array, new: _Nearest, old: _Nearest) -> _Nearest:
+    return _Nearest(*(jnp.where(is_better, a, b) for a, b in zip(new, old, strict=True)))
 
 
 def distances(
@@ -58,12 +73,35 @@ def distances(
         best, share, count = state
         trial = look(best.shift + share * best.step)
         helps = trial.cost < best.cost
-        best = jax.tree.map(lambda new, old: jnp.where(helps, new, old), trial, best)
-        return best, jnp.where(helps, jnp.minimum(_REGAIN * share, 1), _CUT * share), count + 1
+        share = jnp.where(helps, jnp.minimum(_REGAIN * share, 1), _CUT * share)
+        return _where(helps, trial, best), share, count + 1
 
-    best = jax.lax.while_loop(
-        is_unsettled, improve, (look(jnp.zeros_like(x)), jnp.ones_like(x), 0)
-    )[0]
+    def on_chords(reach: jax.Array) -> jax.Array:
+        """The shift, from 0 to `reach`, that is nearest on a polygon drawn through the curve."""
+        run = reach / _CHORDS
+
+        def extend(i: jax.Array, state: _Chords) -> _Chords:
+            miss = (frozen(x + x_sigma * run * (i + 1)) - y) / sigma
+            rise = miss - state.miss
+            share = jnp.clip(-(i * run**2 + state.miss * rise) / (run**2 + rise**2), 0, 1)
+            shift = run * (i + share)
+            cost = shift**2 + (state.miss + share * rise) ** 2
+            shift = jnp.where(cost < state.cost, shift, state.shift)
+            return _Chords(miss, shift, jnp.fmin(cost, state.cost))
+
+        first = _Chords((frozen(x) - y) / sigma, jnp.zeros_like(x), jnp.full_like(x, jnp.inf))
+        last: _Chords = jax.lax.fori_loop(0, _CHORDS, extend, first)
+        return last.shift
+
+    def try_side(best: _Nearest, side: jax.Array) -> tuple[_Nearest, None]:
+        # No shift longer than the distance already found can be nearer.
+        start = look(on_chords(side * jnp.sqrt(best.cost)))
+        trial = jax.lax.while_loop(is_unsettled, improve, (start, jnp.ones_like(x), 0))[0]
+        return _where((side == 0) | (trial.cost < best.cost), trial, best), None
+
+    # Newton's method finds only the nearest point of one arc, and a peak has a flank on each side.
+    nothing = _Nearest(*[jnp.zeros_like(x)] * len(_Nearest._fields))
+    best = jax.lax.scan(try_side, nothing, jnp.array([0, -1, 1], x.dtype))[0]
     # The cost cannot see an error in the shift below the root of eps; a small last step mends it.
     shift = best.shift + jnp.where(best.gain <= eps**0.5 * (1 + best.cost), best.step, 0)
     at = x + x_sigma * shift
