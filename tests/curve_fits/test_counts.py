@@ -60,3 +60,17 @@ def test_a_faint_level_is_found_under_a_bright_decay():
     curve = {"decay": lw.shapes.Exponential(), "sky": lw.shapes.Polynomial(0)}
     result = lw.fit_curve(curve, x, counts, noise="poisson")
     assert np.quantile(result.steps, 0.9) < 20
+
+
+@pytest.mark.filterwarnings("ignore:The curve expects no counts")
+@pytest.mark.parametrize("sky", [None, -0.05], ids=["guessed", "negative"])
+def test_a_faint_free_background_reaches_the_minimum_that_a_bound_gives(sky):
+    counts = np.random.default_rng(0).poisson(formula(X, 40, 9, 0.6, 0.02), (40, X.size))
+    bound = {"sky.coefficients": lw.Bounds(0)}
+    least = fit_line(y=counts, noise="poisson", constraints=bound).cost
+    start = {"line": shapes.Gaussian(40, 9, 0.6), "sky": shapes.Polynomial(0, sky)}
+    free = fit_line(y=counts, curve=start if sky else CURVE, noise="poisson")
+    assert free.success.all()
+    assert free.steps.max() < 100
+    # Nor does a row with no background gain by taking it below zero.
+    np.testing.assert_allclose(free.cost, least, atol=1e-3)

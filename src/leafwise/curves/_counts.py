@@ -9,11 +9,12 @@ import numpy as np
 from leafwise.curves._features import Floats
 
 FLOOR = 1e-9
-"""Below this many expected counts for each one seen, the deviance goes on as a parabola. So a
-curve that starts at or below zero is led back, where a logarithm would give NaN."""
+"""Below this many expected counts for each one seen, the deviance goes on rising, ever more gently.
+So a curve that starts at or below zero is led back, where a logarithm would give NaN. A parabola
+that began so steeply would outweigh every other bin, and Newton's steps would crawl along it."""
 
 _WALL = 1e-6
-"""How far below zero an empty bin can pull the curve."""
+"""How far below zero an empty bin can pull the curve. It gains half of this by doing so."""
 
 _TABULATED = 1e-8, 200.0
 """Expected counts. Above these, the moments of a bin's deviance are chi-square's to 0.2%."""
@@ -24,10 +25,10 @@ def half_deviances(expected: jax.Array, counts: jax.Array) -> jax.Array:
     seen = jnp.where(counts > 0, counts, 1)
     ratio = expected / seen
     above = jnp.where(ratio > FLOOR, ratio, FLOOR)
-    below = jnp.where(ratio > FLOOR, 0, ratio / FLOOR - 1)
-    filled = seen * (ratio - 1 - jnp.log(above) - below + below**2 / 2)
-    empty = expected + jnp.where(expected < 0, expected, 0) ** 2 / (2 * _WALL)
-    return jnp.where(counts > 0, filled, jnp.where(counts == 0, empty, 0))
+    below = jnp.where(ratio > FLOOR, 0, 1 - ratio / FLOOR)
+    filled = seen * (ratio - 1 - jnp.log(above) + jnp.log1p(below))
+    wall = jnp.where(expected < 0, expected, 0) ** 2 / (2 * _WALL)
+    return jnp.where(counts >= 0, jnp.where(counts > 0, filled, expected) + wall, 0)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from leafwise.curves._shapes import (
     Exponential,
     Fields,
     Peak,
+    Polynomial,
     PowerLaw,
     Sine,
     linear_shape,
@@ -68,9 +69,11 @@ class Guess(NamedTuple):
     is_clear: NDArray[np.bool_]
 
 
-def guess(parts: Sequence[Part], x: Floats, y: Floats, weights: Floats) -> list[Fields]:
+def guess(
+    parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, *, counts: bool
+) -> list[Fields]:
     """Each part's fields, with a row for each row of `y`. Missing points have no weight."""
-    found = _guess_apart(parts, x, y, weights)
+    found = _guess_apart(parts, x, y, weights, counts)
     each = zip(parts, found.fields, found.gains.T, strict=True)
     shared = [_shared_fields(part, fields, gains) for part, fields, gains in each]
     if not any(shared):
@@ -80,7 +83,7 @@ def guess(parts: Sequence[Part], x: Floats, y: Floats, weights: Floats) -> list[
     for part, fields, common in zip(parts, found.fields, shared, strict=True):
         hints = {k: fields[k] for k in part.searched[:1] if part in alike and k in fields}
         held.append(part.with_given(hints | common, held=common))
-    again = _guess_apart(held, x, y, weights).fields
+    again = _guess_apart(held, x, y, weights, counts).fields
     return [
         fields | {name: value.repeat(len(y)) for name, value in common.items()}
         for fields, common in zip(again, shared, strict=True)
@@ -99,13 +102,16 @@ def _shared_fields(part: Part, fields: Fields, gains: Floats) -> Fields:
     return {name: fields[name][row, None] for name in names}
 
 
-def _guess_apart(parts: Sequence[Part], x: Floats, y: Floats, weights: Floats) -> Guess:
+def _guess_apart(
+    parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, counts: bool
+) -> Guess:
     def search(parts: Sequence[Part], rows: Rows, method: Callable[[_Search], Solution]) -> Guess:
         blocks, step = [], max(1, _POINTS_AT_ONCE // y.shape[1])
         for some in np.split(rows, range(step, len(rows), step)):
             block = _Search(parts, own(x, some), y[some], own(weights, some), some)
             with np.errstate(all="ignore"):
-                blocks.append(block.finished(method(block)))
+                solution = method(block)
+                blocks.append(block.finished(block.lifted(solution) if counts else solution))
         joined: Guess = jax.tree.map(lambda *each: np.concatenate(each), *blocks)
         return joined
 
@@ -291,6 +297,20 @@ class _Search(Separable):
         variances = solvers.diagonal(inverse).T * found.cost[:, None] / self.y.shape[1]
         gains = np.nan_to_num(found.coefficients**2 / variances, posinf=_MOST_GAIN)[:, first]
         return gains, (gains > _CLEAR_GAIN) & (overlaps < _OVERLAP) | ~is_searched
+
+    def lifted(self, found: Solution) -> Solution:
+        """With any polynomial raised until the curve is nowhere under one count in the whole row.
+
+        Least squares often takes a faint background below zero, where counts have no likelihood.
+        """
+        for part, at in found.places().items():
+            if isinstance(part.shape, Polynomial) and part.linear in part.guessed:
+                curve = (self.y - found.residuals) / self.roots
+                lowest = np.min(curve, axis=1, where=self.roots > 0, initial=np.inf)
+                coefficients = found.coefficients.copy()
+                coefficients[:, at.start] += np.maximum(1 / self.y.shape[1] - lowest, 0)
+                return found._replace(coefficients=coefficients)
+        return found
 
     def finished(self, found: Solution) -> Guess:
         each = {}

@@ -213,7 +213,7 @@ class Draft:
             for group in like_parts(parts)
         ]
         found = {}
-        for part, fields in zip(parts, guess(parts, x, y, weights), strict=True):
+        for part, fields in zip(parts, guess(parts, x, y, weights, counts=counts), strict=True):
             for name, values in fields.items():
                 path = join(part.path, f".{name}")
                 with np.errstate(over="ignore"):
@@ -280,7 +280,7 @@ def _checked(path: str, term: Any) -> bool:
     return True
 
 
-def _selected(root: Node, selectors: Any, use: str) -> dict[int, Any]:
+def selected_entries(root: Node, selectors: Any, use: str) -> dict[int, Any]:
     """Which entries of each leaf the selectors name."""
     reference = Reference.of(root)
     flags: dict[int, Any] = {}
@@ -294,14 +294,18 @@ def _touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
     """The paths of the leaves any of whose entries the selectors name."""
     root = walk(model)
     leaves = root.leaves()
-    return {leaves[i].path for i, flags in _selected(root, selectors, use).items() if flags.any()}
+    return {
+        leaves[i].path for i, flags in selected_entries(root, selectors, use).items() if flags.any()
+    }
 
 
 def whole_leaves(model: Any, selectors: Any, use: str) -> set[str]:
     """The paths of the leaves all of whose entries the selectors name."""
     root = walk(model)
     leaves = root.leaves()
-    return {leaves[i].path for i, flags in _selected(root, selectors, use).items() if flags.all()}
+    return {
+        leaves[i].path for i, flags in selected_entries(root, selectors, use).items() if flags.all()
+    }
 
 
 def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> dict[str, Any]:
@@ -315,9 +319,9 @@ def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> di
     for node in root.nodes():
         if isinstance(domain := getattr(type(node.value), "domain", None), Mapping):
             natural |= {join(node.path, f".{name}"): rule for name, rule in domain.items()}
-    leaves, taken, free = root.leaves(), _selected(root, constraints, "free"), {"**": None}
+    leaves, taken, free = root.leaves(), selected_entries(root, constraints, "free"), {"**": None}
     for selector, rule in natural.items():
-        for i, flags in _selected(root, selector, "free").items():
+        for i, flags in selected_entries(root, selector, "free").items():
             path, shape = leaves[i].path, np.shape(leaves[i].value)
             left = flags & ~taken.get(i, np.False_)
             names = (
@@ -341,7 +345,7 @@ def in_units(model: Any, constraints: Any, units: Mapping[str, Any]) -> Any:
             continue
         own = {
             units.get(entry_name(leaves[i].path, np.shape(leaves[i].value), int(entry)))
-            for i, flags in _selected(root, selector, "free").items()
+            for i, flags in selected_entries(root, selector, "free").items()
             for entry in np.flatnonzero(flags)
         }
         if len(own) > 1:
