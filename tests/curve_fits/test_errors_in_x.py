@@ -6,6 +6,8 @@ from curve_fits.spectra import SIGMA, TRUTH, X, Y, assert_agrees, fit_line, form
 import leafwise as lw
 from leafwise import shapes
 
+ANY, SLOW = (-np.inf, np.inf), pytest.mark.slow
+
 
 def test_pearsons_data_with_yorks_weights_give_the_published_line():
     x = [0.0, 0.9, 1.8, 2.6, 3.3, 4.4, 5.2, 6.1, 6.5, 7.4]
@@ -64,3 +66,45 @@ def test_100_000_points_give_demings_line():
 def test_a_curve_that_mixes_its_points_is_refused():
     curve = shapes.Function(lambda x, slope: slope * (x - x.mean()), slope=1.0)
     refusal(lambda: fit_line(curve=curve, sigma=1, x_sigma=1), "depends on the others")
+
+
+def test_each_point_takes_the_nearer_flank_of_a_peak_and_the_fit_converges():
+    true, rngs = np.linspace(0, 10, 40), [np.random.default_rng(seed) for seed in range(10)]
+    x = np.array([rng.normal(true, 0.3) for rng in rngs])
+    y = np.array([rng.normal(formula(true, 10, 5, 1, 0), 0.03) for rng in rngs])
+    result = lw.fit_curve(shapes.Gaussian(), x, y, sigma=0.03, x_sigma=0.3)
+    assert result.success.all()
+    shifts = np.linspace(-5, 5, 10_001)[:, None, None]
+
+    def chi_square(*values):
+        misses = (y - formula(x + 0.3 * shifts, *values, 0)) / 0.03
+        return (misses**2 + shifts**2).min(axis=0).sum(axis=1)
+
+    fitted = (result.values[name][:, None] for name in ("area", "center", "sigma"))
+    np.testing.assert_allclose(result.cost, chi_square(*fitted), atol=0.01)
+    assert (result.cost < chi_square(10, 5, 1)).all()
+
+
+@pytest.mark.parametrize(
+    ("start", "options", "ends"),
+    [
+        (None, {}, ANY),
+        ([0.0, -50.0], {}, ANY),
+        pytest.param([0.0, -50.0], {"fixed": "coefficients[0]"}, ANY, marks=SLOW),
+        pytest.param(
+            None, {"constraints": {"coefficients[1]": lw.Bounds(0, 9)}}, (0, 9), marks=SLOW
+        ),
+    ],
+    ids=["guessed", "given", "through the origin", "bounded"],
+)
+def test_a_line_reaches_its_best_angle_even_beyond_the_vertical(start, options, ends):
+    rng, true = np.random.default_rng(0), np.linspace(30, 60, 6)
+    x_sigma, sigma = rng.uniform(1, 22, (2, 50, 6))
+    x, y = rng.normal(true, x_sigma), rng.normal(3 * true, sigma)
+    line = shapes.Polynomial(1, start)
+    result = lw.fit_curve(line, x, y, sigma=sigma, x_sigma=x_sigma, **options)
+    slopes = np.clip(np.tan(np.linspace(-1.57, 1.57, 5001)), *ends)[:, None, None]
+    weights, left = 1 / (sigma**2 + slopes**2 * x_sigma**2), y - slopes * x
+    if "fixed" not in options:
+        left = left - np.average(left, axis=-1, weights=weights, keepdims=True)
+    np.testing.assert_allclose(result.cost, np.sum(weights * left**2, -1).min(axis=0), atol=0.01)

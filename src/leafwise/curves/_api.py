@@ -12,6 +12,7 @@ from leafwise.curves import _data, _orthogonal, _red
 from leafwise.curves._assigning import assigned
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._given import laid_out
+from leafwise.curves._lines import turned
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
 from leafwise.curves._result import CurveResult, arguments
 from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
@@ -160,6 +161,9 @@ def fit_curve(
             points,
             lambda trial: _costs(draft.settled(trial, set()), choices, points, kind, options),
         )
+    is_apart = not (choices.tied or shared)
+    if isinstance(kind, BothAxes) and is_apart and not is_robust and options.get("max_steps") != 0:
+        guessed = turned(guessed, points, choices.free, fixed)
     start = draft.settled(guessed, common - held)
     names = {name: str(unit) for name, unit in own_units.items()}
     setting = Setting(points, kind.name, start.one, is_robust, names)
