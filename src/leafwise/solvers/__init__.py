@@ -5,6 +5,7 @@ from leafwise.solvers._arrays import (
     choose,
     diagonal,
     finite_or_zero,
+    for_each,
     joined,
     lanes_first,
     lanes_last,
@@ -21,6 +22,7 @@ from leafwise.solvers._arrays import (
     transposed,
     weighted,
 )
+from leafwise.solvers._bundle import MAX_BUNDLED, Bundle, begin_bundle, extend_bundle
 from leafwise.solvers._edges import (
     FADED,
     at_edge,
@@ -35,8 +37,20 @@ from leafwise.solvers._edges import (
 from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradients, signs, way_down
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
+from leafwise.solvers._probes import (
+    Probe,
+    along_coordinates,
+    along_flat_axes,
+    inert,
+    is_at_rest,
+    line_weights,
+    lines_wanted,
+    off_the_bounds,
+    revived,
+)
 from leafwise.solvers._projection import Projection, project, regress
 from leafwise.solvers._quadratic import Algebra, Curvature, Eigenbasis, Quadratic, cancellation
+from leafwise.solvers._scan import MAX_ABSCISSAE, PLACES, SCAN_POINTS, Scan, is_lost
 from leafwise.solvers._schur import (
     BENDING,
     Complement,
@@ -77,15 +91,21 @@ from leafwise.solvers._tolerances import (
     SumOfSquares,
 )
 from leafwise.solvers._trust_region import is_finite
+from leafwise.solvers._verdict import verdict
 
 __all__ = [
     "BENDING",
     "FADED",
+    "MAX_ABSCISSAE",
+    "MAX_BUNDLED",
     "NEEDS_ACCURACY",
     "NEGLIGIBLE",
+    "PLACES",
     "RUNNING",
+    "SCAN_POINTS",
     "Algebra",
     "Array",
+    "Bundle",
     "Complement",
     "CostKind",
     "CostTolerances",
@@ -97,8 +117,10 @@ __all__ = [
     "LogLikelihood",
     "Normal",
     "Orthogonal",
+    "Probe",
     "Projection",
     "Quadratic",
+    "Scan",
     "Solver",
     "Spectral",
     "State",
@@ -106,9 +128,12 @@ __all__ = [
     "StoppingCriteria",
     "SumOfSquares",
     "Times",
+    "along_coordinates",
+    "along_flat_axes",
     "at_edge",
     "balancing",
     "begin",
+    "begin_bundle",
     "below_rounding",
     "cancellation",
     "choose",
@@ -116,12 +141,17 @@ __all__ = [
     "diagonal",
     "eliminate",
     "eliminate_roots",
+    "extend_bundle",
     "falls_to_bounds",
     "finite_or_zero",
+    "for_each",
+    "inert",
     "inward",
     "is_active",
+    "is_at_rest",
     "is_blurred",
     "is_finite",
+    "is_lost",
     "is_steep",
     "joined",
     "joint_axes",
@@ -129,10 +159,13 @@ __all__ = [
     "lanes_first",
     "lanes_last",
     "length",
+    "line_weights",
+    "lines_wanted",
     "matmul",
     "movable",
     "namespace",
     "norm",
+    "off_the_bounds",
     "on_bound",
     "or_one",
     "persevere",
@@ -143,6 +176,7 @@ __all__ = [
     "rescaled",
     "restart",
     "resume",
+    "revived",
     "root_without_rounding",
     "rounded",
     "run_off",
@@ -153,6 +187,7 @@ __all__ = [
     "transposed",
     "triangle",
     "vanished",
+    "verdict",
     "way_down",
     "weighted",
     "well_inside",

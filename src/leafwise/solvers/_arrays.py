@@ -118,6 +118,34 @@ def repeat_while(going: Callable[[T], Array], step: Callable[[T], T], carry: T) 
     return carry
 
 
+def for_each(flags: Array, step: Callable[[Array, T], T], carry: T) -> T:
+    """Apply `step` in turn to the index of each row that is flagged in any lane."""
+    flags = flags.reshape(len(flags), -1).any(axis=1)
+    if not isinstance(flags, jax.Array):
+        for index in np.flatnonzero(flags):
+            carry = step(index, carry)
+        return carry
+    indices = np.arange(len(flags))
+
+    def following(last: tuple[Array, T]) -> tuple[Array, T]:
+        index = jnp.where(last[0], indices, len(flags)).min()
+        return last[0] & (indices != index), step(index, last[1])
+
+    return jax.lax.while_loop(lambda last: last[0].any(), following, (flags, carry))[1]
+
+
+def rungs(ladder: Array, like: Array) -> Array:
+    """A vector along a new first axis, in front of those of `like`."""
+    return ladder.reshape(-1, *[1] * like.ndim)
+
+
+def column_at(matrix: Array, index: Array) -> Array:
+    """One column of each lane's matrix."""
+    if not index.ndim:
+        return matrix[:, index]
+    return matrix[:, index, np.arange(len(index))]
+
+
 def rounded(x: Array, dtype: np.dtype[Any]) -> Array:
     """The point that a function of this dtype would really see."""
     return x.astype(dtype, copy=False).astype(float, copy=False)

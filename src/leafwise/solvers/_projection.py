@@ -7,9 +7,11 @@ puts them at their best, and points that differ in the other coordinates can be 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from leafwise.solvers._arrays import Array, diagonal, total, weighted
+from leafwise.solvers._arrays import Array, diagonal, namespace, rungs, total, weighted
 
 DEPENDENT = 1e3
 """In units in the last place of a column's squared length. If no more than this lies outside the
@@ -26,7 +28,7 @@ class Projection(NamedTuple):
 def project(
     bordered: Array, x: Array, is_linear: Array, inside: Callable[[Array], Array] | None = None
 ) -> Projection:
-    """Solve for the linear coordinates of each lane, in NumPy.
+    """Solve for the linear coordinates of each lane.
 
     A lane whose matrix is not finite keeps its point, at an infinite cost.
 
@@ -36,17 +38,24 @@ def project(
         is_linear: Which coordinates to solve for. It broadcasts against `x`.
         inside: Moves a point within its bounds. The cost is that of the moved point.
     """
-    is_linear = np.broadcast_to(is_linear, x.shape)
-    linear = np.flatnonzero(is_linear.any(axis=1))
-    matrix, gradient = bordered[linear[:, None], linear], bordered[-1, linear]
+    xp = namespace(x)
+    is_linear = xp.broadcast_to(is_linear, x.shape)
+    # A trace cannot know which coordinates to leave out.
+    linear: Array = np.flatnonzero(is_linear.any(axis=1)) if xp is np else slice(len(x))
+    matrix = bordered[linear[:, None], linear] if xp is np else bordered[linear, linear]
+    gradient = bordered[-1, linear]
     with np.errstate(all="ignore"):
-        best = x.copy()
-        best[linear] -= regress(matrix, gradient[:, None], is_linear[linear])[:, 0]
+        shift = regress(matrix, gradient[:, None], is_linear[linear])[:, 0]
+        if xp is np:
+            best = x.copy()
+            best[linear] -= shift
+        else:
+            best = x - shift
         best = best if inside is None else inside(best)
         step = (best - x)[linear]
         cost = bordered[-1, -1] + total(step * (2 * gradient + weighted(matrix, step)))
-    is_sound = np.isfinite(cost) & np.isfinite(bordered).all(axis=(0, 1))
-    return Projection(np.where(is_sound, cost, np.inf), np.where(is_sound, best, x))
+    is_sound = xp.isfinite(cost) & xp.isfinite(bordered).all(axis=(0, 1))
+    return Projection(xp.where(is_sound, cost, np.inf), xp.where(is_sound, best, x))
 
 
 def regress(gram: Array, crossed: Array, is_free: Array = True) -> Array:
@@ -59,9 +68,17 @@ def regress(gram: Array, crossed: Array, is_free: Array = True) -> Array:
         crossed: Their products with the targets, of shape (columns, targets, lanes).
         is_free: Which columns may be used.
     """
-    size = len(gram)
-    least = np.where(is_free, DEPENDENT * np.finfo(gram.dtype).eps * diagonal(gram), np.inf)
-    work = np.concatenate([gram, crossed], axis=1)
+    xp, size = namespace(gram), len(gram)
+    least = xp.where(is_free, DEPENDENT * np.finfo(gram.dtype).eps * diagonal(gram), np.inf)
+    work = xp.concatenate([gram, crossed], axis=1)
+    if xp is not np:
+        # Gauss-Jordan does more arithmetic, but the same for every column, so it is compiled once.
+        def eliminate(j: Array, work: Array) -> Array:
+            shares = work[j] / jnp.where(work[j, j] > least[j], work[j, j], np.inf)
+            is_pivot = rungs(np.arange(size), shares) == j
+            return jnp.where(is_pivot, shares, work - work[:, j, None] * shares)
+
+        return jax.lax.fori_loop(0, size, eliminate, work)[:, size:]
     for j in range(size):
         shares = work[j, j + 1 :] / np.where(work[j, j] > least[j], work[j, j], np.inf)
         work[j + 1 :, j + 1 :] -= work[j, j + 1 : size, None] * shares

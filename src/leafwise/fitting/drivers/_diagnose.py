@@ -18,12 +18,12 @@ from leafwise.solvers import (
     movable,
     norm,
     on_bound,
-    or_one,
     persevere,
     project,
     run_off,
     switched_off,
     take,
+    verdict,
 )
 
 DETECTED = 3.0
@@ -39,27 +39,15 @@ VANISHING = 40.0
 def diagnose(task: Task, function: CostFunction, fits: Fits) -> Fits:
     """The fits with their statuses and culprits. `RUNNING` says that more steps are worthwhile."""
     state, geometry = fits.state, task.geometry
-    status = state.status.copy()
+    tolerances, is_kink_minimum = function.tolerances(state), np.zeros(len(fits.rows), bool)
     if (lanes := np.flatnonzero(may_be_on_kink(task, fits))).size:
-        status[lanes[bundle(function, take(fits, lanes)).is_minimum]] = Status.CONVERGED
-
-    is_stationary = status == Status.CONVERGED
-    directions, kinds = fits.free_axes
-    downhill = np.where(kinds == Curvature.DOWNHILL, np.abs(directions), 0).sum(axis=1)
-    # A direction that leaves the box is no way down.
-    leaves_box = (downhill * (on_bound(state.x, geometry) & ~geometry.held)).any(axis=0)
-    is_saddle = is_stationary & downhill.any(axis=0) & ~leaves_box
-    lost = run_off(state, geometry, function.tolerances(state))
-    has_run_off = lost.any(axis=0)
-    steepest = (downhill * or_one(state.at.scale)).argmax(axis=0)
-    culprit = np.select([has_run_off, is_saddle], [lost.argmax(axis=0), steepest], -1)
-    status[is_saddle] = Status.SADDLE
-    status[is_stationary & has_run_off] = Status.STALLED
+        is_kink_minimum[lanes] = bundle(function, take(fits, lanes)).is_minimum
+    status, culprit = verdict(state, fits.free_axes, is_kink_minimum, geometry, tolerances)
 
     # A fit that gets nowhere has either nothing but noise to follow, or a hard valley before it.
     is_creeping = status == Status.WEAK_SIGNAL
     is_aimless = (status == RUNNING) & _detects_little(function, fits)
-    is_lost = (status == Status.STALLED) & has_run_off
+    is_lost = (status == Status.STALLED) & (culprit >= 0)
     status[is_creeping] = RUNNING if task.is_cheap else Status.STALLED
     if (lanes := np.flatnonzero(is_creeping | is_aimless | is_lost)).size:
         lanes = lanes[_has_idle_part(task, function, take(fits, lanes))]

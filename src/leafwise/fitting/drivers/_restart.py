@@ -10,51 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.fitting.drivers._fits import Fits
-from leafwise.fitting.drivers._kinks import OF_NEWTON_STEP, bundle, may_be_on_kink
+from leafwise.fitting.drivers._kinks import bundle, may_be_on_kink
 from leafwise.fitting.drivers._scan import is_worth_scanning, scanned
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.solvers import (
     Array,
-    Curvature,
+    Probe,
     Status,
-    inward,
+    along_coordinates,
+    along_flat_axes,
+    inert,
+    is_at_rest,
+    line_weights,
+    lines_wanted,
     movable,
-    norm,
-    on_bound,
-    or_one,
-    run_off,
-    switched_off,
+    off_the_bounds,
+    revived,
     take,
-    vanished,
 )
-
-
-def _both_ways(distances: Array) -> Array:
-    return np.concatenate([distances, -distances])
-
-
-IN_ERRORS = 4.0 ** np.arange(-3, 14)
-"""Distances in standard errors. A fall of second order begins below one of them, and ends before
-the root of the signal-to-noise ratio. The rungs are close enough for one to land between."""
-
-NEAR_RUNGS = slice(2, 6)
-"""Those that are tried where evaluations are dear: the fall has begun by then."""
-
-FACTORS = np.concatenate([1 + _both_ways(4.0 ** np.arange(-10, 2)), 4.0 ** _both_ways(np.r_[1:21])])
-"""Multiples of a coordinate with no standard error: near 1, negative, and out by a unit."""
-
-FEW_FACTORS = np.append([0.7, 0.97, 1.03, 1.3], 10.0 ** _both_ways(np.r_[1:13]))
-"""The same where evaluations are dear."""
-
-ANY_SIZE = 10.0 ** np.arange(-33, 34, 1.5)
-"""Distances for a coordinate that is zero as well, so that nothing at all tells its unit."""
-
-MAX_SINGLY = 8
-"""How many directions of one fit are tried one by one. Mixtures stand for the rest."""
-
-MIXTURES = 4
-"""A product of two coordinates at zero falls only where both move, with the right signs."""
 
 MAX_TRIAL_ENTRIES = 2**18
 """How many coordinates the points that are evaluated together may have in all."""
@@ -107,72 +81,39 @@ def best_proposals(
     return best
 
 
+def _lines(x: Array, *probes: Probe) -> Iterator[Line]:
+    for directions, active, distances in probes:
+        is_wanted = lines_wanted(active)
+        for line in np.flatnonzero(is_wanted.any(axis=1)):
+            lanes = np.flatnonzero(is_wanted[line])
+            weights = line_weights(active[:, lanes], line)
+            steps = np.where(weights != 0, directions[..., lanes], 0) * weights
+            steps = steps.sum(axis=1) if steps.ndim == 3 else steps
+            yield Line(lanes, x[:, lanes], steps, distances)
+
+
 def _off_the_bounds(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    """Inwards, from a start on a bound where the cost or its slope is not finite."""
-    x, geometry = fits.state.x, task.geometry
-    side, width = inward(x, geometry), geometry.upper - geometry.lower
-    if (lanes := np.flatnonzero((fits.state.status == Status.NON_FINITE) & side.any(axis=0))).size:
-        room = np.where(np.isfinite(width), width / 2, or_one(np.abs(x)))
-        yield Line(lanes, x[:, lanes], (side * room)[:, lanes], ANY_SIZE[ANY_SIZE <= 1])
-
-
-def _is_at_rest(function: CostFunction, fits: Fits) -> Array:
-    """Which fits have ended by themselves, at a cost that could be lower."""
-    has_ended = np.isin(fits.state.status, (Status.CONVERGED, Status.STALLED))
-    return has_ended & ~function.tolerances(fits.state).is_least
-
-
-def _each_and_mixed(x: Array, directions: Array, active: Array, distances: Array) -> Iterator[Line]:
-    """Lines along the `active` directions, which are columns, or a step for each coordinate."""
-    directions = np.where(active, directions, 0)
-    counts, ranks = active.sum(axis=0), np.where(active, np.cumsum(active, axis=0) - 1, -1)
-    weights = [(counts > rank, ranks == rank) for rank in range(min(counts.max(), MAX_SINGLY))]
-    for number in range(MIXTURES) if counts.max() > 1 else ():
-        # Signs by rank, so that the first directions meet in every combination.
-        signs = (-1) ** (number >> ranks % 3 & 1)
-        weights.append((counts > 1, active * signs * (1 + np.sin(7 * ranks + number) / 2)))
-    for is_wanted, weight in weights:
-        lanes = np.flatnonzero(is_wanted)
-        steps = directions[..., lanes] * weight[:, lanes]
-        yield Line(lanes, x[:, lanes], steps.sum(axis=1) if steps.ndim == 3 else steps, distances)
+    return _lines(fits.state.x, off_the_bounds(fits.state, task.geometry))
 
 
 def _along_flat_axes(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    """Off a maximum or a saddle, along the axes that the quadratic says nothing good about."""
-    state, (directions, kinds) = fits.state, fits.free_axes
-    scale = state.at.scale
-    directions = np.where((scale == 0)[:, None] & (kinds == Curvature.FLAT), 0, directions)
-    lengths = norm(directions * or_one(scale)[:, None])
-    active = (kinds != Curvature.DETERMINED) & (lengths > 0) & _is_at_rest(function, fits)
-    error = np.sqrt(or_one(function.tolerances(state).variance))
-    directions = directions * (error / or_one(lengths))
-    distances = IN_ERRORS if task.cost.is_cheap else IN_ERRORS[NEAR_RUNGS]
-    return _each_and_mixed(state.x, directions, active, _both_ways(distances))
+    state, tolerances = fits.state, function.tolerances(fits.state)
+    probe = along_flat_axes(state, fits.free_axes, tolerances, is_cheap=task.cost.is_cheap)
+    return _lines(state.x, probe)
 
 
 def _along_coordinates(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    """Off a plateau, along the coordinates that have no effect here, or whose steps all fail."""
-    state, geometry, x = fits.state, task.geometry, fits.state.x
-    is_inert, is_resting = state.at.scale == 0, _is_at_rest(function, fits)
-    free = movable(state, geometry, function.tolerances(state)) & is_resting
-    is_stalled = free & (state.status == Status.STALLED)
-    # What a bound has switched off stays so wherever it goes.
-    is_dead = vanished(state) & on_bound(x, geometry).any(axis=0)
-    doubtful = free & is_inert & ~is_dead
-    doubtful |= function.may_hide_slope(fits.rows, x, fits.start) & is_resting
-    if not task.cost.is_cheap:  # there will be no scan
-        doubtful |= is_stalled | free & function.cost.hides_flat_axes(function.block, fits.rows, x)
-    if doubtful.any():
+    state, geometry, x, is_cheap = fits.state, task.geometry, fits.state.x, task.cost.is_cheap
+    tolerances = function.tolerances(state)
+    doubtful = inert(state, geometry)
+    if not is_cheap:  # there will be no scan
+        doubtful |= state.status == Status.STALLED
+        doubtful |= function.cost.hides_flat_axes(function.block, fits.rows, x)
+    doubtful &= movable(state, geometry, tolerances)
+    doubtful |= function.may_hide_slope(fits.rows, x, fits.start)
+    if (doubtful & is_at_rest(state, tolerances)).any():
         doubtful &= ~task.idle
-    factors = FACTORS if task.cost.is_cheap else FEW_FACTORS
-    newton = -state.at.gradient / or_one(state.at.scale) / or_one(state.at.scale)
-    for active, unit, distances in (
-        (is_stalled & ~is_inert, newton, OF_NEWTON_STEP),
-        (doubtful & geometry.curved, np.ones_like(x), np.log(factors[factors > 0])),
-        (doubtful & ~geometry.curved & (x != 0), x, factors - 1),
-        (doubtful & ~geometry.curved & (x == 0), np.ones_like(x), _both_ways(ANY_SIZE)),
-    ):
-        yield from _each_and_mixed(x, unit, active, distances)
+    return _lines(x, *along_coordinates(state, geometry, tolerances, doubtful, is_cheap=is_cheap))
 
 
 def _along_a_kink(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
@@ -182,13 +123,9 @@ def _along_a_kink(task: Task, function: CostFunction, fits: Fits) -> Iterator[Li
 
 
 def _revived(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    """With whatever has lost its effect put back at its start."""
-    state, geometry = fits.state, task.geometry
-    lost: Array = switched_off(state, geometry) | run_off(
-        state, geometry, function.tolerances(state)
-    )
-    if (lanes := np.flatnonzero(lost.any(axis=0) & _is_at_rest(function, fits))).size:
-        yield Line.of_one_point(lanes, np.where(lost, fits.start, state.x)[:, lanes])
+    x = revived(fits.state, fits.start, task.geometry, function.tolerances(fits.state))
+    if (lanes := np.flatnonzero((x != fits.state.x).any(axis=0))).size:
+        yield Line.of_one_point(lanes, x[:, lanes])
 
 
 def _scanned(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.drivers._full_hessian import Shape
-from leafwise.fitting.drivers._restart import MIXTURES
 from leafwise.fitting.drivers._traced_cost import TracedCost
 from leafwise.solvers import (
     NEGLIGIBLE,
@@ -24,6 +23,9 @@ from leafwise.solvers import (
     matmul,
     or_one,
 )
+
+MIXTURES = 4
+"""How many mixtures of the doubtful directions are tried."""
 
 STRIDE = 4.0
 """Each point is this many times further than the last: close enough for one to land in a dip."""
