@@ -96,6 +96,18 @@ def test_numpy_may_be_told_to_raise(rows, scale, tmp_path):
         assert set(np.geterr().values()) == {"raise"}
 
 
+@pytest.mark.slow
+def test_numpy_may_be_told_to_raise_in_solve():
+    with np.errstate(all="raise"):
+        assert lw.solve(lambda p: p - np.exp(-(X**3)), 2.0).success
+
+
+def test_jax_may_be_told_to_be_strict():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert lw.fit(lambda p: p - Y, 1.0).model == pytest.approx(Y.mean())
+        assert jax.numpy_dtype_promotion.value == "strict"
+
+
 def test_numpy_may_be_told_to_raise_in_shapes_and_the_other_fits():
     def residuals(p):
         return p * np.exp(-(X**3)) - jnp.exp(-(X**3))
@@ -112,5 +124,7 @@ def test_numpy_may_be_told_to_raise_in_shapes_and_the_other_fits():
         ):
             assert shape(np.array([1e4])) == 0
         assert lw.fit(residuals, 2.0).success
-        assert lw.solve(residuals, 2.0).success
+        assert lw.Parameterization(1.0, {"": lw.Exp()}).to_vector(1.0) == 0
+        with jax.enable_x64(False):
+            assert lw.ragged([[1e-60]]) == 0
         assert lw.minimize(lambda p: jnp.sum(residuals(p) ** 2), 2.0).success

@@ -138,6 +138,7 @@ def test_a_gap_is_left_out(way, container):
     np.testing.assert_allclose(FITS[way](COLUMNS[container]), best_line(), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", COLUMNS)
 def test_a_gap_is_nan_in_solve(container):
     def residuals(p, y):
@@ -251,7 +252,9 @@ def test_a_function_may_still_take_an_object_apart():
     np.testing.assert_allclose(found.model, best_line())
 
 
-@pytest.mark.parametrize("table", [pd.DataFrame, lambda c: xr.Dataset({"y": ("t", c["y"])})])
+@pytest.mark.parametrize(
+    "table", [pd.DataFrame, pl.DataFrame, lambda c: xr.Dataset({"y": ("t", c["y"])})]
+)
 def test_a_column_that_the_function_takes_from_a_table_is_named(table):
     data = table({"y": Y})
     said = refusal(lambda: lw.fit(lambda p, d: p * X - d["y"], 1.0, args=(data,)), ".to_numpy()")

@@ -7,7 +7,7 @@ import numpy as np
 
 from leafwise.data._arguments import as_argument
 from leafwise.data._containers import SEQUENCES, is_container
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.tree import is_instance, kind_name
 
 
@@ -15,6 +15,7 @@ class Padded(np.ma.MaskedArray[Any, Any]):
     """A masked array whose mask `fit` leaves out without being asked."""
 
 
+@_ignoring_float_errors
 def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
     """Rows of unequal length as one masked array, padded at their ends, for `in_axes`.
 

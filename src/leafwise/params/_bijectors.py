@@ -154,7 +154,9 @@ class Sigmoid(AbstractBijector):
 def innermost(lo: Any, hi: Any) -> tuple[Any, Any]:
     """The first and last numbers of the limits' dtype that lie strictly between them."""
     tiny = float_info(lo.dtype).tiny  # XLA flushes anything smaller to zero
-    return np.maximum(np.nextafter(lo, hi), lo + tiny), np.minimum(np.nextafter(hi, lo), hi - tiny)
+    with np.errstate(all="ignore"):  # the number next to zero underflows
+        first, last = np.nextafter(lo, hi), np.nextafter(hi, lo)
+        return np.maximum(first, lo + tiny), np.minimum(last, hi - tiny)
 
 
 class Ordered(AbstractBijector):

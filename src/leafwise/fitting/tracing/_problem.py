@@ -110,7 +110,8 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     leaves = selection.leaves(inputs.one_model())
     if not selection.solver_chart.size:
         raise _nothing_free(selection, leaves)
-    dtype = jnp.promote_types(selection.dtype(leaves), np.float32)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(selection.dtype(leaves), np.float32)
     slots = selection.reference.slots
     replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
     every = [*inputs.model, *inputs.args]
@@ -219,13 +220,15 @@ def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
             "arrays in the model and in args are traced; ints, bools and strings are not."
         ) from error
     except (TypeError, ValueError) as error:
+        if "Tracer" in str(error) and (container := _container_at_fault(error)) is not None:
+            raise _mixed_with_tracers(container) from error
         if not isinstance(error, LeafwiseError) and re.search(
             "list|Series|pyarrow|JAX type|JAX value|masked array", str(error)
         ):
             error.add_note(
                 "A rectangular list of numbers, a pandas Series, or a masked or big-endian array "
                 "becomes a JAX array if it is passed in args. Use np.stack for a list of arrays, "
-                "and NaN rather than None."
+                "NaN rather than None, and .filled(np.nan) on a masked column of a table."
             )
         if "Indexer must have integer" in str(error):
             error.add_note(
