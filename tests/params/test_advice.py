@@ -64,7 +64,7 @@ ADVICE = [
      lambda: use({"w": lw.Bounds([0, 0, 0], [1, 1, 1])})),
     ("with the comma", lambda: density(jnp.sum, np.ones(2)),
      lambda: density(jnp.sum, (np.ones(2),))),
-    (r"Convert it first: \.astype\(float\)", lambda: density(jnp.sum, (np.array(["1"], object),)),
+    (r"convert text with \.astype\(float\)", lambda: density(jnp.sum, (np.array(["1"], object),)),
      lambda: density(jnp.sum, (np.array(["1"], object).astype(float),))),
     ("Sum its terms with jnp.sum", lambda: density(jnp.square, (np.ones(2),)),
      lambda: density(lambda terms: jnp.sum(jnp.square(terms)), (np.ones(2),))),
