@@ -17,7 +17,7 @@ _WIDTH_RATIO = 1.8
 _BOX_IN_FWHM = 1.19
 """The width of the box that best matches a Gaussian."""
 
-_BEST_WIDTHS = 3
+_BEST_WIDTHS = 2
 """How many are offered. Boxes rank them only roughly, since they do not refit the background."""
 
 _HINT_REACH = 0.5
