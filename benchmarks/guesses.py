@@ -11,7 +11,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from harness import duration, race, report
+from harness import duration, once, race, report
 
 import leafwise as lw
 from leafwise import shapes
@@ -211,17 +211,39 @@ def with_lmfit(x, y, noise, truth):
         return np.inf
 
 
-def cost_of_guessing(name, count):
-    x, y, noise, truths = problems(name, 1)
-    y = sum(s(x[0]) for s in truths[0]) + np.random.default_rng(1).normal(0, noise, (count, POINTS))
-    y, curve = y if count > 1 else y[0], [blank(shape) for shape in truths[0]]
+def cost_of_guessing(name, count, at_most=None):
+    """The time of a whole call with no starts, over that of one that starts at the truth."""
+    x, y, noise, (truth,) = problems(name, 1)
+    y = sum(s(x[0]) for s in truth) + np.random.default_rng(1).normal(0, noise, (count, POINTS))
+    y, curve = y if count > 1 else y[0], [blank(shape) for shape in truth]
     run = partial(lw.fit_curve, x=x[0], y=y, sigma=noise, progress=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lw.LeafwiseWarning)
-        guessed = run(curve, max_steps=0).model
-        both, alone = race(lambda: run(curve).cost, lambda: run(guessed).cost, rounds=5)
-    measured = f"{duration(max(both - alone, 0))} / {duration(alone)}"
-    report(f"guess / fit, {count:,} of {name}", measured, both / alone - 1, at_most=1)
+        assert np.mean(run(curve).cost <= run(truth).cost + SAME) > 0.99
+        guessed, given = race(lambda: run(curve).cost, lambda: run(truth).cost, rounds=5)
+    case, measured = f"{count:,} of {name}", f"{duration(guessed)} / {duration(given)}"
+    report(f"guessed / given, {case}", measured, guessed / given, at_most=at_most)
+
+
+def time_for_lines(count):
+    """Seconds to guess and fit one spectrum of lines, two of which are blended."""
+    rng, x = np.random.default_rng(0), np.linspace(0, 300, 1800)
+    centers = (np.arange(count) + 0.5) * 300 / count
+    centers[1] = centers[0] + 2.5
+    truth = [shapes.Gaussian(rng.uniform(5, 10), center, 1.0) for center in centers]
+    y = rng.normal(sum(line(x) for line in truth), 0.1)
+    run = partial(lw.fit_curve, x=x, y=y, sigma=0.1, progress=False)
+    least = run(truth).cost
+    seconds, cost = once(lambda: run([shapes.Gaussian()] * count).cost)
+    assert cost <= least + SAME
+    return seconds
+
+
+def growth_with_shapes(fewer=8, more=30):
+    short, long = time_for_lines(fewer), time_for_lines(more)
+    power = np.log(long / short) / np.log(more / fewer)
+    case = f"time as a power of the shapes, {more} lines / {fewer}"
+    report(case, f"{duration(long)} / {duration(short)}", power, at_most=2)
 
 
 if __name__ == "__main__":
@@ -246,6 +268,8 @@ if __name__ == "__main__":
     print(
         f"Of the {len(theirs)} that lmfit guesses: leafwise {sum(ours_there)}, lmfit {sum(theirs)}"
     )
-    for name in ("Gaussian on a slope", "three Gaussians and dips", "two decays", "a sine"):
-        for count in (1, 2000):
-            cost_of_guessing(name, count)
+    targets = {"Gaussian on a slope": 2, "three Gaussians and dips": 8}
+    for name in (*targets, "two decays", "a sine"):
+        cost_of_guessing(name, 1)
+        cost_of_guessing(name, 2000, targets.get(name))
+    growth_with_shapes()

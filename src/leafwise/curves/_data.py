@@ -61,7 +61,10 @@ class Points:
 
     def in_order(self, values: Any) -> Any:
         """Any array over the points as rows, by ascending x."""
-        return np.take_along_axis(flat(values), np.argsort(flat(self.x), kind="stable"), 1)
+        order = np.argsort(flat(self.x), kind="stable")
+        if len(order) == 1:  # several times quicker
+            return np.take(flat(values), order[0], axis=1)
+        return np.take_along_axis(flat(values), order, 1)
 
 
 def flat(array: Any) -> Any:

@@ -31,8 +31,9 @@ from leafwise.curves._shapes import (
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import join, quoted
 
-_POINTS_AT_ONCE = 2**15
-"""Rows are taken in blocks of about this many points, whose candidates stay in the cache."""
+_POINTS_AT_ONCE = 2**16
+"""Rows are taken in blocks of about this many points. Larger ones leave the cache, and smaller ones
+spend their time in Python."""
 
 _ROUGH, _FAIR, _FINE = 3.0, 1.0, 1e-5
 """How near polishing comes to the minimum, in standard errors: to place the next shape, to compare
