@@ -258,11 +258,21 @@ def test_power_laws_over_a_narrow_window_start_at_their_minima():
     np.testing.assert_allclose(result.model.exponent, exponents, atol=1e-3)
 
 
-def guessed(curve, x, y):
+def test_power_laws_of_counts_start_at_their_minima_too():
+    x = np.arange(438, 448, 0.25)
+    y = np.random.default_rng(0).poisson(200 * (x / 440) ** -3.2, (40, x.size))
+    expected = guessed(shapes.PowerLaw(), x, y, noise="poisson")(x[:, None]).T
+    # The likelihood's slopes by the log of the amplitude and by the exponent, in standard errors.
+    for column in (np.ones_like(x), np.log(x) - np.log(x).mean()):
+        slopes = (y - expected) @ column / np.sqrt(expected @ column**2)
+        assert abs(slopes).max() < 1e-3
+
+
+def guessed(curve, x, y, **options):
     """The start alone, for which nothing need be compiled."""
     unfitted = mock.patch("leafwise.curves._api._solve", side_effect=InterruptedError)
     with unfitted as solve, pytest.raises(InterruptedError):
-        lw.fit_curve(curve, x, y)
+        lw.fit_curve(curve, x, y, **options)
     return solve.call_args.args[0].model()
 
 

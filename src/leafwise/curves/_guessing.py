@@ -40,6 +40,9 @@ _ROUGH, _FAIR, _FINE = 3.0, 1.0, 1e-5
 two arrangements, and to finish a decay or a power law. Far from the data, the amplitude of those
 changes by decades within one error, and a fit would crawl along that curve."""
 
+_REWEIGHTINGS = 2
+"""Weighted by its own curve, least squares tends to the Poisson fit, by digits at a time."""
+
 _SIDELOBE = 1 / 3
 """A sine under this share of another's amplitude may be only its sidelobe, which reaches 0.22."""
 
@@ -112,7 +115,7 @@ def _guess_apart(
             block = _Search(parts, own(x, some), y[some], own(weights, some), some)
             with np.errstate(all="ignore"):
                 solution = method(block)
-                blocks.append(block.finished(block.lifted(solution) if counts else solution))
+                blocks.append(block.finished(block.for_counts(solution) if counts else solution))
         joined: Guess = jax.tree.map(lambda *each: np.concatenate(each), *blocks)
         return joined
 
@@ -299,6 +302,19 @@ class _Search(Separable):
         gains = np.nan_to_num(found.coefficients**2 / variances, posinf=_MOST_GAIN)[:, first]
         return gains, (gains > _CLEAR_GAIN) & (overlaps < _OVERLAP) | ~is_searched
 
+    def for_counts(self, found: Solution) -> Solution:
+        """Nearer the maximum of the Poisson likelihood, where a fit would be slow to reach it."""
+        search = self
+        for _ in range(_REWEIGHTINGS if any(map(self.is_far_out, self.parts)) else 0):
+            weights = (self.weights > 0) / np.fmax(search.curve(found), 1)
+            search = _Search(self.parts, self.x, self.data, weights, self.positions)
+            found = search.polish(search.solve(found.placed), _FINE)
+        return search.lifted(found)
+
+    def curve(self, found: Solution) -> Floats:
+        """The sum of the parts, and NaN where a point is missing."""
+        return (self.y - found.residuals) / self.roots
+
     def lifted(self, found: Solution) -> Solution:
         """With any polynomial raised until the curve is nowhere under one count in the whole row.
 
@@ -306,8 +322,7 @@ class _Search(Separable):
         """
         for part, at in found.places().items():
             if isinstance(part.shape, Polynomial) and part.linear in part.guessed:
-                curve = (self.y - found.residuals) / self.roots
-                lowest = np.min(curve, axis=1, where=self.roots > 0, initial=np.inf)
+                lowest = np.min(self.curve(found), axis=1, where=self.roots > 0, initial=np.inf)
                 coefficients = found.coefficients.copy()
                 coefficients[:, at.start] += np.maximum(1 / self.y.shape[1] - lowest, 0)
                 return found._replace(coefficients=coefficients)
