@@ -102,7 +102,8 @@ def test_converged(given):
         falling_by_a_share_of_the_gain=CREEPING | {"decrement": 2e-4},
         not_falling_at_all=CREEPING | {"review_cost": 10},
         creeping_after_more_than_noise_offers=CREEPING | {"decrement": 9},
-        ill_conditioned_but_damped=ILL | {"algebra": Normal(), "damping": 1e-4},
+        ill_conditioned_but_damped=ILL | {"algebra": Normal(), "damping": 1e-4, "steps": 0},
+        ill_conditioned_in_noise_between_reviews=ILL | {"algebra": Normal()},
         ill_conditioned_but_accurate=ILL,
     ),
 )
@@ -165,8 +166,9 @@ def test_the_region_is_reset(given):
     cases(
         converged=NEAR | STALE | {"damping": 1},
         stuck=STUCK | {"damping": 1, "reset_cost": 20},
-        hardly_damped={"damping": 1e-12},
-        singular={"condition": NAN},
+        hardly_damped_at_the_start={"damping": 1e-12, "steps": 0},
+        with_more_to_gain_than_noise_offers={"decrement": 9},
+        singular_at_a_review=REVIEW | {"condition": NAN},
     ),
 )
 def test_the_normal_equations_hand_over_when_ill_conditioned(given):

@@ -84,7 +84,10 @@ def conclude(
     ending = (converged | stuck | hopeless & (history.perseverance == 0)) & ~reset
     status = xp.where(ending, verdict, status)
     if not algebra.is_accurate:
-        unsure = ill_conditioned & (converged | stuck | ~(state.region.damping > UNDAMPED))
+        # A fit that follows noise often passes a singular place. That counts only at a review.
+        matters = review | ~(decrement <= kind.chance_gain(state))
+        is_undamped = ~(state.region.damping > UNDAMPED)
+        unsure = ill_conditioned & (converged | stuck | is_undamped & matters)
         status, reset = xp.where(unsure, NEEDS_ACCURACY, status), reset & ~unsure
     reviewed = review & (status == RUNNING)
     history = history._replace(review_cost=xp.where(reviewed, state.at.cost, history.review_cost))
