@@ -17,7 +17,9 @@ from leafwise.solvers import (
     RUNNING,
     Array,
     Curvature,
+    Eigenbasis,
     Normal,
+    Quadratic,
     Solver,
     State,
     Status,
@@ -46,11 +48,16 @@ share. A flat valley, straight or curved, fails by far."""
 
 def iterate(task: Task, function: CostFunction, fits: Fits, most: float) -> Fits:
     """Step until each fit stops, or has taken `most` further steps."""
-    pause = fits.state.steps + most
-    if (is_quick := function.has_normal_equations(fits.rows)).any():
-        fits = fits.ending(np.where(is_quick, fits.state.status, NEEDS_ACCURACY))
+    pause, is_quick = fits.state.steps + most, function.has_normal_equations(fits.rows)
+    fits = fits.ending(np.where(is_quick, fits.state.status, NEEDS_ACCURACY))
+    if is_quick.any():
         fits = iterate_normal_equations(task, function, fits, pause)
-    if not (lanes := np.flatnonzero(~fits.is_verified)).size:
+    return refine(task, function, fits, pause)
+
+
+def refine(task: Task, function: CostFunction, fits: Fits, pause: Array) -> Fits:
+    """Carry on accurately with the fits that need it."""
+    if not (lanes := np.flatnonzero(fits.state.status == NEEDS_ACCURACY)).size:
         return fits
     width = max(1, MAX_MATRIX_ENTRIES // task.chart.size**2)
     pieces = [
@@ -61,19 +68,38 @@ def iterate(task: Task, function: CostFunction, fits: Fits, most: float) -> Fits
 
 
 def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pause: Array) -> Fits:
-    """Step in compiled code, until each fit stops or its steps reach `pause`."""
-    rows = fits.rows
+    """Step in compiled code, until each fit stops or its steps reach `pause`.
+
+    Those that the normal equations cannot vouch for end as `NEEDS_ACCURACY`.
+    """
+    rows, geometry = fits.rows, task.geometry
     observe = None if fits.history is None else functools.partial(fits.note, function)
     state = task.compiled_steps(function, rows, fits.state, pause, observe)
     axes, condition = Normal().axes(state.at)
-    has_effect = (state.at.scale > FADED * state.history.largest_scale) | task.geometry.held
-    is_verified = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)
-    is_verified &= has_effect.all(axis=0) & ~function.needs_conditioning(rows, state)
-    is_verified &= ~function.may_hide_slope(rows, state.x, fits.start).any(axis=0)
+    is_sound = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)
+    is_sound &= ~function.needs_conditioning(rows, state)
+    is_sound &= ~function.may_hide_slope(rows, state.x, fits.start).any(axis=0)
     if task.chart.curved.any():
-        is_verified &= ~at_edge(state, task.geometry, function.tolerances(state)).any(axis=0)
-    state = _without_matrix(state)
-    return fits._replace(state=state, axes=axes, free_axes=axes, is_verified=is_verified)
+        is_sound &= ~at_edge(state, geometry, function.tolerances(state)).any(axis=0)
+    has_effect = (state.at.scale > FADED * state.history.largest_scale) | geometry.held
+    is_verified, free_axes = is_sound & has_effect.all(axis=0), axes
+    # More digits tell nothing new of a coordinate that has no effect at all, as in an empty row.
+    is_sound &= (has_effect | (state.at.scale == 0) & (state.at.gradient == 0)).all(axis=0)
+    if (lanes := np.flatnonzero(is_sound & ~is_verified)).size:
+        some = take(state, lanes)
+        tolerances = function.tolerances(some)
+        is_sound[lanes] = ~tolerances.is_least
+        free_axes = put(axes, lanes, _normal_axes(some.at, movable(some, geometry, tolerances)))
+    status = np.where(is_sound | (fits.state.status != RUNNING), state.status, NEEDS_ACCURACY)
+    state = _without_matrix(state._replace(status=status))
+    return fits._replace(state=state, axes=axes, free_axes=free_axes, is_verified=is_verified)
+
+
+def _normal_axes(at: Quadratic, free: Array) -> Eigenbasis:
+    """The axes among the `free` coordinates."""
+    at = at._replace(scale=at.scale * free, matrix=at.matrix * (free & free[:, None]))
+    axes, _ = Normal().axes(at)
+    return axes._replace(directions=axes.directions * free[:, None])
 
 
 def iterate_accurately(function: CostFunction, fits: Fits, pause: Array) -> Fits:

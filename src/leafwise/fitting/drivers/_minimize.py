@@ -30,6 +30,11 @@ def minimize(task: Task, function: CostFunction, fits: Fits) -> Fits:
 def _looped(task: Task, function: CostFunction, fits: Fits) -> Fits:
     if (lanes := np.flatnonzero(fits.state.status == RUNNING)).size:
         fits = put(fits, lanes, _iterated(task, function, take(fits, lanes)))
+    return review(task, function, fits, lanes)
+
+
+def review(task: Task, function: CostFunction, fits: Fits, lanes: Array) -> Fits:
+    """Diagnose and restart these fits, which have had their first steps, until all have ended."""
     tried = {generator: np.zeros(len(fits.rows), bool) for generator in GENERATORS}
     for _ in range(MAX_ROUNDS):
         if not (lanes := lanes[~fits.is_verified[lanes]]).size:

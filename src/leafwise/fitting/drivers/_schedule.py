@@ -5,27 +5,27 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
-from leafwise.fitting.drivers._iterate import iterate_normal_equations
+from leafwise.fitting.drivers._iterate import iterate_normal_equations, refine
+from leafwise.fitting.drivers._minimize import PATIENCE, review
 from leafwise.fitting.drivers._multistart import Ends, best_start
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import BATCH_LANES, CostFunction, as_index
 from leafwise.programs import same_settings, unchecked
-from leafwise.solvers import Array, take
+from leafwise.solvers import RUNNING, Array, joined, take
 
 T = TypeVar("T")
 
 CHUNK_ROWS, CHUNK_BYTES = 16 * BATCH_LANES, 2**25
 """A chunk ends with lanes idle, so it should be long. These bound what a thread holds at once."""
 
-FIRST_STEPS = 32
-"""Rows that need more steps, or more care, wait for a second pass with others like them. A step
-outside compiled code costs the same however few rows take it."""
+WAVE_CHUNKS = 4
+"""A second pass comes after this many chunks for each thread, which bounds the states that wait."""
 
 Finish = Callable[[Array, CostFunction, Fits, Array, Ends | None], None]
 """Is given some rows of a task, their cost, their fits, their starting entries, and where any other
@@ -64,17 +64,6 @@ def in_chunks(
 def solve_rows(task: Task, finish: Finish) -> None:
     """Fit every row of a task, and hand each to `finish` once."""
 
-    def quickly(rows: Array, device: int) -> Array:
-        function, entries = task.read(rows, device)
-        lanes = np.arange(len(rows))
-        x, is_valid = coordinates(task, function, lanes, entries)
-        function.omit_gaps(lanes, x)
-        fits = begin_fits(task, function, lanes, x, is_valid)
-        fits = iterate_normal_equations(task, function, fits, np.full(len(rows), FIRST_STEPS))
-        if (done := np.flatnonzero(fits.is_verified)).size:
-            finish(rows[done], function, take(fits, done), entries[:, done], None)
-        return rows[~fits.is_verified]
-
     def fully(rows: Array, device: int) -> None:
         function, entries = task.read(rows, device, task.options.starts)
         firsts = np.arange(len(rows)) * task.options.starts
@@ -82,9 +71,53 @@ def solve_rows(task: Task, finish: Finish) -> None:
         finish(rows, function, fits, entries, ends)
 
     rows = np.arange(task.source.count)
-    if has_two_passes := len(rows) > BATCH_LANES and task.is_small and task.options.starts == 1:
-        rows = np.concatenate(in_chunks(task, rows, quickly, starts_short=True))
-    in_chunks(task, rows, fully, starts_short=not has_two_passes)
+    if len(rows) <= BATCH_LANES or not task.is_small or task.options.starts > 1:
+        in_chunks(task, rows, fully, starts_short=True)
+        return
+    most = WAVE_CHUNKS * _chunk_rows(task) * max(_cores(), len(task.evaluators))
+    for wave in np.array_split(rows, -(-len(rows) // most)):
+        _in_two_passes(task, wave, finish)
+
+
+class _Unverified(NamedTuple):
+    """Rows that wait for a second pass, with the lanes last."""
+
+    rows: Array
+    fits: Fits
+    is_guarded: Array
+
+
+def _in_two_passes(task: Task, every: Array, finish: Finish) -> None:
+    """Most rows end in compiled code. The rest wait for each other.
+
+    A step outside compiled code costs the same however few rows take it.
+    """
+
+    def first(rows: Array, device: int) -> _Unverified:
+        function, entries = task.read(rows, device)
+        lanes = np.arange(len(rows))
+        x, is_valid = coordinates(task, function, lanes, entries)
+        function.omit_gaps(lanes, x)
+        fits = begin_fits(task, function, lanes, x, is_valid)
+        waits = fits.state.status == RUNNING
+        fits = iterate_normal_equations(task, function, fits, np.full(len(rows), PATIENCE))
+        waits &= ~fits.is_verified
+        if not waits.any():
+            finish(rows, function, fits, entries, None)
+        elif (done := np.flatnonzero(~waits)).size:
+            finish(rows[done], function, take(fits, done), entries[:, done], None)
+        return take(_Unverified(rows, fits, function.block.is_guarded), waits)
+
+    def second(places: Array, device: int) -> None:
+        rows, fits, is_guarded = take(unverified, places)
+        (function, entries), lanes = task.read(rows, device), np.arange(len(rows))
+        function.omit_gaps(lanes, fits.start)
+        function.block.is_guarded[:] = is_guarded
+        fits = refine(task, function, fits._replace(rows=lanes), np.full(len(rows), PATIENCE))
+        finish(rows, function, review(task, function, fits, lanes), entries, None)
+
+    unverified = joined(in_chunks(task, every, first, starts_short=not every[0]))
+    in_chunks(task, np.arange(len(unverified.rows)), second)
 
 
 class RowStore(Generic[T]):
