@@ -30,9 +30,9 @@ def layer_settings(top: Node) -> set[Node]:
 
 
 def module_flags(top: Node) -> set[Node]:
-    """The Python bools that are fields of any Equinox module, which branches on them."""
-    fields = (child for node in _modules(top) for child in node.children.values())
-    return {child for child in fields if child.kind is bool}
+    """The flags that `equinox.nn.inference_mode` sets in any module, which branches on them."""
+    fields = (node.children.get(key_step("inference")) for node in _modules(top))
+    return {child for child in fields if child is not None and child.kind is bool}
 
 
 def _modules(top: Node) -> Iterator[Node]:

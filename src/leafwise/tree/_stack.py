@@ -44,7 +44,7 @@ def stack(trees: Iterable[T]) -> T:
 
     The members must agree in structure, static values, shapes and dtypes. Numbers are converted as
     by `as_arrays`. Any other leaf, such as a function, must be the same in all, and is kept once.
-    So are the flags of Equinox modules and the settings of its layers, unless members differ there.
+    So are Equinox's `inference` flags and its layers' settings, unless members differ there.
     """
     if isinstance(trees, str | Mapping) or not isinstance(trees, Iterable):
         raise LeafwiseTypeError(
