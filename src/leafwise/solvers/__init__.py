@@ -38,6 +38,7 @@ from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradie
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._probes import (
+    MAX_SINGLY,
     Probe,
     along_coordinates,
     along_flat_axes,
@@ -98,6 +99,7 @@ __all__ = [
     "FADED",
     "MAX_ABSCISSAE",
     "MAX_BUNDLED",
+    "MAX_SINGLY",
     "NEEDS_ACCURACY",
     "NEGLIGIBLE",
     "PLACES",

@@ -30,7 +30,7 @@ from leafwise.solvers._quadratic import Curvature, Eigenbasis
 from leafwise.solvers._state import Geometry, State
 from leafwise.solvers._tolerances import CostTolerances
 
-MAX_BUNDLED = 32
+MAX_BUNDLED = 256
 """Each gradient takes a Jacobian at many points. That is too slow for more coordinates than this,
 unless evaluations are cheap."""
 

@@ -96,10 +96,14 @@ def along_flat_axes(
     return Probe(directions, active, _both_ways(IN_ERRORS if is_cheap else IN_ERRORS[NEAR_RUNGS]))
 
 
-def inert(state: State, geometry: Geometry) -> Array:
+def inert(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:
     """Which coordinates have no effect here, but may have one elsewhere."""
+    effect = state.at.scale * geometry.size(state.x)
+    is_slight = (effect > 0) & (effect**2 <= geometry.eps * tolerances.variance)
+    has_never_counted = is_slight & ~switched_off(state, geometry)
     # What a bound has switched off stays so wherever it goes.
-    return (state.at.scale == 0) & ~(vanished(state) & anywhere(on_bound(state.x, geometry)))
+    is_dead = vanished(state) & anywhere(on_bound(state.x, geometry))
+    return has_never_counted | (state.at.scale == 0) & ~is_dead
 
 
 def along_coordinates(

@@ -18,12 +18,15 @@ from leafwise.solvers import (
     movable,
     norm,
     on_bound,
+    or_one,
     persevere,
     project,
     run_off,
     switched_off,
     take,
+    transposed,
     verdict,
+    weighted,
 )
 
 DETECTED = 3.0
@@ -35,6 +38,12 @@ CLOSE = 0.5
 VANISHING = 40.0
 """How far a logarithmic coordinate falls for its entry to vanish beside what it was."""
 
+FADED_AXIS = 1e4
+"""An axis whose error is this many times what the start promised may have no end."""
+
+BACK = 0.999
+"""The share of the way to the origin by which a fit is taken back. The origin may be a pole."""
+
 
 def diagnose(task: Task, function: CostFunction, fits: Fits) -> Fits:
     """The fits with their statuses and culprits. `RUNNING` says that more steps are worthwhile."""
@@ -43,12 +52,15 @@ def diagnose(task: Task, function: CostFunction, fits: Fits) -> Fits:
     if (lanes := np.flatnonzero(may_be_on_kink(task, fits))).size:
         is_kink_minimum[lanes] = bundle(function, take(fits, lanes)).is_minimum
     status, culprit = verdict(state, fits.free_axes, is_kink_minimum, geometry, tolerances)
+    if (lanes := np.flatnonzero((status == Status.CONVERGED) & ~tolerances.is_least)).size:
+        culprit[lanes] = _receding(task, function, take(fits, lanes))
+        status[lanes[culprit[lanes] >= 0]] = Status.STALLED
 
     # A fit that gets nowhere has either nothing but noise to follow, or a hard valley before it.
     is_creeping = status == Status.WEAK_SIGNAL
     is_aimless = (status == RUNNING) & _detects_little(function, fits)
     is_lost = (status == Status.STALLED) & (culprit >= 0)
-    status[is_creeping] = RUNNING if task.is_cheap else Status.STALLED
+    status[is_creeping] = RUNNING
     if (lanes := np.flatnonzero(is_creeping | is_aimless | is_lost)).size:
         lanes = lanes[_has_idle_part(task, function, take(fits, lanes))]
     if lanes.size:
@@ -72,6 +84,38 @@ def pinned_coordinates(function: CostFunction, fits: Fits) -> Array:
     return pinned & ~geometry.held
 
 
+def _receding(task: Task, function: CostFunction, fits: Fits) -> Array:
+    """The coordinate that leads each fit towards a minimum at infinity, or -1.
+
+    The cost of a logistic regression whose classes do not overlap is then level ahead, and rises
+    behind. Along a valley that the data leave undetermined, it does the same on both sides.
+    """
+    state, geometry, (directions, kinds) = fits.state, task.geometry, fits.free_axes
+    tolerances, scale = function.tolerances(state), or_one(state.at.scale)
+    has_faded = norm(directions * state.history.largest_scale[:, None]) > FADED_AXIS
+    has_faded = (has_faded | (kinds == Curvature.FLAT)) & directions.any(axis=0)
+    basis = np.where(has_faded, directions * scale[:, None], 0)
+    basis, way = basis / or_one(norm(basis)), state.x - fits.start
+    along_axes = weighted(transposed(basis), weighted(basis, way * scale)) / scale
+    is_suspect = has_faded.any(axis=0) | task.options.is_first_order
+    culprit, level = np.full(len(fits.rows), -1), state.at.cost + tolerances.significant
+    ways = along_axes, way * switched_off(state, geometry), BACK * state.x * is_suspect
+    for step in ways:
+        is_endless = np.where(
+            step > 0,
+            geometry.open_above & np.isinf(geometry.upper),
+            geometry.open_below & np.isinf(geometry.lower),
+        )
+        step = np.where(is_endless & ~geometry.held, step, 0)
+        lanes = np.flatnonzero(step.any(axis=0) & (culprit < 0))
+        for share, is_wanted in ((1, np.less_equal), (-1, np.greater)):
+            if lanes.size:
+                x = function.inside((state.x + share * step)[:, lanes])
+                lanes = lanes[is_wanted(function.value(fits.rows[lanes], x), level[lanes])]
+        culprit[lanes] = np.abs(step * or_one(state.history.largest_scale))[:, lanes].argmax(axis=0)
+    return culprit
+
+
 def _detects_little(function: CostFunction, fits: Fits) -> Array:
     """Which fits have little left to gain, and determine under half of their coordinates."""
     state, (directions, kinds) = fits.state, fits.free_axes
@@ -92,7 +136,7 @@ def _has_idle_part(task: Task, function: CostFunction, fits: Fits) -> Array:
     state, geometry = fits.state, task.geometry
     chance = function.cost.kind.chance_gain(state)
     has_died = switched_off(state, geometry).sum(axis=0) > 1
-    if not task.is_cheap:
+    if not task.is_small:
         is_faint = (geometry.size(state.x) * state.at.scale) ** 2 <= chance
         return has_died | (is_faint & ~task.idle).any(axis=0)
     is_idle, scale = has_died, function.block.residual_scale[fits.rows]

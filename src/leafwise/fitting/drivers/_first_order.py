@@ -79,8 +79,7 @@ def _note(function: CostFunction, fits: Fits, before: Array, costs: list[Array])
 
 
 def _evaluated(function: CostFunction, rows: Array, state: State, x: Array) -> State:
-    function.check_cancelled()
-    cost, gradient = Likelihood().slope(function.block, rows, x)
+    cost, gradient = function.gradient(rows, x)
     is_finite = np.isfinite(cost) & np.isfinite(gradient).all(axis=0)
     status = np.where(is_finite, RUNNING, Status.NON_FINITE) * 1.0
     return state._replace(x=x, at=state.at._replace(cost=cost, gradient=gradient), status=status)

@@ -26,7 +26,7 @@ def may_be_on_kink(task: Task, fits: Fits) -> Array:
     # Closing in on a kink looks like creeping after noise.
     if (is_slow := fits.state.status == Status.WEAK_SIGNAL).any():
         is_stalled |= is_slow & has_corners(task.traced.jaxpr)
-    is_affordable = task.is_cheap or task.chart.size <= MAX_BUNDLED
+    is_affordable = task.chart.size <= MAX_BUNDLED
     return is_stalled & (is_affordable and not task.options.is_first_order)
 
 

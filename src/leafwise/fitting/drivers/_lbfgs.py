@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from leafwise.fitting.evaluators import CostFunction
-from leafwise.fitting.objectives import Likelihood
 from leafwise.solvers import Array, State, take
 
 FIRST_ROUND = 50
@@ -33,7 +32,7 @@ class Lbfgs:
     def _round(self, lane: int, state: State, enough: float) -> tuple[Array, Array, bool]:
         from scipy import optimize
 
-        function, scale, objective = self._function, state.at.scale, Likelihood()
+        function, scale = self._function, state.at.scale
         lower, upper = (limit[:, 0] * scale for limit in function.geometry[:2])
         last = best = state.x * scale, float(state.at.cost), state.at.gradient / scale
         costs: list[float] = []
@@ -41,10 +40,7 @@ class Lbfgs:
 
         def scaled(z: Array) -> tuple[float, Array]:
             nonlocal last, best
-            function.check_cancelled()
-            cost, gradient = objective.slope(
-                function.block, self._rows[lane, None], (z / scale)[:, None]
-            )
+            cost, gradient = function.gradient(self._rows[lane, None], (z / scale)[:, None])
             if not (np.isfinite(cost[0]) and np.isfinite(gradient).all()):
                 # The line search gives up on NaN, but backs away from a rise.
                 return max(state.at.cost, last[1]) + abs(state.at.cost) + 1, -2 * last[2]

@@ -15,6 +15,7 @@ from leafwise.fitting.drivers._scan import is_worth_scanning, scanned
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.solvers import (
+    MAX_SINGLY,
     Array,
     Probe,
     Status,
@@ -35,7 +36,10 @@ MAX_TRIAL_ENTRIES = 2**18
 
 
 class Line(NamedTuple):
-    """For some lanes, the points at these multiples of a direction from an origin."""
+    """For some lanes, the points at these multiples of a direction from an origin.
+
+    The multiples may differ by lane.
+    """
 
     lanes: Array
     origin: Array
@@ -71,7 +75,7 @@ def best_proposals(
     for lanes, origin, direction, distances in generator.propose(task, function, fits):
         together, each = max(1, MAX_TRIAL_ENTRIES // origin.size), np.arange(len(lanes))
         for some in np.split(distances, range(together, len(distances), together)):
-            points = origin[:, None] + direction[:, None] * some[:, None]
+            points = origin[:, None] + direction[:, None] * some.reshape(len(some), -1)
             points = function.inside(points.reshape(len(best), -1))
             costs = function.value(np.tile(fits.rows[lanes], len(some)), points)
             places = costs.reshape(len(some), -1).argmin(axis=0) * len(lanes) + each
@@ -103,17 +107,25 @@ def _along_flat_axes(task: Task, function: CostFunction, fits: Fits) -> Iterator
 
 
 def _along_coordinates(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    state, geometry, x, is_cheap = fits.state, task.geometry, fits.state.x, task.cost.is_cheap
+    state, geometry, x = fits.state, task.geometry, fits.state.x
     tolerances = function.tolerances(state)
-    doubtful = inert(state, geometry)
-    if not is_cheap:  # there will be no scan
-        doubtful |= state.status == Status.STALLED
-        doubtful |= function.cost.hides_flat_axes(function.block, fits.rows, x)
-    doubtful &= movable(state, geometry, tolerances)
-    doubtful |= function.may_hide_slope(fits.rows, x, fits.start)
-    if (doubtful & is_at_rest(state, tolerances)).any():
+    free = movable(state, geometry, tolerances) & is_at_rest(state, tolerances)
+    doubtful = blind = free & inert(state, geometry, tolerances)
+    if not task.is_small:  # there will be no scan
+        is_hidden = function.cost.hides_flat_axes(function.block, fits.rows, x)
+        doubtful = blind | free & ((state.status == Status.STALLED) | is_hidden)
+    doubtful = doubtful | function.may_hide_slope(fits.rows, x, fits.start)
+    if doubtful.any():
         doubtful &= ~task.idle
-    return _lines(x, *along_coordinates(state, geometry, tolerances, doubtful, is_cheap=is_cheap))
+    is_cheap = task.cost.is_cheap
+    yield from _lines(
+        x, *along_coordinates(state, geometry, tolerances, doubtful, is_cheap=is_cheap)
+    )
+    positions = blind & doubtful & ~geometry.curved & (not task.is_small)
+    for i in np.flatnonzero(positions.any(axis=1))[:MAX_SINGLY]:
+        lanes, axis = np.flatnonzero(positions[i]), np.arange(len(x))[:, None] == i
+        if (places := task.abscissae(function, fits.rows[lanes])).size:
+            yield Line(lanes, np.where(axis, 0, x[:, lanes]), axis * 1.0, places)
 
 
 def _along_a_kink(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:

@@ -7,9 +7,7 @@ from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.fitting.objectives import Remainder
 from leafwise.solvers import (
-    MAX_ABSCISSAE,
     NEGLIGIBLE,
-    PLACES,
     SCAN_POINTS,
     Array,
     Curvature,
@@ -29,7 +27,7 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
     state = fits.state
     tolerances = function.tolerances(state)
     is_flat = (fits.axes.kinds != Curvature.DETERMINED).sum(axis=0) > task.idle.sum()
-    is_worth = is_lost(state, is_flat, task.criteria, tolerances) & task.is_cheap
+    is_worth = is_lost(state, is_flat, task.criteria, tolerances) & task.is_small
     is_worth &= function.block.residual_scale[fits.rows] == 1
     if task.source.count > 1 and (lanes := np.flatnonzero(is_worth)).size:
         # A batch has many rows with nothing in them, and a scan costs a hundred fits.
@@ -55,5 +53,5 @@ def _swept(task: Task, function: CostFunction, rows: Array, start: Array) -> Arr
     def bordered(points: Array) -> Array:
         return function.bordered(np.resize(rows, points.shape[1]), points)
 
-    places = function.block.abscissae(rows, MAX_ABSCISSAE, PLACES)
+    places = task.abscissae(function, rows)
     return Scan(bordered, function.inside, task.geometry, task.idle).best(start, places)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from leafwise.fitting.evaluators import (
@@ -18,16 +19,13 @@ from leafwise.fitting.evaluators import (
 )
 from leafwise.fitting.objectives import Cost, Objective
 from leafwise.fitting.tracing import Problem
-from leafwise.solvers import Array, Geometry, StoppingCriteria
+from leafwise.solvers import MAX_ABSCISSAE, PLACES, Array, Geometry, StoppingCriteria
 
 MAX_DENSE = 5000
 """The most coordinates for which a square matrix is formed."""
 
 ERROR_DIGITS = 0.4
 """The share of their digits that errors must keep under the normal equations."""
-
-CHEAP_PRODUCTS = 2**22
-"""An `H` of fewer multiplications than this takes a millisecond, so thousands can be tried."""
 
 
 class Options(NamedTuple):
@@ -100,7 +98,7 @@ class Task:
         evaluators: One for each device.
         ends_with_newton: Whether Newton steps follow a first-order method. Errors need a Hessian
             anyway, and a small one costs next to nothing.
-        is_cheap: Whether evaluations cost so little that restarts may try thousands of points.
+        is_small: Whether steps are compiled, and restarts may try thousands of points.
         cancelled: Set to make every thread give up at its next step.
     """
 
@@ -120,18 +118,18 @@ class Task:
         self.chart = chart = problem.selection.solver_chart
         self.held = np.zeros(chart.size, bool) if held is None else held
         self.evaluators = [Evaluator(problem, self.cost, device) for device in source.devices]
+        self._root: Task | None = parent and (parent._root or parent)
         self.traced: Problem = parent.traced if parent else problem
         self.cancelled: threading.Event = parent.cancelled if parent else threading.Event()
         self.geometry = geometry_of(problem, self.held)
         sum_dtype = self.evaluators[0].sum_dtype
         self.criteria = criteria_of(problem, self.cost, options, self.geometry, sum_dtype)
         self.is_batch = problem.inputs.rows is not None
-        has_hessian = self.cost.is_cheap and not options.is_first_order
         is_dense = options.errors or chart.size <= SIZES[-1]
         self.ends_with_newton = options.is_first_order and is_dense
-        self.is_small = has_hessian and chart.size <= SIZES[-1]
-        products = max(self.cost.terms, chart.size) * chart.size**2
-        self.is_cheap = self.is_small or (has_hessian and products <= CHEAP_PRODUCTS)
+        self.is_small = (
+            self.cost.is_cheap and not options.is_first_order and chart.size <= SIZES[-1]
+        )
 
     def with_options(self, **changes: Any) -> "Task":
         """The same problem and rows, solved in another way."""
@@ -150,6 +148,16 @@ class Task:
         given, entries = self.source.read(rows, repeats)
         block = Block(self.evaluators[device], given, repeats * len(rows), self.held)
         return self.cost_function(block), entries
+
+    def abscissae(self, function: CostFunction, rows: Array) -> Array:
+        """Values from each row's data, in case a coordinate is a position among them."""
+        if self.cost is not self.objective and self._root:
+            # Those of the first row of a shared fit, unless processes would see different ones.
+            function = self._root.read(np.zeros(1, int))[0]
+            return function.block.abscissae(
+                0 * rows, MAX_ABSCISSAE * (jax.process_count() == 1), PLACES
+            )
+        return function.block.abscissae(rows, MAX_ABSCISSAE, PLACES)
 
     def cost_function(self, block: Block) -> CostFunction:
         """That of rows which have been read already."""

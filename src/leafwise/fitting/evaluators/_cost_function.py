@@ -17,7 +17,7 @@ import numpy as np
 
 from leafwise.fitting.evaluators._block import Block
 from leafwise.fitting.evaluators._penalty import QuadraticPenalty
-from leafwise.fitting.objectives import Cost, Formula, Reads, Row
+from leafwise.fitting.objectives import Cost, Formula, Likelihood, Reads, Row
 from leafwise.programs import making_no_nan
 from leafwise.solvers import (
     Array,
@@ -115,6 +115,12 @@ class CostFunction:
             last = self.bordered(rows, x)[-1]
             return last[-1], last[:-1]
         return self.quadratic(rows, x)[:2]
+
+    def gradient(self, rows: Array, x: Array) -> tuple[Array, Array]:
+        """The same for a likelihood, in memory linear in the number of coordinates."""
+        return self._evaluated(
+            Likelihood().slope, lambda at: Quadratic(*at, np.zeros_like(at[1]), None), rows, x
+        )
 
     def value(self, rows: Array, x: Array) -> Array:
         """The cost, or infinity where it is not finite."""
