@@ -58,7 +58,7 @@ def test_a_linear_fit_has_its_symmetric_interval_even_through_a_tie():
     model = {"line": np.zeros(2), "sum": 0.0}
     params = lw.Parameterization(model, tied={"sum": lambda m: m["line"].sum()})
     result = lw.fit(lambda m: m["line"][0] * X + m["line"][1] - Y, model, params)
-    reach = stats.norm.ppf(0.95) * np.array([-1, 1])
+    reach = stats.t.ppf(0.95, result.dof) * np.array([-1, 1])
     for name, path, index in (("line[1]", "line", 1), ("sum", "sum", ())):
         expected = result.values[path][index] + reach * result.errors[path][index]
         np.testing.assert_allclose(result.profile(name, 0.9), expected, rtol=1e-6)

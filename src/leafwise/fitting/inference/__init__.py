@@ -1,17 +1,29 @@
-"""From where fits ended to estimates: covariances, and the fits that profiles need."""
+"""From where fits ended to estimates: covariances, profiles and contours."""
 
+from leafwise.fitting.inference._contour import contour
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import BY_ENTRY, Estimates, estimate_rows
-from leafwise.fitting.inference._refitting import ProfileSolver, Refitter
+from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
+from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
+from leafwise.fitting.inference._refitting import Refitter
 from leafwise.fitting.inference._shared import SharedRefitter, fit_shared
+from leafwise.fitting.inference._surface import Minima, Target
 
 __all__ = [
     "BY_ENTRY",
     "CovarianceFactor",
     "Estimates",
-    "ProfileSolver",
+    "Minima",
+    "ProfileCurve",
     "Refitter",
     "SharedRefitter",
+    "Target",
+    "check_level",
+    "contour",
+    "errors_for",
     "estimate_rows",
     "fit_shared",
+    "profile_curve",
+    "profile_intervals",
+    "rise_for",
 ]

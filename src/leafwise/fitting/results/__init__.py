@@ -1,4 +1,4 @@
-"""What a fit returns: values by path, reports, propagation, profiles and plots."""
+"""What a fit returns: values by path, reports, propagation, intervals and plots."""
 
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from leafwise.errors import _require
+from leafwise.fitting.inference import ProfileCurve
 from leafwise.fitting.results._layout import EntryLayout
-from leafwise.fitting.results._profile import Curve
 from leafwise.tree import printable
 
 
@@ -45,7 +45,7 @@ def _label(layout: EntryLayout, place: int) -> str:
 
 
 def profile(
-    curve: Curve, layout: EntryLayout, place: int, level: float, rise: float, ax: Any
+    curve: ProfileCurve, layout: EntryLayout, place: int, level: float, rise: float, ax: Any
 ) -> Any:
     """A profile, its interval, and the parabola that the symmetric error assumes."""
     ax, values = _axes(ax), curve.values

@@ -30,6 +30,7 @@ class FitRecord:
         unread: The paths of the free leaves that the function never reads.
         is_x64: Whether x64 was on for the fit. It may not be when the result is read.
         history: The steps of a single or shared fit.
+        given_noise_dof: `noise_dof`, where the objective cannot tell it.
     """
 
     layout: EntryLayout
@@ -44,6 +45,7 @@ class FitRecord:
     unread: tuple[str, ...]
     is_x64: bool
     history: dict[str, Array] | None = dataclasses.field(default=None, kw_only=True)
+    given_noise_dof: Array | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def count(self) -> int:
@@ -79,6 +81,24 @@ class FitRecord:
     @property
     def dof(self) -> Array:
         return self.objective.dof(self.estimates.used, self.estimates.determined)
+
+    @property
+    def noise_dof(self) -> Array:
+        """For each fit, the degrees of freedom of the estimated noise. Infinite if it is known."""
+        if self.given_noise_dof is not None:
+            return self.given_noise_dof
+        if self.objective.needs_scatter:
+            return np.asarray(self.dof, float)
+        return np.full(self.count, np.inf)
+
+    def with_noise_dof(self, dof: Array | float) -> "FitRecord":
+        """The same fits, whose likelihood has fitted its noise with these degrees of freedom.
+
+        Intervals then use t and F. The likelihood must estimate the variance without bias, as a
+        restricted one does, since neither the errors nor the cost are rescaled.
+        """
+        each = np.broadcast_to(np.ravel(dof).astype(float), self.count)
+        return dataclasses.replace(self, given_noise_dof=each)
 
     @property
     def deviance(self) -> Array:
@@ -179,4 +199,5 @@ class FitRecord:
                 self.estimates if with_factor else self.estimates._replace(factor=None),
             ),
             shape=positions.shape,
+            given_noise_dof=None if self.given_noise_dof is None else self.given_noise_dof[at],
         )

@@ -57,6 +57,9 @@ def refit(
         )
     else:
         refitter, found, history = refitter.refit(*asked)
+    if record.given_noise_dof is not None:
+        freed = record.estimates.determined - found.determined
+        held_record = held_record.with_noise_dof(record.given_noise_dof + freed)
     return dataclasses.replace(
         held_record, estimates=found.only(smaller.origins), history=history
     ), refitter

@@ -15,14 +15,12 @@ from leafwise.errors import (
     _methods_ignoring_float_errors,
     _warn,
 )
-from leafwise.fitting.inference import Refitter
-from leafwise.fitting.results import _plots, _profile, _report, _storing
-from leafwise.fitting.results._contour import contour
+from leafwise.fitting.inference import Refitter, contour, profile_curve, profile_intervals
+from leafwise.fitting.results import _intervals, _plots, _report, _storing
 from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
-from leafwise.fitting.results._surface import check_profilable, rise_for
 from leafwise.fitting.results._warnings import message, warn_of_faults
 from leafwise.solvers import Status
 from leafwise.tree import StoredClass, Table, register_stored
@@ -193,31 +191,32 @@ class FitResult(Generic[T]):
     def profile(self, name: str, level: float = 0.6827) -> tuple[Any, Any]:
         """`(lower, upper)` for one free or tied entry, with all the others fitted again.
 
-        The ends are where the cost has risen by the chi-square quantile of one degree of freedom.
-        An end that never gets there is the entry's bound, or infinite. Warns if it comes upon a
-        better minimum. A batch gives two arrays, with NaN for fits that never began.
+        The ends are where the cost has risen by the chi-square quantile of one degree of freedom,
+        or by that of F if the noise is estimated. An end that never gets there is the entry's
+        bound, or infinite. Warns if it comes upon a better minimum.
+        A batch gives two arrays, with NaN for fits that never began.
         """
-        rise, record = rise_for(level, 1), self._record
-        place = record.layout.place(name)
-        refitter = check_profilable(record, self._refitter, name)
-        (lower, upper), warnings = _profile.intervals(record, refitter, place, rise)
+        target = _intervals.entry(self._record, name)
+        minima = _intervals.minima(self._record, self._refitter, [target], level)
+        (lower, upper), warnings = profile_intervals(minima, target)
         _warn_of(warnings)
         return self._per_fit(lower), self._per_fit(upper)
 
     def plot_profile(self, name: str, ax: Any = None, *, level: float = 0.6827) -> Any:
         """Draw one entry's profile on Matplotlib axes, new ones by default, and return them."""
         self._needs_one("plot_profile")
-        rise, record = rise_for(level, 1), self._record
-        place = record.layout.place(name)
-        curve = _profile.curve(record, check_profilable(record, self._refitter, name), place, rise)
+        record, target = self._record, _intervals.entry(self._record, name)
+        minima = _intervals.minima(record, self._refitter, [target], level)
+        curve, place = profile_curve(minima, target), record.layout.place(name)
         _warn_of(curve.warnings)
-        return _plots.profile(curve, record.layout, place, level, rise, ax)
+        return _plots.profile(curve, record.layout, place, level, minima.rise.item(), ax)
 
     def contour(self, a: str, b: str, level: float = 0.6827) -> NDArray[np.float64]:
         """A closed curve of shape (points, 2) around the region of confidence of two entries.
 
         On it the cost, with all the others fitted again, has risen by the chi-square quantile of
-        two degrees of freedom. Where a bound cuts the region, it follows the bound.
+        two degrees of freedom, or by twice that of F if the noise is estimated. Where a bound
+        cuts the region, it follows the bound.
         """
         points, _, warnings = self._contour("contour", a, b, level)
         _warn_of(warnings)
@@ -234,15 +233,14 @@ class FitResult(Generic[T]):
         self, what: str, a: str, b: str, level: float
     ) -> tuple[NDArray[np.float64], list[int], list[str]]:
         self._needs_one(what)
-        rise, record = rise_for(level, 2), self._record
+        record = self._record
         places = [record.layout.place(a), record.layout.place(b)]
         if places[0] == places[1]:
             raise LeafwiseValueError(
                 f"{a!r} and {b!r} are the same entry.\nName two, or use profile."
             )
-        points, warnings = contour(
-            record, check_profilable(record, self._refitter, a), places, rise
-        )
+        pair = [_intervals.entry(record, name) for name in (a, b)]
+        points, warnings = contour(_intervals.minima(record, self._refitter, pair, level), pair)
         return points, places, warnings
 
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":

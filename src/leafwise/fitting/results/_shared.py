@@ -67,7 +67,8 @@ class SharedRecord(FitRecord):
         found = found._replace(
             **fields, status=status, steps=self.estimates.steps.repeat(own.count)
         )
-        return dataclasses.replace(own, layout=layout, estimates=found)
+        rows = dataclasses.replace(own, layout=layout, estimates=found)
+        return rows.with_noise_dof(self.noise_dof)
 
     def blanked(self) -> FitRecord:
         return dataclasses.replace(self, own=self.own.blanked())

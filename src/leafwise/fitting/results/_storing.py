@@ -50,6 +50,7 @@ def _fits(record: FitRecord, paths: list[str]) -> dict[str, Any]:
         "free": free,
         "tied": tied,
         "domain": record.layout.domain,
+        "noise_dof": record.given_noise_dof,
         **record.estimates._asdict(),
     }
 
@@ -100,6 +101,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             raise ValueError(
                 "its arrays do not have a row for each fit and a column for each entry"
             )
+        dof = part.get("noise_dof")
         return {
             "layout": EntryLayout(
                 reference, free, tied, np.asarray(part["domain"]), np.arange(count)
@@ -109,6 +111,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             "estimates": found,
             "shape": tuple(map(int, part["shape"])),
             "objective": LeastSquares(**objective) if objective else Likelihood(),
+            "given_noise_dof": None if dof is None else np.asarray(dof, float).reshape(rows),
             "starts": int(state["starts"]),
             "evaluator": str(state["evaluator"]),
             "doubts": tuple(map(str, state["doubts"])),

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.inference import ProfileSolver, Refitter
-from leafwise.fitting.results._profile import intervals
-from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._surface import Points, Surface
+from leafwise.fitting.inference._profile import profile_intervals
+from leafwise.fitting.inference._refitting import ProfileSolver
+from leafwise.fitting.inference._surface import Minima, Points, Surface, Target
 from leafwise.solvers import Array, Curvature, put, take
 from leafwise.tree import quoted
 
@@ -26,91 +25,85 @@ MAX_SPLITS = 12
 """Rounds of splitting. Each halves the sides that cut a corner, or follows a bend further."""
 
 
-def contour(
-    record: FitRecord, refitter: Refitter, places: list[int], rise: float
-) -> tuple[Array, list[str]]:
+def contour(minima: Minima, pair: list[Target]) -> tuple[Array, list[str]]:
     """The points of a single fit's contour, anticlockwise and closed, and any warnings."""
-    extent = np.concatenate([intervals(record, refitter, p, rise)[0].T for p in places])
-    _check_closed(record, places, extent)
+    extent = np.concatenate([profile_intervals(minima, target)[0].T for target in pair])
+    _check_closed(pair, extent)
     tried = []
     # Rays from the best fit cannot see round a bend. Rungs across one entry's interval can.
     for along in (None, 0, 1):
-        rungs = None if along is None else _floor(record, refitter, places[along], extent[along])
-        at, warnings = _traced(record, refitter, places, rise, along, rungs)
+        rungs = None if along is None else _floor(minima, pair[along], extent[along])
+        at, warnings = _traced(minima, pair, along, rungs)
         reached = np.column_stack([at.min(axis=0), at.max(axis=0)])
         short = ((reached - extent) * [1, -1]).max(axis=1) / np.ptp(extent, axis=1)
         if not (short > MAX_SHORTFALL).any():
             return at, warnings
         tried.append((short.max(), at, warnings))
     _, at, warnings = min(tried, key=lambda attempt: attempt[0])
-    a, b = (quoted(record.layout.name(place)) for place in places)
+    a, b = (quoted(target.name) for target in pair)
     said = f"The contour misses part of the region, which the profiles of {a} and {b} reach."
     return at, [*warnings, f"{said} Use profile, or entries that are less curved together."]
 
 
-def _floor(record: FitRecord, refitter: Refitter, place: int, ends: Array) -> Points:
+def _floor(minima: Minima, target: Target, ends: Array) -> Points:
     """The best fits across an entry's interval, closer together near its ends."""
     count = RAYS // 2
 
     def work(fits: Array, solver: ProfileSolver) -> Points:
-        surface = Surface(record, refitter, [place], fits.repeat(count), solver)
+        surface = Surface(minima, [target], fits.repeat(count), solver)
         targets = ends[0] + np.ptp(ends) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2
         return surface.at(np.arange(count), np.clip(targets, *ends)[None], surface.best)
 
-    return refitter.holding(record.layout.origins[[place]], work, count)[0]
+    return minima.refitter.holding(np.array([target.place]), work, count)[0]
 
 
 def _traced(
-    record: FitRecord,
-    refitter: Refitter,
-    places: list[int],
-    rise: float,
-    along: int | None,
-    floor: Points | None,
+    minima: Minima, pair: list[Target], along: int | None, floor: Points | None
 ) -> tuple[Array, list[str]]:
     """By rays from the best fit, or else by rungs from the `floor` that runs `along` one entry."""
-    origins, lanes = record.layout.origins[places], np.arange(RAYS)
+    origins, lanes = np.array([target.place for target in pair]), np.arange(RAYS)
+    rise = minima.rise.item()
 
     def work(fits: Array, solver: ProfileSolver) -> tuple[Array, list[str]]:
-        surface = Surface(record, refitter, places, fits.repeat(RAYS), solver)
-        root = _root(record, places, surface.widths[:, 0]) * math.sqrt(rise)
+        surface = Surface(minima, pair, fits.repeat(RAYS), solver)
+        root = _root(minima, pair, surface.widths[:, 0]) * math.sqrt(rise)
         if floor is None or along is None:
             angles = 2 * np.pi * lanes / RAYS
             directions = root @ [np.cos(angles), np.sin(angles)]
-            points = surface.crossing(lanes, surface.best, directions, rise)
+            points = surface.crossing(lanes, surface.best, directions)
         else:
             points = take(floor._replace(at=floor.values[origins]), np.minimum(lanes, lanes[::-1]))
             width = np.linalg.det(root) / np.linalg.norm(root[along])
             across = np.eye(2)[:, [1 - along]] * width * (2 * along - 1)
             some = np.flatnonzero(points.rise < (1 - MAX_SAG) * rise)
             directions = across * np.where(some < RAYS // 2, 1, -1)
-            points = put(points, some, surface.crossing(some, take(points, some), directions, rise))
+            points = put(points, some, surface.crossing(some, take(points, some), directions))
         is_rough = np.ones(RAYS, bool)
         for _ in range(MAX_SPLITS):
-            _check_closed(record, places, points.at)
+            _check_closed(pair, points.at)
             if not is_rough.any():
                 break
             points, is_rough = _split(surface, points, is_rough, root, rise)
         at = points.at[:, (points.at != np.roll(points.at, 1, axis=1)).any(axis=0)].T
         return np.concatenate([at, at[:1]]), list(surface.warnings.values())
 
-    return refitter.holding(origins, work, RAYS)[0]
+    return minima.refitter.holding(origins, work, RAYS)[0]
 
 
-def _root(record: FitRecord, places: list[int], widths: Array) -> Array:
+def _root(minima: Minima, pair: list[Target], widths: Array) -> Array:
     """A factor of the two entries' covariance, with a positive determinant."""
     correlation = 0.0
-    if record.has_errors:
-        found = record.estimates
-        a, b = found.factor[0, places][:, found.kinds[0] == Curvature.DETERMINED] / widths[:, None]
+    if (kinds := minima.estimates.kinds) is not None:
+        factor = np.array([target.factor for target in pair])[:, 0]
+        a, b = factor[:, kinds[0] == Curvature.DETERMINED] / widths[:, None]
         correlation = float(np.nan_to_num(a @ b / np.sqrt((a @ a) * (b @ b))))
     across = math.sqrt(max(1 - correlation**2, np.finfo(float).eps))
     return widths[:, None] * np.array([[1, 0], [correlation, across]])
 
 
-def _check_closed(record: FitRecord, places: list[int], values: Array) -> None:
+def _check_closed(pair: list[Target], values: Array) -> None:
     if not np.isfinite(values).all():
-        a, b = (quoted(record.layout.name(place)) for place in places)
+        a, b = (quoted(target.name) for target in pair)
         raise LeafwiseValueError(
             f"The contour of {a} and {b} does not close: in some direction the cost never rises "
             "that far.\nLower the level, or give them Bounds."
@@ -142,9 +135,7 @@ def _split(
     ).any(axis=0)
     if not (some := np.flatnonzero((np.abs(sag) > MAX_SAG) & ~(is_blocked & (sag < 0)))).size:
         return points, is_rough
-    new = surface.crossing(
-        lanes[some], take(middles, some), (outward * -np.sign(sag))[:, some], rise
-    )
+    new = surface.crossing(lanes[some], take(middles, some), (outward * -np.sign(sag))[:, some])
     # From outside, a line may miss the region altogether.
     is_found = (sag[some] < 0) | (np.abs(new.rise / rise - 1) < MAX_SAG)
     sides, new = sides[some[is_found]], take(new, is_found)

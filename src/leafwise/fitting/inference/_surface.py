@@ -1,18 +1,13 @@
 """The lowest cost as a function of one or two entries, and where it reaches a level."""
 
-import math
-import numbers
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers import MAX_DENSE
-from leafwise.fitting.inference import ProfileSolver, Refitter
-from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._warnings import row_name
+from leafwise.fitting.inference._estimates import Estimates
+from leafwise.fitting.inference._refitting import ProfileSolver, Refitter
 from leafwise.solvers import Array, choose, put, take
 from leafwise.tree import quoted
 
@@ -46,20 +41,36 @@ MAX_REFINEMENTS = 60
 """Bisection, which a cliff forces, has reached the last digit by then."""
 
 
-def check_level(level: object) -> float:
-    """A level of confidence as a float."""
-    if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
-        raise LeafwiseValueError(
-            f"level must lie strictly between 0 and 1, but got {level!r}.\n"
-            "Use 0.6827 for one standard error, or 0.95 for 95%."
-        )
-    return float(level)
+class Target(NamedTuple):
+    """What a profile follows. Arrays have a row for each fit.
+
+    Attributes:
+        place: Which of the problem's free and tied entries it is.
+        errors: Its standard error, or on a bound what that would be without the bound; or NaN.
+        factor: Its row of the `CovarianceFactor`, if there is one.
+    """
+
+    name: str
+    place: int
+    errors: Array
+    factor: Array | None
 
 
-def rise_for(level: object, entries: int) -> float:
-    """The chi-square quantile of one or two degrees of freedom."""
-    rest = 1 - check_level(level)
-    return statistics.NormalDist().inv_cdf(rest / 2) ** 2 if entries == 1 else -2 * math.log(rest)
+class Minima(NamedTuple):
+    """The fits that profiles start from. Arrays have a row for each.
+
+    Attributes:
+        variance: The rise in `cost` that makes one standard error.
+        rise: How many of those the cost rises by at the end of an interval.
+        where: The words that name a fit of a batch in a message.
+    """
+
+    refitter: Refitter
+    estimates: Estimates
+    cost: Array
+    variance: Array
+    rise: Array
+    where: Callable[[int], str]
 
 
 class Points(NamedTuple):
@@ -77,65 +88,29 @@ class Points(NamedTuple):
     has_converged: Array
 
 
-def check_profilable(record: FitRecord, refitter: Refitter | None, name: str) -> Refitter:
-    """Refuse a result whose cost cannot be followed along an entry."""
-    if refitter is None:
-        raise LeafwiseValueError(
-            f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
-            "result, or a row of a shared one, holds neither function nor data.\nFit again, "
-            "starting from result.model. For a shared entry, ask the whole result."
-        )
-    reason, found = None, record.estimates
-    if record.count and not np.isfinite(found.cost).any():
-        reason = "this fit never began.\nSee its message."
-    elif refitter.problem.selection.solver_chart.size > MAX_DENSE:
-        reason = f"there are more than {MAX_DENSE} free coordinates.\nFix some of them."
-    elif record.count and ((found.cost > 0) & np.isin(record.cost, (0, np.inf))).all():
-        reason = "a float cannot hold its cost.\nDivide the residuals by their errors."
-    elif record.count:
-        scatter = np.where(found.is_exact, 0, record.cost)
-        reason = record.objective.why_no_profile(scatter, record.dof)
-    if reason:
-        raise LeafwiseValueError(f"{quoted(name)} has no profile, because {reason}")
-    return refitter
-
-
 class Surface:
-    """The profiled cost of some fits of a record. Lane `i` is `fits[i]`, and row `i` of `solver`.
+    """The profiled cost of some fits. Lane `i` is `fits[i]`, and row `i` of `solver`.
 
     Attributes:
+        rise: That of the cost at the end of each lane's interval.
         widths: The standard error of each entry, or a stand-in for it.
         warnings: What has been noticed so far, by kind.
     """
 
     def __init__(
-        self,
-        record: FitRecord,
-        refitter: Refitter,
-        places: Sequence[int],
-        fits: Array,
-        solver: ProfileSolver,
+        self, minima: Minima, targets: Sequence[Target], fits: Array, solver: ProfileSolver
     ) -> None:
-        self._record, self._fits, self._solver = record, fits, solver
-        layout = record.layout
-        found = record.estimates
+        self._minima, self._fits, self._solver = minima, fits, solver
+        refitter, found = minima.refitter, minima.estimates
         chart = refitter.problem.selection.solver_chart
-        self._origins, self._eps = layout.origins[list(places)], refitter.problem.eps
-        self._name = " and ".join(quoted(layout.name(place)) for place in places)
-        self._cost = record.cost[fits]
-        dof = None if record.dof is None else record.dof[fits]
-        self._variance = record.objective.variance(self._cost, dof)
+        self._origins, self._eps = np.array([t.place for t in targets]), refitter.problem.eps
+        self._name = " and ".join(quoted(target.name) for target in targets)
+        self._cost, self._variance = minima.cost[fits], minima.variance[fits]
+        self.rise = minima.rise[fits]
         values = refitter.values[fits].T.astype(float)
-        self.is_sound = np.isfinite(self._cost) & (self._variance > 0)
+        self.is_sound = np.isfinite(self._cost + self.rise) & (self._variance > 0)
         self.best = Points(values[self._origins], 0 * self._cost, values, self.is_sound)
-        self.errors = np.full(self.best.at.shape, np.nan)
-        if record.has_errors:
-            errors, at_bound, factor = (
-                x[fits][:, places] for x in (found.errors, found.at_bound, found.factor)
-            )
-            self.errors = np.where(at_bound, np.linalg.norm(factor, axis=-1), errors).T.astype(
-                float
-            )
+        self.errors = np.array([target.errors[fits] for target in targets], float)
         stand_in = np.where(self.best.at != 0, np.abs(self.best.at), 1) / 10
         self.widths = np.where((self.errors > 0) & np.isfinite(self.errors), self.errors, stand_in)
         is_own = np.isin(self._origins, chart.entry_of)
@@ -155,14 +130,12 @@ class Surface:
 
     def _where(self, points: Points, lanes: Array, flags: Array) -> str:
         first = int(flags.argmax())
-        row = (
-            f" in {row_name(self._record, self._fits[lanes[first]])}" if self._record.shape else ""
-        )
+        row = self._minima.where(self._fits[lanes[first]])
         return f"{self._name} = {', '.join(f'{x:.8g}' for x in points.at[:, first])}{row}"
 
     def at(self, lanes: Array, targets: Array, near: Points) -> Points:
         """The points at, or on springs very near, `targets`."""
-        variance, share = self._variance[lanes], self._record.objective.cost_share
+        variance, share = self._variance[lanes], self._minima.refitter.objective.cost_share
         stiffness = STIFFNESS * np.sqrt(variance / share) / self.widths[:, lanes]
         fits = self._solver.at(lanes, near.values, targets, stiffness)
         rise = (fits.cost - self._cost[lanes]) / variance
@@ -183,20 +156,20 @@ class Surface:
         return points
 
     def crossing(
-        self, lanes: Array, start: Points, direction: Array, rise: float, retries: int = MAX_RETRIES
+        self, lanes: Array, start: Points, direction: Array, retries: int = MAX_RETRIES
     ) -> Points:
-        """Where the cost first passes `rise`, going from `start` about as far as `direction`.
+        """Where the cost first passes its level, going from `start` about as far as `direction`.
 
         If it never does, that is the limit of the entries, or infinitely far.
         """
         if (
             noise := np.max(self._eps * np.abs(self._cost[lanes]) / self._variance[lanes])
-        ) > 0.02 * rise:
+        ) > 0.02 * self.rise[lanes].min():
             self.warnings["rounding"] = (
                 f"Rounding blurs the cost by about {noise:.2g} in chi-square, so the profile of "
                 f"{self._name} is unreliable. Use float64, or subtract each term's constant."
             )
-        ray = _Ray(self, lanes, start, direction, rise)
+        ray = _Ray(self, lanes, start, direction)
         inner, outer, has_crossed = ray.bracket()
         points = inner.points
         if (some := np.flatnonzero(has_crossed)).size:
@@ -206,7 +179,7 @@ class Surface:
             again, onward = self._unfinished(lanes[some], near, far, direction[:, some])
             if retries and again.any():
                 rest = lanes[some[again]], take(near.points, again), onward[:, again]
-                points = put(points, some[again], self.crossing(*rest, rise, retries - 1))
+                points = put(points, some[again], self.crossing(*rest, retries - 1))
                 some, near, far, closer = take((some, near, far, closer), ~again)
             if (is_cliff := np.isinf(far.points.rise) | np.isinf(near.points.rise)).any():
                 self.warnings[f"cliff {np.sign(direction.flat[0])}"] = (
@@ -244,15 +217,13 @@ class _Stop(NamedTuple):
 
 
 class _Ray:
-    def __init__(
-        self, surface: Surface, lanes: Array, start: Points, direction: Array, rise: float
-    ) -> None:
+    def __init__(self, surface: Surface, lanes: Array, start: Points, direction: Array) -> None:
         self.surface = surface
         self.lanes = lanes
         self.start = start
         self.direction = direction
-        self.rise = rise
-        self.sense = np.where(start.rise < rise, 1, -1)
+        self.rise = surface.rise[lanes]
+        self.sense = np.where(start.rise < self.rise, 1, -1)
         limit = np.where(direction < 0, *surface.limits)
         room = np.where(direction == 0, np.inf, (limit - start.at) / direction)
         self.reach = np.maximum(room.min(axis=0), 0)
@@ -262,7 +233,7 @@ class _Ray:
 
     def _excess(self, some: Array, rise: Array) -> Array:
         return self.sense[some] * (
-            np.sqrt(np.clip(rise, 0, 100 * self.rise)) - math.sqrt(self.rise)
+            np.sqrt(np.clip(rise, 0, 100 * self.rise[some])) - np.sqrt(self.rise[some])
         )
 
     def _visit(self, some: Array, distance: Array, near: Points) -> _Stop:
@@ -313,13 +284,13 @@ class _Ray:
         for _ in range(MAX_REFINEMENTS):
             gap = far.distance - near.distance
             is_loose = (gap > close * far.distance) & (
-                np.minimum(-near.excess, far.excess) > close * math.sqrt(self.rise)
+                np.minimum(-near.excess, far.excess) > close * np.sqrt(self.rise[some])
             )
             if not (at := np.flatnonzero(is_loose)).size:
                 break
             low, high = -near.excess * weights[0], far.excess * weights[1]
             share = np.where(
-                np.maximum(near.points.rise, far.points.rise) < 100 * self.rise,
+                np.maximum(near.points.rise, far.points.rise) < 100 * self.rise[some],
                 low / (low + high),
                 0.5,
             )

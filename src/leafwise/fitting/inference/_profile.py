@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.fitting.inference import ProfileSolver, Refitter
-from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._surface import Surface
+from leafwise.fitting.inference._refitting import ProfileSolver
+from leafwise.fitting.inference._surface import Minima, Surface, Target
 from leafwise.solvers import Array, take
 
 TINY = 1e-6
@@ -17,36 +16,34 @@ PLOTTED_POINTS = 20
 """On each side. A curve through this many looks smooth."""
 
 
-def _ends(surface: Surface, rise: float) -> Array:
+def _ends(surface: Surface) -> Array:
     ends = np.full((2, len(surface.is_sound)), np.nan)
     if (lanes := np.flatnonzero(surface.is_sound)).size:
         for end, side in zip(ends, (-1, 1), strict=True):
-            direction = side * math.sqrt(rise) * surface.widths[:, lanes]
-            end[lanes] = surface.crossing(lanes, take(surface.best, lanes), direction, rise).at[0]
+            direction = side * np.sqrt(surface.rise[lanes]) * surface.widths[:, lanes]
+            end[lanes] = surface.crossing(lanes, take(surface.best, lanes), direction).at[0]
             # A value that has all but reached zero says nothing of how far to look.
             if (lost := lanes[np.isinf(end[lanes]) & (np.abs(direction[0]) < TINY)]).size:
                 direction = np.full((1, lost.size), side * TINY)
-                end[lost] = surface.crossing(lost, take(surface.best, lost), direction, rise).at[0]
+                end[lost] = surface.crossing(lost, take(surface.best, lost), direction).at[0]
     return ends
 
 
-def intervals(
-    record: FitRecord, refitter: Refitter, place: int, rise: float
-) -> tuple[Array, list[str]]:
+def profile_intervals(minima: Minima, target: Target) -> tuple[Array, list[str]]:
     """The lower and upper ends for each fit, NaN where it has none, and any warnings."""
     warnings: dict[str, str] = {}
 
     def work(fits: Array, solver: ProfileSolver) -> Array:
-        surface = Surface(record, refitter, [place], fits, solver)
-        ends = _ends(surface, rise)
+        surface = Surface(minima, [target], fits, solver)
+        ends = _ends(surface)
         warnings.update(surface.warnings)
         return ends
 
-    found = refitter.holding(record.layout.origins[[place]], work) if record.count else []
+    found = minima.refitter.holding(np.array([target.place]), work) if minima.cost.size else []
     return np.concatenate([np.zeros((2, 0)), *found], axis=1), list(warnings.values())
 
 
-class Curve(NamedTuple):
+class ProfileCurve(NamedTuple):
     """A profile to draw: its points, its interval, and the symmetric error of its best value."""
 
     values: Array
@@ -57,12 +54,12 @@ class Curve(NamedTuple):
     warnings: list[str]
 
 
-def curve(record: FitRecord, refitter: Refitter, place: int, rise: float) -> Curve:
+def profile_curve(minima: Minima, target: Target) -> ProfileCurve:
     """The profile of a single fit, out to twice its interval."""
 
-    def work(fits: Array, solver: ProfileSolver) -> Curve:
-        surface, lanes = Surface(record, refitter, [place], fits, solver), np.zeros(1, int)
-        ends, best, points = _ends(surface, rise)[:, 0], surface.best.at.item(), [surface.best]
+    def work(fits: Array, solver: ProfileSolver) -> ProfileCurve:
+        surface, lanes = Surface(minima, [target], fits, solver), np.zeros(1, int)
+        ends, best, points = _ends(surface)[:, 0], surface.best.at.item(), [surface.best]
         for side, end, limit in zip((-1, 1), ends, surface.limits.ravel(), strict=True):
             reach = 2 * abs(end - best) if math.isfinite(end) else 6 * surface.widths.item()
             reach = min(reach, abs(limit - best) * (0.999 if surface.is_open else 1))
@@ -72,8 +69,8 @@ def curve(record: FitRecord, refitter: Refitter, place: int, rise: float) -> Cur
                     near := surface.at(lanes, np.full((1, 1), best + side * distance), near)
                 )
         values, rises = np.array(sorted((p.at.item(), p.rise.item()) for p in points)).T
-        return Curve(
+        return ProfileCurve(
             values, rises, ends, best, surface.errors.item(), list(surface.warnings.values())
         )
 
-    return refitter.holding(record.layout.origins[[place]], work)[0]
+    return minima.refitter.holding(np.array([target.place]), work)[0]
