@@ -1,4 +1,4 @@
-"""Rows that share two rates, against sparse SciPy; and real fluorescence, against lmfit.
+"""Rows that share two rates or many entries, against sparse SciPy; and fluorescence, against lmfit.
 
 The latter needs LEAFWISE_DATA to name a folder with the file that `fluorescence.py` describes.
 """
@@ -7,8 +7,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
+import calibration
 import fluorescence
 import jax
 import jax.numpy as jnp
@@ -82,6 +84,23 @@ def a_million_rows():
     report("memory added by 10^6 rows, results included (GiB)", "", added / 2**30, at_most=1)
 
 
+def many_shared_entries():
+    cases = {
+        "150 shared entries, 3,000 stars": calibration.stars(3000, 75),
+        "16 cameras, 20,000 points": calibration.bundle(20_000, 16),
+    }
+    for case, problem in cases.items():
+        with warnings.catch_warnings(action="ignore", category=lw.LeafwiseWarning):
+            (first, _), (ours, result) = once(problem.by_leafwise), once(problem.by_leafwise)
+        theirs, peer = once(problem.by_scipy)
+        # The freedom moves the values, so the costs are compared, in squared standard errors.
+        assert result.success
+        assert abs(result.cost - 2 * peer.cost) < 0.1 * result.cost / result.dof
+        measured = f"{duration(ours)} against {duration(theirs)}"
+        report(f"{case}, against sparse least_squares", measured, theirs / ours, at_least=1)
+        report(f"{case}, first call (s)", "", first, at_most=120)
+
+
 def traces_by_leafwise(times, traces):
     options = {"in_axes": (None, None, 0), "shared": ["k", "centre", "width"]}
     result = lw.fit(fluorescence.residuals, fluorescence.START, args=(times, traces), **options)
@@ -112,7 +131,7 @@ def real_traces():
     for call, (ours, theirs) in zip(("first", "warm"), medians.T, strict=True):
         case = f"fluorescence, {call} call, against lmfit with projection"
         measured = f"{duration(ours)} against {duration(theirs)}"
-        report(case, measured, theirs / ours, at_least=1)
+        report(case, measured, theirs / ours, at_least=2 if call == "warm" else 1)
 
 
 if __name__ == "__main__":
@@ -125,4 +144,5 @@ if __name__ == "__main__":
         sys.exit()
     against_scipy()
     a_million_rows()
+    many_shared_entries()
     real_traces()

@@ -3,11 +3,13 @@ import os
 import warnings
 from pathlib import Path
 
+import calibration
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from processes import run_two_processes
+from scipy import stats
 
 import leafwise as lw
 
@@ -104,9 +106,8 @@ def test_follow_up_questions_equal_those_of_the_dense_fit():
     np.testing.assert_allclose(shared.profile("k"), dense.profile("k"), rtol=1e-6)
     assert_agree(shared.refit({"w": 1.25}), dense.refit({"w": 1.25}))
     k, w = shared.contour("k", "w")[7]
-    assert (dense.refit({"k": k, "w": w}).cost / dense.cost - 1) * dense.dof == pytest.approx(
-        2.2958, rel=1e-3
-    )
+    rise = (dense.refit({"k": k, "w": w}).cost / dense.cost - 1) * dense.dof
+    assert rise == pytest.approx(2 * stats.f.ppf(0.6827, 2, dense.dof), rel=1e-3)
     found, wanted = (r.propagate(lambda m: m["a"] / m["k"]) for r in (shared, dense))
     np.testing.assert_allclose(found, np.squeeze(wanted), rtol=1e-4)
 
@@ -170,6 +171,16 @@ def test_a_row_that_cannot_begin_is_left_out_by_name():
     assert np.isnan(result.errors["a"]).tolist() == [False, False, True, False, False, False]
     with pytest.raises(ValueError, match=r"No row can begin.*'residuals\[0\]' is nan"):
         together(ys * np.nan)
+
+
+@pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
+def test_a_whole_chunk_of_rows_may_be_left_out(monkeypatch):
+    ys, options = simulated(), {"loss": "soft_l1", "loss_scale": 0.05}
+    expected = together(ys[2:], **options)
+    monkeypatch.setattr("leafwise.fitting.drivers._reduced.CHUNK_ROWS", 2)
+    ys[:2] = np.nan
+    found = together(ys, **options)
+    np.testing.assert_allclose(found[4].covariance, expected[2].covariance, rtol=1e-6)
 
 
 def test_rows_with_nothing_in_them_spoil_nothing():
@@ -265,6 +276,77 @@ def test_many_shared_entries():
     assert result.errors["gains"][5] == pytest.approx(
         0.01 * np.hypot(1, gains[5]) / np.linalg.norm(fluxes), rel=0.02
     )
+
+
+def all_at_once(problem, params=None, **options):
+    start = problem.shared | {"own": problem.own}
+    return lw.fit(problem.residuals, start, params, args=problem.args, **options)
+
+
+STARS = calibration.stars(30, 8)
+ONE_GAIN_FIXED = {"gain[1:]": lw.Exp(), "k": lw.Bounds(0.15), "own": lw.Exp()}
+STARS.shared["k"][:] = 0.2
+
+
+@pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
+@pytest.mark.parametrize(
+    ("params", "options"),
+    [
+        pytest.param(None, {}, id="with a common freedom"),
+        pytest.param(ONE_GAIN_FIXED, {}, id="fixed, bounded and transformed"),
+        pytest.param(ONE_GAIN_FIXED, {"loss": "cauchy", "loss_scale": 0.2}, id="robust"),
+    ],
+)
+def test_rows_that_index_the_shared_entries_equal_the_dense_fit(params, options, tmp_path):
+    shared, dense = STARS.by_leafwise(params, **options), all_at_once(STARS, params, **options)
+    assert_agree(shared, dense)
+    assert shared.undetermined["own"].all() == (params is None)
+    lw.save(tmp_path / "result", shared)
+    for result in (shared, lw.load(tmp_path / "result")):
+        places = [dense.names.index(name.replace("own[", "own[7, ")) for name in result[7].names]
+        np.testing.assert_allclose(
+            result[7].covariance, dense.covariance[np.ix_(places, places)], rtol=1e-3, atol=1e-9
+        )
+    found, wanted = (r.propagate(lambda m: m["own"] * m["gain"][3]) for r in (shared, dense))
+    assert np.isfinite(found).all()
+    np.testing.assert_allclose(found, wanted, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
+def test_a_freedom_leaves_the_profiles_and_refits_of_the_other_entries():
+    shared, dense = STARS.by_leafwise(), all_at_once(STARS)
+    np.testing.assert_allclose(shared.profile("k[2]"), dense.profile("k[2]"), rtol=1e-5)
+    assert_agree(shared.refit({"gain[0]": 1.0}), dense.refit({"gain[0]": 1.0}))
+
+
+def test_a_likelihood_may_index_a_function_of_the_shared_entries_and_tie_to_them():
+    def halved(m, which, air, seen):
+        model = m["level"] * (m["gain"] ** 2)[which] * jnp.exp(-m["k"][which] * air)
+        return 200 * jnp.sum((model - seen) ** 2)
+
+    start = STARS.shared | {"own": STARS.own, "level": STARS.own}
+    one = start | {"own": STARS.own[0], "level": STARS.own[0]}
+    tied = {"gain[0]": lambda m: 2 - m["gain"][1], "level": lambda m: m["own"] * m["gain"][2]}
+    shared = lw.minimize(
+        halved,
+        one,
+        lw.Parameterization(one, tied=tied),
+        args=STARS.args,
+        in_axes=(None, 0, 0, 0),
+        shared=["gain", "k"],
+    )
+    params = lw.Parameterization(start, tied=tied)
+    assert_agree(shared, lw.minimize(halved, start, params, args=STARS.args))
+
+
+@pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
+def test_a_bundle_adjustment_equals_the_dense_fit():
+    problem = calibration.bundle(40, 5)
+    shared, dense = problem.by_leafwise(), all_at_once(problem)
+    assert (shared.success, shared.dof) == (True, 40 * (8 - 3) - 5 * 9 + 7)
+    assert shared.cost == pytest.approx(dense.cost, rel=1e-8)
+    assert shared.undetermined["cameras"].tolist() == [[True] * 6 + [False] * 3] * 5
+    np.testing.assert_allclose(shared.errors["cameras"], dense.errors["cameras"], rtol=1e-4)
 
 
 @pytest.mark.parametrize(

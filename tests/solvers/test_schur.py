@@ -7,67 +7,93 @@ from scipy.linalg import block_diag
 
 from leafwise.solvers import (
     Complement,
-    Curvature,
-    Eigenbasis,
-    eliminate,
-    joint_axes,
-    without_rounding,
+    Incidence,
+    NormalSchur,
+    Orthogonal,
+    ProjectedSchur,
+    Spectral,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
 ROWS = np.random.default_rng(0).normal(size=(3, 9, 5))
-"""Three of `[J | r]`, with two shared columns and then two of their own."""
+"""Three of `[J | r]`, with two columns of their own and then two slots."""
+
+EVERY = Incidence(np.array([[0, 0, 0], [1, 1, 1]]), 2)
+SOME = Incidence(np.array([[0, 3, 2], [1, 0, 2]]), 5)
+"""The last row reads one place twice, and none reads the last place."""
+
+NORMAL, PROJECTED = NormalSchur(Spectral(EPS), True), ProjectedSchur(Orthogonal(EPS, 9))
+METHODS = pytest.mark.parametrize("method", [NORMAL, PROJECTED], ids=["normal", "projected"])
 
 
-def eliminated(rows, free=True, shared=2):
+def eliminated(method, rows, reads=EVERY, free=True):
     bordered = np.einsum("lni,lnj->ijl", rows, rows)
-    free = np.broadcast_to(np.reshape(free, (-1, 1)), (rows.shape[2] - shared - 1, len(rows)))
-    with np.errstate(all="ignore"):
-        return eliminate(bordered, shared, free, EPS)
+    if isinstance(method, ProjectedSchur):
+        bordered = np.concatenate([rows.transpose(1, 2, 0), bordered[-1:]])
+    shape = rows.shape[2] - len(reads.places) - 1, len(rows)
+    free = np.broadcast_to(np.reshape(free, (-1, 1)), shape)
+    return method.eliminate(bordered, reads, free, ~free)
 
 
-def projected(rows, own):
-    """The shared columns and the residuals, less what these own columns explain."""
-    kept, own = np.concatenate(rows[..., [0, 1, -1]]), block_diag(*rows[..., own])
+def curvature(method, total):
+    """`H` above the gradient."""
+    matrix = total.matrix if method is NORMAL else total.matrix.T @ total.matrix
+    return matrix[:, :-1]
+
+
+def projected(rows, own, reads=EVERY):
+    """The same from the shared columns and the residuals, less what these own columns explain."""
+    shared = rows[..., 2:4] @ np.eye(reads.size)[reads.places.T]
+    kept = np.concatenate(np.concatenate([shared, rows[..., -1:]], axis=-1))
+    own = block_diag(*rows[..., own])
     left = kept - own @ np.linalg.lstsq(own, kept)[0]
     return (left.T @ left)[:, :-1]
 
 
-def test_the_complement_is_what_the_own_coordinates_cannot_explain():
-    _, total = eliminated(ROWS)
-    np.testing.assert_allclose(total.bordered[:, :-1], projected(ROWS, [2, 3]))
-    assert total.bordered[-1, -1] == pytest.approx(np.sum(ROWS[..., -1] ** 2))
+@METHODS
+@pytest.mark.parametrize("reads", [EVERY, SOME], ids=["every", "some"])
+def test_the_complement_is_what_the_own_coordinates_cannot_explain(method, reads):
+    parts = [eliminated(method, ROWS[at], reads.of(at))[1] for at in (slice(1), slice(1, 3))]
+    total = method.added(parts)
+    np.testing.assert_allclose(curvature(method, total), projected(ROWS, [0, 1], reads), atol=1e-12)
+    assert (total.cost, total.unresolved) == (pytest.approx(np.sum(ROWS[..., -1] ** 2)), 0)
+
+
+@METHODS
+def test_an_own_coordinate_that_is_not_free_explains_nothing(method):
+    _, total = eliminated(method, ROWS, free=[True, False])
+    np.testing.assert_allclose(curvature(method, total), projected(ROWS, [0]))
     assert total.unresolved == 0
 
 
-def test_an_own_coordinate_that_is_not_free_explains_nothing():
-    _, total = eliminated(ROWS, [True, False])
-    np.testing.assert_allclose(total.bordered[:, :-1], projected(ROWS, [2]))
-    assert total.unresolved == 0
-
-
-def test_own_coordinates_that_act_only_together_are_counted_and_do_no_harm():
+@METHODS
+def test_own_coordinates_that_act_only_together_are_counted_and_do_no_harm(method):
     rows = ROWS.copy()
-    rows[1:, :, 3] = rows[1:, :, 2] / 3
-    own, total = eliminated(rows)
-    np.testing.assert_allclose(total.bordered[:, :-1], projected(rows, [2, 3]))
+    rows[1:, :, 1] = rows[1:, :, 0] / 3
+    own, total = eliminated(method, rows)
+    np.testing.assert_allclose(curvature(method, total), projected(rows, [0, 1]))
     assert total.unresolved == 2
     assert np.abs(own.coupling).max() < 10
 
 
-def absorbed():
-    """Rows in which a large difference of own columns can do all that the first shared one does."""
-    rows = ROWS.copy()
-    rows[..., 3] = rows[..., 2] + rows[..., 0] / 300
-    return rows
+@METHODS
+def test_other_coordinates_follow_by_the_chain_rule(method):
+    jacobian, rows = np.array([[2.0, 1], [0, -3]]), ROWS.copy()
+    rows[..., 2:4] = rows[..., 2:4] @ jacobian
+    total = method.chained(eliminated(method, ROWS)[1], jacobian)
+    np.testing.assert_allclose(curvature(method, total), projected(rows, [0, 1]))
 
 
-def test_what_cancellation_leaves_of_a_common_freedom_is_exactly_flat():
-    _, total = eliminated(absorbed())
-    with np.errstate(all="ignore"):
-        cleaned = without_rounding(total, np.zeros(2), EPS)
-    assert total.bordered[0, 0] != 0
-    assert (cleaned[:, 0] == 0).all()
-    np.testing.assert_allclose(cleaned[1:, 1], total.bordered[1:, 1])
+@METHODS
+def test_what_cancellation_leaves_of_a_common_freedom_is_exactly_flat(method):
+    rows = ROWS.copy()  # a large difference of own columns does all that the first slot does
+    rows[..., 1] = rows[..., 0] + rows[..., 2] / 300
+    _, total = eliminated(method, rows)
+    at = method.quadratic(total, np.zeros(2), np.zeros(2, bool))
+    assert curvature(method, total)[0, 0] != 0
+    assert (at.scale[0], at.gradient[0]) == (0, 0)
+    np.testing.assert_allclose([at.scale[1] ** 2, at.gradient[1]], projected(rows, [0, 1])[1:, 1:])
 
 
 @pytest.mark.parametrize(
@@ -85,35 +111,30 @@ def test_what_cancellation_leaves_of_a_common_freedom_is_exactly_flat():
 def test_a_curvature_is_flat_if_rounding_or_a_gradient_could_have_made_it(
     curvature, bent, x, is_flat
 ):
-    total = Complement(np.array([[curvature, 1], [1, 5]]), np.ones(1), np.array([bent]), 0)
-    with np.errstate(all="ignore"):
-        cleaned = without_rounding(total, np.array([x], float), EPS)
-    assert cleaned[:, 0].tolist() == ([0, 0] if is_flat else [curvature, 1])
+    total = Complement(np.array([[curvature, 1], [1, 0]]), 5, np.ones(1), np.array([bent]), 0, 0)
+    at = NORMAL.quadratic(total, np.array([x], float), np.zeros(1, bool))
+    assert [at.matrix.item(), at.gradient.item()] == ([0, 0] if is_flat else [curvature, 1])
 
 
 def test_the_bend_is_the_own_gradient_along_the_coupling():
-    _, total = eliminated(np.array([[[2.0, -1, 3]]]), shared=1)
-    assert total.bent == pytest.approx(6)
+    hessian, reads = NormalSchur(Spectral(EPS), False), Incidence(np.zeros((1, 1), int), 1)
+    assert eliminated(hessian, np.array([[[-1.0, 2, 3]]]), reads)[1].bent == pytest.approx(6)
 
 
-def test_a_complement_that_is_not_finite_is_left_for_the_solver_to_reject():
-    total = Complement(np.diag([NAN, 0, 5]), np.ones(2), np.zeros(2), 0)
-    np.testing.assert_array_equal(without_rounding(total, np.ones(2), EPS), total.bordered)
+@METHODS
+def test_a_complement_that_is_not_finite_is_left_for_the_solver_to_reject(method):
+    total = Complement(np.diag([NAN, 0, 5]), 5, np.ones(2), np.zeros(2), 0, 0)
+    assert np.isnan(method.quadratic(total, np.ones(2), np.zeros(2, bool)).scale[0])
 
 
-def test_joint_axes_are_a_root_of_each_rows_part_of_the_whole_covariance():
-    own, total = eliminated(ROWS)
-    root = np.linalg.cholesky(np.linalg.inv(total.bordered[:-1, :-1]))
-    directions = joint_axes(own, Eigenbasis(root[..., None], np.zeros((2, 1), int)), EPS).directions
-    whole = np.column_stack([np.concatenate(ROWS[..., :2]), block_diag(*ROWS[..., 2:4])])
-    first = directions[..., 0]
-    np.testing.assert_allclose(first @ first.T, np.linalg.inv(whole.T @ whole)[:4, :4])
-
-
-@pytest.mark.parametrize(("kind", "slight"), [(Curvature.FLAT, 0), (Curvature.DETERMINED, -1e-9)])
-def test_rounding_draws_no_own_coordinate_into_a_flat_axis(kind, slight):
-    rows = ROWS.copy()
-    rows[..., 0] = rows[..., 2] + 1e-9 * rows[..., 3]
-    shared = Eigenbasis(np.eye(2)[..., None], np.array([[kind], [Curvature.DETERMINED]]))
-    directions = joint_axes(eliminated(rows)[0], shared, EPS).directions
-    np.testing.assert_allclose(directions[:, 0, 0], [1, 0, -1, slight], rtol=1e-5)
+@pytest.mark.parametrize("slots", [6, 3])
+@pytest.mark.parametrize("gap", [1, 1e-5, 1e-11, 0])
+def test_a_root_keeps_the_singular_values_that_a_gram_matrix_loses(slots, gap):
+    rng = np.random.default_rng(0)
+    places = np.sort([rng.choice(6, slots, replace=False) for _ in range(40)])
+    blocks = rng.normal(size=(40, 4, slots))
+    blocks -= (1 - gap) * blocks.mean(axis=-1, keepdims=True)
+    whole = np.concatenate(blocks @ np.eye(6)[places])
+    root = Incidence(places.T, 6).root(blocks)
+    np.testing.assert_allclose(root.T @ root, whole.T @ whole, atol=1e-11)
+    np.testing.assert_allclose(*map(np.linalg.svdvals, (root, whole)), rtol=1e-4, atol=2e-14)

@@ -119,9 +119,7 @@ def fit(
     objective = LeastSquares(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
     options = _options(problem, max_steps, tolerance, errors, starts)
     if _is_given(shared):
-        return run_shared(
-            with_shared(residuals, problem, shared), objective, options, mesh, progress
-        )
+        return run_shared(with_shared(problem, shared), objective, options, mesh, progress)
     return run(problem, objective, options, mesh, progress)
 
 
@@ -172,7 +170,7 @@ def minimize(
                 "them out."
             )
         options = _options(problem, max_steps, tolerance, errors, starts)
-        divided = with_shared(negative_log_likelihood, problem, shared)
+        divided = with_shared(problem, shared)
         return run_shared(divided, Likelihood(), options, mesh, progress)
     is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large

@@ -58,20 +58,20 @@ def run_shared(
     _check_start(whole)
     _check_start(common)
     with unchecked(), explaining_gaps(whole.inputs), progress_bar(progress, None):
-        found, refitter, evaluator = fit_shared(
-            problem, objective, options, LocalRows(whole.inputs, mesh)
-        )
-    rows = _record(whole, objective, options, found.rows, evaluator)
+        found, refitter = fit_shared(problem, objective, options, LocalRows(whole.inputs, mesh))
+    rows = _record(whole, objective, options, found.rows, found.evaluator)
     own = dataclasses.replace(rows, layout=rows.layout.only(~problem.is_shared))
     single = _record(
         common._replace(inputs=common.inputs._replace(doubts=rows.doubts)),
         objective,
         options,
         found.common,
-        evaluator,
+        found.evaluator,
     )
     record = SharedRecord(
-        **vars(dataclasses.replace(single, unread=whole.unread, history=found.history)), own=own
+        **vars(dataclasses.replace(single, unread=whole.unread, history=found.history)),
+        own=own,
+        inheritance=found.inheritance,
     )
     return FitResult(record, refitter)
 

@@ -18,7 +18,7 @@ from leafwise.params._parameterization import Free, Parameterization, selection_
 from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX
 from leafwise.params._selection import Selection
-from leafwise.params._sharing import divide
+from leafwise.params._sharing import divide, with_extra_leaf
 from leafwise.params._ties import Tie, follow, on_device, put
 
 __all__ = [
@@ -53,4 +53,5 @@ __all__ = [
     "safer_dtypes",
     "selection_for",
     "widened",
+    "with_extra_leaf",
 ]

@@ -3,13 +3,17 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.params._compact import mask_at
+from leafwise.params._compact import everywhere, mask_at
 from leafwise.params._ordering import traced_reads
+from leafwise.params._reference import Reference, Slot
+from leafwise.params._rules import Rules
 from leafwise.params._selection import Selection
+from leafwise.params._ties import Link
 from leafwise.tree import quoted
 
 
@@ -18,7 +22,7 @@ class Division(NamedTuple):
 
     Attributes:
         common: The shared entries, and the ties that follow nothing else.
-        own: The other entries, and every tie.
+        own: The other entries, and the other ties.
         is_shared: Which of the whole selection's free and then tied entries are common.
     """
 
@@ -54,7 +58,7 @@ def divide(
         own[leaf] = rules.switched(mask_at(slot.shape, positions[is_shared]), free=False)
         varies.setdefault(leaf, np.zeros(slot.size, bool))[positions[~is_shared]] = True
         flags.append(is_shared)
-    links = []
+    links, own_links = list[Link](), list[Link]()
     for link in selection.links:
         leaf, targets = link.target.leaf, link.target.positions.ravel()
         reads = [link.source] if link.source else traced_reads(link, selection.reference, leaves)
@@ -64,14 +68,22 @@ def divide(
         )
         if is_own:
             varies.setdefault(leaf, np.zeros(slots[leaf].size, bool))[targets] = True
-        else:
-            links.append(link)
+        (own_links if is_own else links).append(link)
         flags.append(np.full(targets.size, not is_own))
     parts = (
         Selection(selection.reference, common, links),
-        Selection(selection.reference, own, selection.links),
+        Selection(selection.reference, own, own_links),
     )
     return Division(*parts, np.concatenate(flags))
+
+
+def with_extra_leaf(selection: Selection, size: int, dtype: Any) -> Selection:
+    """That of a pair: the model, and then a vector whose entries are all free."""
+    structure, slots = selection.reference
+    pair = jax.tree_util.treedef_tuple([structure, jax.tree.structure(0)])
+    reference = Reference(pair, (*slots, Slot("(slots)", (size,), dtype, None, "")))
+    rules = selection.rules | {len(slots): Rules((size,), everywhere((size,)))}
+    return Selection(reference, rules, selection.links)
 
 
 def _chosen(selection: Selection, selectors: Sequence[str]) -> dict[int, NDArray[np.intp]]:

@@ -4,6 +4,7 @@ from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
+from leafwise.programs._division import Divided, Trace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._iterates import Iterates
@@ -29,6 +30,7 @@ __all__ = [
     "Cache",
     "Call",
     "CheckedProgram",
+    "Divided",
     "Faulty",
     "Iterates",
     "NativeIteration",
@@ -39,6 +41,7 @@ __all__ = [
     "Rehearsal",
     "Role",
     "Stages",
+    "Trace",
     "Unsupported",
     "XlaIteration",
     "XlaProgram",
@@ -46,6 +49,7 @@ __all__ = [
     "absorbing_constant_zeros",
     "absorbing_zeros",
     "crosses_a_row",
+    "divided",
     "entries_read",
     "has_corners",
     "hoist_constants",

@@ -38,7 +38,8 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     def guarded(vector: jax.Array) -> Any:
         limits: Any = jnp.finfo
         small = 2.0 ** -(limits(vector.dtype).maxexp // HEADROOM)
-        return _call_rewritten(linear, lambda name, _: rules.get(name), vector * small) / small
+        found = _call_rewritten(linear, lambda name, _: rules.get(name), vector * small)
+        return jax.tree.map(lambda x: x / small, found)
 
     return guarded
 

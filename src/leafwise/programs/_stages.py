@@ -75,7 +75,7 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
         wanted, eqns = dict.fromkeys(variables(outputs)), []
         for eqn in reversed(jaxpr.eqns):
             is_wanted = any(var in wanted for var in eqn.outvars)
-            is_here = is_wanted and (often[eqn.outvars[0]] == stage or _is_cheap(eqn))
+            is_here = is_wanted and (often[eqn.outvars[0]] == stage or is_cheap(eqn))
             if is_here or (effects and eqn.effects):
                 eqns.append(eqn)
                 wanted |= dict.fromkeys(variables(eqn.invars))
@@ -112,11 +112,12 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
     )
 
 
-def _is_cheap(eqn: core.JaxprEqn) -> bool:
+def is_cheap(eqn: core.JaxprEqn) -> bool:
+    """Whether repeating an equation costs less than storing its result."""
     if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in eqn.outvars):
         return True  # a random key cannot wait on the host
     if primitive_name(eqn) == "jit":
-        return all(map(_is_cheap, eqn.params["jaxpr"].eqns))
+        return all(map(is_cheap, eqn.params["jaxpr"].eqns))
     return primitive_name(eqn) in _CHEAP
 
 

@@ -1,19 +1,28 @@
-"""Eliminate each row's own coordinates, leaving one quadratic in those that all rows share."""
+"""Eliminate each row's own coordinates, leaving one quadratic in those that all rows share.
 
+With `H = [[A, B], [B', C]]` over a row's own coordinates and then its slots, the own ones follow
+the slots by `-A^-1 B`, and the curvature that is left is the Schur complement `C - B' A^-1 B`. The
+complements of the rows add.
+"""
+
+import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from leafwise.solvers._arrays import (
     Array,
     diagonal,
+    finite_or_zero,
     lanes_first,
+    lanes_last,
     or_one,
-    product,
     put,
     take,
-    transposed,
 )
+from leafwise.solvers._incidence import Incidence, triangle
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._quadratic import Curvature, Eigenbasis, Quadratic, cancellation
@@ -36,140 +45,195 @@ class Elimination(NamedTuple):
     """Some rows, with the lanes last.
 
     Attributes:
-        axes: Those of each row's own coordinates, with the shared ones held.
-        coupling: How far the best own coordinates fall as each shared one rises.
-        scale: That of all a row's coordinates, the shared ones first.
+        basis: That of each row's own coordinates, with its slots held.
+        coupling: How far the best own coordinates fall as each slot rises.
+        scale: That of a row's own coordinates and then its slots.
     """
 
-    axes: Eigenbasis
+    basis: Eigenbasis
     coupling: Array
     scale: Array
 
 
 class Complement(NamedTuple):
-    """The sum of some rows' Schur complements. Those of different rows add.
+    """The sum of some rows' Schur complements.
 
     Attributes:
-        bordered: The shared `H`, with half the gradient and then the cost as a last row.
-        cancelled: For each shared coordinate, the size of the terms that its curvature is left of.
+        matrix: The complement, bordered by the gradient, as its method holds it.
+        cancelled: For each coordinate, the size of the terms that its curvature is left of.
         bent: The curvature that what remains of the own gradients may add, times the coordinate.
+        determined: How many own directions the rows determine.
         unresolved: How many rows have own coordinates that act only in combination.
-        root: None, or a matrix whose square is `bordered` but for the cost. Those of rows stack.
     """
 
-    bordered: Array
+    matrix: Array
+    cost: Array
     cancelled: Array
     bent: Array
+    determined: Array
     unresolved: Array
-    root: Array = None
 
 
-def eliminate(
-    bordered: Array, shared: int, free: Array, eps: float
-) -> tuple[Elimination, Complement]:
-    """From each row's bordered `H`, whose `shared` first coordinates are common to all.
+def _complement(
+    matrix: Array, cost: Array, rows: Elimination, own_scale: Array, slopes: Array, reads: Incidence
+) -> Complement:
+    sizes, own = np.abs(rows.coupling), len(own_scale)
+    cancelled = rows.scale[own:] + np.einsum("ij...,i...->j...", sizes, own_scale)
+    bent = np.einsum("ij...,i...->j...", sizes, np.abs(slopes))
+    determined = np.sum(rows.basis.kinds == Curvature.DETERMINED, axis=0)
+    unresolved = determined < np.count_nonzero(own_scale, axis=0)
+    sums = reads.summed(cancelled**2), reads.summed(bent), determined.sum(), unresolved.sum()
+    return Complement(matrix, cost.sum(), *sums)
 
-    `free` says which own coordinates follow the shared ones, and `eps` is the precision of `H`.
+
+def _followed(basis: Eigenbasis, free: Array) -> Array:
+    """The directions along which own coordinates follow the slots."""
+    return np.where((basis.kinds == Curvature.DETERMINED) & free[:, None], basis.directions, 0)
+
+
+def _chained(total: Complement, matrix: Array, jacobian: Array) -> Complement:
+    cancelled, bent = total.cancelled @ jacobian**2, total.bent @ np.abs(jacobian)
+    return total._replace(matrix=matrix, cancelled=cancelled, bent=bent)
+
+
+@dataclasses.dataclass(frozen=True)
+class NormalSchur:
+    """Subtracts from each row's `H`, and `matrix` is the result.
+
+    Attributes:
+        algebra: How the complement is solved. It has the precision of `H`.
+        is_gauss_newton: Whether `H` is a square of first derivatives, which no gradient bends.
     """
-    own, kept = slice(shared, None), np.r_[:shared, len(bordered) - 1]
-    mask = np.append(free, np.ones((1, free.shape[1]), bool), axis=0)
-    at = Normal.quadratic(np.where(mask & mask[:, None], bordered[own, own], 0))
-    axes, condition = Normal().axes(at)
-    if (lanes := np.flatnonzero(~(condition < eps**-MOST_LOST))).size:
-        axes = put(
-            axes, lanes, Spectral(eps).axes(take(at, lanes), np.ones((len(free), lanes.size), bool))
-        )
-    directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
-    sides = np.concatenate([bordered[shared:-1, :shared], at.gradient[:, None]], axis=1)
-    whitened = np.einsum("ia...,ij...->aj...", directions, sides)
-    coupling = np.einsum("ia...,aj...->ij...", directions, whitened[:, :-1])
-    complement = bordered[kept[:, None], kept] - np.einsum("ai...,aj...->ij...", whitened, whitened)
-    complement[-1, -1] = bordered[-1, -1]
-    scale = np.sqrt(np.abs(diagonal(bordered)[:-1]))
-    cancelled = scale[:shared] + np.einsum("ij...,i...->j...", np.abs(coupling), at.scale)
-    bent = np.einsum("ij...,i...->j...", np.abs(coupling), np.abs(at.gradient))
-    unresolved = (axes.kinds != Curvature.DETERMINED).sum(axis=0) > (at.scale == 0).sum(axis=0)
-    total = Complement(*(x.sum(axis=-1) for x in (complement, cancelled**2, bent, unresolved)))
-    return Elimination(axes, coupling, scale), total
+
+    algebra: Spectral
+    is_gauss_newton: bool
+
+    def eliminate(
+        self, bordered: Array, reads: Incidence, free: Array, resting: Array
+    ) -> tuple[Elimination, Complement]:
+        """From each row's bordered `H`.
+
+        `free` says which own coordinates follow the slots. `resting` says which have a slope that
+        is no sign that the row has yet to converge.
+        """
+        own, mask = len(free), free & free[:, None]
+        scale = np.sqrt(np.abs(diagonal(bordered)[:-1]))
+        slopes = np.where(free & ~resting, bordered[-1, :own], 0)
+        matrix = np.where(mask, bordered[:own, :own], 0)
+        at = Quadratic(bordered[-1, -1], slopes, np.where(free, scale[:own], 0), matrix)
+        basis, condition = Normal().axes(at)
+        if (lanes := np.flatnonzero(~(condition < self.algebra.eps**-MOST_LOST))).size:
+            every = np.ones((own, lanes.size), bool)
+            basis = put(basis, lanes, self.algebra.axes(take(at, lanes), every))
+        directions = _followed(basis, free)
+        sides = np.concatenate([bordered[:own, own:-1], slopes[:, None]], axis=1)
+        whitened = np.einsum("ia...,ij...->aj...", directions, sides)
+        coupling = np.einsum("ia...,aj...->ij...", directions, whitened[:, :-1])
+        left = bordered[own:, own:] - np.einsum("ai...,aj...->ij...", whitened, whitened)
+        rows, total = Elimination(basis, coupling, scale), reads.bordered().summed(left)
+        bending = slopes * (not self.is_gauss_newton)
+        return rows, _complement(total, at.cost, rows, at.scale, bending, reads)
+
+    def added(self, parts: Sequence[Complement]) -> Complement:
+        return Complement(*map(sum, zip(*parts, strict=True)))
+
+    def chained(self, total: Complement, jacobian: Array) -> Complement:
+        """The same over other coordinates, by which `jacobian` differentiates the present ones."""
+        bordered = scipy.linalg.block_diag(jacobian, 1)
+        return _chained(total, bordered.T @ total.matrix @ bordered, jacobian)
+
+    def quadratic(self, total: Complement, x: Array, held: Array) -> Quadratic:
+        """As one lane, which is exactly flat along any freedom that is common to all the rows."""
+        kept, eps = np.append(~held, True), self.algebra.eps
+        bordered = np.where(kept & kept[:, None], total.matrix, 0)
+        bordered[-1, -1] = total.cost
+        if np.isfinite(bordered).all():
+            bent = np.where(x == 0, 0, total.bent / np.abs(x))
+            size = np.sqrt(or_one(ROUNDING * eps * total.cancelled + BENDING * bent))
+            values, basis = np.linalg.eigh(bordered[:-1, :-1] / size / size[:, None])
+            if (is_flat := np.abs(values) <= 1).any():
+                basis = np.where(np.abs(basis) > cancellation(eps), basis, 0)[:, ~is_flat]
+                bordered[:-1, :-1] = (basis * values[~is_flat]) @ basis.T * size * size[:, None]
+                bordered[-1, :-1] = basis @ (bordered[-1, :-1] / size @ basis) * size
+        return self.algebra.quadratic(bordered[..., None])
+
+    def resolved(self, total: Complement) -> int:
+        """How many directions, shared and own, are well clear of rounding."""
+        size = np.sqrt(or_one(ROUNDING * self.algebra.eps * total.cancelled))
+        values = np.linalg.eigvalsh(total.matrix[:-1, :-1] / size / size[:, None])
+        return int(total.determined + np.sum(values >= SHARP))
+
+    def may_lack_digits(self, total: Complement) -> bool:
+        """Whether squaring may have lost a direction that `ProjectedSchur` would resolve."""
+        if not self.is_gauss_newton or not np.isfinite(total.matrix).all():
+            return False
+        expected = total.determined + np.count_nonzero(total.cancelled)
+        return bool(total.unresolved or self.resolved(total) < expected)
 
 
-def eliminate_roots(
-    at: Quadratic, shared: int, free: Array, algebra: Orthogonal
-) -> tuple[Elimination, Complement]:
-    """The same from each row's root of `H`. Nothing is squared until after it has cancelled."""
-    own_matrix, sides = at.matrix[:, shared:], np.delete(at.matrix, np.s_[shared:-1], axis=1)
-    own_scale = np.where(free, at.scale[shared:], 0)
-    axes = Eigenbasis(np.zeros((0, 0, len(at.cost))), np.zeros((0, len(at.cost)), np.int8))
-    if len(free):
-        axes = algebra.axes(at._replace(matrix=own_matrix, scale=own_scale), free)
-    directions = np.where((axes.kinds == Curvature.DETERMINED) & free[:, None], axes.directions, 0)
-    basis, explained = product(own_matrix[:, :-1], directions), 0
-    for _ in range(2):  # the second removes what rounding has left of the first
-        shares = product(transposed(basis), sides)
-        sides, explained = sides - product(basis, shares), explained + shares
-    coupling = product(directions, explained)[:, :-1]
-    root = triangle(lanes_first(sides).reshape(-1, shared + 1))
-    bordered = root.T @ root
-    bordered[-1, -1] = at.cost.sum()
-    cancelled = at.scale[:shared] + np.einsum("ij...,i...->j...", np.abs(coupling), own_scale)
-    unresolved = (axes.kinds != Curvature.DETERMINED).sum(axis=0) > (own_scale == 0).sum(axis=0)
-    sums = (cancelled**2).sum(axis=-1), np.zeros(shared), unresolved.sum()
-    return Elimination(axes, coupling, at.scale), Complement(bordered, *sums, root)
+@dataclasses.dataclass(frozen=True)
+class ProjectedSchur:
+    """Projects the own columns out of each row's Jacobian, and `matrix` is a root of the result.
+
+    Nothing is squared until after it has cancelled. The methods are those of `NormalSchur`.
+    """
+
+    algebra: Orthogonal
+
+    def eliminate(
+        self, bordered: Array, reads: Incidence, free: Array, resting: Array
+    ) -> tuple[Elimination, Complement]:
+        """From each row's `[J | r]`, above a row that ends in its cost."""
+        own, cost, tall = len(free), bordered[-1, -1], lanes_first(bordered[:-1])
+        columns, left = tall[..., :own], tall[..., own:]
+        scale = np.sqrt(np.einsum("lni,lni->il", tall, tall))[:-1]
+        own_scale = np.where(free, scale[:own], 0)
+        basis = Eigenbasis(np.zeros((0, 0, len(cost))), np.zeros((0, len(cost)), np.int8))
+        if own:
+            root = lanes_last(triangle(tall[..., : own + 1]), 2)[:-1]
+            basis = self.algebra.axes(Quadratic(cost, own_scale, own_scale, root), free)
+        directions = lanes_first(_followed(basis, free))
+        orthonormal, explained = columns @ directions, np.zeros(())
+        for _ in range(2):  # the second removes what rounding has left of the first
+            shares = orthonormal.mT @ left
+            left, explained = left - orthonormal @ shares, explained + shares
+        rows = Elimination(basis, lanes_last(directions @ explained[..., :-1], 2), scale)
+        total = reads.bordered().root(left)
+        return rows, _complement(total, cost, rows, own_scale, 0 * own_scale, reads)
+
+    def added(self, parts: Sequence[Complement]) -> Complement:
+        if len(parts) == 1:
+            return parts[0]
+        roots, *rest = zip(*parts, strict=True)
+        return Complement(triangle(np.concatenate(roots)), *map(sum, rest))
+
+    def chained(self, total: Complement, jacobian: Array) -> Complement:
+        return _chained(total, total.matrix @ scipy.linalg.block_diag(jacobian, 1), jacobian)
+
+    def quadratic(self, total: Complement, x: Array, held: Array) -> Quadratic:
+        size = self._rounding(total)
+        scaled, residuals = np.where(held, 0, total.matrix[:, :-1] / size), total.matrix[:, -1]
+        scaled = scaled * (is_live := np.linalg.norm(scaled, axis=0) > 1)
+        if np.isfinite(total.matrix).all():
+            left, singular, right = np.linalg.svd(scaled, full_matrices=False)
+            if (kept := singular > 1).sum() < is_live.sum():
+                scaled, residuals = (
+                    (singular[:, None] * right * is_live)[kept],
+                    residuals @ left[:, kept],
+                )
+        root = triangle(np.column_stack([scaled * size, residuals]))
+        root[-1, -1] = total.cost
+        return self.algebra.quadratic(root[..., None])
+
+    def resolved(self, total: Complement) -> int:
+        singular = np.linalg.svdvals(finite_or_zero(total.matrix[:, :-1] / self._rounding(total)))
+        return int(total.determined + np.sum(singular > 1))
+
+    def may_lack_digits(self, total: Complement) -> bool:
+        return False
+
+    def _rounding(self, total: Complement) -> Array:
+        return self.algebra.cutoff(len(total.matrix)) * np.sqrt(or_one(total.cancelled))
 
 
-def triangle(rows: Array) -> Array:
-    """The square, triangular matrix with the same square."""
-    return np.linalg.qr(np.concatenate([rows, np.zeros((rows.shape[1],) * 2)]), "r")
-
-
-def is_blurred(total: Complement, eps: float) -> bool:
-    """Whether squaring may have lost a direction that roots would resolve."""
-    size = np.sqrt(or_one(ROUNDING * eps * total.cancelled))
-    values = np.linalg.eigvalsh(total.bordered[:-1, :-1] / size / size[:, None])
-    return bool(total.unresolved or np.sum(values < SHARP) > np.sum(total.cancelled == 0))
-
-
-def root_without_rounding(total: Complement, algebra: Orthogonal) -> Array:
-    """As `without_rounding`, but bordered as `Orthogonal` takes it."""
-    size = algebra.cutoff(len(total.root)) * np.sqrt(or_one(total.cancelled))
-    scaled = total.root[:, :-1] / size
-    is_live = np.linalg.norm(scaled, axis=0) > 1
-    left, singular, right = np.linalg.svd(scaled * is_live, full_matrices=False)
-    root = triangle(np.column_stack([total.root[:, :-1] * is_live, total.root[:, -1]]))
-    if np.sum(singular > 1) < is_live.sum():
-        rows = singular[:, None] * right * size * is_live, total.root[:, -1] @ left
-        root = triangle(np.column_stack(rows)[singular > 1])
-    root[-1, -1] = total.bordered[-1, -1]
-    return root
-
-
-def without_rounding(total: Complement, x: Array, eps: float) -> Array:
-    """The bordered `H`, exactly flat along any freedom that is common to all the rows."""
-    bordered = total.bordered.copy()
-    if not np.isfinite(bordered).all():
-        return bordered
-    noise = ROUNDING * eps * total.cancelled + BENDING * np.where(x == 0, 0, total.bent / np.abs(x))
-    size = np.sqrt(or_one(noise))
-    values, basis = np.linalg.eigh(bordered[:-1, :-1] / size / size[:, None])
-    if not (is_flat := np.abs(values) <= 1).any():
-        return bordered
-    basis = np.where(np.abs(basis) > cancellation(eps), basis, 0)[:, ~is_flat]
-    bordered[:-1, :-1] = (basis * values[~is_flat]) @ basis.T * size * size[:, None]
-    bordered[-1, :-1] = basis @ (bordered[-1, :-1] / size @ basis) * size
-    return bordered
-
-
-def joint_axes(rows: Elimination, shared: Eigenbasis, eps: float) -> Eigenbasis:
-    """Each row's axes over all its coordinates, given those of the sum, which has one lane."""
-    count, (own, size, lanes) = len(shared.kinds), rows.coupling.shape
-    common = np.broadcast_to(shared.directions, (count, count, lanes))
-    following = -product(rows.coupling, common)
-    # What rounding leaves in a flat direction would make every own entry look undetermined.
-    length = np.abs(common * rows.scale[:size, None]).max(axis=0, initial=0)
-    is_rounding = np.abs(following * rows.scale[size:, None]) <= cancellation(eps) * length
-    following = np.where(is_rounding & (shared.kinds != Curvature.DETERMINED), 0, following)
-    top = np.concatenate([common, np.zeros((count, own, lanes))], axis=1)
-    directions = np.concatenate([top, np.concatenate([following, rows.axes.directions], axis=1)])
-    return Eigenbasis(
-        directions, np.concatenate([shared.kinds.repeat(lanes, axis=1), rows.axes.kinds])
-    )
+Schur = NormalSchur | ProjectedSchur

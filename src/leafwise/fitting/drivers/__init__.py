@@ -4,8 +4,13 @@ from leafwise.fitting.drivers._diagnose import pinned_coordinates
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._minimize import minimize
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends
-from leafwise.fitting.drivers._pool import Pass, Pool
-from leafwise.fitting.drivers._pooled import Pooled
+from leafwise.fitting.drivers._reduced import (
+    Eliminated,
+    Evaluation,
+    InnerFits,
+    InnerProblems,
+    ReducedObjective,
+)
 from leafwise.fitting.drivers._schedule import RowStore, in_chunks, solve_rows
 from leafwise.fitting.drivers._shared import SharedSolution, solve_shared
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task
@@ -14,12 +19,14 @@ from leafwise.fitting.drivers._traced import solve_traced
 __all__ = [
     "MAX_DENSE",
     "SAME_MINIMUM",
+    "Eliminated",
     "Ends",
+    "Evaluation",
     "Fits",
+    "InnerFits",
+    "InnerProblems",
     "Options",
-    "Pass",
-    "Pool",
-    "Pooled",
+    "ReducedObjective",
     "RowStore",
     "SharedSolution",
     "Task",

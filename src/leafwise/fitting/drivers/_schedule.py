@@ -33,13 +33,19 @@ starts ended."""
 
 
 def in_chunks(
-    task: Task, rows: Array, work: Callable[[Array, int], T], *, starts_short: bool = False
+    task: Task,
+    rows: Array,
+    work: Callable[[Array, int], T],
+    *,
+    starts_short: bool = False,
+    most: int = 0,
 ) -> list[T]:
     """`work` of each chunk of the rows and the number of its device, in order.
 
-    With `starts_short`, each thread's first chunk is small, so that progress shows at once.
+    With `starts_short`, each thread's first chunk is small, so that progress shows at once. `most`
+    is the longest chunk, for work that does not hold all of its rows together.
     """
-    count, most, devices = len(rows), _chunk_rows(task), len(task.evaluators)
+    count, most, devices = len(rows), most or _chunk_rows(task), len(task.evaluators)
     fits = count * task.options.starts
     threads = max(1, min(max(_cores(), devices), count, fits // min(most, BATCH_LANES)))
     short = max(1, min(most, BATCH_LANES, -(-count // threads)))

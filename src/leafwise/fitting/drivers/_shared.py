@@ -1,4 +1,4 @@
-"""One fit across many rows that share some entries."""
+"""One fit across many rows that share some entries: an ordinary fit of the reduced objective."""
 
 from typing import NamedTuple
 
@@ -8,102 +8,125 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._minimize import minimize
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends, best_start
-from leafwise.fitting.drivers._pool import Pass, Pool
-from leafwise.fitting.drivers._pooled import Pooled, entries_at
+from leafwise.fitting.drivers._reduced import Evaluation, InnerFits, InnerProblems, ReducedObjective
+from leafwise.fitting.drivers._schedule import in_chunks
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction, RowSource, refusal
 from leafwise.fitting.objectives import Likelihood
-from leafwise.solvers import Array, Status, inward, is_blurred, take, well_inside
+from leafwise.solvers import Array, Status, inward, well_inside
 
 MAX_RENEWALS = 6
 """How often the shared entries are fitted again after rows find better minima."""
 
+FIRST = np.zeros(1, int)
+
 
 class SharedSolution(NamedTuple):
-    """The fit of the shared coordinates, and the `last` pass over the rows."""
+    """The fit of the shared coordinates, and the evaluation at which it ended."""
 
     task: Task
     function: CostFunction
     fits: Fits
     ends: Ends | None
-    last: Pass
+    last: Evaluation
 
 
-def solve_shared(pool: Pool, origin: Pass | None, held: Array, entries: Array) -> SharedSolution:
-    """Fit from these shared entries, with the rows starting from `origin`."""
-    common, options, first = pool.problem.common, pool.task.options, np.zeros(1, int)
-    source, near = RowSource(common, None), origin
-    plain = Task(common, Likelihood(), options, source, held=held)
-    charted = plain.read(first)[0]
-    x = coordinates(plain, charted, first, entries[:, None])[0]
-
-    def visit(x: Array, near: Pass | None, *, has_roots: bool, starts: int = 1) -> Pass:
-        at, own = entries_at(charted.block, plain.chart, x)[:, 0], near.own if near else None
-        return pool.visit(x[:, 0], at, own, has_roots=has_roots, starts=starts)
-
-    def sharpened(x: Array, found: Pass) -> Pass:
-        is_needed = pool.roots and not found.has_roots and is_blurred(found.total, pool.eps)
-        return visit(x, found, has_roots=True) if is_needed else found
-
-    origin = pool.visit(x[:, 0], entries, near.own if near else None, has_roots=False)
-    if origin.left_out == pool.local.total and inward(x, plain.geometry).any():
-        x = well_inside(x, plain.geometry)
-        origin = visit(x, near, has_roots=False)
-    if origin.left_out == pool.local.total:
-        raise _refusal(pool, x[:, 0], origin)
-    _check_range(pool, x[:, 0], origin)
-    origin, fits = sharpened(x, origin), None
+def solve_shared(
+    inner: InnerProblems, near: InnerFits | None, held: Array, entries: Array
+) -> SharedSolution:
+    """Fit from these shared entries, with the rows starting from `near` or their own starts."""
+    common, options = inner.problem.common, inner.options
+    origin, fits = _sharpened(inner, _first_evaluation(inner, near, entries)), None
     for _ in range(MAX_RENEWALS):
-        pooled = Pooled(pool, origin)
-        pooled.anchors[0] = x[:, 0].copy(), origin
+        reduced, source = ReducedObjective(inner, origin, follows=True), RowSource(common, None)
         task = Task(
-            common, pool.objective, options, source, held=held, cost=pooled, parent=pool.task
+            common, inner.objective, options, source, held=held, cost=reduced, parent=inner.whole
         )
-        function = task.read(first, repeats=options.starts)[0]
+        function, x = task.read(FIRST, repeats=options.starts)[0], origin.point.x[:, None]
         if fits is None:
             fits, ends = best_start(task, function, x, np.ones(1, bool))
         else:
-            fresh = begin_fits(task, function, first, x)
+            fresh = begin_fits(task, function, FIRST, x)
             state = fresh.state._replace(steps=fits.state.steps)
             fits = minimize(task, function, fresh._replace(state=state, history=fits.history))
-        x = fits.state.x
-        last = pooled.at(function.block, fits.rows.item(), x[:, 0])
-        if (origin := sharpened(x, last)) is not last:
+        last = reduced.at(fits.rows.item(), fits.state.x[:, 0])
+        if (origin := _sharpened(inner, last)) is not last:
             continue
         if options.starts > 1:
-            origin = visit(x, last, has_roots=last.has_roots, starts=options.starts)
-        fall = last.total.bordered[-1, -1] - origin.total.bordered[-1, -1]
+            origin = inner.evaluated(last.point.x, last.fits, last.schur, options.starts)
+        fall = last.totals.cost - origin.totals.cost
         if not fall > SAME_MINIMUM * function.tolerances(fits.state).variance.item():
             return SharedSolution(task, function, fits, ends, last)
     assert fits is not None
     return SharedSolution(task, function, fits.ending(np.full(1, Status.STALLED)), ends, last)
 
 
-def _check_range(pool: Pool, x: Array, first: Pass) -> None:
+def _sharpened(inner: InnerProblems, found: Evaluation) -> Evaluation:
+    """The same point by projection, if that resolves a direction which squaring has blurred.
+
+    A freedom that the data leave open is flat either way, so it changes nothing.
+    """
+    if not found.schur.may_lack_digits(found.complement):
+        return found
+    sharp = inner.reduced(found.point, found.fits, inner.projected)
+    is_better = sharp.schur.resolved(sharp.complement) > found.schur.resolved(found.complement)
+    return sharp if is_better else found
+
+
+def _first_evaluation(inner: InnerProblems, near: InnerFits | None, entries: Array) -> Evaluation:
+    """That at the start, or inside any bound on which no row can begin; or else an error."""
+    common = inner.problem.common
+    task = Task(common, Likelihood(), inner.options, RowSource(common, None))
+    x = coordinates(task, task.read(FIRST)[0], FIRST, entries[:, None])[0]
+    found = inner.evaluated(x[:, 0], near, inner.quickest)
+    if not _has_begun(found) and inward(x, task.geometry).any():
+        found = inner.evaluated(well_inside(x, task.geometry)[:, 0], near, inner.quickest)
+    if not _has_begun(found):
+        raise _refusal(inner, found)
+    _check_range(inner, found)
+    return found
+
+
+def _has_begun(found: Evaluation) -> bool:
+    return bool(found.totals.rows and np.isfinite(found.complement.matrix).all())
+
+
+def _whole_rows(
+    inner: InnerProblems, found: Evaluation, rows: Array, device: int
+) -> tuple[CostFunction, Array]:
+    """The user's own function for some rows, and their points in its coordinates."""
+    is_shared = inner.problem.is_shared[inner.whole.chart.nearest_entry]
+    x = np.empty((len(is_shared), len(rows)))
+    x[is_shared], x[~is_shared] = found.point.x[:, None], found.fits.x[:, rows]
+    return inner.whole.read(rows, device)[0], x
+
+
+def _check_range(inner: InnerProblems, first: Evaluation) -> None:
     """Refuse residuals whose squares underflow, since rows with other units could not be summed."""
-    if not pool.task.read(np.zeros(1, int))[0].is_out_of_range(first.total.bordered[-1, -1]):
+    if not inner.local.read(FIRST)[0].is_out_of_range(np.array(first.totals.cost)):
         return
 
     def largest(rows: Array, device: int) -> float:
-        function, points = pool.whole_rows(device, rows, x, take(first.own, rows))[:2]
-        found = function.largest_residuals(np.arange(len(rows)), points)
-        return float(np.nan_to_num(found, posinf=0).max())
+        function, x = _whole_rows(inner, first, rows, device)
+        function.omit_gaps(lanes := np.arange(len(rows)), x)
+        return float(np.nan_to_num(function.largest_residuals(lanes, x), posinf=0).max())
 
-    if size := pool.local.summed(np.array(max(pool.each_chunk(largest)))):
+    if size := inner.share.summed(np.array(max(in_chunks(inner.whole, inner.rows, largest)))):
         raise LeafwiseValueError(
             f"The residuals are about {size:.0e}, so a float cannot hold the sum of their squares."
             "\nGive the data, and the start, in a unit nearer to their size."
         )
 
 
-def _refusal(pool: Pool, x: Array, first: Pass) -> LeafwiseValueError:
-    if first.own.status[0] == Status.INVALID_START:
+def _refusal(inner: InnerProblems, first: Evaluation) -> LeafwiseValueError:
+    if first.fits.status[0] == Status.INVALID_START:
         return LeafwiseValueError(
             "No row can begin: the first starts outside its bounds, or is not finite.\n"
             "Check the data and the starting values."
         )
-    rows = np.zeros(1, int)
-    function, points = pool.whole_rows(0, rows, x, take(first.own, rows))[:2]
-    function.block.keep |= function.block.is_provisional[:, None]
-    why = refusal(function, pool.objective, points)
+    function, x = _whole_rows(inner, first, FIRST, 0)
+    if inner.objective.omits:  # what the model itself makes NaN is the fault to be named
+        absent, doubtful = function.gaps(FIRST, x)
+        function.block.keep[:] = ~absent | doubtful
+    why = refusal(function, inner.objective, x)
     return LeafwiseValueError(f"No row can begin. In the first: {why}")

@@ -9,6 +9,7 @@ from leafwise.fitting.evaluators._packed_step import SIZES
 from leafwise.fitting.evaluators._penalty import QuadraticPenalty
 from leafwise.fitting.evaluators._refusal import refusal
 from leafwise.fitting.evaluators._sources import RowSource, as_index
+from leafwise.fitting.evaluators._table import SharedPoint, Table, slot_places
 
 __all__ = [
     "BATCH_LANES",
@@ -20,8 +21,11 @@ __all__ = [
     "LocalRows",
     "QuadraticPenalty",
     "RowSource",
+    "SharedPoint",
+    "Table",
     "as_index",
     "check_mesh",
     "forget_programs",
     "refusal",
+    "slot_places",
 ]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from leafwise.fitting.evaluators._placement import devices_of, placed
 from leafwise.fitting.evaluators._tracing import MAX_UNROLLED, Traced, reduced, traced
 from leafwise.fitting.objectives import Cost, Formula, Reads
-from leafwise.fitting.tracing import Problem
+from leafwise.fitting.tracing import Problem, forget_divisions
 from leafwise.programs import (
     Cache,
     CheckedProgram,
@@ -34,6 +34,9 @@ MAX_PROGRAMS = 256
 CPU_BLOCK_BYTES, CPU_LANES = 2**19, 128
 """The Jacobians of a block should stay in a core's cache."""
 
+OWN_STAGE_LANES = 1024
+"""A stage with no derivatives may have so little to do that the calls take all of its time."""
+
 DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 512
 """An accelerator is fed as many lanes as the solver steps together, if it has room."""
 
@@ -43,6 +46,7 @@ _programs = Cache[Any](MAX_PROGRAMS)
 def forget_programs() -> None:
     """Drop all compiled code that holds a user's function."""
     _programs.clear()
+    forget_divisions()
 
 
 def is_native_off() -> bool:
@@ -106,11 +110,14 @@ class Evaluator:
     @functools.cached_property
     def width(self) -> int:
         size = self.problem.selection.solver_chart.size + 1
-        lane_bytes = 8 * size * (largest_array(self.problem.jaxpr) + size)
-        room, most = CPU_BLOCK_BYTES, CPU_LANES
+        return self._lanes(size * (largest_array(self.stages.first.jaxpr) + size), CPU_LANES)
+
+    def _lanes(self, entries: int, most: int) -> int:
+        """How many to run at once, if each holds this many numbers and a CPU takes `most`."""
+        room = CPU_BLOCK_BYTES
         if self._is_remote:
             room, most = DEVICE_BLOCK_BYTES, DEVICE_LANES
-        return int(min(1 << max(room // lane_bytes, 1).bit_length() - 1, most))
+        return int(min(1 << max(room // (8 * entries), 1).bit_length() - 1, most))
 
     @property
     def sum_dtype(self) -> np.dtype[Any]:
@@ -146,7 +153,8 @@ class Evaluator:
             trace = Traced(
                 jax.make_jaxpr(lambda *x: part(*x))(*(var.aval for var in part.jaxpr.invars)), roles
             )
-            return self._xla(trace, part, True)
+            entries = largest_array(part.jaxpr) * (len(part.jaxpr.outvars) + 1)
+            return self._xla(trace, part, True, self._lanes(entries, OWN_STAGE_LANES))
 
         arrays = [*self.shared(part, on_host=False), *(given[i] for i in part.own)]
         found: list[NDArray[Any]] = self.cached("own", make).bind(arrays)(np.arange(count))
@@ -243,9 +251,9 @@ class Evaluator:
         code = self.cached(key, lambda: self._xla(trace(), part, is_long))
         return Program(code, False, why_xla, is_fault)
 
-    def _xla(self, trace: Traced, part: Part, is_long: bool) -> XlaProgram:
+    def _xla(self, trace: Traced, part: Part, is_long: bool, lanes: int = 0) -> XlaProgram:
         long = _each_output(trace, is_long)
-        width = self.width if self._is_batch else 1
+        width = (lanes or self.width) if self._is_batch else 1
         return XlaProgram(*trace, long, width, self.shared(part, on_host=False), self._device)
 
 

@@ -3,6 +3,7 @@
 from leafwise.fitting.inference._contour import contour
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import BY_ENTRY, Estimates, estimate_rows
+from leafwise.fitting.inference._joint import Inheritance
 from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
 from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
 from leafwise.fitting.inference._refitting import Refitter
@@ -13,6 +14,7 @@ __all__ = [
     "BY_ENTRY",
     "CovarianceFactor",
     "Estimates",
+    "Inheritance",
     "Minima",
     "ProfileCurve",
     "Refitter",

@@ -67,7 +67,7 @@ class Refitter(NamedTuple):
     """What it takes to solve the fits of a result again.
 
     Attributes:
-        cost: What is minimised: the objective, or the pooled rows of a shared fit.
+        cost: What is minimised: the objective, or the reduced objective of a shared fit.
         held: Which coordinates the result itself holds.
         numbers: Which row of the data each fit is.
         values: The free and tied entries of the problem that each fit ended at, rows first.

@@ -1,21 +1,26 @@
 """The estimates of one fit across many rows that share some entries."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.drivers import (
+    Eliminated,
+    Evaluation,
+    InnerFits,
+    InnerProblems,
     Options,
-    Pass,
-    Pool,
-    Pooled,
+    ReducedObjective,
     RowStore,
     SharedSolution,
     pinned_coordinates,
     solve_shared,
 )
-from leafwise.fitting.evaluators import CostFunction, LocalRows
+from leafwise.fitting.evaluators import LocalRows
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import (
     Estimates,
@@ -24,205 +29,213 @@ from leafwise.fitting.inference._estimates import (
     described,
     with_errors,
 )
+from leafwise.fitting.inference._joint import (
+    Inheritance,
+    RobustRows,
+    RowCovariance,
+    SlotWeights,
+    robust_mixing,
+)
 from leafwise.fitting.inference._refitting import Refitter
-from leafwise.fitting.inference._sandwich import SharedSandwich
-from leafwise.fitting.objectives import Objective
+from leafwise.fitting.objectives import Formula, LeastSquares, Objective, Reads, Row
 from leafwise.fitting.tracing import SharedProblem
 from leafwise.programs import unchecked
-from leafwise.solvers import (
-    Array,
-    Complement,
-    Curvature,
-    Eigenbasis,
-    Elimination,
-    Status,
-    joint_axes,
-    lanes_first,
-    put,
-    take,
-)
+from leafwise.solvers import Array, Curvature, Status, lanes_first, put, take
+
+T = TypeVar("T")
 
 
 class SharedEstimates(NamedTuple):
-    """`rows` has each row's own entries, along the directions of `common` and then its own."""
+    """What a shared fit found.
+
+    Attributes:
+        rows: Each row's own entries. Their `factor` has only the directions that move one row.
+        inheritance: How they move along the directions of `common`, if errors were asked for.
+    """
 
     common: Estimates
     rows: Estimates
+    inheritance: Inheritance | None
     history: dict[str, Array]
+    evaluator: str
+
+
+class SharedRefitter(Refitter):
+    """Questions about shared entries are those of a single fit of the reduced objective."""
+
+    def refit_shared(self, places: Array, targets: Array) -> tuple[SharedEstimates, Refitter]:
+        """As `refit`, with the rows' estimates too."""
+        reduced, chart = self.cost, self.problem.selection.solver_chart
+        assert isinstance(reduced, ReducedObjective)
+        entries = put(self.values[0], places, targets[0])[: len(chart.domain[0])]
+        held = self.held | np.isin(chart.entry_of, places)
+        with unchecked():
+            return _fitted(reduced.inner, reduced.origin.fits, held, entries)
 
 
 def fit_shared(
     problem: SharedProblem, objective: Objective, options: Options, local: LocalRows
-) -> tuple[SharedEstimates, Refitter, str]:
-    """The estimates, the means to fit again, and which evaluator ran."""
-    pool = Pool(problem, objective, options, local)
-    entries = problem.common.selection.gather(problem.common.leaves).astype(problem.common.dtype)
-    found, refitter = _fitted(pool, None, np.zeros(pool.shared, bool), entries)
-    return found, refitter, pool.task.description
+) -> tuple[SharedEstimates, Refitter]:
+    """The estimates, and the means to fit again."""
+    common, inner = problem.common, InnerProblems(problem, objective, options, local)
+    entries = common.selection.gather(common.leaves).astype(common.dtype)
+    return _fitted(inner, None, np.zeros(common.selection.solver_chart.size, bool), entries)
 
 
 def _fitted(
-    pool: Pool, origin: Pass | None, held: Array, entries: Array
+    inner: InnerProblems, near: InnerFits | None, held: Array, entries: Array
 ) -> tuple[SharedEstimates, Refitter]:
-    solution = solve_shared(pool, origin, held, entries)
-    found, task = _estimates(pool, solution, entries[:, None]), solution.task
-    pooled = Pooled(pool, solution.last)
-    pooled.is_anchored = True
-    given = task.problem, task.objective, pooled, task.options, held
-    return found, SharedRefitter(*given, np.zeros(1, int), found.common.values, pool.task)
+    solution = solve_shared(inner, near, held, entries)
+    found, task = _estimates(inner, solution, entries), solution.task
+    reduced = ReducedObjective(inner, solution.last, follows=False)
+    given = task.problem, task.objective, reduced, task.options, held
+    return found, SharedRefitter(*given, np.zeros(1, int), found.common.values, inner.whole)
 
 
-class SharedRefitter(Refitter):
-    """Follow-up questions about shared entries are those of a single fit with a `Pooled` cost."""
-
-    def refit_shared(self, places: Any, targets: Array) -> tuple[SharedEstimates, Refitter]:
-        """As `refit`, with the rows' estimates too."""
-        pooled, chart = self.cost, self.problem.selection.solver_chart
-        assert isinstance(pooled, Pooled)
-        entries = put(self.values[0], places, targets[0])[: len(chart.domain[0])]
-        with unchecked():
-            return _fitted(
-                pooled.pool, pooled.origin, self.held | np.isin(chart.entry_of, places), entries
-            )
-
-
-def _estimates(pool: Pool, solution: SharedSolution, given: Array) -> SharedEstimates:
+def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> SharedEstimates:
     task, function, fits, ends, last = solution
-    objective, options, held = pool.objective, task.options, task.held
-    rows, x, status, block = fits.rows, fits.state.x, fits.state.status, function.block
-    pinned = pinned_coordinates(function, fits)
-    chunks = _Chunks(pool, x[:, 0], last, pinned)
-    totals, counts = zip(*pool.each_chunk(chunks.sums), strict=True)
-    determined, failures = pool.summed(list(counts), (0, np.zeros(len(Status))))
-    bordered = Pooled(pool, last).bordered(pool.combined(list(totals)), x[:, 0], held)
-    algebra = task.cost.algebra(task.criteria.eps)
-    axes = algebra.axes(algebra.quadratic(bordered[..., None]), ~held[:, None])
-    axes = axes._replace(directions=np.where(held[:, None, None], 0, axes.directions))
-    determined += np.count_nonzero(axes.kinds == Curvature.DETERMINED) - np.count_nonzero(held)
-    cost, used = fits.state.at.cost * objective.cost_share, np.full(1, last.used)
-    # A row that can still fall leaves the whole short of its minimum. One on a saddle could not.
-    for failure in (Status.STALLED, Status.MAX_STEPS):
-        status = np.where((status == Status.CONVERGED) & (failures[failure] > 0), failure, status)
-    is_given = np.isin(np.arange(len(given)), task.chart.entry_of[held])[:, None]
-    values, at_bound = described(block, rows, x, pinned, given, is_given)
+    objective, held, state, block = task.objective, task.held, fits.state, function.block
+    final = inner.reduced(last.point, last.fits, last.schur, is_final=True)
+    at = final.schur.quadratic(final.complement, final.point.x, held)
+    directions, kinds = take(final.schur.algebra.axes(at, ~held[:, None]), 0)
+    directions = np.where(held[:, None], 0, directions)
+    kinds = np.where(directions.any(axis=0), kinds, np.int8(Curvature.FLAT))
+    determined = final.complement.determined + np.sum(kinds == Curvature.DETERMINED, keepdims=True)
+    cost, used = state.at.cost * objective.cost_share, np.full(1, last.totals.used)
+    pinned, is_given = pinned_coordinates(function, fits), np.zeros((len(given), 1), bool)
+    is_given[task.chart.entry_of[held]] = True
+    values, at_bound = described(block, fits.rows, state.x, pinned, given[:, None], is_given)
+    status = _status_of_all(inner, state.status, last.fits)
     common = Estimates.of_plain_fits(
-        values.T, at_bound.T, cost, used, np.full(1, determined), fits.state.steps, status
-    )
-    common = common._replace(
-        culprit=culprit_entries(task, fits),
-        is_exact=function.tolerances(fits.state).is_least,
-    )
-    chunks.axes = axes
-    chunks.size = objective.error_size(cost, used, objective.dof(used, determined), 1.0)
-    if options.errors and objective.is_robust:
-        chunks.sandwich = SharedSandwich.of(
-            pool.summed(pool.each_chunk(chunks.sandwich_sums), np.zeros((2, len(x), len(x))))
-        )
-        axes = chunks.sandwich.common_axes(axes)
-    if options.errors:
-        directions = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, chunks.size, 1)
-        common = with_errors(
-            block,
-            rows,
-            x,
-            common,
-            CovarianceFactor(lanes_first(directions), axes.kinds.T, pinned.T),
-        )
+        values.T, at_bound.T, cost, used, determined, state.steps, status
+    )._replace(culprit=culprit_entries(task, fits), is_exact=function.tolerances(state).is_least)
+    size = objective.error_size(cost, used, objective.dof(used, determined), np.ones(1))
+    joint = _JointFit(inner, final, CovarianceFactor(directions, kinds, pinned[:, 0]), size)
+    if task.options.errors:
+        shared = jax.tree.map(lambda x: x[None], joint.shared)
+        common = with_errors(block, fits.rows, state.x, common, shared)
     assert fits.history is not None
-    common = compared(block, common, ends)
-    return SharedEstimates(common, chunks.every_row(), fits.history[0].table())
+    rows, inheritance, evaluator = joint.every_row()
+    history = fits.history[0].table()
+    return SharedEstimates(compared(block, common, ends), rows, inheritance, history, evaluator)
 
 
-class _Chunks:
-    """The passes over the rows that follow the last step."""
+def _status_of_all(inner: InnerProblems, status: Array, own: InnerFits) -> Array:
+    """A row that can still fall leaves the whole short of its minimum. One on a saddle cannot."""
+    counts = inner.summed([np.bincount(own.status[~own.has_run_off], minlength=len(Status))])
+    for failure in (Status.STALLED, Status.MAX_STEPS):
+        status = np.where((status == Status.CONVERGED) & (counts[failure] > 0), failure, status)
+    return status
 
-    axes: Eigenbasis
-    size: Array
-    sandwich: SharedSandwich | None = None
 
-    def __init__(self, pool: Pool, x: Array, last: Pass, pinned: Array) -> None:
-        self.pool, self.x, self.own, self.pinned = pool, x, last.own, pinned
-        self.has_roots = last.has_roots
+@dataclasses.dataclass(frozen=True)
+class _EntrySlopes:
+    """The formula for the derivatives of a row's own entries, free and then tied."""
 
-    def _eliminated(
-        self, rows: Array, device: int
-    ) -> tuple[CostFunction, Array, Array, Array, Elimination, Complement]:
-        pool, own = self.pool, take(self.own, rows)
-        function, x, lanes, entries = pool.whole_rows(device, rows, self.x, own)
-        found = pool.eliminated(function, x, lanes, own, self.has_roots, is_final=True)
-        return function, x, entries, *found
+    own: int
 
-    def sums(self, rows: Array, device: int) -> Any:
-        """The complement, how many own directions are determined, and the count of each status."""
-        *_, eliminated, total = self._eliminated(rows, device)
-        determined = np.count_nonzero(eliminated.axes.kinds == Curvature.DETERMINED)
-        failed = self.own.status[rows][~self.own.has_run_off[rows]]
-        return total, (determined, np.bincount(failed, minlength=len(Status)))
+    def __call__(self, row: Row, x: jax.Array) -> list[jax.Array]:
+        def own_entries(x: jax.Array) -> jax.Array:
+            entries = row.chart.forward(x)
+            return jnp.concatenate([entries[: self.own], row.outputs(entries)])
 
-    def _joint(
-        self, rows: Array, device: int
-    ) -> tuple[Array, CostFunction, Array, Array, Eigenbasis]:
-        function, x, entries, lanes, eliminated, _ = self._eliminated(rows, device)
-        directions, kinds = joint_axes(eliminated, self.axes, self.pool.eps)
-        return (
-            entries,
-            function,
-            x,
-            lanes,
-            Eigenbasis(directions[np.argsort(self.pool.order)], kinds),
-        )
+        return [jax.jacfwd(own_entries)(x)]
 
-    def _layers(self, function: CostFunction, x: Array, lanes: Array, axes: Eigenbasis) -> Array:
-        return self.pool.objective.sandwich_layers(function.block, lanes, x[:, lanes], axes)
 
-    def sandwich_sums(self, rows: Array, device: int) -> Array:
-        return SharedSandwich.sums(self._layers(*self._joint(rows, device)[1:]), self.pool.shared)
+class _JointFit:
+    """The passes over the rows that follow the last step.
 
-    def every_row(self) -> Estimates:
-        """The estimates of the rows of every process."""
-        found = RowStore[Estimates](self.pool.local.rows)
-        self.pool.each_chunk(
-            lambda rows, device: found.store(rows, self._row_estimates(rows, device))
-        )
-        every: Estimates = jax.tree.map(self.pool.local.collect, found.every)
-        return every
+    Args:
+        plain: The covariance of the shared coordinates, in units of `size` and with no sandwich.
 
-    def _row_estimates(self, rows: Array, device: int) -> Estimates:
-        pool, own = self.pool, take(self.own, rows)
-        entries, function, x, lanes, axes = self._joint(rows, device)
-        every, block, chart = np.arange(len(rows)), function.block, pool.task.chart
-        has_begun, unordered = np.isin(every, lanes), np.argsort(pool.order)
-        pinned = np.concatenate([self.pinned.repeat(len(rows), axis=1), own.pinned & has_begun])[
-            unordered
-        ]
-        is_given = ~has_begun & ~pool.problem.is_shared[: len(entries), None]
-        values, at_bound = described(block, every, x, pinned, entries, is_given)
-        cost, determined = np.full(len(rows), np.nan), np.zeros(len(rows), int)
-        if lanes.size:
-            cost[lanes] = (
-                pool.objective.normal(block, lanes, x[:, lanes])[-1, -1] * pool.objective.cost_share
+    Attributes:
+        shared: The covariance of the shared coordinates.
+        table: That of the table, and below it any copy that a sandwich needs.
+    """
+
+    def __init__(
+        self, inner: InnerProblems, final: Evaluation, plain: CovarianceFactor, size: Array
+    ) -> None:
+        self.inner, self.final, self.size = inner, final, size
+        self.is_robust = inner.options.errors and inner.objective.is_robust
+        table, mixings = plain.through(final.point.jacobian), [np.eye(len(plain.kinds))]
+        if self.is_robust:
+            layers = self._each_chunk(
+                lambda pieces: sum(self._robust(p).layers(table) for p in pieces)
             )
-        determined[lanes] = np.count_nonzero(
-            axes.kinds[pool.shared :] == Curvature.DETERMINED, axis=0
+            mixings = [*robust_mixing(inner.summed(layers), plain.kinds)]
+        self.copies = [table.factor @ mixing for mixing in mixings]
+        sizes = np.where(plain.kinds == Curvature.DETERMINED, size, 1)
+        self.shared = plain._replace(factor=plain.factor @ mixings[0] * sizes)
+        self.table = table._replace(factor=np.concatenate(self.copies) * sizes)
+
+    def _each_chunk(self, work: Callable[[Iterator[Eliminated]], T]) -> list[T]:
+        final = self.final
+        return self.inner.each_chunk(work, final.point, final.fits, final.schur, is_final=True)
+
+    def _robust(self, piece: Eliminated) -> RobustRows:
+        objective = self.inner.objective
+        assert isinstance(objective, LeastSquares)
+        terms = objective.sandwich_terms(piece.function.block, np.arange(len(piece.rows)), piece.x)
+        return RobustRows(piece.elimination, piece.reads, *(x[piece.lanes] for x in terms))
+
+    def every_row(self) -> tuple[Estimates, Inheritance | None, str]:
+        """The estimates of the rows of every process, and which code evaluated them."""
+        found = RowStore[tuple[Estimates, SlotWeights | None]](len(self.inner.rows))
+
+        def store(pieces: Iterator[Eliminated]) -> str:
+            for piece in pieces:
+                found.store(piece.rows, self._row_estimates(piece))
+            return piece.function.block.evaluator.description
+
+        evaluator = max(self._each_chunk(store), key=len)
+        rows, weights = jax.tree.map(self.inner.share.collect, found.every)
+        return rows, weights and Inheritance(weights, self.table), evaluator
+
+    def _row_estimates(self, piece: Eliminated) -> tuple[Estimates, SlotWeights | None]:
+        inner, function, lanes = self.inner, piece.function, piece.lanes
+        own, every = take(self.final.fits, piece.rows), np.arange(len(piece.rows))
+        has_begun, slots = np.isin(every, lanes), inner.problem.slots
+        on_bound = self.table.at_bound[inner.reads.of(piece.rows).places]
+        pinned = np.concatenate([own.pinned & has_begun, on_bound])
+        free = len(piece.starts) - slots
+        is_given = ~has_begun & (np.arange(free + slots) < free)[:, None]
+        values, at_bound = (
+            np.delete(x, np.s_[free : free + slots], axis=0).T
+            for x in described(function.block, every, piece.x, pinned, piece.starts, is_given)
         )
+        cost = put(np.full(len(every), np.nan), lanes, piece.costs * inner.objective.cost_share)
+        kinds = put(np.zeros(own.x.shape, np.int8), lanes, piece.elimination.basis.kinds).T
+        determined = np.sum(kinds == Curvature.DETERMINED, axis=1) * has_begun
         found = Estimates.of_plain_fits(
-            values.T, at_bound.T, cost, function.used(every), determined, 0 * every, own.status
+            values, at_bound, cost, function.used(every), determined, 0 * every, own.status
         )
-        found.switched_off[:, chart.nearest_entry[pool.order[pool.shared :]]] = own.switched_off.T
-        if pool.task.options.errors:
-            if self.sandwich and lanes.size:
-                axes = self.sandwich.row_axes(self._layers(function, x, lanes, axes), axes)
-            sizes = np.where(axes.kinds == Curvature.DETERMINED, self.size, 1)
-            directions = put(
-                np.full((len(x), len(x), len(rows)), np.nan), lanes, axes.directions * sizes
-            )
-            kinds = np.zeros(x.shape, np.int8)
-            kinds[: pool.shared], kinds[:, lanes] = self.axes.kinds, axes.kinds
-            found = with_errors(
-                block,
-                every,
-                x,
-                found,
-                CovarianceFactor(lanes_first(directions), kinds.T, pinned.T),
-            )
-        return found.only(np.flatnonzero(~pool.problem.is_shared))
+        found.switched_off[:, inner.local.chart.nearest_entry[: len(own.x)]] = own.switched_off.T
+        if not inner.options.errors:
+            return found, None
+        return self._with_errors(piece, found._replace(kinds=kinds), free)
+
+    def _with_errors(
+        self, piece: Eliminated, found: Estimates, free: int
+    ) -> tuple[Estimates, SlotWeights]:
+        local, block, count = self.inner.local, piece.function.block, len(piece.rows)
+        slopes = np.broadcast_to(np.eye(free, len(piece.x)), (count, free, len(piece.x)))
+        if not local.chart.is_flat or local.problem.selection.links:
+            formula = Formula(_EntrySlopes(free), Reads.TIES)
+            slopes = lanes_first(block.run(formula, np.arange(count), piece.x)[0])
+        row = RowCovariance.plain(piece.elimination)
+        if self.is_robust:
+            row = self._robust(piece).covariance(self.copies[1])
+        row = row.padded(piece.lanes, count)
+        weights = row.slot_weights(
+            slopes, self.inner.reads.of(piece.rows), self.final.schur.algebra.eps
+        )
+        sizes = np.where(found.kinds == Curvature.DETERMINED, self.size, 1)[:, None]
+        alone = CovarianceFactor(row.factor * sizes, found.kinds, np.zeros(found.kinds.shape, bool))
+        factor = alone.through(slopes[..., : self.inner.own_size]).factor.astype(block.dtype)
+        found = found._replace(factor=factor)
+        joint = Inheritance(weights, self.table).added_to(found)
+        covariance = CovarianceFactor(joint.factor, joint.kinds, joint.at_bound)
+        return found._replace(
+            errors=covariance.errors(), undetermined=covariance.undetermined()
+        ), weights

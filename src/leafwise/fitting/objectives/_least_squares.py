@@ -125,6 +125,22 @@ class _Triangle:
         return _with_cost(xp.linalg.qr(tall, "r"), cost)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Tall:
+    """`[J | r]` itself, above a row that ends in the cost, given the scale of the loss."""
+
+    loss: str
+    is_pointwise: ClassVar[bool] = False
+
+    def __call__(self, expansion: Array, scale: Array, /, *, shards: int) -> Array:
+        xp, expansion = namespace(expansion), _widened(expansion)
+        cost = (expansion[..., -1, :] ** 2).sum(axis=-1)
+        if self.loss != "linear":
+            expansion, cost = _reweighted(expansion, self.loss, scale)
+        last = xp.where(np.arange(expansion.shape[-2])[::-1] == 0, cost[..., None, None], 0)
+        return xp.concatenate([expansion.mT, last], axis=-2)
+
+
 def plain_quadratic(expansion: Array, unit: Array) -> Quadratic:
     """That of one fit with no robust loss, from its Jacobian's columns and then its residuals."""
     settings = namespace(expansion).ones(len(expansion) + 1) / unit
@@ -146,7 +162,6 @@ class LeastSquares:
     modes: ClassVar[Sequence[Mode]] = (Mode.FORWARD, Mode.REVERSE)
     cost_share: ClassVar[float] = 1.0
     is_cheap: ClassVar[bool] = True
-    has_root: ClassVar[bool] = True
 
     @property
     def most_variance(self) -> float:
@@ -175,6 +190,11 @@ class LeastSquares:
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
         scale = np.full(len(rows), self.loss_scale)
         return data.bordered(self.normal_formula, rows, x, scale, is_symmetric=True)
+
+    def jacobian(self, data: Rows, rows: Array, x: Array) -> Array:
+        """The `[J | r]` whose square is `normal`, above a row that ends in the cost."""
+        formula, scale = Formula(_expansion, reduction=_Tall(self.loss)), self.loss_scale
+        return data.bordered(formula, rows, x, np.full(len(rows), scale), is_symmetric=False)
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         settings = np.array([[1.0], [self.loss_scale]]) / data.residual_scale[rows]
@@ -252,13 +272,19 @@ class LeastSquares:
         kept = np.where(is_determined, finite_or_zero(lanes_first(axes.directions)), 0)
         layers = np.stack([np.eye(len(x)) * ~is_determined] * 2)
         for at in _pieces(len(rows), self.terms * len(x)):
-            unit = data.residual_scale[rows[at], None, None]
-            expansion = finite_or_zero(self.expansion(data, rows[at], x[:, at]) / unit)
-            residuals, whitened = expansion[:, -1:], kept[at].mT @ expansion[:, :-1]
-            _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
-            for layer, weights in zip(layers, (curvatures, (slopes * residuals) ** 2), strict=True):
-                layer[at] += whitened * weights @ whitened.mT
+            jacobian, *weights = self.sandwich_terms(data, rows[at], x[:, at])
+            whitened = jacobian @ kept[at]
+            for layer, weight in zip(layers, weights, strict=True):
+                layer[at] += whitened.mT * weight[:, None] @ whitened
         return layers
+
+    def sandwich_terms(self, data: Rows, rows: Array, x: Array) -> tuple[Array, Array, Array]:
+        """The Jacobian, and the loss's curvatures and squared scores, with the lanes first."""
+        unit = data.residual_scale[rows, None]
+        expansion = finite_or_zero(self.expansion(data, rows, x) / unit[..., None])
+        residuals = expansion[:, -1]
+        _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
+        return expansion[:, :-1].mT, curvatures, (slopes * residuals) ** 2
 
     def dof(self, used: Array, determined: Array) -> Array:
         return used - determined

@@ -75,7 +75,6 @@ class Likelihood:
     terms: ClassVar[int] = 1
     omits: ClassVar[bool] = False
     is_cheap: ClassVar[bool] = True
-    has_root: ClassVar[bool] = False
     most_variance: ClassVar[float] = np.inf
     is_robust: ClassVar[bool] = False
     needs_scatter: ClassVar[bool] = False

@@ -155,13 +155,7 @@ class Cost(Protocol):
 
 
 class Objective(Cost, Protocol):
-    """A cost with its statistics, and the words to report them.
-
-    Attributes:
-        has_root: Whether `accurate` gives a root of `H`, as `Orthogonal` holds it.
-    """
-
-    has_root: ClassVar[bool]
+    """A cost with its statistics, and the words to report them."""
 
     @property
     def name(self) -> str:

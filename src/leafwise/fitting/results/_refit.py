@@ -50,10 +50,12 @@ def refit(
     held_record = dataclasses.replace(record, layout=smaller, leaves=leaves, mapped=mapped)
     history: dict[str, Array] | None
     if isinstance(held_record, SharedRecord) and isinstance(refitter, SharedRefitter):
-        (found, rows, history), refitter = refitter.refit_shared(*asked)
+        (found, rows, inheritance, history, _), refitter = refitter.refit_shared(*asked)
         leaves = [leaves[i] if i in changed else x for i, x in enumerate(held_record.own.leaves)]
         held_record = dataclasses.replace(
-            held_record, own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows)
+            held_record,
+            own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows),
+            inheritance=inheritance,
         )
     else:
         refitter, found, history = refitter.refit(*asked)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.inference import BY_ENTRY
+from leafwise.fitting.inference import BY_ENTRY, Inheritance
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
 from leafwise.params import Entries
@@ -19,11 +19,21 @@ class SharedRecord(FitRecord):
     """A single fit of the shared entries, with the totals of all the rows.
 
     Attributes:
-        own: The batch of each row's own entries. Its directions are ours and then the row's, so
-            that nothing of the size of the shared covariance is held for each row.
+        own: The batch of each row's own entries.
+        inheritance: How those move along our directions, unless their own factor begins with that,
+            as in a file. It grows with the shared entries that a row reads, and not with them all.
     """
 
     own: FitRecord
+    inheritance: Inheritance | None = None
+
+    def own_in_full(self, positions: NDArray[np.intp] | None = None) -> FitRecord:
+        """The own entries of some rows, or of all, along our directions and then the row's."""
+        own = self.own if positions is None else self.own.rows(positions)
+        if self.inheritance is None:
+            return own
+        inherited = self.inheritance.rows(slice(None) if positions is None else positions.ravel())
+        return dataclasses.replace(own, estimates=inherited.added_to(own.estimates))
 
     @property
     def batch(self) -> FitRecord:
@@ -53,7 +63,8 @@ class SharedRecord(FitRecord):
         return dataclasses.replace(self.own, layout=self._joining[0])
 
     def rows(self, positions: NDArray[np.intp], *, with_factor: bool = True) -> FitRecord:
-        own, (layout, places) = self.own.rows(positions), self._joining
+        own = self.own_in_full(positions) if with_factor else self.own.rows(positions)
+        layout, places = self._joining
         fields, found = dict[str, Any](factor=None), own.estimates
         for name in BY_ENTRY:
             common, each = getattr(self.estimates, name), getattr(found, name)

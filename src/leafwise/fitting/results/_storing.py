@@ -36,7 +36,7 @@ def to_state(record: FitRecord) -> dict[str, Any]:
         "doubts": list(record.doubts),
         "unread": list(record.unread),
         "fits": _fits(record, paths),
-        "own": _fits(record.own, paths) if isinstance(record, SharedRecord) else None,
+        "own": _fits(record.own_in_full(), paths) if isinstance(record, SharedRecord) else None,
     }
 
 

@@ -1,6 +1,6 @@
-"""The three problems of a fit whose rows share some entries."""
+"""The problems of a fit whose rows share some entries, all made from one row's trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,40 +8,54 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.tracing._problem import Problem, trace
-from leafwise.fitting.tracing._screening import with_casts
-from leafwise.params import divide
-from leafwise.tree import plain_numpy
+from leafwise.fitting.tracing._closures import captured
+from leafwise.fitting.tracing._inputs import Input
+from leafwise.fitting.tracing._problem import Problem
+from leafwise.params import Selection, divide, with_extra_leaf
+from leafwise.programs import Cache, Divided, Trace, divided, to_host, unchecked
+from leafwise.tree import is_random_key
+
+SHARED = "(shared entries)"
+"""The path of the datum by which the problems of a row are given the shared entries."""
+
+MAX_DIVISIONS = 64
+"""A model needs one, so this is room for a session's worth."""
+
+_divisions = Cache[Divided](MAX_DIVISIONS)
+
+
+def forget_divisions() -> None:
+    """Drop the traces that have been kept, which may hold a user's derivative rules."""
+    _divisions.clear()
 
 
 class SharedProblem(NamedTuple):
-    """One function, traced with different entries free.
+    """The shared entries fill a table, and the places in it that a row reads are its slots.
 
     Attributes:
-        whole: One row, with all its entries free.
-        own: One row, with the shared entries as data. None if every entry is shared.
-        common: The shared entries and their ties. Its output means nothing.
+        whole: One row, with all its entries free. It is evaluated only to name a fault.
+        common: From the shared entries to the table, and to their ties.
+        own: One row, with the shared entries as data. It may have no coordinates.
+        local: The same, with the row's slots as further coordinates.
+        places: Takes those, and gives the place of each slot in the table.
+        slots: How many each row has.
         is_shared: Which of the free and then tied entries of `whole` are those of `common`.
     """
 
     whole: Problem
-    own: Problem | None
     common: Problem
+    own: Problem
+    local: Problem
+    places: Problem
+    slots: int
     is_shared: NDArray[np.bool_]
 
-    def shared_data(self, entries: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        """The leaves that have shared entries, by path, with these values in them."""
-        slots, start, leaves = self.common.selection.reference.slots, 0, {}
-        for leaf, positions in self.common.selection.free:
-            value = np.array(plain_numpy(self.whole.leaves[leaf]), slots[leaf].dtype)
-            value.flat[positions] = entries[start : start + positions.size]
-            leaves[slots[leaf].path], start = value, start + positions.size
-        return leaves
+    @property
+    def table_size(self) -> int:
+        return int(self.common.jaxpr.outvars[0].aval.size)
 
 
-def with_shared(
-    function: Callable[..., Any], whole: Problem, shared: str | Sequence[str]
-) -> SharedProblem:
+def with_shared(whole: Problem, shared: str | Sequence[str]) -> SharedProblem:
     """Divide a batch's problem."""
     inputs = whole.inputs
     if not inputs.rows:
@@ -54,28 +68,54 @@ def with_shared(
         list(shared) if isinstance(shared, list | tuple | set | frozenset) else [shared]
     )
     division = divide(whole.selection, selectors, whole.leaves, mapped)
-    slots, model = whole.selection.reference.slots, list(inputs.model)
-    for leaf in division.common.free_leaves:  # a Python float would be weakly typed as data
-        model[leaf] = model[leaf]._replace(
-            value=np.asarray(plain_numpy(model[leaf].value), slots[leaf].dtype)
-        )
-    own = None
-    if division.own.free_leaves:
-        residuals = whole.outputs is not None
-        own = with_casts(
-            trace(function, inputs._replace(model=model), division.own, residuals=residuals)
-        )
-    single = [
+    key = whole.key, division.is_shared.tobytes(), tuple(x.axis is None for x in whole.data)
+    with unchecked():
+        traces = _divisions.get(key, lambda: _divided(whole, division.is_shared))
+
+    def derived(name: str, trace: Trace, like: Problem, data: list[Input]) -> Problem:
+        data = [*captured(trace.constants, False), *data]
+        return like._replace(data=data, jaxpr=trace.jaxpr, key=(key, name))
+
+    entries = division.common.gather(whole.leaves).astype(whole.dtype)
+    data = [Input(SHARED, entries), *whole.data]
+    unmapped = [_on_host(leaf) for leaf in whole.data if leaf.axis is None]
+    local = _with_slots(whole, division.own, traces.slots)
+    return SharedProblem(
+        whole,
+        derived("table", traces.table, _single(whole, division.common), unmapped),
+        derived("own", traces.own, whole._replace(selection=division.own), data),
+        derived("local", traces.local, local, data),
+        derived("places", traces.places, local, data),
+        traces.slots,
+        division.is_shared,
+    )
+
+
+def _single(whole: Problem, selection: Selection) -> Problem:
+    """One fit of these entries, in place of the batch."""
+    model = [
         leaf._replace(value=value, axis=None)
-        for leaf, value in zip(model, whole.leaves, strict=True)
+        for leaf, value in zip(whole.inputs.model, whole.leaves, strict=True)
     ]
-    alone = inputs._replace(model=single, args=[], args_structure=_NO_ARGS, rows=None)
-    common = trace(_nothing, alone, division.common, residuals=False)
-    return SharedProblem(whole, own, common._replace(eps=whole.eps), division.is_shared)
+    return whole._replace(selection=selection, inputs=whole.inputs._replace(model=model, rows=None))
 
 
-_NO_ARGS = jax.tree.structure(())
+def _with_slots(whole: Problem, selection: Selection, slots: int) -> Problem:
+    """The batch over these entries, and then over a further leaf that holds the slots."""
+    leaf = Input("(slots)", np.zeros(slots, whole.dtype))
+    return whole._replace(
+        selection=with_extra_leaf(selection, slots, whole.dtype),
+        inputs=whole.inputs._replace(model=[*whole.inputs.model, leaf]),
+        leaves=[*whole.leaves, leaf.value],
+    )
 
 
-def _nothing(model: Any) -> float:
-    return 0.0
+def _on_host(leaf: Input) -> Input:
+    """Every process computes the whole table, wherever its data are."""
+    is_placed = isinstance(leaf.value, jax.Array) and not is_random_key(leaf.value)
+    return leaf._replace(value=to_host(leaf.value)) if is_placed else leaf
+
+
+def _divided(whole: Problem, is_shared: NDArray[np.bool_]) -> Divided:
+    mapped = [leaf.axis is not None for leaf in whole.data]
+    return divided(whole.jaxpr, is_shared, mapped, order=2 if whole.outputs is None else 1)
