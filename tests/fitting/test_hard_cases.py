@@ -68,8 +68,13 @@ def guinier(xp, q, size):
     return xp.exp(-((q * size) ** 2))
 
 
-def two_decays(xp, t, a, b, j, k):
-    return a * xp.exp(-j * t) + b * xp.exp(-k * t)
+def twins(xp, t, a, b):
+    return (a + b) * t + (a - b) ** 2 * t**2
+
+
+def on_the_saddle(case):
+    """Twins that start equal, and at their best as long as they stay so."""
+    return case._replace(start=(case.x @ case.y / (case.x @ case.x) / 2,) * 2)
 
 
 def line_on_floor(xp, x, height, centre, width, floor):
@@ -91,7 +96,7 @@ def power_law(xp, x, amplitude, exponent):
 T, KNEE = np.linspace(0, 8, 40), np.linspace(5000, 9000, 21)
 CASES = {
     "off a bound": Case(front, T, (1, 3), (0.1, 0), 0.02, (-np.inf, 0)),
-    "off a saddle": Case(two_decays, T, (2, 3, 0.3, 2), (1, 1, 1, 1), 0.002),
+    "off a saddle": on_the_saddle(Case(twins, T, (1, 1.5), (), 0.05)),
     "off a plateau": Case(guinier, T / 4, (0.8,), (0,), 0.01),
     "along a kink": Case(
         everyday.broken_line, KNEE, (7000, 0.9, 2e-5, 5e-5), (6500, 1, 0, 1e-4), 0.004, seed=57
