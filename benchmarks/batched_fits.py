@@ -1,4 +1,7 @@
-"""Many small fits: tidy, with empty rows, and a million, against other fitters."""
+"""Many small fits: tidy, with empty rows, and a million, against other fitters.
+
+To compare with release 0.1 too, set LEAFWISE_FIRST_RELEASE to the `src` folder of a copy of it.
+"""
 
 import concurrent.futures
 import ctypes
@@ -101,7 +104,7 @@ def against_peers(label, case, rows, loop_target):
         peers.append(("vmapped Optimistix", len(some), lambda: best(some), 8))
         if tiny := tiny_solver():
             check(*tiny(data))
-            peers.append(("TinySolver", rows, lambda: tiny(data), 1.2))
+            peers.append(("TinySolver", rows, lambda: tiny(data), 1.5))
     native, xla, *times = race(*ours, *(peer[2] for peer in peers), rounds=5)
     for (name, count, _, target), seconds in zip(peers, times, strict=True):
         for how, taken, least in (("", native, target), (" by XLA", xla, None)):
@@ -110,11 +113,25 @@ def against_peers(label, case, rows, loop_target):
             report(case_name, rates(*speeds), speeds[0] / speeds[1], at_least=least)
 
 
+def rate_in_a_process(*launcher, **variables):
+    """Fits of two peaks a second."""
+    command, environment = [*launcher, sys.executable, __file__, "rate"], os.environ | variables
+    return float(subprocess.run(command, capture_output=True, check=True, env=environment).stdout)
+
+
 def rate_on_cores(count):
     """In a process of its own, since XLA sizes its thread pool at the start."""
     cores = sorted(os.sched_getaffinity(0))[:count]
-    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, __file__, "rate"]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+    return rate_in_a_process("taskset", "-c", ",".join(map(str, cores)))
+
+
+def against_the_first_release():
+    case = "two peaks by XLA, against release 0.1"
+    if not (folder := os.environ.get("LEAFWISE_FIRST_RELEASE")):
+        print(f"{case}: not measured, for want of LEAFWISE_FIRST_RELEASE")
+        return
+    speeds = rate_in_a_process(LEAFWISE_NATIVE="off"), rate_in_a_process(PYTHONPATH=folder)
+    report(case, rates(*speeds), speeds[0] / speeds[1], at_least=1)
 
 
 def scaling_with_cores():
@@ -139,7 +156,7 @@ def empty_rows():
     *times, loop = race(*ours, *map(with_xla, ours), lambda: TWO.curve_fit(noise[:60]), rounds=3)
     for how, (none, some, every) in (("", times[:3]), (" by XLA", times[3:])):
         case, measured = f"a tenth pure noise{how}, time over none", f"{some:.2f} s, {none:.2f} s"
-        report(case, measured, some / none, at_most=None if how else 5)
+        report(case, measured, some / none, at_most=None if how else 3)
         case, speeds = f"all pure noise{how}, against a curve_fit loop", (4000 / every, 60 / loop)
         report(case, rates(*speeds), speeds[0] / speeds[1], at_least=None if how else 20)
 
@@ -170,11 +187,14 @@ def a_million_rows():
 if __name__ == "__main__":
     if sys.argv[1:] == ["rate"]:
         data = TWO.data(50_000)
+        values, errors = TWO.curve_fit(data[:50], xtol=1e-14, ftol=1e-14)
+        assert np.all(np.abs(TWO.leafwise(data).model[:50] - values) < 1e-3 * errors)
         print(len(data) / race(lambda: TWO.leafwise(data), rounds=3)[0])
         sys.exit()
     warnings.simplefilter("ignore")
     against_peers("two peaks", TWO, 50_000, 100)
     against_peers("one peak", ONE, 200_000, 200)
+    against_the_first_release()
     empty_rows()
     if jax.default_backend() == "cpu":
         scaling_with_cores()

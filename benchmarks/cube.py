@@ -83,4 +83,4 @@ if __name__ == "__main__":
     for how, taken in zip(("", " by XLA"), race(*ours, rounds=3), strict=True):
         speeds = len(cube.spectra) / taken, len(rows) / seconds
         case = f"every pixel{how}, against a least_squares loop"
-        report(case, rates(*speeds), speeds[0] / speeds[1], at_least=None if how else 300)
+        report(case, rates(*speeds), speeds[0] / speeds[1], at_least=None if how else 400)
