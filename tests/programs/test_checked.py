@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from leafwise.programs import CheckedProgram, Faulty, Rehearsal, Role, Unsupported, _checked
+from leafwise.programs._iterates import GOES_ON
 from leafwise.programs.native._elementwise import ELEMENTWISE
 from leafwise.programs.reference import _comparison, _interpreter, agrees
 
@@ -160,7 +161,7 @@ def test_threads_share_one_check_and_all_hear_of_its_failure(monkeypatch):
 def test_a_step_is_rehearsed_through_its_loops(is_wide, monkeypatch):
     def step(state, found, limit):
         state = lax.while_loop(lambda x: x[0] < limit[0], lambda x: x + 1 + jnp.sqrt(found), state)
-        return jnp.pad(state, (0, 2))
+        return jnp.append(state, jnp.array(GOES_ON))
 
     trace = jax.make_jaxpr(step)(np.ones(2), np.ones(2), np.ones(1))
     found = np.arange(1.0, 7).reshape(1, 3, 2)

@@ -5,12 +5,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
-from leafwise.programs._iterates import FLAGS, Iterates
+from leafwise.programs._iterates import GOES_ON, Iterates
 from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._stages import largest_array
 from leafwise.programs.native import (
@@ -122,7 +121,7 @@ def _nudged(x: Array) -> Array:
 
 
 class Rehearsal(NamedTuple):
-    """The trace of a step, and a few calls that take it down its main branches.
+    """The trace of a step, and a few calls that take it down its main branches and never stop it.
 
     Attributes:
         states: `(length, lanes)`, before the first call.
@@ -144,19 +143,12 @@ def checked_iteration(rehearsal: Rehearsal, *, is_wide: bool) -> bytes:
         iteration = NativeIteration(code, [aval.size for aval in closed.in_avals])
         states = states.copy()
         iterates = Iterates(states, columns, constants, slice(0, 1), states.dtype, [], sources)
-        unflagged = _without_flags(closed)
         for each in found:
             before = states.copy()
             iteration.step(iterates, columns, each)
             for old, own, new in zip(before.T, each, states.T, strict=True):
-                if not agrees(unflagged, [old, own, constants], [new], absorbs=False):
+                if not agrees(
+                    closed, [old, own, constants], [np.append(new, GOES_ON)], absorbs=False
+                ):
                     raise Faulty(DISAGREED)
     return code
-
-
-def _without_flags(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    def state(*inputs: jax.Array) -> Any:
-        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)[0][:-FLAGS]
-
-    with jax.enable_x64(True):
-        return jax.make_jaxpr(state)(*closed.in_avals)

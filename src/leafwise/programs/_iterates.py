@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FLAGS = 2
-"""How many numbers a step gives after the state."""
+GOES_ON = 1.0, 0.0
+"""The flags of a step that goes on, and refuses nothing."""
+
+FLAGS = len(GOES_ON)
 
 MAX_GROWTH, MAX_TURNS = 16, 2**20
 """A slice has at most this many times the turns of the last, whose time may have misled, and this
