@@ -58,7 +58,7 @@ class XlaStep:
     def step(self, iterates: Iterates, columns: NDArray[Any], found: NDArray[Any]) -> None:
         """Take one step in at most `width` columns, given a row of `found` for each."""
         both, count, length = _aligned_zeros(self._shape), len(columns), len(iterates.states)
-        both[:length, :count] = iterates.states[:, columns]
+        both[:length, :count] = iterates.states.take(columns, axis=1)
         both[iterates.point] = both[iterates.point].astype(iterates.dtype)
         used = np.flatnonzero(iterates.sources >= 0)
         both[length + used, :count] = found.T[iterates.sources[used]]

@@ -31,8 +31,9 @@ one set of that cache: 2.6 times slower."""
 MAX_NATIVE_SIZE = 12
 """Native code is written out in full, so it grows as the cube of the size."""
 
-LEAST_XLA_LOOP_ROWS = 10_000
-"""With this many rows, XLA's loop saves about the seconds that it takes to compile for a CPU."""
+LEAST_XLA_LOOP_COORDINATES = 250_000
+"""On a CPU, XLA's loop saves half a microsecond for each coordinate of each step. With this many in
+all the rows, and twenty steps for each, that repays a few seconds of compilation."""
 
 Observer = Callable[[Array, State], None]
 """Is shown the state after every step, in order, and the lane of each. A batch has none."""
@@ -144,7 +145,7 @@ class CompiledSteps:
             return False
         if device.platform != "cpu":
             return bool(device.platform == "gpu")
-        return not self._native and (self._fits or 1) >= LEAST_XLA_LOOP_ROWS
+        return not self._native and (self._fits or 1) * self._size >= LEAST_XLA_LOOP_COORDINATES
 
 
 def _no_loop(iterates: Iterates, columns: Array) -> Array:
