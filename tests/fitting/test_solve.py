@@ -275,7 +275,7 @@ def test_a_function_with_only_a_forward_derivative():
 
 
 @pytest.mark.slow
-def test_a_function_without_a_second_derivative_is_refused():
+def test_a_function_without_a_second_derivative_is_solved_but_not_differentiated():
     @jax.custom_jvp
     def sine(x):
         return jnp.sin(x)
@@ -285,18 +285,50 @@ def test_a_function_without_a_second_derivative_is_refused():
         slope = jax.pure_callback(np.cos, primals[0], primals[0], vmap_method="expand_dims")
         return sine(primals[0]), slope * tangents[0]
 
-    refusal(lambda: lw.solve(lambda m: sine(m) - 0.5, 0.1), "fit needs only one")
+    def angle(y):
+        return lw.solve(lambda m, y: sine(m) - y, 0.1, args=(y,)).model
+
+    assert angle(0.5) == pytest.approx(np.pi / 6)
+    refusal(lambda: jax.grad(angle)(0.5), "fit needs only one")
 
 
 @pytest.mark.slow
-def test_a_maximum_and_a_saddle_are_left():
-    y = np.exp(-((0.8 * X) ** 2))
-    found = lw.solve(lambda size: jnp.exp(-((X * size) ** 2)) - y, 0.0)
-    assert (found.success, abs(found.model)) == (True, pytest.approx(0.8))
-    y = 2 * np.exp(-0.3 * X) + 3 * np.exp(-2 * X)
-    found = lw.solve(lambda m: m[0] @ jnp.exp(-m[1][:, None] * X) - y, np.ones((2, 2)))
-    assert found.success
-    np.testing.assert_allclose(np.sort(found.model[1]), [0.3, 2])
+def test_an_exported_batch_recovers_from_starts_that_each_need_a_restart():
+    t, truth = np.linspace(0, 8, 40), np.array([2, 3, 0.3, 2])
+
+    def two_decays(p, y):
+        return p[0] * jnp.exp(-p[2] * t) + p[1] * jnp.exp(-p[3] * t) - y
+
+    y = two_decays(truth, noise(0.002, 40))
+    starts = {
+        "equal": [1, 1, 1, 1],
+        "zeros": [0, 0, 0, 0],
+        "the wrong unit": [1, 1, 1e6, 1e7],
+        "one dies on its bound": [20, 0.01, 2, 0.001],
+    }
+    starts = np.array(list(starts.values()))
+    batch = jax.jit(jax.vmap(lambda p: lw.solve(two_decays, p, {"": lw.Bounds(0)}, args=(y,))[1:]))
+    success, _, cost = jax.export.export(batch)(starts).call(starts)
+    assert success.all()
+    np.testing.assert_allclose(
+        cost, 2 * least_squares(two_decays, truth, args=(y,)).cost, rtol=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_a_maximum_is_left_where_the_jacobian_does_not_vanish():
+    found = lw.solve(lambda angle: jnp.array([jnp.cos(angle) + 2, jnp.sin(angle)]), 0.0)
+    assert (found.success, found.cost) == (True, pytest.approx(1))
+
+
+@pytest.mark.slow
+def test_a_minimum_where_the_jacobian_vanishes_is_found_and_differentiated():
+    def place(y):
+        found = lw.solve(lambda m: (m - y) ** 2 + 1, 0.3)
+        return found.model, found.success
+
+    (found, success), slope = jax.value_and_grad(place, has_aux=True)(2.0)
+    assert (success, found, slope) == (True, pytest.approx(2, abs=0.01), pytest.approx(1))
 
 
 @pytest.mark.slow

@@ -89,7 +89,14 @@ from leafwise.solvers._tolerances import (
     SumOfSquares,
 )
 from leafwise.solvers._trust_region import is_finite
-from leafwise.solvers._verdict import verdict
+from leafwise.solvers._verdict import (
+    Leftover,
+    has_faint_coordinate,
+    has_idle_part,
+    is_noise,
+    receding,
+    verdict,
+)
 
 __all__ = [
     "BENDING",
@@ -114,6 +121,7 @@ __all__ = [
     "Finding",
     "Geometry",
     "Incidence",
+    "Leftover",
     "LogLikelihood",
     "Normal",
     "NormalSchur",
@@ -146,12 +154,15 @@ __all__ = [
     "falls_to_bounds",
     "finite_or_zero",
     "for_each",
+    "has_faint_coordinate",
+    "has_idle_part",
     "inert",
     "inward",
     "is_active",
     "is_at_rest",
     "is_finite",
     "is_lost",
+    "is_noise",
     "is_steep",
     "joined",
     "just_inside",
@@ -171,6 +182,7 @@ __all__ = [
     "product",
     "project",
     "put",
+    "receding",
     "regress",
     "rescaled",
     "restart",

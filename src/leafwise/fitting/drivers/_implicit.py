@@ -2,6 +2,9 @@
 
 The gradient is zero at the minimum whatever the data, so the minimum moves by minus the inverse
 Hessian times the change that the data make in the gradient. No solver step is differentiated.
+
+`J'J` leaves out the curvature of the residuals, and gives wrong sensitivities unless they are
+small. So the full Hessian is taken. Its basis whitens `J`, which keeps the condition number low.
 """
 
 import functools
@@ -13,9 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
+from leafwise.fitting.drivers._traced_cost import Residuals
+from leafwise.fitting.objectives import Derivatives, Mode
 from leafwise.programs import unchecked
-from leafwise.solvers import cancellation, matmul
+from leafwise.solvers import (
+    BENDING,
+    FADED,
+    NEGLIGIBLE,
+    CostTolerances,
+    Geometry,
+    Orthogonal,
+    State,
+    Status,
+    at_edge,
+    below_rounding,
+    cancellation,
+    finite_or_zero,
+    is_active,
+    just_inside,
+    matmul,
+    on_bound,
+    or_one,
+)
 
 
 class Minimum(NamedTuple):
@@ -23,15 +45,13 @@ class Minimum(NamedTuple):
 
     Attributes:
         values: The coordinates, then the free entries, then the cost.
-        axes: The directions that the data determine, as columns; the other columns are zero.
-        flat: Likewise, those that they do not.
     """
 
     values: jax.Array
-    success: jax.Array
-    unit: jax.Array
-    axes: jax.Array
-    flat: jax.Array
+    state: State
+    geometry: Geometry
+    tolerances: CostTolerances
+    residual_scale: jax.Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -55,43 +75,131 @@ def _following_jvp(
     }
     with unchecked():
         change = jnp.concatenate([jnp.zeros(0), *map(_as_reals, changes.values())])
-        cost, x = TracedCost(function, inputs[1:], found.unit), values[: len(found.axes)]
-        jacobian = _jacobian(cost, x, found.axes, inputs, list(changes))
-        tangent = matmul(jnp.where(found.success, jacobian, 0), change)
-        flat = jnp.pad(_with_entries(cost, x, found.flat), ((0, 1), (0, 0)))
-        flat, rounding = jax.lax.stop_gradient(flat), cancellation(function.algebra.eps)
-        return values, _where_defined(tangent, found.success, flat, rounding)
+        x, success = values[: len(found.state.x)], found.state.status == Status.CONVERGED
+        jacobian, flat = _jacobian(function, found, x, inputs, list(changes))
+        tangent = matmul(jnp.where(success, jacobian, 0), change)
+        flat = jax.lax.stop_gradient(jnp.pad(_with_entries(function, x, flat), ((0, 1), (0, 0))))
+        return values, _where_defined(tangent, success, flat, cancellation(function.algebra.eps))
 
 
 following.defjvp(_following_jvp, symbolic_zeros=True)
 
 
 def _jacobian(
-    cost: TracedCost, x: jax.Array, axes: jax.Array, inputs: Sequence[jax.Array], places: list[int]
-) -> jax.Array:
-    """That of the coordinates, the entries and the cost, by the inputs at these places."""
-    count = len(x)
-    ends = np.cumsum([count, *(_as_reals(inputs[place]).size for place in places)])
+    function: Residuals,
+    found: Minimum,
+    x: jax.Array,
+    inputs: Sequence[jax.Array],
+    places: list[int],
+) -> tuple[jax.Array, jax.Array]:
+    """That of the coordinates, the entries and the cost, by the inputs at these places.
 
-    def moved(change: jax.Array) -> tuple[TracedCost, jax.Array]:
-        along, *parts = jnp.split(change, ends[:-1])
-        changed = list(inputs)
-        for place, part in zip(places, parts, strict=True):
-            changed[place] = inputs[place] + _from_reals(part, inputs[place])
-        return cost._replace(data=changed[1:]), x + matmul(axes, along)
+    Also gives directions, as columns, in which the solution could move at no cost.
+    """
+    _, state, geometry, tolerances, unit = found
+    scale, eps, count = state.at.scale, function.algebra.eps, len(x)
+    edge, is_lost = (
+        at_edge(state, geometry, tolerances),
+        below_rounding(state, geometry, tolerances),
+    )
+    pinned = on_bound(state.x, geometry) | edge | geometry.held
+    is_faint = scale <= FADED * state.history.largest_scale
+    is_faint &= (scale * geometry.size(state.x)) ** 2 <= NEGLIGIBLE * tolerances.variance
+    basis = _whitening(function.algebra, state, geometry, ~pinned & ~is_faint & ~is_lost)
+    x = x + (just_inside(state.x, geometry, function.dtype) - state.x)
+    gradient, products = _second_derivatives(function, x, basis, unit, inputs, places)
+    curvature = matmul(products[:, :count], basis)
+    hessian = jax.lax.stop_gradient(curvature + curvature.T) / 2
 
-    both = cost.slope_derivatives(moved, int(ends[-1]), axes)
-    is_used = axes.any(axis=0)
-    hessian = jnp.where(is_used & is_used[:, None], both[:-1, :count], jnp.eye(count))
-    along = -jnp.linalg.solve(hessian, jnp.where(is_used[:, None], both[:-1, count:], 0))
+    # A coordinate has been switched off if leaving a limit would give it a slope again.
+    is_coupled = ((hessian != 0) & (is_active(state, geometry) | edge)).any(axis=1)
+    is_off = (is_faint & is_coupled | is_lost) & ~pinned
+    free = ~pinned & ~is_off
+    axes, flat = _axes(hessian, free, eps)
+    along = jax.lax.custom_linear_solve(
+        functools.partial(matmul, jnp.where(free & free[:, None], curvature, 0)),
+        jnp.where(free[:, None], -products[:, count:], 0),
+        lambda _, right: matmul(axes, matmul(axes.T, right)),
+        symmetric=True,
+    )
+    moved = matmul(_with_entries(function, x, basis), along)
     # The cost is stationary, so that it changes only by what the data do to it directly.
-    of_cost = 2 * both[-1:, count:] * cost.unit * cost.unit
-    return jnp.concatenate([matmul(_with_entries(cost, x, axes), along), of_cost])
+    jacobian = jnp.concatenate([moved, 2 * gradient[None, count:] * unit * unit])
+
+    # What rounding leaves in a flat direction would make every entry look undetermined.
+    flat = matmul(basis, flat)
+    shares = abs(flat) * or_one(scale)[:, None]
+    flat = jnp.where(shares > cancellation(eps) * shares.max(axis=0), flat, 0)
+    return jacobian, jnp.concatenate([flat, jnp.diag(is_off.astype(float))], axis=1)
 
 
-def _with_entries(cost: TracedCost, x: jax.Array, directions: jax.Array) -> jax.Array:
+def _second_derivatives(
+    function: Residuals,
+    x: jax.Array,
+    basis: jax.Array,
+    unit: jax.Array,
+    inputs: Sequence[jax.Array],
+    places: list[int],
+) -> tuple[jax.Array, jax.Array]:
+    """Half the gradient by `x` and these inputs, and as rows its changes along the basis."""
+    parts = [x, *(_as_reals(inputs[place]) for place in places)]
+
+    def half_cost(reals: jax.Array) -> jax.Array:
+        x, *others = jnp.split(reals, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        changed = dict(zip(places, others, strict=True))
+        data = [_from_reals(changed[i], a) if i in changed else a for i, a in enumerate(inputs)]
+        return jnp.sum((function.at(x, data[1:]).astype(float) / unit) ** 2) / 2
+
+    def products(derivatives: Derivatives) -> tuple[jax.Array, jax.Array]:
+        reals = jnp.concatenate(parts)
+        along = jnp.pad(basis.T, ((0, 0), (0, len(reals) - len(x))))
+        return derivatives.columns(
+            functools.partial(derivatives.gradient, half_cost), reals, along
+        )[:2]
+
+    return function.differentiated(products, (Mode.FORWARD, Mode.REVERSE, Mode.FORWARD_TWICE))()
+
+
+def _whitening(algebra: Orthogonal, state: State, geometry: Geometry, used: jax.Array) -> jax.Array:
+    """The inverse root of `J'J` among the `used` coordinates. The rest have a column each."""
+    at, scale = state.at, or_one(state.at.scale)
+    _, singular, right = jnp.linalg.svd(
+        finite_or_zero(jnp.where(used, at.matrix[:, :-1] / scale, 0))
+    )
+    is_flat = singular <= algebra.cutoff(len(used))
+    # The gradient that remains bends a flat valley. Shorten those directions until it cannot show.
+    size = jnp.where(geometry.curved, 1, jnp.abs(state.x))
+    bend = jnp.where(used & (size > 0), jnp.abs(at.gradient) / scale / (scale * size), 0)
+    rounding = cancellation(algebra.eps)
+    involved = is_flat[:, None] & (jnp.abs(right) > rounding)
+    bent = BENDING * jnp.sum(jnp.where(involved, right**2 * bend, 0))
+    lengths = jnp.where(is_flat, jnp.sqrt(rounding / (rounding + bent)), 1 / singular)
+    root: jax.Array = (
+        jnp.where(used & used[:, None], matmul(right.T * lengths, right), 0) / scale[:, None]
+    )
+    return root + jnp.diag(jnp.where(used, 0, or_one(geometry.size(state.x))))
+
+
+def _axes(hessian: jax.Array, free: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+    """The determined and the other eigenvectors among what is `free`, each with zeros for the rest.
+
+    The determined ones have unit curvature.
+    """
+    hessian = jnp.where(free & free[:, None], finite_or_zero(hessian), 0)
+    # Where J vanishes, its inverse root is far too long for the curvature that is really there.
+    sizes = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diag(hessian)), 1))
+    hessian = hessian / sizes / sizes[:, None]
+    # Above every eigenvalue, so that the coordinates left out come last and mix with no other.
+    apart = 2 * (1 + jnp.abs(hessian).sum(axis=1).max())
+    values, vectors = jnp.linalg.eigh(hessian + jnp.diag(jnp.where(free, 0, apart)))
+    is_kept, is_flat = jnp.arange(len(free)) < free.sum(), values <= cancellation(eps)
+    vectors = jnp.where(free[:, None] & is_kept, vectors / sizes[:, None], 0)
+    return jnp.where(is_flat, 0, vectors / jnp.sqrt(values)), jnp.where(is_flat, vectors, 0)
+
+
+def _with_entries(function: Residuals, x: jax.Array, directions: jax.Array) -> jax.Array:
     """Columns of changes in the coordinates, each followed by the changes in the entries."""
-    of_entries = jax.vmap(lambda v: jax.jvp(cost.entries, [x], [v])[1], 1, 1)(directions)
+    of_entries = jax.vmap(lambda v: jax.jvp(function.entries, [x], [v])[1], 1, 1)(directions)
     return jnp.concatenate([directions, of_entries.astype(float)])
 
 

@@ -1,4 +1,9 @@
-"""One fit as a single traced loop, with the solver steps that the other drivers take."""
+"""One fit as a traced program: the loop of `_minimize`, with a flag in place of each branch.
+
+Each round iterates from a proposed point, keeps the result if it is lower, and asks the generators
+for the next point. So the program holds one solver step, which every restart reuses. A generator
+that is not wanted runs its loop no times, and so costs little even under `vmap`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,35 +13,57 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.fitting.drivers._full_hessian import Shape, shape_at, undetermined
 from leafwise.fitting.drivers._implicit import Minimum, following
-from leafwise.fitting.drivers._minimize import MAX_ROUNDS
+from leafwise.fitting.drivers._minimize import MAX_ROUNDS, PATIENCE
 from leafwise.fitting.drivers._task import Options, criteria_of, geometry_of, unread_coordinates
 from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
-from leafwise.fitting.drivers._walks import Findings, walk_out
+from leafwise.fitting.evaluators import SIZES
 from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.tracing import Input, Problem
-from leafwise.programs import Cache, program_key, unchecked
+from leafwise.programs import Cache, has_corners, program_key, unchecked
 from leafwise.solvers import (
-    NEGLIGIBLE,
+    MAX_BUNDLED,
     RUNNING,
+    Bundle,
     CostTolerances,
     Curvature,
+    Eigenbasis,
     Geometry,
-    Quadratic,
+    Leftover,
+    Probe,
+    Scan,
     Solver,
     State,
     Status,
     StoppingCriteria,
     SumOfSquares,
+    along_coordinates,
+    along_flat_axes,
     begin,
+    begin_bundle,
+    below_rounding,
     choose,
-    falls_to_bounds,
+    extend_bundle,
+    for_each,
+    has_faint_coordinate,
+    has_idle_part,
+    inert,
+    is_at_rest,
     is_finite,
-    is_steep,
-    just_inside,
+    is_lost,
+    is_noise,
+    line_weights,
+    lines_wanted,
+    movable,
+    namespace,
+    off_the_bounds,
+    on_bound,
+    receding,
+    rescaled,
     restart,
-    well_inside,
+    revived,
+    verdict,
+    weighted,
 )
 from leafwise.tree import plain_numpy
 
@@ -44,6 +71,13 @@ T = TypeVar("T")
 
 MAX_PROGRAMS = 32
 """How many compiled loops are kept, for calls that are not themselves under `jit`."""
+
+BESIDE = np.array([-0.25, 0.25])
+"""Distances in standard errors at which the cost must bear out a determined axis. `J'J` leaves out
+the curvature of the residuals, which can turn a minimum into a maximum."""
+
+CARRIED_ON = -1
+"""In place of a generator's number, for a round that starts from the fit itself."""
 
 _programs = Cache[Callable[..., tuple[jax.Array, jax.Array, jax.Array]]](MAX_PROGRAMS)
 
@@ -79,140 +113,207 @@ def _array(leaf: Input) -> jax.Array:
     return value if isinstance(value, jax.Array) else jnp.asarray(value, leaf.cast)
 
 
+class _Round(NamedTuple):
+    """The best fit so far, and what to try next.
+
+    Attributes:
+        proposed: The state to iterate from. If that is not running, it is the fit with its verdict.
+        source: The number of the generator that proposed it, in the order of trying them.
+        pause: The step at which the proposed fit is next looked at.
+        to_beat: The cost below which it is kept, if it comes from a generator.
+        moves: How many results have been kept.
+    """
+
+    best: State
+    proposed: State
+    source: jax.Array
+    pause: jax.Array
+    to_beat: jax.Array
+    residual_scale: jax.Array
+    has_scanned: jax.Array
+    moves: jax.Array
+
+
 def _solve(
     function: Residuals, geometry: Geometry, criteria: StoppingCriteria, inputs: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     start, *data = jax.lax.stop_gradient(inputs)
-    cost, x = TracedCost(function, data, jnp.ones(())), function.chart.inverse(start).astype(float)
+    cost = TracedCost.of(function, data, geometry, criteria)
+    x = function.chart.inverse(start).astype(float)
     is_valid = function.chart.contains(start).all()
     is_valid &= ((geometry.lower <= x) & (x <= geometry.upper)).all()
-    first = _first_round(cost, jnp.where(is_valid, x, 0), geometry, is_valid)
+    x = jnp.where(is_valid, x, 0)
+    state = _with_matrix(begin(x, function.algebra.rows - jnp.sum(~geometry.held)))
+    state = _ending(state, jnp.where(is_valid, RUNNING, Status.INVALID_START))
+    zero, source = jnp.zeros(()), jnp.asarray(CARRIED_ON, int)
     last = jax.lax.while_loop(
-        lambda last: last.is_moved & (last.number < MAX_ROUNDS),
-        lambda last: _like(_next_round(cost, last, geometry, criteria), last),
-        first,
+        lambda last: last.proposed.status == RUNNING,
+        lambda last: _like(_next_round(cost, x, last), last),
+        _Round(state, state, source, zero + PATIENCE, zero, zero + 1, zero != 0, zero),
     )
-    status = jnp.where(last.is_moved, Status.STALLED.value, last.state.status).astype(np.int32)
-    began = is_valid & (status != Status.NON_FINITE.value)
-    entries = jnp.where(began, cost.entries(last.state.x), start)
-    total = jnp.where(began, last.cost, jnp.nan)
-    values = jnp.concatenate([last.state.x, entries.astype(float), total[None]])
-    found = Minimum(values, status == Status.CONVERGED.value, last.unit, last.axes, last.flat)
+    state, scale = last.proposed, last.residual_scale
+    has_begun = is_finite(state.at)
+    entries = jnp.where(has_begun, function.entries(state.x), start)
+    total = jnp.where(has_begun, state.at.cost * scale * scale, jnp.nan)
+    values = jnp.concatenate([state.x, entries.astype(float), total[None]])
+    found = Minimum(values, state, geometry, cost.tolerances(state), scale)
     values = following(function, found, inputs)
-    return values[len(x) : -1].astype(function.dtype), status, values[-1]
+    return values[len(x) : -1].astype(function.dtype), state.status.astype(np.int32), values[-1]
 
 
-class _Round(NamedTuple):
-    """A fit after some rounds, each of which steps until the solver stops and then looks around.
+def _next_round(cost: TracedCost, start: jax.Array, last: _Round) -> _Round:
+    """Iterate, keep what is lower, and then recondition, restart or diagnose."""
+    cost = cost._replace(residual_scale=last.residual_scale)
+    geometry, criteria = cost.geometry, cost.criteria
+    again = _iterate(cost, last.proposed, last.pause)
+    is_lower = is_finite(again.at) & (again.at.cost < last.to_beat)
+    is_kept = is_lower | (last.source == CARRIED_ON)
+    state, moves = choose(is_kept, again, last.best), last.moves + is_kept
+    tolerances, scale = cost.tolerances(state), cost.suitable_scale(state)
+    is_rescaled = scale != cost.residual_scale
+    # A fall within the tolerance is no news.
+    slight = jnp.maximum(tolerances.significant, criteria.tolerance**2 * tolerances.variance)
+    to_beat = jnp.where(is_finite(state.at), state.at.cost - slight, jnp.inf)
 
-    Attributes:
-        cost: In the function's own unit.
-        is_moved: Whether it has another point or another unit to carry on with.
-        axes: With `flat`, as for a `Minimum`.
-    """
+    free = movable(state, geometry, tolerances) & ~below_rounding(state, geometry, tolerances)
+    axes = cost.function.algebra.axes(state.at, free)
+    axes = axes._replace(directions=jnp.where(free[:, None], axes.directions, 0))
+    bundle = _bundle(cost, state, axes, tolerances)
+    near = [
+        _lowest(cost, state.x, _probes(cost, state, start, axes), to_beat, is_kept & ~is_rescaled),
+        bundle.lowest,
+        revived(state, start, geometry, tolerances),
+    ]
+    is_untried = is_kept | (last.source < np.arange(len(near)))
+    is_proposed = (jnp.stack(near) != state.x).any(axis=1) & is_untried
+    is_flat = (axes.kinds == Curvature.DETERMINED).sum() < free.sum()
+    is_scanned = is_lost(state, is_flat, criteria, tolerances)
+    is_scanned &= ~(last.has_scanned | is_proposed.any() | is_rescaled)
+    far = _scanned(cost, start, is_scanned) if len(start) <= SIZES[-1] else state.x
+    is_proposed = jnp.append(is_proposed, is_scanned & (far != state.x).any())
+    is_restarted, source = is_proposed.any() & ~is_rescaled, is_proposed.argmax()
 
-    state: State
-    cost: jax.Array
-    unit: jax.Array
-    number: jax.Array
-    is_moved: jax.Array
-    axes: jax.Array
-    flat: jax.Array
-
-
-def _first_round(cost: TracedCost, x: jax.Array, geometry: Geometry, is_valid: jax.Array) -> _Round:
-    size = len(x)
-    state = begin(x, cost.function.algebra.rows - jnp.sum(~geometry.held))
-    state = _with_matrix(state._replace(status=state.steps + Status.INVALID_START.value))
-    axes, flat = jnp.zeros((size, size)), jnp.zeros((size, 2 * size))
-    return _Round(state, state.at.cost, cost.unit, jnp.zeros((), int), is_valid, axes, flat)
-
-
-def _next_round(
-    cost: TracedCost, last: _Round, geometry: Geometry, criteria: StoppingCriteria
-) -> _Round:
-    cost = cost._replace(unit=last.unit)
-    state = _converge(cost, _with_matrix(restart(last.state, last.state.x)), geometry, criteria)
-    tolerances = SumOfSquares().tolerances(state, geometry, criteria)
-    shape = shape_at(cost, state, geometry, tolerances)
-    is_at_rest = is_finite(state.at) & (state.status != Status.MAX_STEPS.value)
-    findings = walk_out(cost, state, geometry, criteria, shape, is_at_rest & ~tolerances.is_least)
-    status = jnp.where(is_at_rest, _verdict(state, tolerances, shape, findings), state.status)
-    x = jnp.where(is_finite(state.at), findings.x, well_inside(state.x, geometry))
-    unit = _unit(cost, state, criteria)
-    # Scales are in the unit of the residuals, and the first cost matters only to a likelihood.
-    largest = jnp.nan_to_num(state.history.largest_scale * (last.unit / unit), posinf=0)
-    history = state.history._replace(largest_scale=largest)
-    is_moved = (x != state.x).any() | (unit != last.unit)
-    # A way down is of no use to a fit that has no steps left.
-    is_spent = findings.has_fallen & (state.steps >= criteria.max_steps)
-    after = state._replace(x=x, history=history, status=status)
+    restarted = restart(state, jnp.stack([*near, far])[source])
+    restarted = restarted._replace(steps=jnp.minimum(state.steps + 1, criteria.max_steps))
+    fresh = choose(is_rescaled, rescaled(state, cost.residual_scale / scale), restarted)
+    is_fresh = is_rescaled | is_restarted
+    diagnosed = _diagnose(cost, state, start, axes, bundle)
+    proposed = choose(is_fresh, _with_matrix(fresh), diagnosed)
+    is_spent = (moves > MAX_ROUNDS) & (proposed.status == RUNNING)
+    has_failed = (state.status == Status.MAX_STEPS) | (state.status == Status.NON_FINITE)
+    unsure = _ending(state, jnp.where(has_failed, state.status, Status.STALLED))
     return _Round(
-        state=choose(is_spent, state._replace(status=jnp.asarray(Status.MAX_STEPS.value)), after),
-        cost=state.at.cost * last.unit * last.unit,
-        unit=unit,
-        number=last.number + 1,
-        is_moved=is_moved & ~is_spent,
-        axes=shape.along(Curvature.DETERMINED),
-        flat=undetermined(shape, state, cost.function.algebra.eps),
+        best=state,
+        proposed=choose(is_spent, unsure, proposed),
+        source=jnp.where(is_restarted, source, CARRIED_ON),
+        pause=jnp.where(is_fresh, fresh.steps + PATIENCE, jnp.inf),
+        to_beat=to_beat,
+        residual_scale=jnp.where(is_spent, cost.residual_scale, scale),
+        has_scanned=last.has_scanned | is_scanned,
+        moves=moves,
     )
 
 
-def _converge(
-    cost: TracedCost, state: State, geometry: Geometry, criteria: StoppingCriteria
-) -> State:
+def _iterate(cost: TracedCost, state: State, pause: jax.Array) -> State:
     solver = Solver(cost.function.algebra, SumOfSquares())
 
     def step(state: State) -> State:
-        state = state._replace(trial=state.trial._replace(x=cost.rounded(state.trial.x)))
-        found = _quadratic(cost, state.trial.x, geometry, state.at)
-        return _like(solver.advance(state, found, geometry, criteria), state)
+        state = state._replace(trial=state.trial._replace(x=cost.inside(state.trial.x)))
+        found = cost.quadratic(state.trial.x, state.at)
+        return _like(solver.advance(state, found, cost.geometry, cost.criteria), state)
 
-    return jax.lax.while_loop(lambda state: state.status == RUNNING, step, state)
-
-
-def _quadratic(cost: TracedCost, x: jax.Array, geometry: Geometry, like: Quadratic) -> Quadratic:
-    """That at `x`, or from just inside a steep bound. It is a loop so as to be compiled once."""
-
-    def is_wanted(carry: tuple[jax.Array, Quadratic]) -> jax.Array:
-        tries, at = carry
-        return jnp.asarray((tries == 0) | (tries == 1) & is_steep(at, x, geometry))
-
-    def evaluate(carry: tuple[jax.Array, Quadratic]) -> tuple[jax.Array, Quadratic]:
-        tries, at = carry
-        inside = just_inside(x, geometry, cost.function.dtype)
-        new = cost.quadratic(jnp.where(tries == 0, x, inside))
-        return tries + 1, choose((tries == 0) | falls_to_bounds(at, new, x, geometry), new, at)
-
-    return jax.lax.while_loop(is_wanted, evaluate, (jnp.zeros((), int), like))[1]
+    return jax.lax.while_loop(lambda s: (s.status == RUNNING) & (s.steps < pause), step, state)
 
 
-def _verdict(
-    state: State, tolerances: CostTolerances, shape: Shape, findings: Findings
+def _probes(cost: TracedCost, state: State, start: jax.Array, axes: Eigenbasis) -> list[Probe]:
+    geometry, tolerances, x = cost.geometry, cost.tolerances(state), state.x
+    is_resting = is_at_rest(state, tolerances)
+    free = movable(state, geometry, tolerances) & is_resting
+    blind = free & inert(state, geometry, tolerances)
+    # On a bound or at the start, the rule for zero times infinity may have hidden a slope.
+    doubtful = blind | (on_bound(x, geometry) | (x == start)) & ~geometry.held
+    is_determined = (axes.kinds == Curvature.DETERMINED) & is_resting
+    probes = [Probe(axes.directions * jnp.sqrt(tolerances.variance), is_determined, BESIDE)]
+    if len(x) > SIZES[-1]:  # there will be no scan
+        doubtful |= free & (state.status == Status.STALLED)
+        probes.append(Probe(jnp.ones_like(x), blind & ~geometry.curved, cost.abscissae()))
+    probes += along_coordinates(state, geometry, tolerances, doubtful, is_cheap=True)
+    flat = along_flat_axes(state, axes, tolerances, is_cheap=True)
+    return [off_the_bounds(state, geometry), flat, *probes]
+
+
+def _lowest(
+    cost: TracedCost, x: jax.Array, probes: list[Probe], to_beat: jax.Array, is_wanted: jax.Array
 ) -> jax.Array:
-    """The status of a fit that takes no more steps, and has found no lower point close by."""
-    has_converged = state.status == Status.CONVERGED.value
-    # Steps by J'J stall at a minimum where J vanishes, which the full Hessian recognises.
-    is_stationary = has_converged | (shape.gain <= NEGLIGIBLE * tolerances.variance)
-    is_saddle = is_stationary & shape.along(Curvature.DOWNHILL).any()
-    is_minimum = is_stationary & ~is_saddle & findings.is_confined | tolerances.is_least
-    failure = jnp.where(has_converged, Status.STALLED.value, state.status)
-    failure = jnp.where(is_saddle & findings.is_confined, Status.SADDLE.value, failure)
-    return jnp.where(is_minimum, Status.CONVERGED.value, failure)
+    """The lowest point on the probes' lines from `x`, if that beats a cost, and otherwise `x`."""
+    counts = np.array([len(probe.distances) for probe in probes])
+    ladders = jnp.stack([namespace(d).pad(d, (0, counts.max() - len(d))) for _, _, d in probes])
+    # Values from the data are places, which count from zero.
+    is_place = jnp.array([isinstance(probe.distances, jax.Array) for probe in probes])
+    diagonal = np.eye(len(x), dtype=bool)
+    directions = jnp.stack([d if d.ndim == 2 else jnp.where(diagonal, d, 0) for d, _, _ in probes])
+    active = jnp.stack([probe.active for probe in probes]) & is_wanted
+    lines = lines_wanted(active.T)
+
+    def along(number: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        line, probe = jnp.divmod(number, len(probes))
+        weights = line_weights(active[probe], line)
+        step = weighted(jnp.where(weights != 0, directions[probe], 0).T, weights)
+        origin = jnp.where(is_place[probe] & (weights != 0), 0, x)
+
+        def at(rung: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            value = cost.value(point := cost.inside(origin + ladders[probe, rung] * step))
+            return choose(value < best[0], (value, point), best)
+
+        best = jax.lax.fori_loop(0, jnp.asarray(counts)[probe], at, best)
+        return best
+
+    return for_each(lines.ravel(), along, (to_beat, x))[1]
 
 
-def _unit(cost: TracedCost, state: State, criteria: StoppingCriteria) -> jax.Array:
-    """The unit to carry on in: that of the largest residual, if squares have left their range."""
-    is_out_of_range = ~is_finite(state.at) | (state.at.cost < criteria.underflow / criteria.eps**4)
-    largest = jnp.abs(cost._replace(unit=jnp.ones(())).residuals(state.x)).max()
-    # The Jacobian is divided by the unit too, and must stay in range.
-    least = (
-        jnp.nan_to_num(state.at.scale, posinf=0).max() * jnp.sqrt(criteria.underflow) * cost.unit
+def _bundle(cost: TracedCost, state: State, axes: Eigenbasis, tolerances: CostTolerances) -> Bundle:
+    bundle = begin_bundle(state, axes, cost.geometry, tolerances)
+    if len(state.x) > MAX_BUNDLED:
+        return bundle
+    # Closing in on a kink looks like creeping after noise.
+    is_slow = (state.status == Status.WEAK_SIGNAL) & has_corners(cost.function.jaxpr)
+    return jax.lax.while_loop(
+        lambda bundle: bundle.is_open,
+        lambda bundle: extend_bundle(bundle, cost.slope, cost.inside),
+        bundle._replace(is_open=bundle.is_open & (is_slow | (state.status == Status.STALLED))),
     )
-    # A power of two rounds nothing.
-    unit = jnp.ldexp(1.0, jnp.frexp(jnp.maximum(largest, least))[1])
-    is_usable = (largest > 0) & jnp.isfinite(largest) & jnp.isfinite(unit) & jnp.isfinite(1 / unit)
-    return jnp.where(is_out_of_range & is_usable, unit, cost.unit)
+
+
+def _scanned(cost: TracedCost, start: jax.Array, is_wanted: jax.Array) -> jax.Array:
+    # Under `vmap` both branches run, and then it is `idle` that keeps the loops short.
+    scan = Scan(cost.bordered, cost.inside, cost.geometry, idle=cost.geometry.held | ~is_wanted)
+    x = jax.lax.cond(is_wanted, lambda: scan.best(start, cost.abscissae()), lambda: start)
+    return jnp.asarray(x)
+
+
+def _diagnose(
+    cost: TracedCost, state: State, start: jax.Array, axes: Eigenbasis, bundle: Bundle
+) -> State:
+    geometry, tolerances = cost.geometry, cost.tolerances(state)
+
+    def examine(is_suspect: jax.Array) -> Leftover:
+        asked = state, geometry, SumOfSquares().chance_gain(state), ~geometry.held & is_suspect
+        is_small, residuals = len(start) <= SIZES[-1], cost.residuals(state.x)
+        is_idle = (
+            has_idle_part(*asked, cost.gram, cost.inside)
+            if is_small
+            else has_faint_coordinate(*asked)
+        )
+        return Leftover(is_idle, is_suspect & is_idle & is_noise(residuals, len(residuals)))
+
+    leader = receding(state, start, axes, geometry, tolerances, jax.vmap(cost.value, 1))
+    leader = jnp.where(tolerances.is_least, -1, leader)
+    is_stationary = (state.status == Status.CONVERGED) | bundle.is_minimum
+    return verdict(state, axes, geometry, tolerances, is_stationary, leader, examine)[0]
+
+
+def _ending(state: State, status: jax.Array) -> State:
+    return state._replace(status=status.astype(state.status.dtype))
 
 
 def _with_matrix(state: State) -> State:

@@ -20,11 +20,11 @@ from leafwise.solvers import (
     Quadratic,
     SumOfSquares,
     finite_or_zero,
+    is_noise,
     lanes_first,
     lanes_last,
     matmul,
     namespace,
-    norm,
     or_one,
 )
 from leafwise.tree import quoted
@@ -32,10 +32,6 @@ from leafwise.tree import quoted
 LEAST_CURVATURE = 0.1
 """The least weight of a residual under a robust loss, as a share of the loss's slope. Without it
 outliers would bend the cost downwards. The gradient stays exact."""
-
-UNUSUAL, MOST_CORRELATION = 4.0, 0.5
-"""Residuals are not noise if their mean, their largest or the correlation of neighbours is this
-many deviations from what noise gives. A few points cannot be, so the correlation is capped too."""
 
 JACOBIAN_BYTES = 2**22
 """How much of the Jacobians of a batch is held at once."""
@@ -225,14 +221,7 @@ class LeastSquares:
         found = np.empty(len(rows), int)
         for at in _pieces(len(rows), self.terms * len(x)):
             residuals = self.expansion(data, rows[at], x[:, at])[:, -1].astype(float)
-            unit, count = residuals / norm(residuals, axis=1)[:, None], used[at]
-            neighbours = np.einsum("ij,ij->i", unit[:, 1:], unit[:, :-1])
-            is_noise = neighbours < np.minimum(UNUSUAL / np.sqrt(count), MOST_CORRELATION)
-            is_noise &= np.abs(unit.sum(axis=1)) < np.minimum(
-                UNUSUAL, MOST_CORRELATION * count**0.5
-            )
-            is_noise &= count * np.square(unit).max(axis=1) < UNUSUAL**2 + 2 * np.log(count)
-            found[at] = np.where(is_noise, Remainder.NOISE, Remainder.SIGNAL)
+            found[at] = np.where(is_noise(residuals.T, used[at]), Remainder.NOISE, Remainder.SIGNAL)
         return found
 
     def algebra(self, eps: float) -> Orthogonal:
