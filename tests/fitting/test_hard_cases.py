@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import everyday
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -187,6 +188,17 @@ def by_lbfgs(case):
     return lw.minimize(objective, model, free, args=(case.x, case.y))
 
 
+def traced(case):
+    """Under `jit` and `vmap`, with x and y both traced."""
+
+    def one(x, y):
+        args = x, y
+        return lw.solve(case.residuals, case.model, case.free, args=args, max_steps=case.max_steps)
+
+    found = jax.jit(jax.vmap(one))(case.x[None], case.y[None])
+    return jax.tree.map(lambda rows: rows[0], found)
+
+
 ARRANGEMENTS = {
     "single": single,
     "batch": batch,
@@ -196,6 +208,7 @@ ARRANGEMENTS = {
     "likelihood": likelihood,
     "likelihood batch": likelihood_batch,
     "L-BFGS-B": by_lbfgs,
+    "solve": traced,
 }
 QUICK = {("single", "on"), ("batch", "on")}
 

@@ -1,6 +1,5 @@
 """Fits inside programs. Each new problem compiles a whole loop, so most of these are slow."""
 
-import everyday
 import jax
 import jax.numpy as jnp
 import nist
@@ -338,12 +337,6 @@ def test_running_off_to_infinity_is_no_success():
 
 
 @pytest.mark.slow
-def test_a_start_on_a_bound_where_the_slope_is_infinite():
-    found = lw.solve(lambda m: jnp.sqrt(m * X) - np.sqrt(3 * X), 0.0, {"": lw.Bounds(0)})
-    assert (found.success, found.model) == (True, pytest.approx(3))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("power", "side"), [(0.5, 1), (0.25, -1)])
 def test_a_minimum_on_a_bound_where_the_slope_is_infinite(power, side):
     free = {"[0]": lw.Bounds(0) if side > 0 else lw.Bounds(-np.inf, 0), "[1]": None}
@@ -358,16 +351,6 @@ def test_a_minimum_on_a_bound_where_the_slope_is_infinite(power, side):
     slopes, found = jax.grad(offset, has_aux=True)(y)
     assert (found.success, *found.model) == (True, 0, pytest.approx(y.mean()))
     np.testing.assert_allclose(slopes, 1 / len(X))
-
-
-@pytest.mark.slow
-def test_a_minimum_on_a_kink_is_found_or_not_claimed():
-    x = np.linspace(5000, 9000, 21)
-    y = everyday.broken_line(np, x, 7000, 0.9, 2e-5, 5e-5) + noise(0.004, 21, seed=30)
-    design = np.column_stack([x**0, np.minimum(x - 7000, 0), np.maximum(x - 7000, 0)])
-    found = lw.solve(lambda p: everyday.broken_line(jnp, x, *p) - y, (6500.0, 1.0, 0.0, 1e-4))
-    least = np.linalg.lstsq(design, y)[1].item()
-    assert not found.success or found.cost == pytest.approx(least, rel=1e-5)
 
 
 @pytest.mark.slow
