@@ -52,10 +52,11 @@ if _typing.TYPE_CHECKING:
     from leafwise import shapes
     from leafwise.curves import fit_curve
     from leafwise.exports import export, load_export
-    from leafwise.fitting import FitResult, Status, fit, minimize, ragged, solve
+    from leafwise.fitting import FitResult, LogNormal, Normal, Status, fit, minimize, ragged, solve
 else:
     _HOMES = {
         **dict.fromkeys(("FitResult", "Status", "fit", "minimize", "ragged", "solve"), "fitting"),
+        **dict.fromkeys(("LogNormal", "Normal"), "fitting"),
         **dict.fromkeys(("export", "load_export"), "exports"),
         "fit_curve": "curves",
         "shapes": "shapes",
@@ -86,6 +87,8 @@ __all__ = [
     "Identity",
     "LeafwiseError",
     "LeafwiseWarning",
+    "LogNormal",
+    "Normal",
     "Ordered",
     "Packed",
     "Parameterization",

@@ -14,6 +14,7 @@ from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._given import laid_out
 from leafwise.curves._lines import turned
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
+from leafwise.curves._priors import priors_in_units
 from leafwise.curves._result import CurveResult, arguments
 from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
 from leafwise.curves._start import (
@@ -30,7 +31,7 @@ from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, terms, with_noise, without_noise
 from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
-from leafwise.fitting import check_options, check_size, fit, minimize, without_warning
+from leafwise.fitting import Prior, check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
 from leafwise.tree import is_array, nearest, quoted, walk
@@ -75,6 +76,7 @@ def fit_curve(
     constraints: Mapping[str, AbstractBijector | Bounds | None] | None = None,
     fixed: str | Iterable[str] = (),
     tied: Mapping[str, str | Tie | Callable[[Any], Any]] | None = None,
+    priors: Mapping[str, Prior] | None = None,
     shared: str | Iterable[str] = (),
     axis: int = -1,
     **options: Any,
@@ -97,6 +99,7 @@ def fit_curve(
         constraints: By selector. They take the place of a shape's natural domain.
         fixed: Selectors of entries to hold at their given values.
         tied: As for `Parameterization`.
+        priors: By selector, as for `fit`.
         shared: Selectors of entries that all the rows of a batch have in common.
         axis: That of `y` along which the points lie. An x with a named dimension, as xarray and
             netCDF give it, sets this itself.
@@ -172,6 +175,7 @@ def fit_curve(
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
     if isinstance(kind, Red):
         start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
+    options |= {"priors": priors_in_units(start.one, priors, own_units)}
     result = _solve(start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
     if found := [*_label_doubts(labelled, curve, grid), *result._faults()]:

@@ -3,11 +3,15 @@
 from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting._solve import solve
+from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
 from leafwise.fitting.results import FitResult
 from leafwise.solvers import Status
 
 __all__ = [
     "FitResult",
+    "LogNormal",
+    "Normal",
+    "Prior",
     "Status",
     "check_options",
     "check_size",
@@ -15,5 +19,6 @@ __all__ = [
     "minimize",
     "ragged",
     "solve",
+    "with_units",
     "without_warning",
 ]

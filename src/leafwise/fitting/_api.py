@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -15,7 +15,14 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_flo
 from leafwise.fitting._run import run, run_shared
 from leafwise.fitting.drivers import MAX_DENSE, Options
 from leafwise.fitting.evaluators import check_mesh
-from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
+from leafwise.fitting.objectives import (
+    LOSSES,
+    LeastSquares,
+    Likelihood,
+    PenalizedSquares,
+    Prior,
+    with_priors,
+)
 from leafwise.fitting.results import FitResult, warn_of_faults
 from leafwise.fitting.tracing import (
     Problem,
@@ -68,6 +75,7 @@ def fit(
     params: Parameterization | Free | None = None,
     *,
     args: Sequence[Any] = (),
+    priors: Mapping[str, Prior] | None = None,
     loss: Literal["linear", "soft_l1", "huber", "cauchy", "arctan"] = "linear",
     loss_scale: float = 1.0,
     scale_errors: bool = True,
@@ -92,6 +100,9 @@ def fit(
         params: A `Parameterization`, or anything its `free` takes. None frees every floating leaf.
         args: Lists of numbers and pandas Series become arrays, and masked values NaN. Floats are
             traced; ints, bools, strings and callables are static.
+        priors: By selector, what else is known of free or tied entries: a `Normal`, a `LogNormal`
+            or any object with `log_prob`. The result is then the peak of the posterior over the
+            physical values. Its `cost` is still that of the data alone.
         loss: A robust loss, as in SciPy. Any but `"linear"` uses the sandwich covariance.
         loss_scale: The size of residual at which a robust loss sets in.
         scale_errors: Multiply the covariance by `cost / dof`. Turn it off when the residuals are
@@ -114,12 +125,14 @@ def fit(
     inputs = take_apart(model, args, in_axes)
     selection = selection_of(residuals, inputs, params)
     check_size(selection, "fit forms their Jacobian", "Use minimize with errors=False.")
+    inputs = with_priors(inputs, selection, priors)
     problem = screened(residuals, inputs, selection, residuals=True)
     omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
-    objective = LeastSquares(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
+    kind = PenalizedSquares if priors else LeastSquares
+    objective = kind(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
     options = _options(problem, max_steps, tolerance, errors, starts)
     if _is_given(shared):
-        return run_shared(with_shared(problem, shared), objective, options, mesh, progress)
+        return run_shared(problem, shared, objective, options, mesh, progress)
     return run(problem, objective, options, mesh, progress)
 
 
@@ -130,6 +143,7 @@ def minimize(
     params: Parameterization | Free | None = None,
     *,
     args: Sequence[Any] = (),
+    priors: Mapping[str, Prior] | None = None,
     optimizer: Any = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
@@ -162,6 +176,7 @@ def minimize(
         check_size(selection, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         check_size(selection, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+    inputs = with_priors(inputs, selection, priors)
     problem = screened(negative_log_likelihood, inputs, selection, residuals=False)
     if _is_given(shared):
         if optimizer is not None:
@@ -170,8 +185,7 @@ def minimize(
                 "them out."
             )
         options = _options(problem, max_steps, tolerance, errors, starts)
-        divided = with_shared(problem, shared)
-        return run_shared(divided, Likelihood(), options, mesh, progress)
+        return run_shared(problem, shared, Likelihood(), options, mesh, progress)
     is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large
     if is_first_order:

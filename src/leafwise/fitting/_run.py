@@ -1,6 +1,7 @@
 """Hand a traced problem to the driver that suits it, and make the result."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,10 +12,23 @@ from leafwise.fitting._progress import progress_bar
 from leafwise.fitting.drivers import Options, Task
 from leafwise.fitting.evaluators import LocalRows, RowSource
 from leafwise.fitting.inference import Estimates, Refitter, estimate_rows, fit_shared
-from leafwise.fitting.objectives import Objective
-from leafwise.fitting.results import EntryLayout, FitRecord, FitResult, SharedRecord
-from leafwise.fitting.tracing import Input, Problem, SharedProblem, explaining_gaps
+from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors
+from leafwise.fitting.results import (
+    EntryLayout,
+    FitRecord,
+    FitResult,
+    SharedRecord,
+    apart_from_priors,
+)
+from leafwise.fitting.tracing import Input, Problem, SharedProblem, explaining_gaps, with_shared
 from leafwise.programs import to_host, unchecked
+from leafwise.solvers import Status
+
+SAME_VARIANCE = 1e-5
+"""A change by this share in the data's weight moves no value by a visible part of its error."""
+
+MAX_REWEIGHTINGS = 50
+"""Each gains a digit or more, unless the priors contradict the data."""
 
 
 def run(
@@ -42,18 +56,62 @@ def run(
     record = dataclasses.replace(record, history=history)
     numbers = np.arange(record.count)
     return FitResult(
-        record, Refitter(problem, objective, objective, options, task.held, numbers, found.values)
+        apart_from_priors(record, problem, objective, numbers),
+        Refitter(problem, objective, objective, options, task.held, numbers, found.values),
     )
 
 
 def run_shared(
+    whole: Problem,
+    shared: str | Sequence[str],
+    objective: Objective,
+    options: Options,
+    mesh: Mesh | None,
+    progress: bool | None,
+) -> FitResult[Any]:
+    """As `run`, for rows that share some entries.
+
+    The rows' costs must add. So each takes an equal part of a shared entry's prior, and all weigh
+    their data by one variance. The fit is repeated until both are those that it finds itself.
+    """
+    problem, priors = with_shared(whole, shared), whole.inputs.priors
+    if not isinstance(priors, Priors):
+        return _run_shared(problem, objective, options, mesh, progress)
+    priors = priors.sharing(problem.is_shared, whole.selection)
+    priors = dataclasses.replace(priors, rows=whole.inputs.rows or 1)
+    if isinstance(objective, PenalizedSquares):
+        objective = dataclasses.replace(objective, is_pooled=True)
+    is_estimated = isinstance(objective, PenalizedSquares) and objective.scale_errors
+    for _ in range(MAX_REWEIGHTINGS):
+        problem = with_shared(_under(whole, priors), shared)
+        result = _run_shared(problem, objective, options, mesh, progress)
+        record, variance = result._record, priors.variance
+        rows = int(record.batch.began.sum())
+        if is_estimated and record.dof[0] > 0 and record.cost[0] > 0:
+            variance = float(record.cost[0] / record.dof[0])
+        is_same = abs(variance / priors.variance - 1) <= max(SAME_VARIANCE, options.tolerance)
+        if rows == priors.rows and (is_same or record.estimates.is_exact[0]):
+            return result
+        priors = dataclasses.replace(priors, rows=rows, variance=variance)
+    found = record.estimates._replace(status=np.full_like(record.estimates.status, Status.STALLED))
+    return FitResult(dataclasses.replace(record, estimates=found), result._refitter)
+
+
+def _under(problem: Problem, priors: Priors) -> Problem:
+    """The same trace with other numbers for its priors, which are the last of its data."""
+    data = priors.data
+    return problem._replace(
+        data=[*problem.data[: -len(data)], *data], inputs=problem.inputs._replace(priors=priors)
+    )
+
+
+def _run_shared(
     problem: SharedProblem,
     objective: Objective,
     options: Options,
     mesh: Mesh | None,
     progress: bool | None,
 ) -> FitResult[Any]:
-    """As `run`, for rows that share some entries."""
     whole, common = problem.whole, problem.common
     _check_start(whole)
     _check_start(common)
@@ -73,7 +131,7 @@ def run_shared(
         own=own,
         inheritance=found.inheritance,
     )
-    return FitResult(record, refitter)
+    return FitResult(apart_from_priors(record, whole, objective, np.arange(own.count)), refitter)
 
 
 def _check_start(problem: Problem) -> None:
@@ -95,7 +153,7 @@ def _record(
         mapped=frozenset(mapped),
         estimates=found,
         shape=() if inputs.rows is None else (inputs.rows,),
-        objective=objective,
+        objective=objective.of_data if isinstance(objective, PenalizedSquares) else objective,
         starts=options.starts,
         evaluator=evaluator,
         doubts=inputs.doubts,

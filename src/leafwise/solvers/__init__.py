@@ -87,6 +87,7 @@ from leafwise.solvers._tolerances import (
     CostTolerances,
     LogLikelihood,
     SumOfSquares,
+    WeighedSquares,
 )
 from leafwise.solvers._trust_region import is_finite
 from leafwise.solvers._verdict import (
@@ -139,6 +140,7 @@ __all__ = [
     "StoppingCriteria",
     "SumOfSquares",
     "Times",
+    "WeighedSquares",
     "along_coordinates",
     "along_flat_axes",
     "at_edge",

@@ -116,3 +116,24 @@ class LogLikelihood:
     def _variance(self, state: State) -> Array:
         xp, cost = namespace(state.x), state.at.cost
         return xp.minimum(xp.fmax(xp.abs(cost), state.history.first_cost - cost), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeighedSquares:
+    """Residuals in units of their noise, in a cost that may be offset by any constant."""
+
+    def tolerances(
+        self, state: State, geometry: Geometry, criteria: StoppingCriteria
+    ) -> CostTolerances:
+        xp, floor = namespace(state.x), _floor(state, geometry, criteria)
+        squares = xp.maximum(state.dof, 1)
+        rounding = SUM_ROUNDING * criteria.eps * (xp.abs(state.at.cost) + squares)
+        resolution = rounding + 4 * floor + 8 * xp.sqrt(floor)
+        return CostTolerances(xp.ones_like(floor), floor, resolution, squares <= EXACT * floor)
+
+    def curvature_is_settled(self, condition: Array) -> Array:
+        return namespace(condition).ones_like(condition, bool)
+
+    def chance_gain(self, state: State) -> Array:
+        xp = namespace(state.x)
+        return xp.minimum(_chi_square_bound(state), xp.maximum(state.dof, 1) / 2)

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
-from leafwise.fitting.objectives import Cost, Derivatives, Formula, Mode, Reads, Row
+from leafwise.fitting.objectives import (
+    Cost,
+    Derivatives,
+    Formula,
+    Mode,
+    PenalizedSquares,
+    Reads,
+    Row,
+)
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import Part, Role
 
@@ -39,16 +47,26 @@ def traced(
     identity = [square] * (chart.size <= MAX_UNROLLED)
     roles = [Role.SHARED] * len(part.shared) + [Role.ROW] * (len(part.own) + len(keep))
     roles += [Role.IDENTITY] * len(identity) + [Role.LANE] * len(inputs)
+    has_tail = isinstance(objective, PenalizedSquares) and formula.reads is not Reads.TIES
+    sizes = objective.terms, problem.jaxpr.outvars[0].aval.size - objective.terms
 
     def trace(mode: Mode) -> core.ClosedJaxpr:
         def function(data: Any, keep: Any, identity: Any, inputs: Any) -> Any:
+            def parts(entries: jax.Array) -> list[jax.Array]:
+                found = (part(*data, entries) or [entries[:0]])[0]
+                own, *tail = jax.lax.split(found, sizes) if has_tail else [found]
+                return [jnp.where(keep[0], own, 0) if keep else own, *tail]
+
             def outputs(entries: jax.Array) -> jax.Array:
-                found = part(*data, entries) or [entries[:0]]
-                return jnp.where(keep[0], found[0], 0) if keep else found[0]
+                return parts(entries)[0]
+
+            def with_priors(entries: jax.Array) -> jax.Array:
+                return jnp.concatenate(parts(entries))
 
             basis = identity[0] if identity else None
             derivatives = Derivatives(mode, formula.is_guarded, problem.eps, chart.curved, basis)
-            return formula.function(Row(chart, outputs, derivatives), *inputs)
+            used = keep[0].sum(dtype=problem.dtype) if keep and has_tail else objective.terms
+            return formula.function(Row(chart, outputs, derivatives, with_priors, used), *inputs)
 
         return jax.make_jaxpr(function)(data, keep, identity, inputs)
 

@@ -52,6 +52,8 @@ class Estimates(NamedTuple):
         rival: How much higher the cost of the best clearly different solution is; or infinity.
         is_exact: Whether the cost is nothing but rounding.
         factor: With `kinds`, the `CovarianceFactor` of the entries.
+        minimized: The cost with the priors in it, if there are any. `cost` is the data's alone.
+        prior_share: How much of each entry's variance is due to priors.
     """
 
     values: Array
@@ -72,6 +74,8 @@ class Estimates(NamedTuple):
     undetermined: Array = None
     factor: Array = None
     kinds: Array = None
+    minimized: Array = None
+    prior_share: Array = None
 
     @classmethod
     def of_plain_fits(
@@ -111,7 +115,7 @@ class Estimates(NamedTuple):
         return self._replace(**kept, culprit=culprit.astype(np.int32))
 
 
-BY_ENTRY = ("values", "at_bound", "switched_off", "errors", "undetermined", "factor")
+BY_ENTRY = ("values", "at_bound", "switched_off", "errors", "undetermined", "factor", "prior_share")
 """The fields whose second axis runs over the entries."""
 
 

@@ -1,5 +1,6 @@
 """Least squares and likelihood: each owns its quadratic, its degrees of freedom and its errors."""
 
+from leafwise.fitting.objectives._densities import LogNormal, Normal, Prior
 from leafwise.fitting.objectives._derivatives import Derivatives, Mode
 from leafwise.fitting.objectives._least_squares import LeastSquares, plain_quadratic
 from leafwise.fitting.objectives._likelihood import Likelihood
@@ -13,6 +14,8 @@ from leafwise.fitting.objectives._objective import (
     Row,
     Rows,
 )
+from leafwise.fitting.objectives._penalized import PenalizedSquares
+from leafwise.fitting.objectives._priors import Priors, Term, with_priors, with_units
 
 __all__ = [
     "LOSSES",
@@ -21,11 +24,19 @@ __all__ = [
     "Formula",
     "LeastSquares",
     "Likelihood",
+    "LogNormal",
     "Mode",
+    "Normal",
     "Objective",
+    "PenalizedSquares",
+    "Prior",
+    "Priors",
     "Reads",
     "Remainder",
     "Row",
     "Rows",
+    "Term",
     "plain_quadratic",
+    "with_priors",
+    "with_units",
 ]

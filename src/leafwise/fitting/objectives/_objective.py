@@ -21,11 +21,15 @@ class Row(NamedTuple):
 
     Attributes:
         outputs: From the free entries to the part of the trace that the formula reads.
+        with_priors: The same, followed by whatever priors add to residuals.
+        used: How many residuals count.
     """
 
     chart: Chart
     outputs: Callable[[jax.Array], jax.Array]
     derivatives: Derivatives
+    with_priors: Callable[[jax.Array], jax.Array]
+    used: jax.Array | int
 
     def at(self, x: jax.Array) -> jax.Array:
         """The outputs at coordinates `x`."""

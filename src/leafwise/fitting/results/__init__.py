@@ -1,6 +1,7 @@
 """What a fit returns: values by path, reports, propagation, intervals and plots."""
 
 from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
@@ -12,6 +13,7 @@ __all__ = [
     "FitRecord",
     "FitResult",
     "SharedRecord",
+    "apart_from_priors",
     "counted",
     "faults",
     "rounded",

@@ -7,6 +7,7 @@ import numpy as np
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.fitting.inference import Minima, Refitter, Target, rise_for
+from leafwise.fitting.objectives import PenalizedSquares
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import row_name
 from leafwise.tree import quoted
@@ -28,13 +29,18 @@ def minima(
     record: FitRecord, refitter: Refitter | None, targets: Sequence[Target], level: float
 ) -> Minima:
     """The fits of a record, to be followed along one target or two as far as a level."""
-    is_logarithmic = not record.objective.needs_scatter
+    refitter = _checked(record, refitter, targets[0].name)
+    objective, minimized = refitter.objective, record.estimates.minimized
+    cost = record.cost if minimized is None else minimized
+    is_logarithmic = not objective.needs_scatter or (
+        isinstance(objective, PenalizedSquares) and objective.is_logarithmic
+    )
     rise = rise_for(level, len(targets), record.noise_dof, is_logarithmic=is_logarithmic)
     return Minima(
-        _checked(record, refitter, targets[0].name),
+        refitter,
         record.estimates,
-        record.cost,
-        record.objective.variance(record.cost, record.noise_dof),
+        cost,
+        objective.variance(cost, record.noise_dof),
         rise,
         lambda fit: f" in {row_name(record, fit)}" if record.shape else "",
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,14 @@ from leafwise.fitting.results._layout import EntryLayout
 from leafwise.params import floating_dtype
 from leafwise.solvers import Array, Curvature, Status
 from leafwise.tree import plain_numpy
+
+
+class PriorNote(NamedTuple):
+    """A prior in words, and the entries of one leaf that it is over."""
+
+    leaf: int
+    positions: NDArray[np.intp]
+    description: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +53,7 @@ class FitRecord:
     unread: tuple[str, ...]
     is_x64: bool
     history: dict[str, Array] | None = dataclasses.field(default=None, kw_only=True)
+    priors: tuple[PriorNote, ...] = dataclasses.field(default=(), kw_only=True)
     given_noise_dof: Array | None = dataclasses.field(default=None, kw_only=True)
 
     @property

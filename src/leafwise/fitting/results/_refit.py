@@ -8,6 +8,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.inference import Refitter, SharedRefitter
+from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.solvers import Array
@@ -62,9 +63,12 @@ def refit(
     if record.given_noise_dof is not None:
         freed = record.estimates.determined - found.determined
         held_record = held_record.with_noise_dof(record.given_noise_dof + freed)
-    return dataclasses.replace(
+    record = dataclasses.replace(
         held_record, estimates=found.only(smaller.origins), history=history
-    ), refitter
+    )
+    problem = refitter.parent.problem if refitter.parent else refitter.problem
+    numbers = np.arange(record.batch.count) if refitter.parent else refitter.numbers
+    return apart_from_priors(record, problem, refitter.objective, numbers), refitter
 
 
 def _check_holdable(record: FitRecord, refitter: Refitter, name: str, places: Array) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from leafwise.errors import _require
 from leafwise.fitting.results._fixed import fixed_summary
+from leafwise.fitting.results._priors import prior_notes, set_by_prior
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import (
     counted,
@@ -95,6 +96,7 @@ def _notes(record: FitRecord) -> Iterator[str]:
         )
     if empty := int(np.count_nonzero(record.batch.is_empty)):
         yield f"With no points at all, and so not fitted: {counted(empty, 'row')}."
+    yield from prior_notes(record)
     yield from fixed_summary(record.whole)
 
 
@@ -180,6 +182,7 @@ def _single_columns(record: FitRecord, places: Array) -> dict[str, list[str]]:
         "near bound": _near_bound(record)[0],
         **({"undetermined": found.undetermined[0]} if record.has_errors else {}),
         "poorly determined": _vague(record),
+        "set by prior": set_by_prior(record)[0],
     }
     return {
         "value": [value for value, _ in pairs],

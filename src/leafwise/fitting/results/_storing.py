@@ -90,7 +90,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
         )
         found = Estimates(
             **{
-                name: None if part[name] is None else np.asarray(part[name])
+                name: None if part.get(name) is None else np.asarray(part[name])
                 for name in Estimates._fields
             }
         )

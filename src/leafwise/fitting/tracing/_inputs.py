@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -72,6 +72,19 @@ class Input(NamedTuple):
         return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
 
 
+class PriorTerms(Protocol):
+    """What priors add to a trace."""
+
+    @property
+    def data(self) -> list[Input]:
+        """The numbers that they read."""
+
+    def appended(
+        self, outputs: jax.Array, leaves: Sequence[Any], data: Sequence[jax.Array], residuals: bool
+    ) -> jax.Array:
+        """The function's outputs with the priors of a model that has these leaves."""
+
+
 class Inputs(NamedTuple):
     """A call, taken apart. `rows` is None unless it is a batch; `doubts` are warnings of it."""
 
@@ -82,6 +95,7 @@ class Inputs(NamedTuple):
     rows: int | None
     doubts: tuple[str, ...] = ()
     allows_tracers: bool = False
+    priors: PriorTerms | None = None
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""

@@ -116,6 +116,7 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
     every = [*inputs.model, *inputs.args]
     traced = [i for i, leaf in enumerate(every) if leaf.is_traced and i not in replaced]
+    of_priors = inputs.priors.data if inputs.priors else []
     returned: dict[str, Any] = {}
 
     def build(entries: jax.Array, *data: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
@@ -127,13 +128,17 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
         return inputs.model_structure.unflatten(filled), args, tied
 
     def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
-        model, args, tied = build(entries, *data)
+        model, args, tied = build(entries, *data[: len(traced)])
+        filled = jax.tree.leaves(model) if inputs.priors else []
         result = call_traced(function, model, args)
         named = (
             _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
         )
         returned.update({path: jax.typeof(array) for path, array in named.items()})
-        return _joined(list(named.values()), dtype) + _joined(tied, dtype)
+        outputs = _joined(list(named.values()), dtype)
+        if inputs.priors:
+            outputs = [inputs.priors.appended(outputs[0], filled, data[len(traced) :], residuals)]
+        return outputs + _joined(tied, dtype)
 
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
@@ -142,12 +147,12 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     refresh_narrowed_copies(copies)
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     with without_leaks(reached):
-        closed = jax.make_jaxpr(flat)(*shapes)
+        closed = jax.make_jaxpr(flat)(*shapes, *map(_abstract, of_priors))
         data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
         program = program_key(jaxpr, order=order, varying=1)
     check_none_narrowed(reached, copies, closed.consts)
-    data += [every[i] for i in traced]
+    data += [every[i] for i in traced] + of_priors
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
     caches = cache_doubts(function, reached, build, shapes, inputs, selection, key)
