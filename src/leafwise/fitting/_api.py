@@ -29,7 +29,6 @@ from leafwise.fitting.tracing import (
     screened,
     selection_of,
     take_apart,
-    with_shared,
 )
 from leafwise.params import Free, Parameterization, Selection
 from leafwise.tree import quoted

@@ -153,7 +153,7 @@ class Differentiated(NamedTuple):
 
     def costs(self, values: Array, *settings: Array) -> Array:
         if isinstance(values, np.ndarray):
-            return np.asarray(jax.vmap(self._costs)(values))
+            return np.asarray(jax.vmap(self._costs)(jnp.asarray(values)))
         return self._costs(values)
 
     def _model(self, values: jax.Array) -> tuple[jax.Array, jax.Array]:

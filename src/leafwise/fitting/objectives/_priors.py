@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -181,7 +181,7 @@ def _terms(
             continue
         centre, sigma = (
             _spread(value, f"The {name} of {what}", unit, at.shape, rows)[..., varies]
-            for name, value, unit in with_units(prior, slot.unit)
+            for name, value, unit in with_units(cast(Normal | LogNormal, prior), slot.unit)
         )
         text = f"{type(prior).__name__}({_shown(centre)}, {_shown(sigma)})"
         is_logarithmic = isinstance(prior, LogNormal)
