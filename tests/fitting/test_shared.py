@@ -462,6 +462,19 @@ def test_squares_that_underflow_are_refused_with_a_fix_that_works():
     assert fitted(1e-20).values["k"] == pytest.approx(fitted(1.0).values["k"])
 
 
+@pytest.mark.parametrize("first", [0.0, 0.1])
+def test_shared_work_is_done_once_unless_its_derivatives_need_care(first, monkeypatch):
+    def stretched(m, t, y):
+        return m["a"] * jnp.exp(-jnp.sqrt(m["k"] * t)) - y
+
+    monkeypatch.setattr("leafwise.fitting.tracing._sharing.LEAST_SAVING", 1)
+    args, start = (T + first, DECAYS - FLOORS), {"a": 1.0, "k": 1.0}
+    assert_agree(
+        lw.fit(stretched, start, args=args, in_axes=AXES, shared="k"),
+        lw.fit(stretched, start | {"a": np.ones((5, 1))}, args=args),
+    )
+
+
 def shared_and_dense(function, start, free, ys, shared):
     wide = {k: v if k in shared else np.full((len(ys), 1), v) for k, v in start.items()}
     result = lw.fit(function, start, free, args=(ys,), in_axes=(None, 0), shared=shared)

@@ -34,22 +34,22 @@ def test_slots_carry_the_whole_jacobian(case, order):
 
     def whole(entries, which, t):
         gains, flux, rate = jax.lax.split(entries, [12, 1, 1])
-        return flux * read(gains, which) * jnp.exp(-rate * t)
+        return flux * read(gains, which) * jnp.exp(-rate * t[:, None] * jnp.arange(20)).sum(axis=1)
 
     entries, is_shared = np.r_[GAINS, FLUX, RATE], np.arange(14) != 12
     closed = jax.make_jaxpr(whole)(entries, WHICH, T)
     parts = divided(hoist_constants(closed), is_shared, [True, False], order)
     shared, data = entries[is_shared], (entries[is_shared], WHICH, T)
     places = run(parts.places, np.zeros(1 + slots), *data)
-    assert len(places) == slots
+    assert (len(places), parts.saving > 0) == (slots, order == 1)
 
     def local(entries):
         picked = run(parts.table, entries[is_shared], T)[places]
-        return run(parts.local, jnp.append(entries[12], picked), *data)
+        return run(parts.linearised, jnp.append(entries[12], picked), *data)
 
     expected = whole(entries, WHICH, T)
     np.testing.assert_allclose(run(parts.own, np.array([FLUX]), shared, WHICH, T), expected)
     np.testing.assert_allclose(local(entries), expected)
     derivative = jax.jacfwd if order == 1 else jax.hessian
     found, wanted = (jax.jit(derivative(f))(entries) for f in (local, lambda x: whole(x, WHICH, T)))
-    np.testing.assert_allclose(found, wanted, atol=1e-14)
+    np.testing.assert_allclose(found, wanted, atol=1e-12)

@@ -1,5 +1,6 @@
 """Take a trace apart by which inputs each of its values depends on."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -73,9 +74,15 @@ def computed(
     return _run(jaxpr, steps_to(jaxpr, given, outputs, effects=effects), given, outputs)
 
 
-def is_costly(jaxpr: core.Jaxpr, given: Any, output: Var) -> bool:
-    """Whether it is quicker to store a value than to compute it again from the `given` ones."""
-    return not all(map(is_cheap, steps_to(jaxpr, given, [output])))
+def work_for(jaxpr: core.Jaxpr, given: Any, outputs: Sequence[Var]) -> float:
+    """Roughly how many costly operations, such as exponentials, compute these values."""
+
+    def work(eqn: Equation) -> float:
+        if eqn.primitive.name in ("scan", "while"):
+            return math.inf
+        return max(getattr(var.aval, "size", 1) for var in (*eqn.invars, *eqn.outvars))
+
+    return sum(work(eqn) for eqn in steps_to(jaxpr, given, outputs) if not is_cheap(eqn))
 
 
 def _run(

@@ -7,6 +7,7 @@ that array is in the table and only what is picked from it has slots. A row's de
 the same however many entries are shared.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,15 +26,14 @@ from leafwise.programs._dependence import (
     computed,
     concatenated,
     inlined,
-    is_costly,
     is_lookup,
     lookup_places,
     lookup_table,
     sources_of,
     steps_to,
+    work_for,
 )
 from leafwise.programs._flow import variables
-from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros
 
 MAX_TABLE_RATIO = 4
 """How many times longer than the shared entries their table may be, since its square is formed. A
@@ -56,8 +56,11 @@ class Divided(NamedTuple):
 
     Attributes:
         own: From a row's own entries to its outputs and its own ties.
-        local: The same, from its own entries and then its slots. Its derivatives are right only
-            where the slots hold what the shared entries put in the table.
+        local: The same, from its own entries and then its slots.
+        linearised: As `local`, but what depends on shared entries alone is differentiated once for
+            all rows. That is right only for first derivatives that are finite, and only where the
+            slots hold what those shared entries put in the table.
+        saving: How many costly operations that saves in each row. If none, it is `local`.
         places: Takes the same, and gives the place of each slot in the table.
         table: From the shared entries, and the data that all rows share, to the table and the
             shared ties.
@@ -65,6 +68,8 @@ class Divided(NamedTuple):
 
     own: Trace
     local: Trace
+    linearised: Trace
+    saving: float
     places: Trace
     table: Trace
     slots: int
@@ -86,9 +91,16 @@ def divided(
         for size in (parts.own_size, parts.shared_size, parts.own_size + parts.slots)
     )
     data = [var.aval for var in jaxpr.invars[1:]]
+    plain = _traced(parts.local, local, shared, *data)
+    linearised, saving = plain, 0.0
+    if order == 1 and parts.saving > 0:
+        with contextlib.suppress(TypeError, NotImplementedError):  # it may have no forward mode
+            linearised, saving = _traced(parts.linearised, local, shared, *data), parts.saving
     return Divided(
         _traced(parts.own, own, shared, *data),
-        _traced(functools.partial(parts.local, order == 1), local, shared, *data),
+        plain,
+        linearised,
+        saving,
         _traced(parts.places, local, shared, *data),
         _traced(parts.table, shared, *itertools.compress(data, np.logical_not(mapped))),
         parts.slots,
@@ -201,7 +213,7 @@ class _Division:
         inexact = (
             x for x in self._common_inputs(given) if jnp.issubdtype(x.aval.dtype, jnp.inexact)
         )
-        return [var for var in inexact if is_costly(self.jaxpr, self.pieces, var)]
+        return [var for var in inexact if work_for(self.jaxpr, self.pieces, [var])]
 
     def own(self, own: jax.Array, shared: jax.Array, *data: jax.Array) -> list[jax.Array]:
         given = self._given(own, self._apart(shared, list(self.pieces)), data)
@@ -210,49 +222,48 @@ class _Division:
             given |= zip(common, values, strict=True)
         return self._returned(given)
 
-    def local(
-        self, may_linearise: bool, entries: jax.Array, shared: jax.Array, *data: jax.Array
-    ) -> list[jax.Array]:
+    @property
+    def saving(self) -> float:
+        """The work that `linearised` takes from a row, less that of reading stored derivatives."""
+        work = work_for(self.jaxpr, self.pieces, self._costly(self.results))
+        return float(work - self._count(self.direct) * self.outputs[0].aval.size)
+
+    def _in_slots(self, entries: jax.Array, shared: jax.Array, data: Sequence[jax.Array]) -> Values:
         sizes = [self.own_size, self._count(self.direct), *(x.aval.size for x in self.results)]
         own, direct, *picked = _cut(entries, sizes)
-        fixed = self._apart(shared, list(self.pieces))
-        given = self._given(own, fixed | self._apart(direct, self.direct), data)
-        if may_linearise and (costly := self._costly(self.results)):
-            given |= self._linearised(costly, given, given | fixed)
-        for var, values in zip(self.results, picked, strict=True):
-            given[var] = values.reshape(var.aval.shape).astype(var.aval.dtype)
-        return self._returned(given)
+        pieces = self._apart(shared, list(self.pieces)) | self._apart(direct, self.direct)
+        return self._given(own, pieces, data) | {
+            var: values.reshape(var.aval.shape).astype(var.aval.dtype)
+            for var, values in zip(self.results, picked, strict=True)
+        }
 
-    def _linearised(self, costly: list[Var], given: Values, fixed: Values) -> Values:
-        """These common values, with derivatives that are computed once for all rows."""
+    def local(self, entries: jax.Array, shared: jax.Array, *data: jax.Array) -> list[jax.Array]:
+        return self._returned(self._in_slots(entries, shared, data))
+
+    def linearised(
+        self, entries: jax.Array, shared: jax.Array, *data: jax.Array
+    ) -> list[jax.Array]:
+        given, costly = self._in_slots(entries, shared, data), self._costly(self.results)
         pieces = [p for p in self.common if any(p in self.sources[var] for var in costly)]
-        sizes = [piece.aval.size for piece in pieces]
 
-        def expansion(inputs: Values) -> tuple[list[jax.Array], list[list[jax.Array]]]:
-            def values(entries: jax.Array) -> list[jax.Array]:
-                return computed(self.jaxpr, inputs | self._apart(entries, pieces), costly)
+        def expansion(inputs: Values) -> Any:
+            def values(*moved: jax.Array) -> list[jax.Array]:
+                return computed(self.jaxpr, inputs | dict(zip(pieces, moved, strict=True)), costly)
 
-            def slopes(entries: jax.Array) -> Any:
-                linear = absorbing_zeros(jax.linearize(values, entries)[1])
-                return jax.vmap(linear)(jnp.eye(len(entries), dtype=self.dtype))
+            found, linear = jax.linearize(values, *(inputs[piece] for piece in pieces))
+            sizes = [piece.aval.size for piece in pieces]
+            basis = _cut(jnp.eye(sum(sizes), dtype=self.dtype), sizes)
+            jacobians = jax.vmap(linear, in_axes=1)(*basis)
+            return found, [_cut(jacobian, sizes) for jacobian in jacobians]
 
-            entries = jnp.concatenate([inputs[piece] for piece in pieces])
-            jacobians = absorbing_constant_zeros(slopes)(entries)
-            return values(entries), [_cut(jacobian, sizes) for jacobian in jacobians]
-
-        try:
-            values, jacobians = self._once(expansion, fixed)
-        except (TypeError, NotImplementedError):  # no forward mode, so each row finds its own way
-            return {}
+        fixed = given | self._apart(shared, list(self.pieces))
         still = given | {piece: jax.lax.stop_gradient(given[piece]) for piece in pieces}
-        found = {}
-        for var, exact, value, jacobian in zip(
-            costly, computed(self.jaxpr, still, costly), values, jacobians, strict=True
-        ):
+        every = costly, computed(self.jaxpr, still, costly), *self._once(expansion, fixed)
+        for var, exact, value, jacobian in zip(*every, strict=True):
             blocks = zip(pieces, jacobian, strict=True)
             terms = [(given[piece], block) for piece, block in blocks if piece in self.sources[var]]
-            found[var] = _with_known_slopes(exact, value, terms)
-        return found
+            given[var] = _with_known_slopes(exact, value, terms)
+        return self._returned(given)
 
     def places(self, entries: jax.Array, shared: jax.Array, *data: jax.Array) -> list[jax.Array]:
         given = self.constants | dict(zip(self.data, data, strict=True))

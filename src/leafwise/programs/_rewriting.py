@@ -38,8 +38,7 @@ def absorbing_zeros(linear: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     def guarded(vector: jax.Array) -> Any:
         limits: Any = jnp.finfo
         small = 2.0 ** -(limits(vector.dtype).maxexp // HEADROOM)
-        found = _call_rewritten(linear, lambda name, _: rules.get(name), vector * small)
-        return jax.tree.map(lambda x: x / small, found)
+        return _call_rewritten(linear, lambda name, _: rules.get(name), vector * small) / small
 
     return guarded
 

@@ -27,7 +27,7 @@ from leafwise.fitting.evaluators import (
     slot_places,
 )
 from leafwise.fitting.objectives import LeastSquares, Likelihood, Mode, Objective, Remainder, Rows
-from leafwise.fitting.tracing import SHARED, SharedProblem
+from leafwise.fitting.tracing import SHARED, Problem, SharedProblem
 from leafwise.solvers import (
     Array,
     Complement,
@@ -137,8 +137,7 @@ class InnerProblems:
             tolerance=INNER_TOLERANCE * options.tolerance, errors=False, starts=1
         )
         self.whole = Task(problem.whole, objective, inner, RowSource(problem.whole, share))
-        source = RowSource(problem.local, share)
-        self.local = Task(problem.local, objective, inner, source, parent=self.whole)
+        self.local = self._task(problem.linearised, RowSource(problem.local, share))
         self.reads = Incidence(self._places(), problem.table_size)
         self.is_read = np.ones(self.reads.size, bool)
         if not self.reads.is_dense:
@@ -151,10 +150,19 @@ class InnerProblems:
         if is_least_squares and self.local.chart.size > MAX_SQUARED:
             self.quickest = self.projected
 
+    def _task(self, problem: Problem, source: RowSource) -> Task:
+        return Task(problem, self.objective, self.whole.options, source, parent=self.whole)
+
     @functools.cached_property
     def _own(self) -> Task:
-        problem, source = self.problem.own, RowSource(self.problem.own, self.share)
-        return Task(problem, self.objective, self.local.options, source, parent=self.whole)
+        return self._task(self.problem.own, RowSource(self.problem.own, self.share))
+
+    def _local_at(self, point: SharedPoint) -> Task:
+        """Derivatives that are not finite are left to each row, which has rules for them."""
+        task = self.local.with_data({SHARED: point.entries})
+        if task.problem is not self.problem.local and not task.evaluators[0].is_finite:
+            return self._task(self.problem.local, task.source).with_data({SHARED: point.entries})
+        return task
 
     def _places(self) -> Array:
         problem = self.problem
@@ -162,8 +170,7 @@ class InnerProblems:
             return np.broadcast_to(
                 np.arange(problem.slots)[:, None], (problem.slots, len(self.rows))
             )
-        given = problem.places, self.objective, self.local.options, self.local.source
-        task = Task(*given, parent=self.whole)
+        task = self._task(problem.places, self.local.source)
         return joined(
             in_chunks(task, self.rows, lambda rows, device: slot_places(task.read(rows, device)[0]))
         )
@@ -250,10 +257,7 @@ class InnerProblems:
 
         As in any fit, the final errors are those that there would be without the bounds.
         """
-        task, most = (
-            self.local.with_data({SHARED: point.entries}),
-            self._piece_rows(schur, is_final),
-        )
+        task, most = self._local_at(point), self._piece_rows(schur, is_final)
 
         def chunk(rows: Array, device: int) -> T:
             pieces = np.array_split(rows, -(-len(rows) // most))

@@ -107,6 +107,12 @@ class Evaluator:
         vars(other).pop("_on_device", None)
         return other
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether all the shared values that each step reads are."""
+        values = self.shared(self.stages.first, on_host=True)
+        return all(is_random_key(x) or np.isfinite(x).all() for x in values)
+
     @functools.cached_property
     def width(self) -> int:
         size = self.problem.selection.solver_chart.size + 1

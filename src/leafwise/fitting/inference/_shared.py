@@ -95,7 +95,9 @@ def _fitted(
 def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> SharedEstimates:
     task, function, fits, ends, last = solution
     objective, held, state, block = task.objective, task.held, fits.state, function.block
-    final = inner.reduced(last.point, last.fits, last.schur, is_final=True)
+    final = last  # unless a coordinate is resting, or a bijector may have bent a Hessian
+    if inner.summed([last.fits.resting.sum()]) or not isinstance(objective, LeastSquares):
+        final = inner.reduced(last.point, last.fits, last.schur, is_final=True)
     at = final.schur.quadratic(final.complement, final.point.x, held)
     directions, kinds = take(final.schur.algebra.axes(at, ~held[:, None]), 0)
     directions = np.where(held[:, None], 0, directions)

@@ -21,6 +21,9 @@ SHARED = "(shared entries)"
 MAX_DIVISIONS = 64
 """A model needs one, so this is room for a session's worth."""
 
+LEAST_SAVING = 1e5
+"""This many costly operations take about a millisecond. Fewer would not repay another program."""
+
 _divisions = Cache[Divided](MAX_DIVISIONS)
 
 
@@ -37,7 +40,9 @@ class SharedProblem(NamedTuple):
         common: From the shared entries to the table, and to their ties.
         own: One row, with the shared entries as data. It may have no coordinates.
         local: The same, with the row's slots as further coordinates.
-        places: Takes those, and gives the place of each slot in the table.
+        linearised: The same again, if that is quicker: what depends on shared entries alone is
+            then differentiated once for all rows, with no rule for zero times infinity.
+        places: Takes the same, and gives the place of each slot in the table.
         slots: How many each row has.
         is_shared: Which of the free and then tied entries of `whole` are those of `common`.
     """
@@ -46,6 +51,7 @@ class SharedProblem(NamedTuple):
     common: Problem
     own: Problem
     local: Problem
+    linearised: Problem
     places: Problem
     slots: int
     is_shared: NDArray[np.bool_]
@@ -80,11 +86,15 @@ def with_shared(whole: Problem, shared: str | Sequence[str]) -> SharedProblem:
     data = [Input(SHARED, entries), *whole.data]
     unmapped = [_on_host(leaf) for leaf in whole.data if leaf.axis is None]
     local = _with_slots(whole, division.own, traces.slots)
+    plain = linearised = derived("local", traces.local, local, data)
+    if traces.saving * inputs.rows >= LEAST_SAVING:
+        linearised = derived("linearised", traces.linearised, local, data)
     return SharedProblem(
         whole,
         derived("table", traces.table, _single(whole, division.common), unmapped),
         derived("own", traces.own, whole._replace(selection=division.own), data),
-        derived("local", traces.local, local, data),
+        plain,
+        linearised,
         derived("places", traces.places, local, data),
         traces.slots,
         division.is_shared,
