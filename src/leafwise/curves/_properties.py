@@ -4,7 +4,7 @@
 report should print at once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from leafwise.curves._features import Floats
 from leafwise.curves._shapes import Peak, Voigt, with_fields
 from leafwise.fitting.inference import CovarianceFactor
 from leafwise.fitting.results import FitRecord
-from leafwise.tree import join, walk
+from leafwise.tree import get, join, walk
 
 _STEP = 1e-5
 """Of a central difference: near the cube root of float64's rounding, where its error is least."""
@@ -47,6 +47,15 @@ def peak_properties(
                 errors = spread.through(np.stack(slopes, axis=-1)[:, None]).errors()[:, 0]
             properties[join(node.path, f".{name}")] = np.broadcast_to(value, errors.shape), errors
     return properties
+
+
+def peak_property(like: Any, name: str) -> Callable[[Any], Any] | None:
+    """The function of a curve that gives a peak's property of this name, if it is one."""
+    for node in (node for node in walk(like).nodes() if isinstance(node.value, Peak)):
+        for field in node.value._reported:
+            if join(node.path, f".{field}") == name:
+                return lambda curve: getattr(get(curve, node.path), field)
+    return None
 
 
 def _slope(peak: Peak, name: str, field: str) -> Floats:

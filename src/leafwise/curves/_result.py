@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from statistics import NormalDist
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from leafwise.curves import _checks, _counts, _figure, _red, _report, _storing
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Poisson, Red
-from leafwise.curves._properties import peak_properties
+from leafwise.curves._properties import peak_properties, peak_property
 from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
@@ -117,6 +117,13 @@ class CurveResult(FitResult[T]):
     def propagate(self, fn: Callable[[T], Any]) -> tuple[Any, Any]:
         """`(value, error)` of any function of the curve, to first order."""
         return self._plain.propagate((lambda model: fn(self._curve(model))) if callable(fn) else fn)
+
+    def profile(self, name: str | Callable[[T], Any], level: float = 0.6827) -> tuple[Any, Any]:
+        """As for any fit. `name` may also be the `height` or `fwhm` of a peak."""
+        function = name if callable(name) else peak_property(self._setting.like, name)
+        if function is None:
+            return self._plain.profile(name, level)
+        return self._plain.profile(lambda model: function(self._curve(model)), level)
 
     def predict(self, x: Any) -> tuple[Any, Any]:
         """The curve at `x` and its standard error, in the unit of y, after any axes of a batch.
@@ -271,9 +278,14 @@ class CurveResult(FitResult[T]):
             return np.full(points.y.shape, np.sqrt(self.cost / self.dof))
         return points.sigma
 
-    def to_pandas(self) -> Any:
-        """A data frame with a row for each entry, or for each fit of a batch."""
-        frame = self._plain.to_pandas()
+    def to_pandas(
+        self, level: float | None = None, method: Literal["wald", "profile"] | None = None
+    ) -> Any:
+        """As for any fit, with the height and width of each peak among the entries.
+
+        A batch has those only if it is asked for intervals.
+        """
+        frame = super().to_pandas(level, method)
         if self._setting.units and frame.index.name == "name":
             frame["unit"] = [self._setting.units.get(name, "") for name in frame.index]
         return frame

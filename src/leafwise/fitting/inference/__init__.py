@@ -1,12 +1,13 @@
 """From where fits ended to estimates: covariances, profiles and contours."""
 
+from leafwise.fitting.inference._bounds import lopsided
 from leafwise.fitting.inference._contour import contour
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import BY_ENTRY, Estimates, estimate_rows
 from leafwise.fitting.inference._joint import Inheritance
 from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
 from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
-from leafwise.fitting.inference._refitting import Refitter
+from leafwise.fitting.inference._refitting import Quantity, Refitter
 from leafwise.fitting.inference._shared import SharedRefitter, fit_shared
 from leafwise.fitting.inference._surface import Minima, Target
 
@@ -17,6 +18,7 @@ __all__ = [
     "Inheritance",
     "Minima",
     "ProfileCurve",
+    "Quantity",
     "Refitter",
     "SharedRefitter",
     "Target",
@@ -25,6 +27,7 @@ __all__ = [
     "errors_for",
     "estimate_rows",
     "fit_shared",
+    "lopsided",
     "profile_curve",
     "profile_intervals",
     "rise_for",

@@ -17,6 +17,7 @@ from leafwise.fitting.drivers import (
     solve_rows,
 )
 from leafwise.fitting.evaluators import Block, CostFunction, refusal
+from leafwise.fitting.inference._bounds import bound_curvature, confined, stiffened
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._sandwich import sandwiched
 from leafwise.fitting.objectives import Formula, Reads, Row
@@ -24,6 +25,7 @@ from leafwise.solvers import (
     Array,
     Curvature,
     Eigenbasis,
+    Spectral,
     Status,
     lanes_first,
     put,
@@ -213,7 +215,15 @@ def estimates(task: Task, function: CostFunction, fits: Fits, given: Array) -> E
     if objective.is_robust:
         axes = sandwiched(objective.sandwich_layers(block, rows, state.x, axes), axes)
     size = objective.error_size(cost, used, objective.dof(used, determined), found.unit)
-    directions = axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1)
+    axes = axes._replace(
+        directions=axes.directions * np.where(axes.kinds == Curvature.DETERMINED, size, 1)
+    )
+    if pinned.any():
+        variance = size**2
+        if objective.is_robust:
+            variance = objective.variance(cost, objective.dof(used, determined))
+        axes = _within_bounds(task, function, fits, axes, pinned & began, variance)
+    directions = axes.directions
     if not began.all() or task.held.any():
         directions = np.where(began, np.where(task.held[:, None, None], 0, directions), np.nan)
     kinds = np.where(began, axes.kinds, np.int8(Curvature.DETERMINED))
@@ -237,6 +247,27 @@ def _straightened(task: Task, block: Block, fits: Fits, pinned: Array) -> Eigenb
     return put(
         fits.axes, lanes, task.objective.straightened(block, rows, x, axes, task.criteria.eps)
     )
+
+
+def _within_bounds(
+    task: Task, function: CostFunction, fits: Fits, axes: Eigenbasis, pinned: Array, variance: Array
+) -> Eigenbasis:
+    """The axes of the covariance, given those that it would have with no bounds."""
+    added = bound_curvature(fits.state.at.gradient / variance, pinned, 1.0)
+    algebra = task.objective.algebra(task.criteria.eps)
+    # Through a bound, a Hessian need not curve upwards. Its axes do not say by how much.
+    is_open = ((axes.kinds != Curvature.DETERMINED) & (axes.directions != 0)).any(axis=1)
+    lanes = np.flatnonzero((is_open & (added > 0)).any(axis=0))
+    if lanes.size and isinstance(algebra, Spectral):
+        rows, x = take((fits.rows, fits.state.x), lanes)
+        if task.chart.is_flat:
+            at = function.quadratic(rows, x)
+        else:
+            at = Spectral.quadratic(task.objective.straight(function.block, rows, x))
+        at = stiffened(at, added[:, lanes])
+        axes = put(axes, lanes, algebra.axes(at, np.isfinite(at.scale) & ~task.held[:, None]))
+        added[:, lanes] = 0
+    return axes._replace(directions=confined(*axes, added))
 
 
 def _switched_off(task: Task, fits: Fits, pinned: Array, count: int) -> Array:

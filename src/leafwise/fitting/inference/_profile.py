@@ -39,7 +39,11 @@ def profile_intervals(minima: Minima, target: Target) -> tuple[Array, list[str]]
         warnings.update(surface.warnings)
         return ends
 
-    found = minima.refitter.holding(np.array([target.place]), work) if minima.cost.size else []
+    found = (
+        minima.refitter.holding(np.array([target.place]), work, quantity=target.quantity)
+        if minima.cost.size
+        else []
+    )
     return np.concatenate([np.zeros((2, 0)), *found], axis=1), list(warnings.values())
 
 
@@ -73,4 +77,4 @@ def profile_curve(minima: Minima, target: Target) -> ProfileCurve:
             values, rises, ends, best, surface.errors.item(), list(surface.warnings.values())
         )
 
-    return minima.refitter.holding(np.array([target.place]), work)[0]
+    return minima.refitter.holding(np.array([target.place]), work, quantity=target.quantity)[0]

@@ -19,8 +19,17 @@ from leafwise.tree import quoted
 T = TypeVar("T")
 
 
+Quantity = Callable[[Array, Array], tuple[Array, Array]]
+"""From which fits the lanes are, and their free and tied entries, to a function of the model and
+its derivatives by those entries. The lanes are last."""
+
+
 class HeldFits(NamedTuple):
-    """The best fits at some values. `values` has the free and tied entries, with the lanes last."""
+    """The best fits at some values, with the lanes last.
+
+    Attributes:
+        values: The free and tied entries, and then any `Quantity`.
+    """
 
     cost: Array
     values: Array
@@ -28,17 +37,37 @@ class HeldFits(NamedTuple):
 
 
 class ProfileSolver:
-    """Some rows, and the means to hold the entries at `places` anywhere.
+    """Some rows, and the means to hold some of their `HeldFits.values`, at `places`, anywhere.
 
-    An entry with a coordinate of its own is held exactly. Any other is drawn by a penalty.
+    An entry with a coordinate of its own is held exactly. Anything else is drawn by a penalty.
     """
 
-    def __init__(self, task: Task, function: CostFunction, entries: Array, places: Array) -> None:
+    def __init__(
+        self,
+        task: Task,
+        function: CostFunction,
+        entries: Array,
+        places: Array,
+        quantity: Quantity | None,
+    ) -> None:
         self._task, self._function, self._places = task, function, np.array(places)
-        self._is_exact = np.isin(places, task.chart.entry_of)
+        self._is_exact, self._quantity = np.isin(places, task.chart.entry_of), quantity
         self._rows = np.arange(function.block.count)
         self._start = coordinates(task, function, self._rows, entries)[0]
         function.omit_gaps(self._rows, self._start)
+
+    def extended(self, rows: Array, entries: Array) -> tuple[Array, Array]:
+        """The entries and then any quantity, with the derivatives of those at our places."""
+        slopes = np.arange(len(entries))[:, None] == self._places[:, None, None]
+        slopes = np.broadcast_to(slopes, (len(self._places), *entries.shape)).astype(float)
+        if self._quantity is None:
+            return entries.astype(float), slopes
+        value, slopes[self._places == len(entries)] = self._quantity(rows, entries)
+        return np.concatenate([entries, value[None]], dtype=float), slopes
+
+    def _drawn(self, rows: Array, x: Array) -> tuple[Array, Array]:
+        values, slopes = self.extended(rows, physical(self._function.block, rows, x))
+        return values[self._places[~self._is_exact]], slopes[~self._is_exact]
 
     def cost_at_start(self) -> Array:
         """That of every row at the entries that it was given, as a result reports it."""
@@ -53,12 +82,12 @@ class ProfileSolver:
         if not exact.all():
             by_row = np.zeros((2, np.count_nonzero(~exact), function.block.count))
             by_row[..., rows] = targets[~exact], stiffness[~exact]
-            penalty = QuadraticPenalty(self._places[~exact].astype(float), *by_row)
+            penalty = QuadraticPenalty(self._drawn, *by_row)
             function = dataclasses.replace(function, penalty=penalty)
         state = minimize(task, function, begin_fits(task, function, rows, x)).state
         cost = self._function.slope(rows, state.x)[0] if function.penalty else state.at.cost
         cost = np.where((state.status == Status.NON_FINITE) | np.isnan(cost), np.inf, cost)
-        values = physical(function.block, rows, state.x).astype(float)
+        values = self.extended(rows, physical(function.block, rows, state.x))[0]
         values[self._places[exact]] = targets[exact]
         return HeldFits(function.reported(rows, cost), values, state.status == Status.CONVERGED)
 
@@ -105,7 +134,11 @@ class Refitter(NamedTuple):
         )
 
     def holding(
-        self, places: Array, work: Callable[[Array, ProfileSolver], T], copies: int = 1
+        self,
+        places: Array,
+        work: Callable[[Array, ProfileSolver], T],
+        copies: int = 1,
+        quantity: Quantity | None = None,
     ) -> list[T]:
         """`work` of each chunk of the fits in turn, with each of its rows `copies` times over."""
         options = Options(self.options.tolerance, self.options.max_steps, False, is_local=True)
@@ -114,9 +147,9 @@ class Refitter(NamedTuple):
 
             def chunk(rows: Array, device: int) -> T:
                 function, entries = task.read(rows, device, copies)
-                return work(
-                    rows, ProfileSolver(task, function, entries.repeat(copies, axis=1), places)
-                )
+                entries, fits = entries.repeat(copies, axis=1), rows.repeat(copies)
+                of_lanes = quantity and (lambda lanes, values: quantity(fits[lanes], values))
+                return work(rows, ProfileSolver(task, function, entries, places, of_lanes))
 
             return in_chunks(task, np.arange(task.source.count), chunk)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference._estimates import Estimates
-from leafwise.fitting.inference._refitting import ProfileSolver, Refitter
+from leafwise.fitting.inference._refitting import ProfileSolver, Quantity, Refitter
 from leafwise.solvers import Array, choose, put, take
 from leafwise.tree import quoted
 
@@ -45,7 +45,7 @@ class Target(NamedTuple):
     """What a profile follows. Arrays have a row for each fit.
 
     Attributes:
-        place: Which of the problem's free and tied entries it is.
+        place: Which of the problem's free and tied entries it is. A `quantity` comes after them.
         errors: Its standard error, or on a bound what that would be without the bound; or NaN.
         factor: Its row of the `CovarianceFactor`, if there is one.
     """
@@ -54,6 +54,7 @@ class Target(NamedTuple):
     place: int
     errors: Array
     factor: Array | None
+    quantity: Quantity | None = None
 
 
 class Minima(NamedTuple):
@@ -107,8 +108,9 @@ class Surface:
         self._name = " and ".join(quoted(target.name) for target in targets)
         self._cost, self._variance = minima.cost[fits], minima.variance[fits]
         self.rise = minima.rise[fits]
-        values = refitter.values[fits].T.astype(float)
+        values = solver.extended(np.arange(len(fits)), refitter.values[fits].T)[0]
         self.is_sound = np.isfinite(self._cost + self.rise) & (self._variance > 0)
+        self.is_sound &= ~np.isnan(values[self._origins]).any(axis=0)
         self.best = Points(values[self._origins], 0 * self._cost, values, self.is_sound)
         self.errors = np.array([target.errors[fits] for target in targets], float)
         stand_in = np.where(self.best.at != 0, np.abs(self.best.at), 1) / 10

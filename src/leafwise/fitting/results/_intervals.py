@@ -1,16 +1,138 @@
-"""Profiles and contours of a record: what can be followed, and what it is called."""
+"""The intervals of a record's entries, and of functions of its model."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from leafwise.errors import LeafwiseValueError
+from leafwise.errors import LeafwiseValueError, _warn
 from leafwise.fitting.drivers import MAX_DENSE
-from leafwise.fitting.inference import Minima, Refitter, Target, rise_for
 from leafwise.fitting.objectives import PenalizedSquares
+from leafwise.fitting.inference import (
+    CovarianceFactor,
+    Minima,
+    Refitter,
+    Target,
+    errors_for,
+    profile_intervals,
+    rise_for,
+)
+from leafwise.fitting.results._propagation import ModelFunction, as_returned
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import row_name
-from leafwise.tree import quoted
+from leafwise.params import on_device
+from leafwise.solvers import Array
+from leafwise.tree import entry_name, flatten, quoted
+
+LANES_AT_ONCE = 256
+"""A function is compiled once, for this many fits, however many are still being followed."""
+
+
+def warn_of(warnings: list[str]) -> None:
+    """Warn once of all that some profiles came upon."""
+    if warnings:
+        _warn(" ".join(warnings))
+
+
+def wald(record: FitRecord, values: Array, errors: Array, level: float) -> Array:
+    """The two ends of symmetric intervals. The last axis is that of the fits."""
+    reach = errors_for(level, record.noise_dof) * errors
+    return np.stack([values - reach, values + reach])
+
+
+def profile(
+    record: FitRecord, refitter: Refitter | None, what: str | Callable[[Any], Any], level: float
+) -> tuple[Any, Any]:
+    """The two ends for an entry, or in the structure that a function of the model returns."""
+
+    def ends(target: Target) -> Array:
+        found, warnings = profile_intervals(minima(record, refitter, [target], level), target)
+        warn_of(warnings)
+        return found
+
+    if not callable(what):
+        lower, upper = ends(entry(record, what))
+        return (
+            (record.shaped(lower), record.shaped(upper))
+            if record.shape
+            else (lower.item(), upper.item())
+        )
+    outputs = _Outputs(record, _checked(record, refitter, "function"), what)
+    both = np.array([ends(outputs.target(i)) for i in range(len(outputs.names))])
+    lower, upper = map(
+        outputs.restructured, both.reshape(len(both), 2, record.count).T.swapaxes(0, 1)
+    )
+    return lower, upper
+
+
+class _Outputs:
+    """Each number that a function of the model returns, as a target."""
+
+    def __init__(
+        self, record: FitRecord, refitter: Refitter, function: Callable[[Any], Any]
+    ) -> None:
+        self._record, self._refitter = record, refitter
+        quantities = ModelFunction(record, function)
+        one = self._arguments(np.zeros(min(record.count, 1), int), refitter.values[:1].T)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), one)
+        self._returned = jax.eval_shape(quantities, *shapes)
+        self.names = [
+            entry_name(leaf.path, leaf.value.shape, position)
+            for leaf in flatten(self._returned, "function")[0]
+            for position in range(leaf.value.size)
+        ]
+
+        def output(index: jax.Array, entries: jax.Array, own: Any) -> list[jax.Array]:
+            values, slopes = map(
+                jax.tree.leaves, (quantities(entries, own), quantities.jacobians(entries, own))
+            )
+            return [
+                jnp.concatenate([x.ravel() for x in values])[index],
+                jnp.concatenate([x.reshape(-1, len(entries)) for x in slopes])[index],
+            ]
+
+        self._compiled = jax.jit(jax.vmap(output, (None, 0, 0)))
+
+    def _arguments(self, fits: Array, entries: Array) -> tuple[Array, dict[int, Any]]:
+        record, slots = self._record, self._record.layout.reference.slots
+        own = {i: on_device(record.leaves[i][fits], slots[i].path) for i in record.mapped}
+        return entries[record.layout.origins].T.astype(record.estimates.values.dtype), own
+
+    def _quantity(self, index: int, fits: Array, entries: Array) -> tuple[Array, Array]:
+        values, slopes = np.zeros(len(fits)), np.zeros(entries.shape)
+        size, origins = min(self._record.count, LANES_AT_ONCE), self._record.layout.origins
+        for start in range(0, len(fits), max(size, 1)):
+            at = np.minimum(np.arange(start, start + size), len(fits) - 1)
+            with jax.debug_nans(False), jax.debug_infs(False):
+                values[at], found = self._compiled(
+                    index, *self._arguments(fits[at], entries[:, at])
+                )
+            slopes[np.ix_(origins, at)] = np.transpose(found)
+        return values, slopes
+
+    def target(self, index: int) -> Target:
+        """That of one of `names`."""
+        record, entries = self._record, self._refitter.values.T
+        quantity, found = functools.partial(self._quantity, index), record.estimates
+        errors = np.full(record.count, np.nan)
+        if record.has_errors:
+            slopes = quantity(np.arange(record.count), entries)[1][record.layout.origins]
+            spread = CovarianceFactor(found.factor, found.kinds, found.at_bound & False)
+            errors = spread.through(slopes.T[:, None]).errors()[:, 0]
+        return Target(self.names[index], len(entries), errors, None, quantity)
+
+    def restructured(self, numbers: Array) -> Any:
+        """A row of numbers for each fit, in the structure that the function returns."""
+        leaves, structure = jax.tree.flatten(self._returned)
+        parts = np.split(numbers, np.cumsum([leaf.size for leaf in leaves]), axis=1)
+        shaped = (
+            part.reshape(self._record.shape + leaf.shape)
+            for part, leaf in zip(parts, leaves, strict=False)
+        )
+        return as_returned(jax.tree.unflatten(structure, shaped))
 
 
 def entry(record: FitRecord, name: str) -> Target:

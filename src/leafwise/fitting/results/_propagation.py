@@ -18,6 +18,46 @@ _ENTRIES_AT_ONCE = 2**20
 """Bounds the memory that the covariance factors of a large batch take."""
 
 
+class ModelFunction:
+    """A user's function of the model, as one of a fit's free and tied entries.
+
+    Each method takes those, and by number the leaves of which the fit has its `own`.
+    """
+
+    def __init__(self, record: FitRecord, function: Callable[[Any], Any]) -> None:
+        self._record, self._function = record, function
+
+    def filled(self, entries: jax.Array, own: dict[int, Any]) -> list[Any]:
+        """The leaves of the model."""
+        layout = self._record.layout
+        slots = layout.reference.slots
+        leaves = [
+            own[i] if i in own else on_device(x, slots[i].path) if is_array(x) else x
+            for i, x in enumerate(self._record.leaves)
+        ]
+        for (leaf, positions), places in layout.groups:
+            leaves[leaf] = put(leaves[leaf], slots[leaf], positions, entries[places])
+        return leaves
+
+    def __call__(self, entries: jax.Array, own: dict[int, Any]) -> Any:
+        model = self._record.layout.reference.structure.unflatten(self.filled(entries, own))
+        returned, structure = flatten(call_traced(self._function, model, ()), "result")
+        for leaf in returned:
+            if not is_numeric(leaf.value) or jnp.iscomplexobj(leaf.value):
+                raise LeafwiseTypeError(
+                    f"The function returned a {kind_name(leaf.value)} as {quoted(leaf.path)}.\n"
+                    "Return real numbers; for a complex one, its real and imaginary parts."
+                )
+        return structure.unflatten(jnp.asarray(leaf.value, entries.dtype) for leaf in returned)
+
+    def jacobians(self, entries: jax.Array, own: dict[int, Any]) -> Any:
+        """The derivatives of all that it returns."""
+        try:
+            return jax.jacfwd(self)(entries, own)
+        except TypeError:  # a custom_vjp has no forward mode
+            return jax.jacrev(self)(entries, own)
+
+
 def propagate(
     record: FitRecord, refitter: Refitter | None, function: Callable[[Any], Any]
 ) -> tuple[Any, Any]:
@@ -28,44 +68,22 @@ def propagate(
             "For example: result.propagate(lambda m: m.height * m.width)."
         )
     whole, shape = record.whole, record.batch.shape
-    layout = whole.layout
+    layout, quantities = whole.layout, ModelFunction(whole, function)
     slots, count = layout.reference.slots, len(layout.origins)
     links = refitter.problem.selection.links if refitter and whole is record else ()
 
-    def filled(entries: jax.Array, own: dict[int, Any]) -> list[Any]:
-        leaves = [
-            own[i] if i in own else on_device(x, slots[i].path) if is_array(x) else x
-            for i, x in enumerate(whole.leaves)
-        ]
-        for (leaf, positions), places in layout.groups:
-            leaves[leaf] = put(leaves[leaf], slots[leaf], positions, entries[places])
-        return leaves
-
-    def quantities(entries: jax.Array, own: dict[int, Any]) -> Any:
-        model = layout.reference.structure.unflatten(filled(entries, own))
-        returned, structure = flatten(call_traced(function, model, ()), "result")
-        for leaf in returned:
-            if not is_numeric(leaf.value) or jnp.iscomplexobj(leaf.value):
-                raise LeafwiseTypeError(
-                    f"The function returned a {kind_name(leaf.value)} as {quoted(leaf.path)}.\n"
-                    "Return real numbers; for a complex one, its real and imaginary parts."
-                )
-        return structure.unflatten(jnp.asarray(leaf.value, entries.dtype) for leaf in returned)
-
     def one(row: Any) -> Any:
         entries, own, spread = row
-        values = quantities(entries, own)
-        try:
-            jacobians = jax.jacfwd(quantities)(entries, own)
-        except TypeError:  # a custom_vjp has no forward mode
-            jacobians = jax.jacrev(quantities)(entries, own)
+        values, jacobians = quantities(entries, own), quantities.jacobians(entries, own)
         errors = jax.tree.map(
             lambda j, v: spread.through(j.reshape(v.size, count)).errors().reshape(v.shape),
             jacobians,
             values,
         )
         tied = [
-            follow(link, layout.reference, filled(entries, own)) if link.function else None
+            follow(link, layout.reference, quantities.filled(entries, own))
+            if link.function
+            else None
             for link in links
         ]
         return values, errors, tied
@@ -91,10 +109,15 @@ def propagate(
     computed = jax.tree.map(
         lambda *x: np.concatenate(x)[:total].reshape(shape + x[0].shape[1:]), *pieces
     )
-    value, error = jax.tree.map(
-        lambda x: x if is_quantity(x) else np.asarray(x)[()], computed, is_leaf=is_quantity
-    )
+    value, error = as_returned(computed)
     return value, error
+
+
+def as_returned(tree: Any) -> Any:
+    """With NumPy's scalars in place of arrays that have no axes."""
+    return jax.tree.map(
+        lambda x: x if is_quantity(x) else np.asarray(x)[()], tree, is_leaf=is_quantity
+    )
 
 
 def _check_ties(record: FitRecord, tied: list[Any]) -> None:

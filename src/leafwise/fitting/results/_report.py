@@ -1,12 +1,11 @@
-"""The report of a fit, as a table and as a data frame."""
+"""The report of a fit, as a table."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from leafwise.errors import _require
+from leafwise.fitting.inference import lopsided
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._priors import prior_notes, set_by_prior
 from leafwise.fitting.results._record import FitRecord
@@ -35,17 +34,33 @@ VAGUE_RATIO = 10
 """An error this many times its value leaves not even the value's order of magnitude known."""
 
 
-def _near_bound(record: FitRecord) -> Array:
-    """Which entries have a limit within one error."""
+def _room(record: FitRecord) -> Array:
+    """How many errors each entry is from its nearer limit."""
     found, count = record.estimates, record.layout.free_count
-    near = np.zeros(found.values.shape, bool)
+    room = np.full(found.values.shape, np.inf)
     if record.has_errors:
         lower, upper = record.layout.domain
         values, errors = found.values[:, :count], found.errors[:, :count]
-        with np.errstate(invalid="ignore"):
-            room = np.minimum(values - lower, upper - values)
-        near[:, :count] = (room < errors) & np.isfinite(errors)
-    return near
+        with np.errstate(all="ignore"):
+            distance = np.minimum(values - lower, upper - values) / errors
+        room[:, :count] = np.where(np.isfinite(distance + errors), distance, np.inf)
+        room[:, :count][found.at_bound[:, :count]] = 0
+    return room
+
+
+def _near_bound(record: FitRecord) -> Array:
+    """Which entries have a limit within one error."""
+    return (_room(record) < 1) & ~record.estimates.at_bound
+
+
+def _lopsided(record: FitRecord) -> Array:
+    """Which entries are clear of their own limits, but have an interval cut short by another's."""
+    found, room = record.estimates, _room(record)
+    flags = np.zeros(room.shape, bool)
+    if (fits := np.flatnonzero((room < 1).any(axis=1))).size:
+        flags[fits] = lopsided(found.factor[fits], found.kinds[fits], room[fits])
+        flags &= (room >= 1) & np.isfinite(found.errors) & (found.errors > 0)
+    return flags
 
 
 def _vague(record: FitRecord) -> Array:
@@ -117,6 +132,11 @@ def _of_bounds(record: FitRecord) -> Iterator[str]:
             f"A bound lies within one error of {names(record, near)}, so the symmetric error is "
             "unreliable. Use profile."
         )
+    if (cut := _lopsided(record)).any():
+        yield (
+            f"Another entry's bound makes the interval of {names(record, cut)} lopsided, so the "
+            "symmetric error is unreliable. Use profile."
+        )
 
 
 def rounded(value: float, error: float) -> tuple[str, str]:
@@ -180,6 +200,7 @@ def _single_columns(record: FitRecord, places: Array) -> dict[str, list[str]]:
         "tied": np.arange(found.values.shape[1]) >= record.layout.free_count,
         "at bound": found.at_bound[0],
         "near bound": _near_bound(record)[0],
+        "lopsided": _lopsided(record)[0],
         **({"undetermined": found.undetermined[0]} if record.has_errors else {}),
         "poorly determined": _vague(record),
         "set by prior": set_by_prior(record)[0],
@@ -216,41 +237,3 @@ def _title(record: FitRecord) -> str:
         return f"{opening} {record.objective.name} {record.cost[0]:.8g}."
     freedom = f"{counted(record.dof[0], 'degree')} of freedom"
     return f"{opening} {record.objective.name} {record.cost[0]:.6g} on {freedom}."
-
-
-def data_frame(record: FitRecord) -> Any:
-    """A row for each entry of one fit, or for each fit of a batch."""
-    pandas = _require("pandas", "pandas")
-    found, layout = record.estimates, record.layout
-    places = layout.in_model_order
-    named = [layout.name(place) for place in places]
-    if not record.shape:
-        fields = {
-            "value": found.values,
-            "error": found.errors,
-            "at_bound": found.at_bound,
-            "undetermined": found.undetermined,
-            "tied": np.arange(len(places))[None] >= layout.free_count,
-        }
-        columns = {name: field[0, places] for name, field in fields.items() if field is not None}
-        if any(units := [layout.unit_name(place) for place in places]):
-            columns["unit"] = units
-        return pandas.DataFrame(columns, index=pandas.Index(named, name="name"))
-    columns = {}
-    for name, place in zip(named, places, strict=True):
-        columns[name] = found.values[:, place]
-        if record.has_errors:
-            columns[f"{name} error"] = found.errors[:, place]
-    overall = {
-        "success": found.status == Status.CONVERGED,
-        "status": pandas.Categorical.from_codes(found.status, [status.name for status in Status]),
-        "steps": found.steps,
-        "cost": record.cost,
-        "dof": record.dof,
-    }
-    # A parameter may be called cost too. No path holds a space, so this name is never taken.
-    columns |= {f"fit {k}" if k in columns else k: v for k, v in overall.items() if v is not None}
-    index = pandas.RangeIndex(record.count, name="fit")
-    if len(record.shape) > 1:
-        index = pandas.MultiIndex.from_product(list(map(range, record.shape)))
-    return pandas.DataFrame(columns, index=index)

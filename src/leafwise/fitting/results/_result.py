@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,14 @@ from leafwise.errors import (
     _methods_ignoring_float_errors,
     _warn,
 )
-from leafwise.fitting.inference import Refitter, contour, profile_curve, profile_intervals
-from leafwise.fitting.results import _intervals, _plots, _report, _storing
+from leafwise.fitting.inference import Refitter, check_level, contour, profile_curve
+from leafwise.fitting.results import _frame, _intervals, _plots, _report, _storing
 from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._warnings import message, warn_of_faults
-from leafwise.solvers import Status
+from leafwise.solvers import Array, Status
 from leafwise.tree import StoredClass, Table, register_stored
 
 T = TypeVar("T")
@@ -188,19 +188,17 @@ class FitResult(Generic[T]):
         self._needs_errors("propagate")
         return propagate(self._record, self._refitter, fn)
 
-    def profile(self, name: str, level: float = 0.6827) -> tuple[Any, Any]:
-        """`(lower, upper)` for one free or tied entry, with all the others fitted again.
+    def profile(self, name: str | Callable[[T], Any], level: float = 0.6827) -> tuple[Any, Any]:
+        """`(lower, upper)` for one entry or a function of the model, with the rest fitted again.
 
         The ends are where the cost has risen by the chi-square quantile of one degree of freedom,
         or by that of F if the noise is estimated. An end that never gets there is the entry's
         bound, or infinite. Warns if it comes upon a better minimum.
-        A batch gives two arrays, with NaN for fits that never began.
+
+        A function may return whatever `propagate` takes. A batch gives two arrays, with NaN for
+        fits that never began. So does a shared fit, for a function or an entry of each row's own.
         """
-        target = _intervals.entry(self._record, name)
-        minima = _intervals.minima(self._record, self._refitter, [target], level)
-        (lower, upper), warnings = profile_intervals(minima, target)
-        _warn_of(warnings)
-        return self._per_fit(lower), self._per_fit(upper)
+        return _intervals.profile(self._record, self._refitter, name, level)
 
     def plot_profile(self, name: str, ax: Any = None, *, level: float = 0.6827) -> Any:
         """Draw one entry's profile on Matplotlib axes, new ones by default, and return them."""
@@ -208,7 +206,7 @@ class FitResult(Generic[T]):
         record, target = self._record, _intervals.entry(self._record, name)
         minima = _intervals.minima(record, self._refitter, [target], level)
         curve, place = profile_curve(minima, target), record.layout.place(name)
-        _warn_of(curve.warnings)
+        _intervals.warn_of(curve.warnings)
         return _plots.profile(curve, record.layout, place, level, minima.rise.item(), ax)
 
     def contour(self, a: str, b: str, level: float = 0.6827) -> NDArray[np.float64]:
@@ -219,13 +217,13 @@ class FitResult(Generic[T]):
         cuts the region, it follows the bound.
         """
         points, _, warnings = self._contour("contour", a, b, level)
-        _warn_of(warnings)
+        _intervals.warn_of(warnings)
         return points
 
     def plot_contour(self, a: str, b: str, ax: Any = None, *, level: float = 0.6827) -> Any:
         """Draw `contour` on Matplotlib axes, new ones by default, and return them."""
         points, places, warnings = self._contour("plot_contour", a, b, level)
-        _warn_of(warnings)
+        _intervals.warn_of(warnings)
         best = self._record.estimates.values[0, places]
         return _plots.contour(points, best, self._record.layout, places, level, ax)
 
@@ -285,9 +283,38 @@ class FitResult(Generic[T]):
         self._needs_errors("plot_correlation")
         return _plots.correlation(self.correlation, self.names, ax)
 
-    def to_pandas(self) -> Any:
-        """A data frame with a row for each entry, or for each fit of a batch."""
-        return _report.data_frame(self._record.rows(self._positions, with_factor=False))
+    def to_pandas(
+        self, level: float | None = None, method: Literal["wald", "profile"] | None = None
+    ) -> Any:
+        """A data frame with a row for each entry, or for each fit of a batch.
+
+        Either argument adds `lower` and `upper`, the ends of an interval.
+
+        Args:
+            level: Its level of confidence, 0.95 by default.
+            method: `"wald"`, the default, is the value plus or minus a multiple of its error,
+                kept within its bounds. `"profile"` is as `profile` gives it.
+        """
+        if method not in (None, "wald", "profile"):
+            raise LeafwiseValueError(f"method is {method!r}.\nChoose 'wald' or 'profile'.")
+        record = self._record.rows(self._positions, with_factor=False)
+        if level is None and method is None:
+            return _frame.data_frame(record, {} if record.shape else self._properties(), None)
+        confidence = check_level(0.95 if level is None else level)
+        if method != "profile":
+            self._needs_errors("A Wald interval")
+
+        def ends(column: _frame.Column) -> Array:
+            if method == "profile":
+                return np.reshape(self.profile(column.name, confidence), (2, -1))
+            both = _intervals.wald(record, column.values, column.errors, confidence)
+            return np.clip(both, *column.limits)
+
+        return _frame.data_frame(record, self._properties(), ends)
+
+    def _properties(self) -> dict[str, tuple[Array, Array]]:
+        """The values and errors of what a table derives from the entries, for each fit."""
+        return {}
 
     def _needs_one(self, what: str) -> None:
         if self._record.shape:
@@ -371,8 +398,3 @@ register_stored(
         paths=_storing.PATHS,
     )
 )
-
-
-def _warn_of(warnings: list[str]) -> None:
-    if warnings:
-        _warn(" ".join(warnings))
