@@ -153,3 +153,50 @@ def test_a_peak_on_no_background_has_the_errors_of_its_counts(domain):
     assert result.errors["peak.area"] == pytest.approx(y.sum() ** 0.5, rel=0.05)
     expected = result.values["peak.sigma"] / (2 * y.sum()) ** 0.5
     assert result.errors["peak.sigma"] == pytest.approx(expected, rel=0.15)
+
+
+def test_each_row_of_a_shared_fit_has_the_profile_of_its_own_entry():
+    result = lw.fit_curve(ENZYME, CONC, RATES, shared="K")
+    ends = np.array(result.profile("Vm", 0.95))
+    assert ends[:, 0] == pytest.approx((196.394, 221.509), abs=5e-3)
+    np.testing.assert_allclose(result.profile(lambda m: m.Vm**2, 0.95), ends**2, rtol=1e-5)
+    table = result.to_pandas(method="profile")
+    np.testing.assert_allclose(table[["Vm lower", "Vm upper"]].T, ends)
+    np.testing.assert_allclose(table["K upper"], result.profile("K", 0.95)[1])
+    held = result.refit({"K": 0.06})
+    np.testing.assert_allclose(held.profile("Vm", 0.95)[0], held.to_pandas(0.95)["Vm lower"], 1e-6)
+
+
+def test_many_rows_have_the_profiles_of_one_large_fit_even_if_one_dominates():
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 8)
+    heights = np.append(12.0, np.full(24, 3.0))
+    y = rng.normal(heights[:, None] * np.exp(-x), 0.3)
+    y[5] = np.nan
+    decay = shapes.Function(lambda x, height, rate: height * jnp.exp(-rate * x), height=3, rate=1)
+    ends = np.array(lw.fit_curve(decay, x, y, shared="rate").profile("height", 0.95))
+    dense = lw.fit(
+        lambda m: m["heights"][:, None] * jnp.exp(-m["rate"] * x) - np.delete(y, 5, axis=0),
+        {"heights": heights[:-1], "rate": 1.0},
+    )
+    expected = [dense.profile(f"heights[{row}]", 0.95) for row in (0, 1, 23)]
+    np.testing.assert_allclose(ends[:, [0, 1, 24]].T, expected, atol=2e-4)
+    assert np.isnan(ends[:, 5]).all()
+
+
+def test_the_bounds_of_many_rows_confine_a_shared_entry_or_flag_it():
+    def residuals(m, pressure):
+        return correlated(jnp.stack([m["own"], m["common"]]), pressure, 0.9)
+
+    for pressure in (0.05, 10.0):
+        result = lw.fit(
+            residuals,
+            {"own": 1.0, "common": 0.0},
+            {"own": lw.Bounds(0), "common": None},
+            args=(np.full(30, pressure),),
+            in_axes=(None, 0),
+            shared="common",
+            scale_errors=False,
+        )
+        assert result.at_bound["own"].all()
+        assert is_flagged(result, "common") == (pressure < 1)
+    assert result.errors["common"] == pytest.approx(np.ptp(result.profile("common")) / 2, rel=0.01)

@@ -9,6 +9,7 @@ import pytest
 import unxt as u
 from curves import FIELDS, START, X, fit_peak, noisy, peak_residuals, vector
 from rich.console import Console
+from scipy import stats
 
 import leafwise as lw
 
@@ -85,7 +86,11 @@ def test_plots_draw_on_the_axes_they_are_given():
     assert (result.plot_correlation(left), result.plot_profile("width", ax=right)) == (left, right)
     np.testing.assert_array_equal(left.images[0].get_array(), result.correlation)
     values, rises = right.lines[0].get_data()
-    np.testing.assert_allclose(np.interp(result.profile("width"), values, rises), 1, atol=0.01)
+    np.testing.assert_allclose(
+        np.interp(result.profile("width"), values, rises),
+        stats.f.ppf(0.6827, 1, result.dof),
+        atol=0.01,
+    )
     plt.close(figure)
 
 

@@ -134,6 +134,12 @@ class NormalSchur:
         bending = slopes * (not self.is_gauss_newton)
         return rows, _complement(total, at.cost, rows, at.scale, bending, reads)
 
+    def stiffened(self, bordered: Array, weights: Array) -> Array:
+        """With each own coordinate's curvature raised by its squared slope times its weight."""
+        own, bordered = np.arange(len(weights)), bordered.copy()
+        bordered[own, own] += weights * bordered[-1, own] ** 2
+        return bordered
+
     def added(self, parts: Sequence[Complement]) -> Complement:
         return Complement(*map(sum, zip(*parts, strict=True)))
 
@@ -200,6 +206,11 @@ class ProjectedSchur:
         rows = Elimination(basis, lanes_last(directions @ explained[..., :-1], 2), scale)
         total = reads.bordered().root(left)
         return rows, _complement(total, cost, rows, own_scale, 0 * own_scale, reads)
+
+    def stiffened(self, bordered: Array, weights: Array) -> Array:
+        slopes = np.einsum("nil,nl->il", bordered[:-1, : len(weights)], bordered[:-1, -1])
+        unit = np.eye(len(weights), bordered.shape[1])[..., None]
+        return np.concatenate([unit * (np.sqrt(weights) * slopes)[:, None], bordered])
 
     def added(self, parts: Sequence[Complement]) -> Complement:
         if len(parts) == 1:

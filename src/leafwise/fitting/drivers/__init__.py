@@ -4,6 +4,7 @@ from leafwise.fitting.drivers._diagnose import pinned_coordinates
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._minimize import minimize
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends
+from leafwise.fitting.drivers._one_row import RowAmongOthers
 from leafwise.fitting.drivers._reduced import (
     Eliminated,
     Evaluation,
@@ -27,6 +28,7 @@ __all__ = [
     "InnerProblems",
     "Options",
     "ReducedObjective",
+    "RowAmongOthers",
     "RowStore",
     "SharedSolution",
     "Task",

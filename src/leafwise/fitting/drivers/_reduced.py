@@ -65,6 +65,8 @@ class InnerFits(NamedTuple):
         resting: Which are `pinned`, or else held where a slope remains, as on a kink. They do not
             follow the shared coordinates.
         has_run_off: Which rows have failed only in that a coordinate has lost its effect.
+        confinement: For the errors alone: what each coordinate's bound adds to its curvature, for
+            each squared unit of its slope.
     """
 
     x: Array
@@ -73,6 +75,7 @@ class InnerFits(NamedTuple):
     switched_off: Array
     status: Array
     has_run_off: Array
+    confinement: Array = None
 
 
 class Totals(NamedTuple):
@@ -255,7 +258,7 @@ class InnerProblems:
     ) -> list[T]:
         """`work` of each chunk of rows, which comes in pieces that are small enough to hold.
 
-        As in any fit, the final errors are those that there would be without the bounds.
+        As in any fit, the final errors let the own coordinates leave their bounds.
         """
         task, most = self._local_at(point), self._piece_rows(schur, is_final)
 
@@ -305,6 +308,8 @@ class InnerProblems:
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = take((lanes, bordered), is_finite)
         resting, reads = fits.resting[:, lanes], reads.of(lanes)
+        if fits.confinement is not None:
+            bordered = schur.stiffened(bordered, fits.confinement[:, lanes])
         found = schur.eliminate(bordered, reads, ~resting | is_final, resting)
         return Eliminated(rows, function, x, starts, lanes, bordered[-1, -1], reads, *found)
 

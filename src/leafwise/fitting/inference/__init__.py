@@ -1,6 +1,6 @@
 """From where fits ended to estimates: covariances, profiles and contours."""
 
-from leafwise.fitting.inference._bounds import lopsided
+from leafwise.fitting.inference._bounds import LOPSIDED, lopsided
 from leafwise.fitting.inference._contour import contour
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import BY_ENTRY, Estimates, estimate_rows
@@ -13,6 +13,7 @@ from leafwise.fitting.inference._surface import Minima, Target
 
 __all__ = [
     "BY_ENTRY",
+    "LOPSIDED",
     "CovarianceFactor",
     "Estimates",
     "Inheritance",

@@ -21,9 +21,9 @@ LOPSIDED = 1.2
 """An error over this many times the nearer end of its interval is flagged."""
 
 
-def bound_curvature(gradient: Array, pinned: Array, variance: Array | float) -> Array:
-    """What bounds add to the diagonal of `H`, for a cost that rises by `variance` in one error."""
-    return np.nan_to_num(np.where(pinned, CONFINEMENT * gradient**2 / variance, 0))
+def confinement(pinned: Array, variance: Array | float) -> Array:
+    """What bounds add to `H` for each squared unit of slope, if one error costs `variance`."""
+    return finite_or_zero(CONFINEMENT * pinned / variance)
 
 
 def stiffened(at: Quadratic, added: Array) -> Quadratic:

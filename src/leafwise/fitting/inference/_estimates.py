@@ -17,7 +17,7 @@ from leafwise.fitting.drivers import (
     solve_rows,
 )
 from leafwise.fitting.evaluators import Block, CostFunction, refusal
-from leafwise.fitting.inference._bounds import bound_curvature, confined, stiffened
+from leafwise.fitting.inference._bounds import confined, confinement, stiffened
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._sandwich import sandwiched
 from leafwise.fitting.objectives import Formula, Reads, Row
@@ -253,7 +253,7 @@ def _within_bounds(
     task: Task, function: CostFunction, fits: Fits, axes: Eigenbasis, pinned: Array, variance: Array
 ) -> Eigenbasis:
     """The axes of the covariance, given those that it would have with no bounds."""
-    added = bound_curvature(fits.state.at.gradient / variance, pinned, 1.0)
+    added = np.nan_to_num(confinement(pinned, 1.0) * (fits.state.at.gradient / variance) ** 2)
     algebra = task.objective.algebra(task.criteria.eps)
     # Through a bound, a Hessian need not curve upwards. Its axes do not say by how much.
     is_open = ((axes.kinds != Curvature.DETERMINED) & (axes.directions != 0)).any(axis=1)

@@ -116,6 +116,10 @@ class Refitter(NamedTuple):
         """That of some of the fits."""
         return self._replace(numbers=self.numbers[index], values=self.values[index])
 
+    def cost_of(self, fits: Array) -> Cost:
+        """What is minimised in a block whose lanes are these fits."""
+        return self.cost
+
     def _task(self, options: Options, places: Array, entries: Array) -> Task:
         problem, local = self.problem, None
         if problem.inputs.rows is not None:
@@ -148,6 +152,7 @@ class Refitter(NamedTuple):
             def chunk(rows: Array, device: int) -> T:
                 function, entries = task.read(rows, device, copies)
                 entries, fits = entries.repeat(copies, axis=1), rows.repeat(copies)
+                function = dataclasses.replace(function, cost=self.cost_of(fits))
                 of_lanes = quantity and (lambda lanes, values: quantity(fits[lanes], values))
                 return work(rows, ProfileSolver(task, function, entries, places, of_lanes))
 

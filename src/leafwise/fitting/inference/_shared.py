@@ -15,12 +15,14 @@ from leafwise.fitting.drivers import (
     InnerProblems,
     Options,
     ReducedObjective,
+    RowAmongOthers,
     RowStore,
     SharedSolution,
     pinned_coordinates,
     solve_shared,
 )
 from leafwise.fitting.evaluators import LocalRows
+from leafwise.fitting.inference._bounds import confined, confinement, stiffened
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._estimates import (
     Estimates,
@@ -37,10 +39,10 @@ from leafwise.fitting.inference._joint import (
     robust_mixing,
 )
 from leafwise.fitting.inference._refitting import Refitter
-from leafwise.fitting.objectives import Formula, LeastSquares, Objective, Reads, Row
+from leafwise.fitting.objectives import Cost, Formula, LeastSquares, Objective, Reads, Row
 from leafwise.fitting.tracing import SharedProblem
 from leafwise.programs import unchecked
-from leafwise.solvers import Array, Curvature, Status, lanes_first, put, take
+from leafwise.solvers import Array, Curvature, Eigenbasis, Spectral, Status, lanes_first, put, take
 
 T = TypeVar("T")
 
@@ -72,6 +74,30 @@ class SharedRefitter(Refitter):
         with unchecked():
             return _fitted(reduced.inner, reduced.origin.fits, held, entries)
 
+    def of_rows(self, own: Array) -> tuple[Refitter, Array]:
+        """That of each whole row among the others, given the rows' own entries.
+
+        It comes with the places in a whole row of the shared entries.
+        """
+        reduced = self.cost
+        assert isinstance(reduced, ReducedObjective)
+        inner, is_shared = reduced.inner, reduced.inner.problem.is_shared
+        values = np.empty((len(own), len(is_shared)))
+        values[:, is_shared], values[:, ~is_shared] = self.values, own
+        held = np.zeros(inner.whole.chart.size, bool)
+        held[is_shared[inner.whole.chart.nearest_entry]] = self.held
+        # A row judges its steps by the whole cost over its own degrees of freedom.
+        options = self.options._replace(tolerance=self.options.tolerance / len(own) ** 0.5)
+        numbers = np.arange(len(own))
+        given = inner.problem.whole, self.objective, RowAmongOthers(reduced, numbers), options
+        return _RowRefitter(*given, held, numbers, values, self.parent), np.flatnonzero(is_shared)
+
+
+class _RowRefitter(Refitter):
+    def cost_of(self, fits: Array) -> Cost:
+        assert isinstance(self.cost, RowAmongOthers)
+        return RowAmongOthers(self.cost, self.numbers[fits])
+
 
 def fit_shared(
     problem: SharedProblem, objective: Objective, options: Options, local: LocalRows
@@ -98,10 +124,7 @@ def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> 
     final = last  # unless a coordinate is resting, or a bijector may have bent a Hessian
     if inner.summed([last.fits.resting.sum()]) or not isinstance(objective, LeastSquares):
         final = inner.reduced(last.point, last.fits, last.schur, is_final=True)
-    at = final.schur.quadratic(final.complement, final.point.x, held)
-    directions, kinds = take(final.schur.algebra.axes(at, ~held[:, None]), 0)
-    directions = np.where(held[:, None], 0, directions)
-    kinds = np.where(directions.any(axis=0), kinds, np.int8(Curvature.FLAT))
+    directions, kinds = _shared_axes(final, held, np.zeros(len(held)))
     determined = final.complement.determined + np.sum(kinds == Curvature.DETERMINED, keepdims=True)
     cost, used = state.at.cost * objective.cost_share, np.full(1, last.totals.used)
     pinned, is_given = pinned_coordinates(function, fits), np.zeros((len(given), 1), bool)
@@ -112,6 +135,13 @@ def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> 
         values.T, at_bound.T, cost, used, determined, state.steps, status
     )._replace(culprit=culprit_entries(task, fits), is_exact=function.tolerances(state).is_least)
     size = objective.error_size(cost, used, objective.dof(used, determined), np.ones(1))
+    if task.options.errors and not objective.is_robust:
+        if inner.summed([np.count_nonzero(last.fits.pinned)]):
+            confined_rows = last.fits._replace(confinement=confinement(last.fits.pinned, size**2))
+            final = inner.reduced(last.point, confined_rows, last.schur, is_final=True)
+        if pinned.any() or final.fits.confinement is not None:
+            added = np.nan_to_num(confinement(pinned, size**2) * state.at.gradient**2)
+            directions, kinds = _shared_axes(final, held, added[:, 0])
     joint = _JointFit(inner, final, CovarianceFactor(directions, kinds, pinned[:, 0]), size)
     if task.options.errors:
         shared = jax.tree.map(lambda x: x[None], joint.shared)
@@ -120,6 +150,19 @@ def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> 
     rows, inheritance, evaluator = joint.every_row()
     history = fits.history[0].table()
     return SharedEstimates(compared(block, common, ends), rows, inheritance, history, evaluator)
+
+
+def _shared_axes(final: Evaluation, held: Array, added: Array) -> Eigenbasis:
+    """Those of the reduced objective, with this added to the diagonal of its `H`."""
+    algebra, at = final.schur.algebra, final.schur.quadratic(final.complement, final.point.x, held)
+    if isinstance(algebra, Spectral):
+        axes = algebra.axes(stiffened(at, added[:, None]), ~held[:, None])
+    else:
+        axes = algebra.axes(at, ~held[:, None])
+        axes = axes._replace(directions=confined(*axes, added[:, None]))
+    directions, kinds = take(axes, 0)
+    directions = np.where(held[:, None], 0, directions)
+    return Eigenbasis(directions, np.where(directions.any(axis=0), kinds, np.int8(Curvature.FLAT)))
 
 
 def _status_of_all(inner: InnerProblems, status: Array, own: InnerFits) -> Array:

@@ -1,5 +1,6 @@
 """The intervals of a record's entries, and of functions of its model."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +11,20 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError, _warn
 from leafwise.fitting.drivers import MAX_DENSE
-from leafwise.fitting.objectives import PenalizedSquares
 from leafwise.fitting.inference import (
     CovarianceFactor,
     Minima,
     Refitter,
+    SharedRefitter,
     Target,
     errors_for,
     profile_intervals,
     rise_for,
 )
+from leafwise.fitting.objectives import PenalizedSquares
 from leafwise.fitting.results._propagation import ModelFunction, as_returned
 from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import row_name
 from leafwise.params import on_device
 from leafwise.solvers import Array
@@ -48,24 +51,56 @@ def profile(
 ) -> tuple[Any, Any]:
     """The two ends for an entry, or in the structure that a function of the model returns."""
 
+    whole = record
+    if isinstance(record, SharedRecord) and (callable(what) or _is_own(record, what)):
+        record, refitter = _of_rows(record, refitter, what)
+
     def ends(target: Target) -> Array:
-        found, warnings = profile_intervals(minima(record, refitter, [target], level), target)
+        fits = minima(whole, refitter, [target], level)
+        if record is not whole:
+            each = np.where(record.began, 1.0, np.nan)
+            fits = fits._replace(
+                estimates=record.estimates,
+                cost=fits.cost * each,
+                variance=fits.variance * each,
+                rise=fits.rise * each,
+                where=lambda row: f" in {row_name(record, row)}",
+            )
+        found, warnings = profile_intervals(fits, target)
         warn_of(warnings)
         return found
 
     if not callable(what):
-        lower, upper = ends(entry(record, what))
-        return (
-            (record.shaped(lower), record.shaped(upper))
-            if record.shape
-            else (lower.item(), upper.item())
-        )
-    outputs = _Outputs(record, _checked(record, refitter, "function"), what)
-    both = np.array([ends(outputs.target(i)) for i in range(len(outputs.names))])
-    lower, upper = map(
-        outputs.restructured, both.reshape(len(both), 2, record.count).T.swapaxes(0, 1)
+        both = ends(entry(record, what))
+        lower, upper = map(record.shaped, both) if record.shape else both[:, 0].tolist()
+        return lower, upper
+    outputs = _Outputs(record, _checked(whole, refitter, "function"), what)
+    both = np.reshape(
+        [ends(outputs.target(i)) for i in range(len(outputs.names))],
+        (len(outputs.names), 2, record.count),
     )
-    return lower, upper
+    return outputs.restructured(both[:, 0].T), outputs.restructured(both[:, 1].T)
+
+
+def _is_own(record: SharedRecord, name: str) -> bool:
+    layout = record.whole.layout
+    return layout.name(layout.place(name)) not in map(
+        record.layout.name, range(len(record.layout.origins))
+    )
+
+
+def _of_rows(
+    record: SharedRecord, refitter: Refitter | None, what: str | Callable[[Any], Any]
+) -> tuple[FitRecord, Refitter]:
+    """The whole rows of a shared fit as a batch, in which each is fitted among the others."""
+    refitter = _checked(record, refitter, "function" if callable(what) else what)
+    assert isinstance(refitter, SharedRefitter)
+    refitter, shared = refitter.of_rows(record.own.estimates.values)
+    positions = np.arange(record.own.count).reshape(record.own.shape)
+    rows = record.rows(positions, with_factor=callable(what))
+    origins = record.joined(shared[record.layout.origins], record.own.layout.origins)
+    layout = dataclasses.replace(rows.layout, origins=origins)
+    return dataclasses.replace(rows, layout=layout), refitter
 
 
 class _Outputs:
@@ -139,11 +174,9 @@ def entry(record: FitRecord, name: str) -> Target:
     """The one free or tied entry that a name selects."""
     place, found = record.layout.place(name), record.estimates
     factor = None if found.factor is None else found.factor[:, place].astype(float)
-    errors = np.full(record.count, np.nan)
+    errors = found.errors[:, place] if record.has_errors else np.full(record.count, np.nan)
     if factor is not None:
-        errors = np.where(
-            found.at_bound[:, place], np.linalg.norm(factor, axis=-1), found.errors[:, place]
-        )
+        errors = np.where(found.at_bound[:, place], np.linalg.norm(factor, axis=-1), errors)
     return Target(record.layout.name(place), int(record.layout.origins[place]), errors, factor)
 
 
@@ -174,7 +207,7 @@ def _checked(record: FitRecord, refitter: Refitter | None, name: str) -> Refitte
         raise LeafwiseValueError(
             f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
             "result, or a row of a shared one, holds neither function nor data.\nFit again, "
-            "starting from result.model. For a shared entry, ask the whole result."
+            "starting from result.model. For a shared fit, ask the whole result."
         )
     reason, found = None, record.estimates
     if record.count and not np.isfinite(found.cost).any():

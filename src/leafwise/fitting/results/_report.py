@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from leafwise.fitting.inference import lopsided
+from leafwise.fitting.results._bounds import lopsided_entries, near_bound
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._priors import prior_notes, set_by_prior
 from leafwise.fitting.results._record import FitRecord
@@ -32,35 +32,6 @@ WORST_ROWS = 3
 
 VAGUE_RATIO = 10
 """An error this many times its value leaves not even the value's order of magnitude known."""
-
-
-def _room(record: FitRecord) -> Array:
-    """How many errors each entry is from its nearer limit."""
-    found, count = record.estimates, record.layout.free_count
-    room = np.full(found.values.shape, np.inf)
-    if record.has_errors:
-        lower, upper = record.layout.domain
-        values, errors = found.values[:, :count], found.errors[:, :count]
-        with np.errstate(all="ignore"):
-            distance = np.minimum(values - lower, upper - values) / errors
-        room[:, :count] = np.where(np.isfinite(distance + errors), distance, np.inf)
-        room[:, :count][found.at_bound[:, :count]] = 0
-    return room
-
-
-def _near_bound(record: FitRecord) -> Array:
-    """Which entries have a limit within one error."""
-    return (_room(record) < 1) & ~record.estimates.at_bound
-
-
-def _lopsided(record: FitRecord) -> Array:
-    """Which entries are clear of their own limits, but have an interval cut short by another's."""
-    found, room = record.estimates, _room(record)
-    flags = np.zeros(room.shape, bool)
-    if (fits := np.flatnonzero((room < 1).any(axis=1))).size:
-        flags[fits] = lopsided(found.factor[fits], found.kinds[fits], room[fits])
-        flags &= (room >= 1) & np.isfinite(found.errors) & (found.errors > 0)
-    return flags
 
 
 def _vague(record: FitRecord) -> Array:
@@ -115,27 +86,27 @@ def _notes(record: FitRecord) -> Iterator[str]:
     yield from fixed_summary(record.whole)
 
 
-def _cautions(record: FitRecord) -> Iterator[str]:
+def _cautions(record: FitRecord, lopsided: dict[FitRecord, Array]) -> Iterator[str]:
     yield from faults(record)
-    for part in dict.fromkeys((record, record.batch)):
-        yield from _of_bounds(part)
+    for part, flags in lopsided.items():
+        yield from _of_bounds(part, flags)
 
 
-def _of_bounds(record: FitRecord) -> Iterator[str]:
+def _of_bounds(record: FitRecord, lopsided: Array) -> Iterator[str]:
     if (at_bound := record.estimates.at_bound).any():
         yield (
             f"On a bound, with no symmetric error: {names(record, at_bound)}. "
             "Use profile for a one-sided interval."
         )
-    if (near := _near_bound(record)).any():
+    if (near := near_bound(record)).any():
         yield (
             f"A bound lies within one error of {names(record, near)}, so the symmetric error is "
             "unreliable. Use profile."
         )
-    if (cut := _lopsided(record)).any():
+    if lopsided.any():
         yield (
-            f"Another entry's bound makes the interval of {names(record, cut)} lopsided, so the "
-            "symmetric error is unreliable. Use profile."
+            f"Another entry's bound makes the interval of {names(record, lopsided)} lopsided, so "
+            "the symmetric error is unreliable. Use profile."
         )
 
 
@@ -174,7 +145,7 @@ def table(record: FitRecord) -> Table:
         list(columns),
         list(zip(*columns.values(), strict=True)),
         right_aligned=numeric,
-        warnings=list(_cautions(record)),
+        warnings=list(_cautions(record, lopsided_entries(record))),
         title=_title(record),
         footer=" ".join(footer),
         notes=list(_notes(record)),
@@ -199,8 +170,7 @@ def _single_columns(record: FitRecord, places: Array) -> dict[str, list[str]]:
     flags = {
         "tied": np.arange(found.values.shape[1]) >= record.layout.free_count,
         "at bound": found.at_bound[0],
-        "near bound": _near_bound(record)[0],
-        "lopsided": _lopsided(record)[0],
+        "near bound": near_bound(record)[0],
         **({"undetermined": found.undetermined[0]} if record.has_errors else {}),
         "poorly determined": _vague(record),
         "set by prior": set_by_prior(record)[0],

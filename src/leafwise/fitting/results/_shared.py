@@ -58,6 +58,10 @@ class SharedRecord(FitRecord):
             a.reference, groups, a.tied + b.tied, domain, np.arange(len(places))
         ), places
 
+    def joined(self, common: NDArray[Any], own: NDArray[Any]) -> NDArray[Any]:
+        """Something for each shared and each own place, in the order of a whole row."""
+        return np.concatenate([common, own])[self._joining[1]]
+
     @property
     def whole(self) -> FitRecord:
         return dataclasses.replace(self.own, layout=self._joining[0])
