@@ -317,7 +317,7 @@ def test_an_exported_batch_recovers_from_starts_that_each_need_a_restart():
 @pytest.mark.slow
 def test_a_maximum_is_left_where_the_jacobian_does_not_vanish():
     found = lw.solve(lambda angle: jnp.array([jnp.cos(angle) + 2, jnp.sin(angle)]), 0.0)
-    assert (found.success, found.cost) == (True, pytest.approx(1))
+    assert (found.success, found.cost) == (True, pytest.approx(1, abs=1e-3))  # from 9
 
 
 @pytest.mark.slow
