@@ -24,7 +24,6 @@ from leafwise.solvers._arrays import (
     weighted,
 )
 from leafwise.solvers._edges import movable
-from leafwise.solvers._probes import OF_NEWTON_STEP
 from leafwise.solvers._projection import DEPENDENT, regress
 from leafwise.solvers._quadratic import Curvature, Eigenbasis
 from leafwise.solvers._state import Geometry, State
@@ -36,6 +35,9 @@ unless evaluations are cheap."""
 
 MAX_GRADIENTS = 12
 """Kinks that meet at a minimum take one gradient each. More are seldom resolved by adding more."""
+
+SHARES = 4.0 ** -np.arange(56)
+"""Of a Newton step. Where `J` vanishes, that is too long by as many digits as the point has."""
 
 MAX_PIVOTS = 3 * MAX_GRADIENTS
 """Lawson and Hanson's limit, which only rounding can make their method reach."""
@@ -87,7 +89,7 @@ def extend_bundle(
     xp, x, small = namespace(bundle.x), bundle.x[:, None], bundle.small
     least = _least_average(bundle.gradients)
     step = -weighted(transposed(bundle.axes), least)
-    line = x + step[:, None] * rungs(OF_NEWTON_STEP, small)
+    line = x + step[:, None] * rungs(SHARES, small)
     trials = inside(line.reshape(len(x), -1))
     costs, gradients = slope(trials)
     trials, gradients = trials.reshape(line.shape), gradients.reshape(line.shape)
