@@ -14,7 +14,9 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers._diagnose import pinned_coordinates
-from leafwise.fitting.drivers._fits import NOT_BEGUN, coordinates
+from leafwise.fitting.drivers._fits import NOT_BEGUN, Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._iterate import iterate_normal_equations
+from leafwise.fitting.drivers._minimize import PATIENCE
 from leafwise.fitting.drivers._multistart import best_start
 from leafwise.fitting.drivers._schedule import CHUNK_BYTES, CHUNK_ROWS, in_chunks
 from leafwise.fitting.drivers._task import Options, Task
@@ -54,6 +56,9 @@ INNER_TOLERANCE = 0.1
 MAX_SQUARED = 32
 """In a row with more coordinates, it is quicker to project the Jacobian than to square it."""
 
+HOPELESS = 2.0
+"""Where the cost is at least this many times the lowest, nothing asks how much more it is."""
+
 COPIES = 4
 """About how many arrays the size of a row's derivatives its elimination holds at once."""
 
@@ -84,6 +89,12 @@ class Totals(NamedTuple):
     cost: float
     rows: float
     used: float
+
+
+def _totals(function: CostFunction, fits: Fits, counts: Array) -> Totals:
+    rows, costs = take((fits.rows, fits.state.at.cost), counts)
+    cost = function.reported(rows, costs).sum() / function.cost.cost_share
+    return Totals(cost, len(rows), function.used(rows).sum())
 
 
 class Evaluation(NamedTuple):
@@ -178,7 +189,7 @@ class InnerProblems:
             in_chunks(task, self.rows, lambda rows, device: slot_places(task.read(rows, device)[0]))
         )
 
-    def summed(self, parts: Sequence[Array]) -> Array:
+    def summed(self, parts: Sequence[Any]) -> Array:
         """The sum over chunks and processes, which is the same in each of them."""
         return self.share.summed(np.sum(parts, axis=0, dtype=float))
 
@@ -214,13 +225,26 @@ class InnerProblems:
             slope = (state.at.gradient / state.at.scale) ** 2
             resting = pinned | (slope > function.tolerances(state).significant)
             has_run_off = (status == Status.STALLED) & (fits.culprit >= 0)
-            begun, costs = take((fits.rows, state.at.cost), fits.has_begun)
-            cost = function.reported(begun, costs).sum() / self.objective.cost_share
             found = InnerFits(state.x, pinned, resting, is_off, status.astype(np.int8), has_run_off)
-            return found, Totals(cost, len(begun), function.used(begun).sum())
+            return found, _totals(function, fits, fits.has_begun)
 
         fits, totals = zip(*in_chunks(task, self.rows, solve), strict=True)
         return joined(fits), Totals(*self.summed(totals))
+
+    def plainly_solved(self, point: SharedPoint, near: InnerFits) -> Totals:
+        """The totals of just those rows that the first compiled steps settle."""
+        task = self._own.with_data({SHARED: point.entries})
+
+        def solve(rows: Array, device: int) -> Totals:
+            function, lanes, x = task.read(rows, device)[0], np.arange(len(rows)), near.x[:, rows]
+            function.omit_gaps(lanes, x)
+            fits = begin_fits(task, function, lanes, x, ~np.isin(near.status[rows], NOT_BEGUN))
+            fits = iterate_normal_equations(task, function, fits, np.full(len(rows), PATIENCE))
+            return _totals(function, fits, fits.is_verified)
+
+        return Totals(
+            *self.summed(in_chunks(task, self.rows, solve) if task.is_small else [(0,) * 3])
+        )
 
     def reduced(
         self, point: SharedPoint, fits: InnerFits, schur: Schur, *, is_final: bool = False
@@ -358,7 +382,14 @@ class ReducedObjective:
         point = inner.table.at(x)
         if np.array_equal(point.table[inner.is_read], near.point.table[inner.is_read], True):
             return near.totals.cost
-        totals = inner.solved(point, near.fits)[1] if inner.own_size else self.at(row, x).totals
+        if not inner.own_size:
+            return self._checked(self.at(row, x).totals)
+        totals = inner.plainly_solved(point, near.fits)
+        # Far away, many rows would need restarts, and those can only add to a sum of squares.
+        if isinstance(inner.objective, LeastSquares) and totals.cost > HOPELESS * near.totals.cost:
+            return totals.cost
+        if totals.rows < near.totals.rows:
+            totals = inner.solved(point, near.fits)[1]
         return self._checked(totals)
 
     def normal(self, data: Rows, rows: Array, x: Array) -> Array:
