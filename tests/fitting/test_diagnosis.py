@@ -63,3 +63,13 @@ def test_a_strong_signal_whose_time_constant_runs_off_is_a_failure():
     free = {"amount": None, "time": lw.Exp()}
     with pytest.warns(lw.LeafwiseWarning, match="STALLED.*'time' has run off"):
         lw.fit(lambda m: m["amount"] * jnp.exp(-X / m["time"]) - y, dict.fromkeys(free, 1.0), free)
+
+
+@pytest.mark.parametrize("in_axes", [None, (None, 0)])
+def test_a_start_on_a_maximum_where_the_jacobian_does_not_vanish_is_left(in_axes):
+    def residuals(angle, target):
+        return jnp.array([jnp.cos(angle), jnp.sin(angle)]) - target
+
+    target = np.array([-1.2, 0.0])
+    result = lw.fit(residuals, 0.0, args=(target[None] if in_axes else target,), in_axes=in_axes)
+    assert result.cost == pytest.approx(0.04)

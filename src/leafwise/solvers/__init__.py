@@ -39,6 +39,7 @@ from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradie
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._probes import (
+    BESIDE,
     MAX_SINGLY,
     Probe,
     along_coordinates,
@@ -101,6 +102,7 @@ from leafwise.solvers._verdict import (
 
 __all__ = [
     "BENDING",
+    "BESIDE",
     "FADED",
     "MAX_ABSCISSAE",
     "MAX_BUNDLED",

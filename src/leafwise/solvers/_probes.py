@@ -24,6 +24,10 @@ the root of the signal-to-noise ratio. The rungs are close enough for one to lan
 NEAR_RUNGS = slice(2, 6)
 """Those that are tried where evaluations are dear: the fall has begun by then."""
 
+BESIDE = np.array([-0.25, 0.25])
+"""Distances in standard errors at which the cost must bear out a determined axis. `J'J` leaves out
+the curvature of the residuals, which can turn a minimum into a maximum."""
+
 FACTORS = np.concatenate([1 + _both_ways(4.0 ** np.arange(-10, 2)), 4.0 ** _both_ways(np.r_[1:21])])
 """Multiples of a coordinate with no standard error: near 1, negative, and out by a unit."""
 

@@ -78,7 +78,7 @@ def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pau
     axes, condition = Normal().axes(state.at)
     is_sound = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)
     is_sound &= ~function.needs_conditioning(rows, state)
-    is_sound &= ~function.may_hide_slope(rows, state.x, fits.start).any(axis=0)
+    is_sound &= ~function.may_hide_fall(rows, state, fits.start).any(axis=0)
     if task.chart.curved.any():
         is_sound &= ~at_edge(state, geometry, function.tolerances(state)).any(axis=0)
     has_effect = (state.at.scale > FADED * state.history.largest_scale) | geometry.held

@@ -15,6 +15,7 @@ from leafwise.fitting.drivers._scan import is_worth_scanning, scanned
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.solvers import (
+    BESIDE,
     MAX_SINGLY,
     Array,
     Probe,
@@ -27,6 +28,7 @@ from leafwise.solvers import (
     lines_wanted,
     movable,
     off_the_bounds,
+    or_one,
     revived,
     take,
 )
@@ -114,10 +116,14 @@ def _along_coordinates(task: Task, function: CostFunction, fits: Fits) -> Iterat
     if not task.is_small:  # there will be no scan
         is_hidden = function.cost.hides_flat_axes(function.block, fits.rows, x)
         doubtful = blind | free & ((state.status == Status.STALLED) | is_hidden)
-    doubtful = doubtful | function.may_hide_slope(fits.rows, x, fits.start)
+    doubtful = doubtful | function.may_hide_fall(fits.rows, state, fits.start)
     if doubtful.any():
         doubtful &= ~task.idle
-    is_cheap = task.cost.is_cheap
+    # On a maximum there is a standard error to go by.
+    is_level = doubtful & free & ~blind & (state.at.gradient == 0)
+    doubtful, is_cheap = doubtful & ~is_level, task.cost.is_cheap
+    errors = np.sqrt(tolerances.variance) / or_one(state.at.scale)
+    yield from _lines(x, Probe(errors, is_level, BESIDE))
     yield from _lines(
         x, *along_coordinates(state, geometry, tolerances, doubtful, is_cheap=is_cheap)
     )

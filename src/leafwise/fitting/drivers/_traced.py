@@ -22,6 +22,7 @@ from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.tracing import Input, Problem
 from leafwise.programs import Cache, has_corners, program_key, unchecked
 from leafwise.solvers import (
+    BESIDE,
     MAX_BUNDLED,
     RUNNING,
     Bundle,
@@ -71,10 +72,6 @@ T = TypeVar("T")
 
 MAX_PROGRAMS = 32
 """How many compiled loops are kept, for calls that are not themselves under `jit`."""
-
-BESIDE = np.array([-0.25, 0.25])
-"""Distances in standard errors at which the cost must bear out a determined axis. `J'J` leaves out
-the curvature of the residuals, which can turn a minimum into a maximum."""
 
 CARRIED_ON = -1
 """In place of a generator's number, for a round that starts from the fit itself."""

@@ -156,10 +156,16 @@ class CostFunction:
         is_resting = falls_to_bounds(at, as_quadratic(inside), x, geometry)
         return put(found, lanes[is_resting], take(inside, is_resting))
 
-    def may_hide_slope(self, rows: Array, x: Array, start: Array) -> Array:
-        """Which coordinates sit where the rule for zero times infinity may have hidden a slope."""
-        is_special = on_bound(x, self.geometry) | (x == start)
-        return is_special & self.block.is_guarded[rows] & ~self.geometry.held
+    def may_hide_fall(self, rows: Array, state: State, start: Array) -> Array:
+        """Which coordinates sit where the quadratic may hide a way down.
+
+        The rule for zero times infinity can hide a slope. And `J'J` curves up even on a maximum,
+        which only a start with no slope at all stays on.
+        """
+        is_guarded, is_unmoved = self.block.is_guarded[rows], state.x == start
+        is_special = on_bound(state.x, self.geometry) & is_guarded
+        is_special |= is_unmoved & (is_guarded | (state.at.gradient == 0))
+        return is_special & ~self.geometry.held
 
     def rebased(self) -> "CostFunction | None":
         """The same with a root of the Hessian, if that resolves more than `quadratic` does."""
