@@ -44,6 +44,7 @@ nav:
       - shared.md
       - uncertainty.md
       - speed.md
+      - priors.md
       - sampling.md
       - differentiating.md
   - Saving:

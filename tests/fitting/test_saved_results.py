@@ -33,6 +33,7 @@ RESULTS = {
     "single": lambda: fit_peak(noisy(), TIED, starts=2),
     "likelihood": lambda: lw.minimize(lambda m: jnp.cosh(m["width"] - 2), {"width": 1.0, "n": "a"}),
     "units": with_units,
+    "priors": lambda: fit_peak(noisy(), priors={"width": lw.Normal(1.0, 1e-3)}),
     "no errors": lambda: fit_peak(noisy(), errors=False),
     "grid": lambda: fit_peaks(noisy(6), TIED, loss="huber").reshape(2, 3),
     "own rows": own_rows,
@@ -44,7 +45,9 @@ RESULTS = {
 
 
 def answers(result):
-    fields = "values errors fixed at_bound covariance names cost dof aic status steps evaluator"
+    fields = (
+        "values errors fixed at_bound covariance names cost dof aic status steps evaluator history"
+    )
     found = {name: getattr(result, name) for name in fields.split()}
     if result.errors is not None and np.size(result.cost):
         found["twice"] = result.propagate(lambda m: 2 * lw.get(m, "width"))
@@ -71,6 +74,43 @@ def test_what_needs_the_function_says_so(tmp_path):
             ask()
 
 
+def test_params_carry_a_saved_fit_on(tmp_path):
+    free = {"**": None, "width": lw.Exp(), "height": lw.Bounds(0, 50)}
+    params = lw.Parameterization(START, free, tied={"floor": lw.Tie("height", scale=1 / 6)})
+    result = fit_peak(noisy(), params, priors={"width": lw.Normal(1.0, 1e-3)})
+    assert result.params == params
+    held = result.refit({"centre": 0.5})
+    assert held.params == params.fix("centre")
+    lw.save(tmp_path / "result", held)
+    for loaded in (lw.load(tmp_path / "result"), pickle.loads(pickle.dumps(held))):
+        again = fit_peak(noisy(), loaded.params, loaded.model, priors={"width": lw.Normal(1, 1e-3)})
+        np.testing.assert_allclose(again.cost, held.cost)
+        assert again.params.to_dict() == held.params.to_dict()
+
+
+def test_params_that_hold_code_are_not_passed_off_as_none(tmp_path):
+    result = fit_peak(noisy(), TIED)
+    assert result.params == TIED
+    lw.save(tmp_path / "result", result)
+    for loaded in (
+        lw.load(tmp_path / "result"),
+        lw.load(FIXTURES / "results-1.safetensors")["single"],
+    ):
+        with pytest.raises(lw.LeafwiseError, match="Build the Parameterization again"):
+            _ = loaded.params
+
+
+def test_params_and_priors_follow_rename(tmp_path):
+    model = {"a": 1.0, "b": 2.0}
+    params = lw.Parameterization(model, {"a": lw.Bounds(0, 9)}, tied={"b": "a"})
+    result = lw.fit(lambda m: m["b"] - YS[0], model, params, priors={"a": lw.Normal(5, 0.1)})
+    lw.save(tmp_path / "result", result)
+    loaded = lw.load(tmp_path / "result", rename={"a": "z"})
+    wanted = lw.Parameterization(loaded.model, {"z": lw.Bounds(0, 9)}, tied={"b": "z"})
+    assert loaded.params.to_dict() == wanted.to_dict()
+    assert "'z' Normal(5, 0.1)" in " ".join(str(loaded).split())
+
+
 def test_errors_follow_a_field_that_has_been_renamed(tmp_path):
     @lw.model(name="saved.Level")
     class Old:
@@ -85,6 +125,7 @@ def test_errors_follow_a_field_that_has_been_renamed(tmp_path):
 
     lw.migration(New, from_version=1)(lambda fields: {"mean": fields["level"]})
     assert lw.load(tmp_path / "result").errors == {"mean": pytest.approx(3**-0.5)}
+    assert lw.load(tmp_path / "result").params.names == ("mean",)
 
 
 X = np.arange(5.0)

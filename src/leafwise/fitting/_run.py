@@ -83,7 +83,7 @@ def run_shared(
         objective = dataclasses.replace(objective, is_pooled=True)
     is_estimated = isinstance(objective, PenalizedSquares) and objective.scale_errors
     for _ in range(MAX_REWEIGHTINGS):
-        problem = with_shared(_under(whole, priors), shared)
+        problem = with_shared(priors.put_in(whole), shared)
         result = _run_shared(problem, objective, options, mesh, progress)
         record, variance = result._record, priors.variance
         rows = int(record.batch.began.sum())
@@ -95,14 +95,6 @@ def run_shared(
         priors = dataclasses.replace(priors, rows=rows, variance=variance)
     found = record.estimates._replace(status=np.full_like(record.estimates.status, Status.STALLED))
     return FitResult(dataclasses.replace(record, estimates=found), result._refitter)
-
-
-def _under(problem: Problem, priors: Priors) -> Problem:
-    """The same trace with other numbers for its priors, which are the last of its data."""
-    data = priors.data
-    return problem._replace(
-        data=[*problem.data[: -len(data)], *data], inputs=problem.inputs._replace(priors=priors)
-    )
 
 
 def _run_shared(
@@ -158,6 +150,7 @@ def _record(
         evaluator=evaluator,
         doubts=inputs.doubts,
         unread=problem.unread if is_undetermined else (),
+        selection=problem.selection,
         is_x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
     ).blanked()
 

@@ -15,10 +15,12 @@ from leafwise.params._calling import real_scalar, widened
 from leafwise.params._chart import Chart, is_users
 from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.params._parameterization import Free, Parameterization, selection_for
+from leafwise.params._records import is_data
 from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX
 from leafwise.params._selection import Selection
 from leafwise.params._sharing import divide, with_extra_leaf
+from leafwise.params._state import rules_from_state, rules_state
 from leafwise.params._ties import Tie, follow, on_device, put
 
 __all__ = [
@@ -44,12 +46,15 @@ __all__ = [
     "float_info",
     "floating_dtype",
     "follow",
+    "is_data",
     "is_users",
     "just_inside",
     "needed_as_integers",
     "on_device",
     "put",
     "real_scalar",
+    "rules_from_state",
+    "rules_state",
     "safer_dtypes",
     "selection_for",
     "widened",

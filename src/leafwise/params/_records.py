@@ -85,6 +85,15 @@ def _limit(limit: NDArray[np.float64], given: Given, slot: Slot) -> Any:
     return _numbers(flat(limit, slot.shape)[flat(given.mask, slot.shape)])
 
 
+def is_data(selection: Selection) -> bool:
+    """Whether a selection holds no code."""
+    try:
+        check_is_data(selection)
+    except LeafwiseTypeError:
+        return False
+    return True
+
+
 def check_is_data(selection: Selection) -> None:
     """Refuse a selection that holds code, which nothing stored could bring back."""
     slots = selection.reference.slots

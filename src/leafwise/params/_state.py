@@ -25,13 +25,17 @@ VERSION = 1
 
 def to_state(selection: Selection) -> dict[str, Any]:
     """All that a selection is, keyed by the model's paths so that a difference names its leaf."""
+    return {"model": selection.reference.blank()} | rules_state(selection)
+
+
+def rules_state(selection: Selection) -> dict[str, Any]:
+    """The same without the model, for an object that holds one already."""
     check_is_data(selection)
     slots = selection.reference.slots
     ties: dict[str, list[dict[str, Any]]] = {}
     for link in sorted(selection.links, key=lambda link: link.first):
         ties.setdefault(slots[link.target.leaf].path, []).append(_tie_state(link, slots))
     return {
-        "model": selection.reference.blank(),
         "leaves": {s.path: _leaf_state(s, selection.rules.get(i)) for i, s in enumerate(slots)},
         "ties": ties,
     }
@@ -106,12 +110,21 @@ def from_state(state: dict[str, Any]) -> Selection:
         raise ValueError("its model has other leaves than it lists")
     slots = tuple(_slot(node, stored[node.path]) for node in nodes)
     reference = Reference(jax.tree.structure(state["model"]), slots)
+    return rules_from_state(state, reference, {slot.path: i for i, slot in enumerate(slots)})
+
+
+def rules_from_state(
+    state: dict[str, Any], reference: Reference, by_path: dict[str, int]
+) -> Selection:
+    """The selection of a `rules_state`, given the leaf of a model that each stored path is."""
+    slots = reference.slots
     rules = {
-        leaf: (_sliced_rules if "free_entries" in found else _rules)(slots, leaf, found)
-        for leaf, slot in enumerate(slots)
-        if slot.dtype is not None and _has_rules(found := stored[slot.path])
+        by_path[path]: (_sliced_rules if "free_entries" in found else _rules)(
+            slots, by_path[path], found
+        )
+        for path, found in state["leaves"].items()
+        if "kind" not in found and _has_rules(found)
     }
-    by_path = {slot.path: leaf for leaf, slot in enumerate(slots)}
     links = [
         _link(reference, by_path[path], by_path[tie["source"]], tie)
         for path, ties in state["ties"].items()

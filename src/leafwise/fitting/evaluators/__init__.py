@@ -4,6 +4,7 @@ from leafwise.fitting.evaluators._block import Block
 from leafwise.fitting.evaluators._compiled_steps import BATCH_LANES, CompiledSteps
 from leafwise.fitting.evaluators._cost_function import CostFunction
 from leafwise.fitting.evaluators._evaluator import Evaluator, forget_programs
+from leafwise.fitting.evaluators._inlined import first_row_data, inlined
 from leafwise.fitting.evaluators._mesh import LocalRows, check_mesh
 from leafwise.fitting.evaluators._packed_step import SIZES
 from leafwise.fitting.evaluators._penalty import QuadraticPenalty
@@ -25,7 +26,9 @@ __all__ = [
     "Table",
     "as_index",
     "check_mesh",
+    "first_row_data",
     "forget_programs",
+    "inlined",
     "refusal",
     "slot_places",
 ]

@@ -8,6 +8,7 @@ from leafwise.fitting.inference._joint import Inheritance
 from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
 from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
 from leafwise.fitting.inference._refitting import Quantity, Refitter
+from leafwise.fitting.inference._sampling import Draws, draw, split_r_hat
 from leafwise.fitting.inference._shared import SharedRefitter, fit_shared
 from leafwise.fitting.inference._surface import Minima, Target
 
@@ -15,6 +16,7 @@ __all__ = [
     "BY_ENTRY",
     "LOPSIDED",
     "CovarianceFactor",
+    "Draws",
     "Estimates",
     "Inheritance",
     "Minima",
@@ -25,6 +27,7 @@ __all__ = [
     "Target",
     "check_level",
     "contour",
+    "draw",
     "errors_for",
     "estimate_rows",
     "fit_shared",
@@ -32,4 +35,5 @@ __all__ = [
     "profile_curve",
     "profile_intervals",
     "rise_for",
+    "split_r_hat",
 ]

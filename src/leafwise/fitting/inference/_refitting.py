@@ -10,7 +10,7 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers import Options, Task, begin_fits, coordinates, in_chunks, minimize
 from leafwise.fitting.evaluators import CostFunction, LocalRows, QuadraticPenalty, RowSource
 from leafwise.fitting.inference._estimates import Estimates, estimate_rows, physical
-from leafwise.fitting.objectives import Cost, Objective
+from leafwise.fitting.objectives import Cost, Objective, Priors
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import unchecked
 from leafwise.solvers import Array, Status
@@ -158,13 +158,25 @@ class Refitter(NamedTuple):
 
             return in_chunks(task, np.arange(task.source.count), chunk)
 
+    def first_fit(self) -> tuple[CostFunction, Array, Array]:
+        """The first fit's cost function, its free entries, and its cost as the data now are."""
+        task, rows = self._task(self.options, np.zeros(0, int), self.values), np.zeros(1, int)
+        function, entries = task.read(rows)
+        x = coordinates(task, function, rows, entries)[0]
+        function.omit_gaps(rows, x)
+        return function, entries[:, 0], function.reported(rows, function.slope(rows, x)[0])
+
     def refit(
         self, places: Array, targets: Array
     ) -> tuple["Refitter", Estimates, dict[str, Array] | None]:
         """The fits with these entries held, each of which has a coordinate of its own."""
         entries = self.values.copy()
         entries[:, places] = targets
+        problem = self.problem
+        if isinstance(priors := problem.inputs.priors, Priors):
+            held = self.held | np.isin(problem.selection.solver_chart.entry_of, places)
+            problem = dataclasses.replace(priors, held=int(held.sum())).put_in(problem)
         with unchecked():
-            task = self._task(self.options, places, entries)
+            task = self._replace(problem=problem)._task(self.options, places, entries)
             found, history = estimate_rows(task)
-        return self._replace(held=task.held, values=found.values), found, history
+        return self._replace(problem=problem, held=task.held, values=found.values), found, history

@@ -6,7 +6,7 @@ own, it is `dof log S + P`, whose gradient is that of the first at `variance = S
 holds for Gauss and Newton's `H`, so its inverse is the covariance with no further scaling.
 
 The trace gives the data's residuals and then the tail that `Priors.appended` describes. A formula
-here adds the degrees of freedom to that tail.
+here turns the last number of that tail into the degrees of freedom.
 """
 
 import dataclasses
@@ -43,8 +43,8 @@ NUMBERS = 3
 
 def _outputs(row: Row, x: jax.Array) -> jax.Array:
     outputs = row.with_priors(row.chart.forward(x))
-    dof = jnp.maximum(row.used - len(x), 1).astype(outputs.dtype)
-    return jnp.concatenate([outputs, dof[None]])
+    dof = jnp.maximum(row.used - len(x) + outputs[-1:], 1)
+    return jnp.concatenate([outputs[:-1], dof])
 
 
 def _expansion(row: Row, x: jax.Array) -> list[jax.Array]:
@@ -194,6 +194,10 @@ class PenalizedSquares(LeastSquares):
 
     def variance(self, cost: Array, dof: Array) -> Array:
         return np.where((dof > 0) | (not self.scale_errors), np.ones_like(cost), np.nan)
+
+    def prior_cost(self, outputs: jax.Array) -> jax.Array:
+        """That of the priors, from the outputs of the trace."""
+        return outputs[-NUMBERS]
 
     def squares(self, cost: Array, used: Array, coordinates: int, variance: float) -> Array:
         """The data's sum of squares, from the cost less that of the priors."""

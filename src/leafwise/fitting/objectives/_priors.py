@@ -20,7 +20,7 @@ from leafwise.fitting.objectives._densities import (
     Normal,
     Prior,
 )
-from leafwise.fitting.tracing import Input, Inputs
+from leafwise.fitting.tracing import Input, Inputs, Problem
 from leafwise.params import Selection
 from leafwise.solvers import Array
 from leafwise.tree import entry_name, in_unit, kind_name, plain_numpy, quoted
@@ -58,17 +58,19 @@ class Priors:
     Attributes:
         rows: How many rows of a shared fit count. Each takes that share of a shared entry's prior.
         variance: That of one residual, where it is not estimated by each row for itself.
+        held: How many coordinates a refit holds, which gives the data their freedom back.
     """
 
     terms: tuple[Term, ...]
     dtype: Any
     rows: int = 1
     variance: float = 1.0
+    held: int = 0
 
     @property
     def data(self) -> list[Input]:
         """The numbers that `appended` takes, so that changing them compiles nothing."""
-        arrays = [np.array([self.variance])]
+        arrays = [np.array([self.variance, self.held])]
         for term in self.terms:
             arrays += [np.where(term.is_shared, self.rows**-0.5, 1), *term.settings]
         return [
@@ -76,12 +78,17 @@ class Priors:
             for i, x in enumerate(arrays)
         ]
 
+    def put_in(self, problem: Problem) -> Problem:
+        """A trace of the same terms with our numbers, which are the last of its data."""
+        data, inputs = self.data, problem.inputs._replace(priors=self)
+        return problem._replace(data=[*problem.data[: -len(data)], *data], inputs=inputs)
+
     def appended(
         self, outputs: jax.Array, leaves: Sequence[Any], data: Sequence[jax.Array], residuals: bool
     ) -> jax.Array:
         """A likelihood with the priors in it, or residuals followed by a tail.
 
-        The tail is the priors' residuals, then their cost, and last the `variance`.
+        The tail is the priors' residuals, then their cost, and last `variance` and `held`.
         """
         given, tail, cost = iter(data[1:]), [], jnp.zeros(1, outputs.dtype)
         for term in self.terms:

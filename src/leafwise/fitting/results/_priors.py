@@ -65,7 +65,7 @@ def _separated(
 ) -> FitRecord:
     found = record.estimates
     if isinstance(objective, PenalizedSquares):
-        size = problem.selection.solver_chart.size
+        size = problem.selection.solver_chart.size - priors.held
         of_data = objective.squares(found.cost - cost, found.used, size, priors.variance)
     else:
         of_data = found.cost - cost * objective.cost_share

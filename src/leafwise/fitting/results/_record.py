@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
-from leafwise.params import floating_dtype
+from leafwise.params import Selection, floating_dtype, is_data
 from leafwise.solvers import Array, Curvature, Status
 from leafwise.tree import plain_numpy
 
@@ -38,6 +38,8 @@ class FitRecord:
         unread: The paths of the free leaves that the function never reads.
         is_x64: Whether x64 was on for the fit. It may not be when the result is read.
         history: The steps of a single or shared fit.
+        priors: Those of the call. They may be code, so only their descriptions are kept.
+        selection: What was free, constrained and tied; None if a file or a pickle lacks it.
         given_noise_dof: `noise_dof`, where the objective cannot tell it.
     """
 
@@ -55,6 +57,15 @@ class FitRecord:
     history: dict[str, Array] | None = dataclasses.field(default=None, kw_only=True)
     priors: tuple[PriorNote, ...] = dataclasses.field(default=(), kw_only=True)
     given_noise_dof: Array | None = dataclasses.field(default=None, kw_only=True)
+    selection: Selection | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def storable_selection(self) -> Selection | None:
+        """The selection, unless it holds a user's function or bijector."""
+        return self.selection if self.selection and is_data(self.selection) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"selection": self.storable_selection}
 
     @property
     def count(self) -> int:

@@ -11,6 +11,7 @@ from leafwise.fitting.inference import Refitter, SharedRefitter
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._shared import SharedRecord
+from leafwise.params import Parameterization
 from leafwise.solvers import Array
 from leafwise.tree import in_unit, quoted
 
@@ -48,14 +49,20 @@ def refit(
                 array.reshape(-1, *array.shape[len(record.shape) :]) if record.shape else array
             )
     mapped = record.mapped | changed if record.shape else record.mapped
-    held_record = dataclasses.replace(record, layout=smaller, leaves=leaves, mapped=mapped)
+    assert record.batch.selection is not None  # only a file loses it, and with it the refitter
+    selection = Parameterization._of(record.batch.selection).fix(*held)._selection
+    held_record = dataclasses.replace(
+        record, layout=smaller, leaves=leaves, mapped=mapped, selection=selection
+    )
     history: dict[str, Array] | None
     if isinstance(held_record, SharedRecord) and isinstance(refitter, SharedRefitter):
         (found, rows, inheritance, history, _), refitter = refitter.refit_shared(*asked)
         leaves = [leaves[i] if i in changed else x for i, x in enumerate(held_record.own.leaves)]
         held_record = dataclasses.replace(
             held_record,
-            own=dataclasses.replace(held_record.own, leaves=leaves, estimates=rows),
+            own=dataclasses.replace(
+                held_record.own, leaves=leaves, selection=selection, estimates=rows
+            ),
             inheritance=inheritance,
         )
     else:

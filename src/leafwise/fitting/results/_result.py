@@ -21,7 +21,9 @@ from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
+from leafwise.fitting.results._sample import sample
 from leafwise.fitting.results._warnings import message, warn_of_faults
+from leafwise.params import Parameterization
 from leafwise.solvers import Array, Status
 from leafwise.tree import StoredClass, Table, register_stored
 
@@ -55,6 +57,18 @@ class FitResult(Generic[T]):
     def model(self) -> T:
         """The fitted tree, of the same classes, with ties applied."""
         return cast(T, self._record.model(self._record.values))
+
+    @property
+    def params(self) -> Parameterization:
+        """What was free, constrained and tied. With `model`, it carries a saved fit on."""
+        # None would not do: as the params of a fit, it frees everything.
+        if (selection := self._record.batch.selection) is None:
+            raise LeafwiseValueError(
+                "This result was saved without its params: they held a tie by function or a "
+                "bijector of your own, or release 0.2 saved it, or the model has changed since.\n"
+                "Build the Parameterization again, on result.model."
+            )
+        return Parameterization._of(selection)
 
     @property
     def model_axes(self) -> Any:
@@ -240,6 +254,19 @@ class FitResult(Generic[T]):
         pair = [_intervals.entry(record, name) for name in (a, b)]
         points, warnings = contour(_intervals.minima(record, self._refitter, pair, level), pair)
         return points, places, warnings
+
+    def sample(self, draws: int = 1000, chains: int = 4, seed: int = 0) -> dict[str, NDArray[Any]]:
+        """Draws from the posterior by NUTS: like `values`, with axes of chains and draws in front.
+
+        An entry with no prior has a flat one over its physical value, within its limits. Where
+        errors come from the scatter, the size of the noise is integrated out. Warns of divergences,
+        and of chains that disagree. Needs the extra `sample`.
+        """
+        self._needs_one("sample")
+        self._needs_errors("sample")
+        found, warnings = sample(self._record, self._refitter, draws, chains, seed)
+        _warn_of(warnings)
+        return found
 
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
         """The fit with some free entries held at these values, and the rest fitted again from here.

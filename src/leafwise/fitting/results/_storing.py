@@ -10,20 +10,26 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
 from leafwise.fitting.results._layout import EntryLayout
-from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
-from leafwise.params import Entries, Reference
+from leafwise.params import Entries, Reference, Selection, rules_from_state, rules_state
 from leafwise.tree import is_numeric, plain_numpy, quoted, walk
 
-VERSION = 1
+VERSION = 2
+"""Version 2 only adds keys. A key that a file lacks, of whatever version, reads as None."""
+
 MODELS = ("model",)
-PATHS = "with_rows.*", "unread.*", "*.free.*.path", "*.tied.*.path"
+PATHS = (
+    *("with_rows.*", "unread.*", "*.free.*.path", "*.tied.*.path", "priors.*.path"),
+    *("params.leaves", "params.ties", "params.ties.*.*.source"),
+)
 """Where the state names the model's leaves."""
 
 
 def to_state(record: FitRecord) -> dict[str, Any]:
     """All that a record is, with the fitted model as an ordinary part that migrations apply to."""
     paths = [slot.path for slot in record.layout.reference.slots]
+    selection = record.batch.storable_selection
     is_likelihood = isinstance(record.objective, Likelihood)
     return {
         "model": record.model(record.values),
@@ -35,6 +41,12 @@ def to_state(record: FitRecord) -> dict[str, Any]:
         "evaluator": record.evaluator,
         "doubts": list(record.doubts),
         "unread": list(record.unread),
+        "priors": [
+            {"path": paths[leaf], "positions": positions, "description": description}
+            for leaf, positions, description in record.priors
+        ],
+        "params": selection and rules_state(selection),
+        "history": record.history,
         "fits": _fits(record, paths),
         "own": _fits(record.own_in_full(), paths) if isinstance(record, SharedRecord) else None,
     }
@@ -82,6 +94,13 @@ def from_state(state: dict[str, Any]) -> FitRecord:
     objective = state["objective"]
     if objective and objective["loss"] not in ("linear", *LOSSES):
         raise ValueError(f"its loss is {objective['loss']!r}")
+    selection = _selection(state.get("params"), reference, numbers)
+    priors = tuple(
+        PriorNote(numbers[x["path"]], np.asarray(x["positions"], np.intp), str(x["description"]))
+        for x in state.get("priors") or ()
+        if x["path"] in numbers  # unless a migration has moved a leaf that a refit held
+    )
+    history = state.get("history") and {k: np.asarray(x) for k, x in state["history"].items()}
 
     def parts(part: dict[str, Any], leaves: list[Any], mapped: set[int]) -> dict[str, Any]:
         free, tied = (
@@ -112,6 +131,9 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             "shape": tuple(map(int, part["shape"])),
             "objective": LeastSquares(**objective) if objective else Likelihood(),
             "given_noise_dof": None if dof is None else np.asarray(dof, float).reshape(rows),
+            "priors": priors,
+            "selection": selection,
+            "history": history if part is fits else None,
             "starts": int(state["starts"]),
             "evaluator": str(state["evaluator"]),
             "doubts": tuple(map(str, state["doubts"])),
@@ -122,6 +144,23 @@ def from_state(state: dict[str, Any]) -> FitRecord:
     if not own:
         return FitRecord(**parts(fits, leaves, has_rows))
     return SharedRecord(**parts(fits, one, set()), own=FitRecord(**parts(own, leaves, has_rows)))
+
+
+def _selection(
+    state: dict[str, Any] | None, reference: Reference, numbers: dict[str, int]
+) -> Selection | None:
+    """The stored one, unless a migration has reshaped or moved a leaf that it cannot follow."""
+    if state is None:
+        return None
+    sources = {tie["source"] for ties in state["ties"].values() for tie in ties}
+    for path, leaf in state["leaves"].items():
+        is_idle = leaf.get("free", "free_entries" in leaf) is False
+        if is_idle and path not in sources and path not in state["ties"] and path not in numbers:
+            continue  # whatever has taken its place is fixed too
+        if path not in numbers or list(reference.slots[numbers[path]].shape) != leaf["shape"]:
+            return None
+    kept = {path: leaf for path, leaf in state["leaves"].items() if path in numbers}
+    return rules_from_state(state | {"leaves": kept}, reference, numbers)
 
 
 def _is_plain(value: Any) -> bool:
