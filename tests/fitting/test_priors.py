@@ -196,9 +196,22 @@ def test_the_report_names_every_error_that_a_prior_sets():
     model = {"c": 0.0, "flux": 1.0, "gain": 1.0}
     result = lw.fit(product, model, priors={"gain": lw.Normal(2.0, 0.6)})
     np.testing.assert_allclose([result.values["gain"], result.errors["gain"]], [2.0, 0.6], 1e-6)
+    assert result.dof == 10  # the data see an intercept and a slope
     text = " ".join(repr(result).split())
     assert "'gain' Normal(2, 0.6)" in text
-    assert "sets the error of 'flux' and 'gain'." in text.replace("'flux', ", "'flux' and ")
+    assert "sets the error of 'flux', 'gain'." in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scatter", [0.03, 0.3, 3.0])
+def test_profiles_cover_when_the_truth_is_drawn_from_the_prior(scatter):
+    rng = np.random.default_rng(1)
+    slopes = rng.normal(1.5, 0.2, 4000)
+    y = 1 + slopes[:, None] * X + scatter * rng.normal(size=(4000, 12))
+    lower, upper = lw.fit(line, START, args=(y,), in_axes=(None, 0), priors=PRIOR).profile(
+        "b", 0.95
+    )
+    assert np.mean((lower < slopes) & (slopes < upper)) == pytest.approx(0.95, abs=0.015)
 
 
 def test_exact_data_and_far_starts_converge():

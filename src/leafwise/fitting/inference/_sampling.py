@@ -88,7 +88,7 @@ class _LogPosterior:
         return -((used * jnp.log(squares) if objective.scale_errors else squares) + of_priors) / 2
 
 
-def _tied(row: Row, entries: jax.Array) -> list[jax.Array]:
+def _tied(row: Row, entries: Any) -> list[jax.Array]:
     return [row.outputs(entries)]
 
 
@@ -104,7 +104,7 @@ def draw(
     block, first = function.block, np.zeros(1, int)
     selection = block.evaluator.problem.selection
     frame = _whitening(selection.chart, entries, covariance, block.held)
-    frame = frame._make(x.astype(block.dtype) if x.dtype.kind == "f" else x for x in frame)
+    frame = _Frame(*(x.astype(block.dtype) if x.dtype.kind == "f" else x for x in frame))
     is_guarded = objective.omits or bool(block.is_guarded[0])
     formulas = Formula(_LogPosterior(objective), is_guarded=is_guarded), Formula(_tied, Reads.TIES)
     chain = block.evaluator.cached(
@@ -136,7 +136,7 @@ def _chain(
             return posterior(data[0], entries, used)[0]
 
         @of_entries.defjvp
-        def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        def slope(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
             value, gradient = posterior(data[0], primals[0], used)
             return value, jnp.sum(jnp.where(frame.is_held, 0, gradient) * tangents[0])
 
@@ -145,19 +145,20 @@ def _chain(
             value = of_entries(entries) + log_volume
             return jnp.where(jnp.isfinite(value), value, -np.inf)
 
-        def is_lost(z: jax.Array, tries: jax.Array) -> jax.Array:
-            return ~jnp.isfinite(log_density(z)) & (tries < RETREATS)
+        def is_lost(state: tuple[jax.Array, Any]) -> jax.Array:
+            z, tries = state
+            return jnp.logical_and(~jnp.isfinite(log_density(z)), tries < RETREATS)
 
         start_key, warmup_key, key = jax.random.split(key, 3)
         z = DISPERSION * jax.random.normal(start_key, frame.root.shape[1:], frame.root.dtype)
-        z, _ = jax.lax.while_loop(lambda s: is_lost(*s), lambda s: (s[0] / 2, s[1] + 1), (z, 0))
+        z = jax.lax.while_loop(is_lost, lambda s: (s[0] / 2, s[1] + 1), (z, 0))[0]
         warmup = blackjax.window_adaptation(
             blackjax.nuts, log_density, target_acceptance_rate=ACCEPTANCE
         )
         (state, tuned), _ = warmup.run(warmup_key, z, WARMUP)
         nuts = blackjax.nuts(log_density, **tuned)
 
-        def step(state: Any, key: jax.Array) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        def step(state: Any, key: jax.Array) -> tuple[Any, Any]:
             state, info = nuts.step(key, state)
             entries = frame.located(chart, state.position)[0]
             return state, (jnp.concatenate([entries, *tied(data[1], entries)]), info.is_divergent)
@@ -191,7 +192,7 @@ def _whitening(chart: Chart, entries: Array, covariance: CovarianceFactor, held:
     lacks_error = ~root.any(axis=1) | (covariance.at_bound[chart.nearest_entry] & chart.curved)
     root = np.hstack([root, np.diag(lacks_error * 1.0)])[~held]
     square = np.zeros((chart.size, len(root)))
-    square[~held] = np.linalg.qr(root.T, "r").T
+    square[~held] = np.linalg.qr(root.T).R.T
     is_held = np.isin(np.arange(len(entries)), chart.entry_of[held])
     return _Frame(centre, square, entries, is_held)
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors, Term
 from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import in_how_many, listed
 from leafwise.fitting.tracing import Problem
-from leafwise.solvers import Array, Curvature
+from leafwise.solvers import Array, Curvature, finite_or_zero
 from leafwise.tree import entry_name, plain_numpy, quoted
 
 MOSTLY = 0.5
@@ -43,7 +44,9 @@ def apart_from_priors(
     first = [x if x is None else x[[np.argmax(rows.began)]] for x in slopes]
     common = _separated(record, problem, objective, priors, total, first)
     assert isinstance(common, SharedRecord)
-    return dataclasses.replace(common, own=of_rows)
+    unseen = np.sum(rows.estimates.determined - of_rows.estimates.determined)
+    found = common.estimates._replace(determined=common.estimates.determined - unseen)
+    return dataclasses.replace(common, estimates=found, own=of_rows)
 
 
 def _values(record: FitRecord, term: Term) -> Array:
@@ -69,34 +72,38 @@ def _separated(
         of_data = objective.squares(found.cost - cost, found.used, size, priors.variance)
     else:
         of_data = found.cost - cost * objective.cost_share
-    found = found._replace(cost=of_data, minimized=found.cost)
     if record.has_errors:
-        found = found._replace(prior_share=_shares(record, priors, slopes))
+        found = _with_shares(record, priors, slopes)
+    found = found._replace(cost=of_data, minimized=found.cost)
     notes = tuple(PriorNote(term.leaf, term.positions, term.description) for term in priors.terms)
     return dataclasses.replace(record, estimates=found, priors=notes)
 
 
-def _shares(record: FitRecord, priors: Priors, slopes: list[Array]) -> Array:
-    """The share of each entry's variance that comes from the priors' own uncertainty.
+def _with_shares(record: FitRecord, priors: Priors, slopes: list[Array]) -> Estimates:
+    """With each entry's `prior_share`, and as `determined` only what the data determine.
 
-    With `C` the covariance and `H` the priors' curvature, that is the diagonal of `C H C`.
+    With `F` the factor of the covariance and `J` the Jacobian of the priors' residuals, `J F` says
+    how much the priors know of each direction: a singular value of 1 leaves nothing to the data.
     """
     found, (leaves, positions) = record.estimates, record.layout.entries
-    factor, is_determined = found.factor, found.kinds == Curvature.DETERMINED
-    if not is_determined.all():
-        factor = np.where(is_determined[:, None], factor, 0)
-    variance = np.zeros(found.errors.shape)
+    factor = np.where(
+        (found.kinds == Curvature.DETERMINED)[:, None], finite_or_zero(found.factor), 0
+    )
+    blocks = []
     for term, slope in zip(priors.terms, slopes, strict=True):
         places = np.full(record.layout.reference.slots[term.leaf].size, -1)
         places[positions[leaves == term.leaf]] = np.flatnonzero(leaves == term.leaf)
         kept = np.flatnonzero((places := places[term.positions]) >= 0)
-        covariance = np.einsum("rpd,red->rpe", factor[:, places[kept]], factor)
-        if term.density.is_joint:
-            moved = slope[..., kept] @ covariance
-        else:
-            moved = slope[:, kept, None] * covariance
-        variance += np.einsum("rpe,rpe->re", moved, moved)
-    return np.nan_to_num(variance / found.errors**2, posinf=0).astype(np.float32)
+        slope, moves = finite_or_zero(slope[..., kept]), factor[:, places[kept]]
+        blocks.append(slope @ moves if term.density.is_joint else slope[..., None] * moves)
+    known = np.concatenate(blocks, axis=1)
+    shares = np.sum((factor @ known.mT) ** 2, axis=-1) / found.errors**2
+    # Half the digits survive the inversion of a matrix that is fit to be inverted.
+    whole, unseen = 1 - np.finfo(priors.dtype).eps ** 0.5, np.zeros_like(found.determined)
+    if (some := np.flatnonzero(np.sum(known**2, axis=(1, 2)) > whole)).size:
+        unseen[some] = np.sum(np.linalg.eigvalsh(known[some] @ known[some].mT) > whole, axis=1)
+    shares = np.nan_to_num(shares, posinf=0).astype(np.float32)
+    return found._replace(prior_share=shares, determined=found.determined - unseen)
 
 
 def set_by_prior(record: FitRecord) -> Array:

@@ -265,7 +265,7 @@ class FitResult(Generic[T]):
         self._needs_one("sample")
         self._needs_errors("sample")
         found, warnings = sample(self._record, self._refitter, draws, chains, seed)
-        _warn_of(warnings)
+        _intervals.warn_of(warnings)
         return found
 
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
