@@ -1,4 +1,4 @@
-"""Change what some primitives of a trace do with NaN."""
+"""Change what some primitives of a trace do with NaN, and how they round."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -64,6 +64,32 @@ def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     return functools.partial(
         _call_rewritten, function, lambda name, _: _passed_on if name in _CAN_MAKE_NAN else None
     )
+
+
+def with_exact_division(jaxpr: Any) -> Any:
+    """The same trace, or parameter of an equation, with quotients that XLA rounds as NumPy does.
+
+    XLA multiplies by the reciprocal of a divisor that is constant or broadcast. Then `1 - T / Tc`
+    is 1e-16 at `Tc`, and its eighth root is 0.01.
+    """
+    if type(jaxpr) is tuple:
+        return tuple(map(with_exact_division, jaxpr))
+    if not _is_trace(jaxpr):
+        return jaxpr
+    if (body := getattr(jaxpr, "jaxpr", jaxpr)) is not jaxpr:
+        return jaxpr.replace(jaxpr=with_exact_division(body))
+    eqns = [
+        _under_rule(eqn, _exact_quotient)
+        if primitive_name(eqn) == "div" and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+        else eqn.replace(params={name: with_exact_division(x) for name, x in eqn.params.items()})
+        for eqn in jaxpr.eqns
+    ]
+    return jaxpr.replace(eqns=eqns)
+
+
+def _exact_quotient(apply: Rule, a: jax.Array, b: jax.Array) -> jax.Array:
+    # This changes no quotient, but the divisor is no longer one that XLA can invert beforehand.
+    return apply(a, jnp.where(jnp.isnan(a), a, b))
 
 
 def _zero_with(operand: int, apply: Rule, *operands: jax.Array) -> jax.Array:

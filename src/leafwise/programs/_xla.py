@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from leafwise.programs._rewriting import with_exact_division
 from leafwise.programs._roles import Role
 
 Call = Callable[..., list[NDArray[Any]]]
@@ -165,6 +166,8 @@ class XlaProgram:
         )
         # A trace may add up in float64 although the user has x64 off.
         self._is_x64 = bool(jax.enable_x64.value) or any(aval.dtype == np.float64 for aval in own)
+        with jax.enable_x64(self._is_x64):
+            jaxpr = with_exact_division(closed.jaxpr)
 
         def one(shared: Any, rows: Any, lanes: Any) -> Any:
             given = {Role.SHARED: iter(shared), Role.ROW: iter(rows), Role.LANE: iter(lanes)}
@@ -172,7 +175,7 @@ class XlaProgram:
                 next(given[role]) if role in given else jnp.eye(aval.shape[0], dtype=aval.dtype)
                 for role, aval in zip(roles, avals, strict=True)
             )
-            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *inputs)
+            return jax.core.eval_jaxpr(jaxpr, closed.consts, *inputs)
 
         sharding = device and jax.sharding.make_single_device_sharding(device)
         lead = (self.width,) * (width > 1)
