@@ -60,6 +60,11 @@ def test_a_bare_y_takes_the_names_of_the_others():
     refusal(lambda: lw.fit_curve(SLOPE, CUBE.energy, MAP.values, sigma=by_row), "'row'")
 
 
+def test_a_list_of_named_arrays_has_their_dimensions():
+    planes = [CUBE.isel(row=i) for i in range(N)]
+    assert_weighted(lw.fit_curve(SLOPE, CUBE.energy[::-1], planes, sigma=1.0))
+
+
 def test_netcdf_variables_pair_by_name():
     with netCDF4.Dataset("cube.nc", "w", diskless=True) as file:
         for name in CUBE.dims:
@@ -116,6 +121,9 @@ FRAME = pd.DataFrame(MAP.values, columns=E)
         ("pass axis=0", {"x": E}),
         ("different coordinates along 'energy'", {"sigma": SIGMA.assign_coords(energy=E + 0.5)}),
         ("'keV', which y lacks", {"x": CUBE.energy.rename(energy="keV"), "y": CUBE[:, :2, :2]}),
+        ("xarray.concat", {"y": [CUBE[:, 0], CUBE[:, 1].T]}),
+        ("xarray.concat", {"y": [CUBE[:, 0], CUBE[::-1, 1]]}),
+        ("to_frame", {"x": E, "y": MAP.to_pandas(), "sigma": MAP.to_pandas().std(axis=1)}),
         ("'sigma' and 'y' have the same", {"x": E, "y": FRAME, "sigma": FRAME.iloc[:, ::-1]}),
     ],
 )

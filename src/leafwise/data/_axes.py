@@ -38,6 +38,12 @@ def axes_of(value: Any) -> tuple[Axis, ...]:
     return ()
 
 
+def axes_of_rows(value: Any) -> list[tuple[Axis, ...]]:
+    """Those of each item, if this is a list or tuple of named containers; otherwise empty."""
+    is_list = isinstance(value, list | tuple) and all(map(is_named, value))
+    return [axes_of(row) for row in value] if is_list else []
+
+
 def is_named(value: Any) -> bool:
     """Whether this is a container whose axes have names."""
     return any(axis.name is not None for axis in axes_of(value))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.data._axes import Axis, axes_of, is_named
+from leafwise.data._axes import Axis, are_misplaced, axes_of, axes_of_rows, is_named
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import is_instance
 
@@ -31,7 +31,8 @@ class Grid:
         along = axes_of(x) if is_named(x) else ()
         if not is_named(y):  # then the rest must at least agree among themselves
             whole = (v for v in (x, *others) if is_named(v) and v.shape == shape)
-            self._axes = list(axes_of(next(whole, None)) or self._axes)
+            own = self._of_rows(y) if along else ()
+            self._axes = list(axes_of(next(whole, None)) or own or self._axes)
             is_unknown = all(own.name is None for own in self._axes)
             if is_unknown and len(along) == 1 and along[0].length == shape[axis]:
                 self._axes[axis] = along[0]
@@ -50,6 +51,7 @@ class Grid:
         Those of any other container are returned as they are.
         """
         if not is_named(given) or all(axis.name is None for axis in self._axes):
+            self._check_index(given, name)
             return values
         axes = axes_of(given)
         return self._arranged(values, axes, self._places(axes, name), name)
@@ -93,6 +95,32 @@ class Grid:
                 f"x is the coordinate of axis {holders[0]} of y, but the points are taken along "
                 f"axis {self.axis}. If that is not meant, pass axis={holders[0]}."
             )
+
+    def _check_index(self, given: Any, name: str) -> None:
+        """Doubt errors that are taken for the points', but have the labels of the rows."""
+        if name == "x" or len(axes := axes_of(given)) != 1 or (labels := axes[0].labels) is None:
+            return
+        holders = [i for i, own in enumerate(self._axes) if labels.equals(own.labels)]
+        is_default = is_instance(labels, "pandas", "RangeIndex")
+        if holders and not is_default and self.axis % len(self._axes) not in holders:
+            self._doubt(
+                f"{name} has the labels of axis {holders[0]} of y, but is paired with the points, "
+                f"along axis {self.axis}. For one value in each row, pass it with .to_frame()."
+            )
+
+    def _of_rows(self, y: Any) -> tuple[Axis, ...]:
+        """The axes of a list of named arrays: that of the list, and then those of the first."""
+        if not (rows := axes_of_rows(y)):
+            return ()
+        for i, row in enumerate(rows):
+            pairs = zip(rows[0], row, strict=True)
+            if any(a.name != b.name or are_misplaced(a.labels, b.labels) for a, b in pairs):
+                self._doubt(
+                    f"y[{i}] and y[0] differ in their dimensions or in the order of their labels, "
+                    "but are paired by position. Join them with xarray.concat."
+                )
+                break
+        return Axis(None, len(rows)), *rows[0]
 
     def _doubt(self, warning: str) -> None:
         if warning not in self.doubts:
