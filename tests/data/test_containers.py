@@ -17,7 +17,7 @@ import pytest
 import xarray as xr
 from advice import refusal
 from astropy.nddata import CCDData, NDData, NDDataArray
-from astropy.table import MaskedColumn
+from astropy.table import MaskedColumn, Table
 from astropy.utils.masked import Masked
 
 import leafwise as lw
@@ -68,6 +68,7 @@ ARRAYS = {
     "JAX": lambda m: jnp.asarray(m.filled(np.nan)),
     "xarray": xr.DataArray,
     "xarray of objects": lambda m: xr.DataArray(np.array(m.tolist(), object)),
+    "xarray, not decoded": lambda m: xr.DataArray(m.data.astype("i2"), attrs={"_FillValue": FILL}),
     "xarray of dask": lambda m: xr.DataArray(lazy(m)),
     "dask": lazy,
     "netCDF4": netcdf,
@@ -236,6 +237,38 @@ def test_a_column_of_lists_is_ragged(lists):
 @pytest.mark.parametrize("container", ["dask", "netCDF4", "Astropy NDDataArray"])
 def test_a_mask_in_a_closure_is_not_dropped(container):
     y = holding(COLUMNS[container], Y)
+    refusal(lambda: lw.fit(lambda p: line(p, X, jnp.asarray(y)), np.ones(2)), "Pass it in args")
+
+
+HIDDEN = np.ma.array(np.where(GAP, FILL, Y), mask=GAP)
+RECORDS = np.ma.array(np.rec.fromarrays([X, HIDDEN.data], names="x,y"), mask=[(0, g) for g in GAP])
+
+
+@pytest.mark.parametrize("convert", [jnp.array, lambda y: jnp.asarray(y, float), lambda y: y])
+@pytest.mark.parametrize("table", [{"y": HIDDEN}, Table({"y": HIDDEN}), RECORDS])
+def test_no_conversion_drops_a_mask_of_numpy(table, convert):
+    def residuals(p):
+        return line(p, X, convert(table["y"]))
+
+    refusal(lambda: lw.fit(residuals, np.ones(2), nan_policy="omit"), "Pass it in args by itself")
+
+
+@pytest.mark.parametrize(
+    "residuals",
+    [
+        lambda p: jnp.where(HIDDEN.mask, 0, line(p, X, jnp.array(HIDDEN))),
+        lambda p: line(p, X, jnp.array(HIDDEN))[~HIDDEN.mask],
+        lambda p: line(p, X, jnp.array(np.ma.masked_invalid(HIDDEN.filled(np.nan)))),
+        lambda p: line(p, X, RECORDS["y"].filled(np.nan)) + jnp.zeros_like(HIDDEN),
+    ],
+)
+def test_a_function_may_apply_a_mask_itself(residuals):
+    np.testing.assert_allclose(lw.fit(residuals, np.ones(2), nan_policy="omit").model, best_line())
+
+
+def test_a_fill_value_in_the_attributes_is_matched_in_the_precision_of_the_data():
+    y = xr.DataArray(np.where(GAP, -999.9, Y).astype("f4"), attrs={"missing_value": -999.9})
+    np.testing.assert_allclose(lw.fit_curve(LINE, X, y).model.coefficients, best_line())
     refusal(lambda: lw.fit(lambda p: line(p, X, jnp.asarray(y)), np.ones(2)), "Pass it in args")
 
 

@@ -25,6 +25,9 @@ SEQUENCES = (list, tuple, range, collections.deque)
 
 _SCALARS = (numbers.Number, np.generic, type(None), str, datetime.date, datetime.timedelta)
 
+_FILL_ATTRIBUTES = ("_FillValue", "missing_value")
+"""Those of the CF conventions, which netCDF4 and xarray both take for missing data."""
+
 _MOST_AXES = 32
 """Deeper lists are no array of NumPy's, and may hold themselves."""
 
@@ -37,18 +40,45 @@ def is_container(value: Any) -> bool:
 
 def may_hide_a_mask(value: Any) -> bool:
     """Whether `np.asarray`, and so JAX, could drop a mask from this. Its data are not read."""
-    if isinstance(value, np.ndarray):  # JAX refuses NumPy's own masked arrays
-        return np.ma.is_masked(value) and not np.ma.isMaskedArray(value)
-    if not is_container(value) or is_instance(value, "xarray", "DataArray"):
+    if isinstance(value, np.ndarray):
+        return _has_masked(value)
+    if _is_xarray(value):
+        return bool(_fill_values(value))
+    if not is_container(value):
         return False
     has_mask = hasattr(type(value), "mask") and not callable(type(value).mask)
     return has_mask or _is_lazy(value)
 
 
+def _has_masked(value: Any) -> bool:
+    """As `np.ma.is_masked`, which fails on records: their mask has a flag for each field."""
+    mask = np.ma.getmask(value)
+    return mask is not np.ma.nomask and bool(np.ravel(mask).view(bool).any())
+
+
 def unwrapped(value: Any) -> Any:
     """The array that xarray labels, which may be lazy or have a unit; or the value itself."""
-    is_wrapper = any(is_instance(value, "xarray", name) for name in ("DataArray", "Variable"))
-    return value.data if is_wrapper else value
+    return value.data if _is_xarray(value) else value
+
+
+def _is_xarray(value: Any) -> bool:
+    return any(is_instance(value, "xarray", name) for name in ("DataArray", "Variable"))
+
+
+def _fill_values(value: Any) -> list[Any]:
+    """The numbers that stand for gaps in xarray's data. It drops these attributes as it decodes."""
+    attributes = value.attrs if _is_xarray(value) else {}
+    found = (x for name in _FILL_ATTRIBUTES for x in np.ravel(attributes.get(name, ())))
+    return [x for x in found if isinstance(x, np.integer | np.floating) and not np.isnan(x)]
+
+
+def with_fills_masked(array: NDArray[Any], source: Any) -> NDArray[Any]:
+    """The numbers of a container, masked where they equal a fill value that it declares."""
+    if not (fills := _fill_values(source)) or array.dtype.kind not in "iuf":
+        return array
+    # A fill value of float32 data is often written down in float64.
+    is_fill = np.isin(array, np.array(fills, array.dtype if array.dtype.kind == "f" else None))
+    return _masked(array, is_fill) if is_fill.any() else array
 
 
 def _is_lazy(value: Any) -> bool:
@@ -94,7 +124,7 @@ def bare_array(value: Any, name: str, *, reads_text: bool = False, depth: int = 
         return _from_objects(array, name, reads_text, depth)
     if not is_array(array[array.dtype.names[0]] if array.dtype.names else array):
         raise not_numbers(name, f"it holds {array.dtype} values")
-    return array
+    return with_fills_masked(array, value)
 
 
 def not_numbers(name: str, why: str) -> LeafwiseTypeError:

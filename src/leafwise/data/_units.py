@@ -6,7 +6,13 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.data._containers import SEQUENCES, bare_array, not_numbers, unwrapped
+from leafwise.data._containers import (
+    SEQUENCES,
+    bare_array,
+    not_numbers,
+    unwrapped,
+    with_fills_masked,
+)
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import astropy_unit, is_instance, is_quantity, meaning_of
 
@@ -36,7 +42,7 @@ def as_floats(value: Any, name: str, unit: Any = None, *, of: str = "") -> NDArr
             f"{name} is being traced, but fit_curve cannot run under jit, vmap or grad.\n"
             "Call it directly: more axes in y make a batch."
         )
-    own, value = unit_of(value), unwrapped(value)
+    source, own, value = value, unit_of(value), unwrapped(value)
     if own is not None and isinstance(value, SEQUENCES):
         rows = [as_floats(item, f"{name}[{i}]", unit, of=of) for i, item in enumerate(value)]
         return bare_array(rows, name)
@@ -45,6 +51,7 @@ def as_floats(value: Any, name: str, unit: Any = None, *, of: str = "") -> NDArr
     array = bare_array(value.value if is_quantity(value) else value, name, reads_text=True)
     if array.dtype.kind == "c" or array.dtype.names:
         raise not_numbers(name, f"it is {array.dtype}")
+    array = with_fills_masked(array, source)
     floats = np.array(array, float)
     if np.ma.is_masked(array):
         floats[np.ma.getmaskarray(array)] = np.nan

@@ -9,7 +9,7 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,23 +18,21 @@ from leafwise.data import as_array, may_hide_a_mask
 from leafwise.errors import LeafwiseError
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.programs import reachable
-from leafwise.tree import Meaning, is_instance, join, key_step, meaning_of, quoted
+from leafwise.tree import Meaning, is_concrete, is_instance, join, key_step, meaning_of, quoted
 
-_LIBRARIES = ("astropy", "pint", "unyt", "quantities", "dask.array", "netCDF4")
-"""Those whose arrays have units or masks that JAX drops."""
+_SHAPE_ONLY = frozenset({"empty_like", "full_like", "ones_like", "zeros_like", "shape", "size"})
+"""Functions of JAX that read none of their first argument's numbers."""
 
 _MOST_ITEMS = 50
 """How many are taken from one container, so that a long list does not use up the search."""
 
-_MASK = Meaning("a masked array", "Pass it in args, where masked values become NaN.")
+_MASK = Meaning("a masked array", "Pass it in args by itself, where masked values become NaN.")
 
 
 @contextlib.contextmanager
 def guarding_meaning(function: Callable[..., Any], inputs: Inputs) -> Iterator[None]:
     """Refuse a trace, made in this block, that drops the unit or mask of something unseen."""
-    held = []
-    if any(name in sys.modules for name in _LIBRARIES):
-        held = [(name, x) for name, x in _reachable(function, inputs) if _meaning(x)]
+    held = [(name, x) for name, x in _reachable(function, inputs) if _meaning(x)]
     if not held:
         yield
         return
@@ -43,11 +41,14 @@ def guarding_meaning(function: Callable[..., Any], inputs: Inputs) -> Iterator[N
         with _watching(handed):
             yield
     except (TypeError, ValueError) as error:
-        for blamed in filter(_loses_meaning, handed or [x for _, x in held if _is_about(error, x)]):
-            raise _refusal(blamed, held) from error
+        suspects = list(filter(_meaning, handed)) or [x for _, x in held if _is_about(error, x)]
+        for blamed in suspects:
+            if _loses_meaning(blamed, handed):
+                raise _refusal(blamed, held) from error
         raise
-    for blamed in filter(_loses_meaning, {id(x): x for x in handed}.values()):
-        raise _refusal(blamed, held)
+    for blamed in filter(_meaning, {id(x): x for x in handed}.values()):
+        if _loses_meaning(blamed, handed):
+            raise _refusal(blamed, held)
 
 
 def name_of(function: Callable[..., Any], inputs: Inputs, captured: Input) -> str:
@@ -64,9 +65,21 @@ def _meaning(value: Any) -> Meaning | None:
     return meaning_of(value) or (_MASK if may_hide_a_mask(value) else None)
 
 
-def _loses_meaning(value: Any) -> bool:
-    """A lazy array shows whether it has a mask only when it is read."""
-    return bool(meaning_of(value)) or np.ma.is_masked(as_array(value, "The array"))
+def _loses_meaning(value: Any, handed: Sequence[Any]) -> bool:
+    """A mask is not lost if it hides only NaN, or if the function hands it to JAX as well."""
+    if meaning_of(value):
+        return True
+    array = as_array(value, "The array")  # a lazy array shows its mask only when it is read
+    mask = np.ma.getmaskarray(array)
+    if array.dtype.names or np.isnan(np.asarray(array)[mask]).all():
+        return False
+    return not any(
+        np.array_equal(x, mask) or np.array_equal(x, ~mask) for x in filter(_is_flags, handed)
+    )
+
+
+def _is_flags(value: Any) -> bool:
+    return (type(value) is np.ndarray or is_concrete(value)) and value.dtype == bool
 
 
 def _refusal(value: Any, held: list[tuple[str, Any]]) -> LeafwiseError:
@@ -95,7 +108,7 @@ def _module(frame: types.FrameType | None) -> str:
 
 @contextlib.contextmanager
 def _watching(handed: list[Any]) -> Iterator[None]:
-    """Collect the meaningful arrays that are passed to JAX. Does nothing under a profiler.
+    """Collect the meaningful arrays and the masks that JAX gets. Does nothing under a profiler.
 
     The hook belongs to this thread alone.
     """
@@ -107,7 +120,8 @@ def _watching(handed: list[Any]) -> Iterator[None]:
         if "tree" in module or frame.f_code.co_name == "__instancecheck__":
             return
         if not _module(frame.f_back).startswith(("jax.", "leafwise.")):
-            handed.extend(x for x in _arrays_in(list(frame.f_locals.values())) if _meaning(x))
+            given = list(frame.f_locals.values())[frame.f_code.co_name in _SHAPE_ONLY :]
+            handed.extend(x for x in _arrays_in(given) if _meaning(x) or _is_flags(x))
 
     if sys.getprofile() is not None:
         yield
