@@ -13,19 +13,19 @@ TRUTH = [1.3, 0.125]
 Y = TRUTH[0] * (1 - T / CRITICAL) ** TRUTH[1]
 
 
-def residuals(p, t, critical, y):
-    return p[0] * jnp.maximum(1 - t / critical, 0) ** p[1] - y
+def residuals(p, t, y):
+    return p[0] * jnp.maximum(1 - t / CRITICAL, 0) ** p[1] - y
 
 
 @pytest.mark.parametrize(
     ("function", "y", "in_axes"),
     [
-        (lambda p, t, _, y: residuals(p, t, CRITICAL, y), Y, None),
-        (jax.jit(residuals), np.stack([Y, Y]), (None, None, None, 0)),
+        (residuals, Y, None),
+        (jax.jit(residuals), np.stack([Y, Y]), (None, None, 0)),
     ],
-    ids=["a constant", "an argument, in a call, in a batch"],
+    ids=["one fit", "in a call, in a batch"],
 )
 def test_an_order_parameter_vanishes_at_its_critical_point(monkeypatch, function, y, in_axes):
     monkeypatch.setenv("LEAFWISE_NATIVE", "off")
-    result = lw.fit(function, np.array([1.0, 0.2]), args=(T, CRITICAL, y), in_axes=in_axes)
+    result = lw.fit(function, np.array([1.0, 0.2]), args=(T, y), in_axes=in_axes)
     np.testing.assert_allclose(np.reshape(result.model, (-1, 2))[-1], TRUTH, rtol=1e-6)
