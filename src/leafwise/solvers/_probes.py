@@ -21,8 +21,8 @@ IN_ERRORS = 4.0 ** np.arange(-3, 14)
 """Distances in standard errors. A fall of second order begins below one of them, and ends before
 the root of the signal-to-noise ratio. The rungs are close enough for one to land between."""
 
-NEAR_RUNGS = slice(2, 6)
-"""Those that are tried where evaluations are dear: the fall has begun by then."""
+FEW_ERRORS = np.array([0.25, -1, 4, -16])
+"""The same where evaluations are dear. The fall has begun by then, and is the same both ways."""
 
 BESIDE = np.array([-0.25, 0.25])
 """Distances in standard errors at which the cost must bear out a determined axis. `J'J` leaves out
@@ -97,7 +97,7 @@ def along_flat_axes(
     lengths = norm(directions * or_one(scale)[:, None])
     active = (kinds != Curvature.DETERMINED) & (lengths > 0) & is_at_rest(state, tolerances)
     directions = directions * (xp.sqrt(or_one(tolerances.variance)) / or_one(lengths))
-    return Probe(directions, active, _both_ways(IN_ERRORS if is_cheap else IN_ERRORS[NEAR_RUNGS]))
+    return Probe(directions, active, _both_ways(IN_ERRORS) if is_cheap else FEW_ERRORS)
 
 
 def inert(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:

@@ -28,7 +28,10 @@ def minimize(task: Task, function: CostFunction, fits: Fits) -> Fits:
 
 
 def _looped(task: Task, function: CostFunction, fits: Fits) -> Fits:
-    if (lanes := np.flatnonzero(fits.state.status == RUNNING)).size:
+    lanes = np.flatnonzero(fits.state.status == RUNNING)
+    if lanes.size == len(fits.rows):  # which spares two copies
+        fits = _iterated(task, function, fits)
+    elif lanes.size:
         fits = put(fits, lanes, _iterated(task, function, take(fits, lanes)))
     return review(task, function, fits, lanes)
 

@@ -19,7 +19,7 @@ from leafwise.fitting.drivers._iterate import iterate_normal_equations
 from leafwise.fitting.drivers._minimize import PATIENCE
 from leafwise.fitting.drivers._multistart import best_start
 from leafwise.fitting.drivers._schedule import CHUNK_BYTES, CHUNK_ROWS, in_chunks
-from leafwise.fitting.drivers._task import Options, Task
+from leafwise.fitting.drivers._task import Options, Task, geometry_of
 from leafwise.fitting.evaluators import (
     CostFunction,
     LocalRows,
@@ -42,7 +42,10 @@ from leafwise.solvers import (
     Schur,
     Spectral,
     Status,
+    falls_to_bounds,
+    inward,
     joined,
+    just_inside,
     put,
     switched_off,
     take,
@@ -194,10 +197,9 @@ class InnerProblems:
         return self.share.summed(np.sum(parts, axis=0, dtype=float))
 
     def evaluated(
-        self, x: Array, near: InnerFits | None, schur: Schur, starts: int = 1
+        self, point: SharedPoint, near: InnerFits | None, schur: Schur, starts: int = 1
     ) -> Evaluation:
-        """Solve every row at these shared coordinates, from `near` or else from its own start."""
-        point = self.table.at(x)
+        """Solve every row at a shared point, from `near` or else from its own start."""
         if self.own_size:
             return self.reduced(point, self.solved(point, near, starts)[0], schur)
         none, status = np.zeros((0, len(self.rows)), bool), np.zeros(len(self.rows), np.int8)
@@ -329,6 +331,11 @@ class InnerProblems:
         bordered = np.zeros((len(x) + 1, len(x) + 1, 0))
         if lanes.size:
             bordered = formula(function.block, lanes, x[:, lanes])
+        is_steep = ~np.isfinite(bordered.sum(axis=(0, 1))) & fits.pinned[:, lanes].any(axis=0)
+        if (steep := lanes[is_steep]).size:  # they rest on a bound where the slope is infinite
+            inside = just_inside(fits.x[:, steep], self._own.geometry, function.block.dtype)
+            inside = np.concatenate([inside, x[self.own_size :, steep]])
+            bordered = put(bordered, is_steep, formula(function.block, steep, inside))
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = take((lanes, bordered), is_finite)
         resting, reads = fits.resting[:, lanes], reads.of(lanes)
@@ -363,11 +370,24 @@ class ReducedObjective:
         near = self._lowest.get(row, self.origin)
         if np.array_equal(near.point.x, x):
             return near
-        found = self.inner.evaluated(x, near.fits, near.schur)
+        found = self.inner.evaluated(self.inner.table.at(x), near.fits, near.schur)
+        if not np.isfinite(self._checked(found.totals) + found.complement.matrix.sum()):
+            found = self._from_inside(x, near) or found
         to_beat = near.totals.cost if row in self._lowest else np.inf
         if self._follows and self._checked(found.totals) < to_beat:
             self._lowest[row] = found
         return found
+
+    def _from_inside(self, x: Array, near: Evaluation) -> Evaluation | None:
+        """The evaluation from just inside a steep bound, if the cost falls towards it."""
+        common, column, none = self.inner.problem.common, x[:, None], np.zeros(len(x), bool)
+        geometry = geometry_of(common, none)
+        if not inward(column, geometry).any():
+            return None
+        point = self.inner.table.at(just_inside(column, geometry, common.dtype)[:, 0])
+        found = self.inner.evaluated(point._replace(x=x.copy()), near.fits, near.schur)
+        at = found.schur.quadratic(found.complement, x, none)
+        return found if falls_to_bounds(at, at, column, geometry) else None
 
     def _checked(self, totals: Totals) -> float:
         """The cost, or NaN at a point that loses data and would seem lower for that alone."""

@@ -53,7 +53,7 @@ def solve_shared(
         if (origin := _sharpened(inner, last)) is not last:
             continue
         if options.starts > 1:
-            origin = inner.evaluated(last.point.x, last.fits, last.schur, options.starts)
+            origin = inner.evaluated(last.point, last.fits, last.schur, options.starts)
         fall = last.totals.cost - origin.totals.cost
         if not fall > SAME_MINIMUM * function.tolerances(fits.state).variance.item():
             return SharedSolution(task, function, fits, ends, last)
@@ -78,9 +78,11 @@ def _first_evaluation(inner: InnerProblems, near: InnerFits | None, entries: Arr
     common = inner.problem.common
     task = Task(common, Likelihood(), inner.options, RowSource(common, None))
     x = coordinates(task, task.read(FIRST)[0], FIRST, entries[:, None])[0]
-    found = inner.evaluated(x[:, 0], near, inner.quickest)
+    found = inner.evaluated(inner.table.at(x[:, 0]), near, inner.quickest)
     if not _has_begun(found) and inward(x, task.geometry).any():
-        found = inner.evaluated(well_inside(x, task.geometry)[:, 0], near, inner.quickest)
+        found = inner.evaluated(
+            inner.table.at(well_inside(x, task.geometry)[:, 0]), near, inner.quickest
+        )
     if not _has_begun(found):
         raise _refusal(inner, found)
     _check_range(inner, found)
