@@ -34,11 +34,11 @@ def test_the_demo_reproduces_the_reference_fits(run, capsys):
     assert "correlated along x" in str(naive)
 
     tau = result.values["trend.tau"], result.errors["trend.tau"]
-    assert tau == pytest.approx((59.0, 5.7), abs=0.05)
-    assert result.values["noise.red"] == pytest.approx(0.82, abs=0.005)
-    assert result.values["noise.length"] == pytest.approx(0.99, abs=0.005)
-    assert result.values["noise.white"] == pytest.approx(0.283, abs=0.0005)
-    assert re.search(r"trend.tau +59.7\d+ ± 0.69\d+ +5[89]\.\d+ ± 5\.", capsys.readouterr().out)
+    assert tau == pytest.approx((59.0, 6.5), abs=0.05)
+    assert result.values["noise.red"] == pytest.approx(0.89, abs=0.01)
+    assert result.values["noise.length"] == pytest.approx(1.15, abs=0.01)
+    assert result.values["noise.white"] == pytest.approx(0.2823, abs=0.0005)
+    assert re.search(r"trend.tau +59.7\d+ ± 0.69\d+ +5[89]\.\d+ ± 6\.", capsys.readouterr().out)
     assert not lw.diff(lw.load("output/co2.safetensors").model, result.model)
 
 

@@ -52,12 +52,23 @@ if _typing.TYPE_CHECKING:
     from leafwise import shapes
     from leafwise.curves import fit_curve
     from leafwise.exports import export, load_export
-    from leafwise.fitting import FitResult, LogNormal, Normal, Status, fit, minimize, ragged, solve
+    from leafwise.fitting import (
+        FitResult,
+        LogNormal,
+        Normal,
+        Status,
+        compare,
+        fit,
+        minimize,
+        ragged,
+        solve,
+    )
 else:
     _HOMES = {
         **dict.fromkeys(("FitResult", "Status", "fit", "minimize", "ragged", "solve"), "fitting"),
         **dict.fromkeys(("LogNormal", "Normal"), "fitting"),
         **dict.fromkeys(("export", "load_export"), "exports"),
+        "compare": "fitting",
         "fit_curve": "curves",
         "shapes": "shapes",
     }
@@ -102,6 +113,7 @@ __all__ = [
     "Tie",
     "as_arrays",
     "audit",
+    "compare",
     "compile_tree",
     "derived",
     "describe",

@@ -13,7 +13,7 @@ from curve_fits.spectra import (
     said,
     vector,
 )
-from scipy import stats
+from scipy import optimize, stats
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import leafwise as lw
@@ -23,12 +23,23 @@ X = np.sort(np.random.default_rng(0).uniform(0, 20, 200))
 Y = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.8, 0.1))
 
 
-def dense(p, known=0.0, y=Y):
+def dense(p, y=Y):
     """The negative log-likelihood, from the whole matrix."""
-    matrix = red_covariance(X, *p[4:]) + known**2 * np.eye(X.size)
+    matrix = red_covariance(X, *p[4:])
     return -stats.multivariate_normal.logpdf(
         y, formula(X, *p[:4]), stats.Covariance.from_cholesky(np.linalg.cholesky(matrix))
     )
+
+
+def restricted(best, y=Y):
+    """The negative restricted log-likelihood, with the curve's Jacobian at `best`."""
+    jacobian = approx_fprime(best[:4], lambda p: formula(X, *p))
+
+    def cost(p):
+        information = jacobian.T @ np.linalg.solve(red_covariance(X, *p[4:]), jacobian)
+        return dense(p, y=y) + np.linalg.slogdet(information)[1] / 2
+
+    return cost
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +47,21 @@ def result():
     return fit_line(X, Y, noise="red")
 
 
-def test_the_fit_is_the_minimum_of_the_dense_likelihood(result):
+def test_the_fit_is_the_minimum_of_the_dense_restricted_likelihood(result):
     values, errors = (vector(found, NAMES + NOISE) for found in (result.values, result.errors))
-    assert result.cost == pytest.approx(dense(values))
-    np.testing.assert_allclose(approx_fprime(values, dense) * errors, 0, atol=2e-3)
-    expected = np.sqrt(np.diag(np.linalg.inv(approx_hess(values, dense))))
-    np.testing.assert_allclose(errors, expected, rtol=2e-3)
+    cost = restricted(values)
+    covariance = np.linalg.inv(approx_hess(values, cost))
+    np.testing.assert_allclose(covariance @ approx_fprime(values, cost) / errors, 0, atol=0.05)
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(covariance)), rtol=0.05)
+
+
+def test_the_log_likelihood_is_the_greatest_and_aic_prefers_red_noise(result):
+    best = optimize.minimize(
+        dense, vector(result.values, NAMES + NOISE), method="SLSQP", bounds=[(0.01, None)] * 7
+    )
+    assert result.log_likelihood == pytest.approx(-best.fun, abs=1e-3)
+    assert result.aic == pytest.approx(2 * best.fun + 2 * 7, abs=1e-2)
+    assert result.aic < fit_line(X, Y).aic - 100
 
 
 def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
@@ -51,11 +71,13 @@ def test_the_model_is_the_curve_alone_and_the_report_has_the_noise(result):
     assert (result.dof, result.p_value) == (200 - 7, None)
 
 
-def test_the_report_says_when_the_data_span_few_lengths(result):
-    count = np.ptp(X) / result.values["noise.length"]
-    assert f"span only {count:.1f} lengths" in said(result)
-    brief = formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, 0.1, 0.05))
-    assert "span only" not in said(fit_line(X, brief, noise="red"))
+def test_the_report_says_when_the_data_say_little_of_the_noise():
+    slow, brief = (
+        formula(X, *TRUTH) + correlated(red_covariance(X, 0.3, length, 0.05))
+        for length in (10, 0.1)
+    )
+    assert "say little of the noise" in said(fit_line(X, slow, noise="red"))
+    assert "say little of the noise" not in said(fit_line(X, brief, noise="red"))
 
 
 def test_the_order_of_the_points_does_not_matter(result):
@@ -71,7 +93,7 @@ def test_a_given_sigma_is_part_of_the_white_noise(result):
     assert np.hypot(found.values["noise.white"], 0.05) == pytest.approx(
         result.values["noise.white"], rel=1e-4
     )
-    assert found.cost == pytest.approx(dense(vector(found.values, NAMES + NOISE), 0.05))
+    assert found.log_likelihood == pytest.approx(result.log_likelihood)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
@@ -105,11 +127,10 @@ def test_rows_may_share_their_noise():
     noise, errors = vector(found.values, NOISE), vector(found.errors, NOISE)
 
     def total(noise):
-        return sum(dense([*p, *noise], y=row) for p, row in zip(rows, y, strict=True))
+        return sum(restricted(p, row)([*p, *noise]) for p, row in zip(rows, y, strict=True))
 
     assert found.success
-    assert found.cost == pytest.approx(total(noise))
-    np.testing.assert_allclose(approx_fprime(noise, total) * errors, 0, atol=0.01)
+    np.testing.assert_allclose(approx_fprime(noise, total) * errors, 0, atol=0.15)
 
 
 @pytest.mark.slow

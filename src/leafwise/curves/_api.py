@@ -2,39 +2,33 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.curves import _data, _orthogonal, _red
+from leafwise.curves import _data, _orthogonal
 from leafwise.curves._assigning import assigned
+from leafwise.curves._choosing import choose
 from leafwise.curves._data import flat, float_dtype
+from leafwise.curves._fitted import Fitted
 from leafwise.curves._given import laid_out
 from leafwise.curves._lines import turned
-from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Red, choose
+from leafwise.curves._noise import BothAxes, Likelihood, Noise
 from leafwise.curves._priors import priors_in_units
-from leafwise.curves._result import CurveResult, arguments
+from leafwise.curves._result import CurveResult
 from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
-from leafwise.curves._start import (
-    Draft,
-    Start,
-    entry_units,
-    free_entries,
-    in_units,
-    inside,
-    limits_of,
-    whole_leaves,
-)
+from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, solve, with_fitted_noise
+from leafwise.curves._start import Draft, Start, entry_units, free_entries, in_units, whole_leaves
 from leafwise.curves._storing import Setting
-from leafwise.curves._terms import NOISE, evaluate, terms, with_noise, without_noise
+from leafwise.curves._terms import NOISE, evaluate, names_noise, terms
 from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
-from leafwise.fitting import Prior, check_options, check_size, fit, minimize, without_warning
+from leafwise.fitting import Prior, check_options, check_size, fit, minimize
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
-from leafwise.tree import is_array, nearest, quoted, walk
+from leafwise.tree import is_array, nearest, quoted
 
 T = TypeVar("T")
 
@@ -54,15 +48,6 @@ _WIDEST = 1e18
 """Of x in float32, whose smallest normal number is 1e-38. This leaves digits for a peak's tails."""
 
 
-class _Choices(NamedTuple):
-    """What the user said of the entries of a model."""
-
-    free: Mapping[str, Any]
-    fixed: list[str]
-    tied: Mapping[str, Any]
-    shared: list[str]
-
-
 @_ignoring_float_errors
 def fit_curve(
     curve: T,
@@ -71,7 +56,9 @@ def fit_curve(
     *,
     sigma: Any = None,
     covariance: Any = None,
-    noise: Literal["poisson", "red"] | None = None,
+    noise: Literal["poisson", "proportional", "combined", "red"]
+    | Callable[[Any, Any], Any]
+    | None = None,
     x_sigma: Any = None,
     constraints: Mapping[str, AbstractBijector | Bounds | None] | None = None,
     fixed: str | Iterable[str] = (),
@@ -93,8 +80,11 @@ def fit_curve(
         y: The data. Axes other than `axis` make a batch of that shape.
         sigma: Known standard deviations of `y`, which are not rescaled.
         covariance: A known covariance matrix of `y`.
-        noise: `"poisson"` for counts. `"red"` fits white noise plus noise whose correlation falls
-            exponentially with distance in x, as `noise.white`, `noise.red` and `noise.length`.
+        noise: `"poisson"` for counts. `"proportional"` fits a scatter of `noise.relative` times
+            the curve, and `"combined"` adds `noise.white` in quadrature. `"red"` fits white noise
+            plus noise whose correlation falls exponentially with distance in x, as `noise.white`,
+            `noise.red` and `noise.length`. With these three, `sigma` is a known part of the white
+            noise. A function `log_prob(y, curve)` gives the log of each point's probability.
         x_sigma: Standard deviations of `x`, for orthogonal distance regression. Needs `sigma`.
         constraints: By selector. They take the place of a shape's natural domain.
         fixed: Selectors of entries to hold at their given values.
@@ -103,7 +93,7 @@ def fit_curve(
         shared: Selectors of entries that all the rows of a batch have in common.
         axis: That of `y` along which the points lie. An x with a named dimension, as xarray and
             netCDF give it, sets this itself.
-        **options: Passed to `fit`, or to `minimize` for Poisson and red noise.
+        **options: Passed to `fit`, or to `minimize` if `noise` is given.
 
     Returns:
         A `FitResult` whose `model` is the fitted curve. It also has `predict(x)`, `residuals`,
@@ -124,28 +114,29 @@ def fit_curve(
     units = unit_of(x), unit_of(y)
     constraints = {} if constraints is None else constraints
     of_noise = {}
-    if isinstance(kind, Red) and isinstance(constraints, Mapping):
-        of_noise = {k: rule for k, rule in constraints.items() if _names_noise(k)}
+    if kind.units and isinstance(constraints, Mapping):
+        of_noise = {k: rule for k, rule in constraints.items() if names_noise(k)}
         constraints = {k: rule for k, rule in constraints.items() if k not in of_noise}
-    of_curve = [name for name in shared if not (isinstance(kind, Red) and _names_noise(name))]
+    of_curve = [name for name in shared if not (kind.units and names_noise(name))]
 
     fixed = _listed(fixed)
-    for name in filter(_names_noise, fixed if isinstance(kind, Red) else ()):
+    for name in filter(names_noise, fixed if kind.units else ()):
         raise LeafwiseValueError(
             f"{name!r} is fixed, but fitted noise has no given value to hold.\nLimit it with "
             "constraints, hold it with result.refit, or pass noise that is known as covariance."
         )
 
     plain, rows = laid_out(curve, points, grid)
-    draft = Draft(plain, points, units, rows)
+    weighted = kind.weighted(points, None) if isinstance(kind, Fitted) else points
+    draft = Draft(plain, weighted, units, rows)
     draft.check_given(fixed)
     own_units = entry_units(draft.one, units)
-    if isinstance(kind, Red):
-        sizes = {"length": units[0], "red": units[1], "white": units[1]}
+    if kind.units:
+        sizes = {name: {"x": units[0], "y": units[1]}.get(of) for name, of in kind.units.items()}
         own_units |= {f"{NOISE}.{k}": step_unit(v) for k, v in sizes.items() if str(v or "")}
         of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
     constraints = in_units(draft.one, constraints, own_units)
-    choices = _Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
+    choices = Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     _check_size(draft.one, choices, kind, options)
     held, common = (
         whole_leaves(draft.one, choices.fixed, "fixed"),
@@ -162,7 +153,7 @@ def fit_curve(
             draft.alike,
             choices.tied,
             points,
-            lambda trial: _costs(draft.settled(trial, set()), choices, points, kind, options),
+            lambda trial: _costs(draft.settled(trial, set()), choices, weighted, kind, options),
         )
     is_apart = not (choices.tied or shared)
     if isinstance(kind, BothAxes) and is_apart and not is_robust and options.get("max_steps") != 0:
@@ -173,10 +164,12 @@ def fit_curve(
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
         _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
-    if isinstance(kind, Red):
-        start, choices = _with_red_noise(start, choices._replace(shared=shared), of_noise, setting)
     options |= {"priors": priors_in_units(start.one, priors, own_units)}
-    result = _solve(start, choices, setting, options)
+    if isinstance(kind, Fitted):
+        choices = choices._replace(shared=shared)
+        result = with_fitted_noise(kind, start, choices, of_noise, setting, options)
+    else:
+        result = solve(kind, start, choices, setting, options)
     labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
     if found := [*_label_doubts(labelled, curve, grid), *result._faults()]:
         _warn("\n".join(found))
@@ -223,10 +216,6 @@ def _listed(selectors: str | Iterable[str]) -> list[str]:
     return [] if selectors is None else [selectors]
 
 
-def _names_noise(selector: Any) -> bool:
-    return isinstance(selector, str) and selector.partition(".")[0] == NOISE
-
-
 def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
     solver = minimize if isinstance(kind, Likelihood) else fit
     known = [
@@ -256,7 +245,7 @@ def _check_degrees(curve: Any) -> None:
             )
 
 
-def _check_size(one: Any, choices: _Choices, kind: Noise, options: Mapping[str, Any]) -> None:
+def _check_size(one: Any, choices: Choices, kind: Noise, options: Mapping[str, Any]) -> None:
     """Refuse too many entries now, since guessing them would take longer than any fit."""
     if isinstance(kind, Likelihood) and not options.get("errors", True):
         return
@@ -265,95 +254,18 @@ def _check_size(one: Any, choices: _Choices, kind: Noise, options: Mapping[str, 
         check_size(params._selection, "fit_curve forms their Jacobian", "Use a simpler curve.")
 
 
-def _solve(
-    start: Start, choices: _Choices, setting: Setting, options: Mapping[str, Any]
-) -> CurveResult[Any]:
-    """The fit itself, which warns of nothing: its result holds what is suspect."""
-    kind, points, like = NOISES[setting.noise], setting.points, setting.like
-    params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
-    data, axes = arguments(kind, points)
-    if isinstance(kind, Red):
-        limits = limits_of(walk(start.one), choices.free).get(f"{NOISE}.length", [0, np.inf])
-        data["easing"], axes["easing"] = _red.easing(*np.ravel(limits)).astype(float_dtype()), None
-    in_axes = (start.axes(), axes) if points.batch else None
-    options = {"args": (data,), "in_axes": in_axes, "shared": choices.shared, **options}
-    function = kind.checked if isinstance(kind, Likelihood) else kind.residuals
-
-    def objective(model: Any, data: Any) -> Any:
-        if isinstance(kind, Red):
-            return function(without_noise(model, like), model[NOISE], data)
-        return function(model, None, data)
-
-    if isinstance(kind, Likelihood):
-        found = without_warning(minimize)(objective, start.model(), params, **options)
-    else:
-        options.setdefault("scale_errors", not kind.is_known)
-        options["nan_policy"] = "raise" if points.used.all() else "omit"
-        found = without_warning(fit)(objective, start.model(), params, **options)
-    if len(points.batch) > 1:
-        found = found.reshape(*points.batch)
-    return CurveResult(found._record, found._refitter, setting)
-
-
 def _costs(
-    start: Start, choices: _Choices, points: _data.Points, kind: Noise, options: Mapping[str, Any]
+    start: Start, choices: Choices, points: _data.Points, kind: Noise, options: Mapping[str, Any]
 ) -> Any:
-    """What each row comes to when fitted alone, with no red noise and no errors in x."""
-    if isinstance(kind, Red | BothAxes):
-        kind = NOISES[Noise.name if points.sigma is None else "sigma"]
+    """What each row comes to when fitted alone, with no fitted noise and no errors in x."""
     loss = {name: value for name, value in options.items() if name in ("loss", "loss_scale")}
-    setting = Setting(points, kind.name, start.one, False, {})
+    alone = choices._replace(shared=[])
     try:
-        found = _solve(
-            start, choices._replace(shared=[]), setting, {"errors": False, "progress": False} | loss
-        )
+        if isinstance(kind, Fitted | BothAxes):
+            found = by_least_squares(start, alone, points, QUIETLY | loss)
+        else:
+            setting = Setting(points, kind.name, start.one, False, {})
+            found = solve(kind, start, alone, setting, QUIETLY | loss)
     except LeafwiseValueError:  # it cannot begin; if no start can, the fit itself says why
         return np.inf
     return np.nan_to_num(np.ravel(found.cost), nan=np.inf)
-
-
-def _with_red_noise(
-    start: Start, choices: _Choices, constraints: Mapping[str, Any], setting: Setting
-) -> tuple[Start, _Choices]:
-    """The start and choices with the noise in them, from a fit that takes the noise to be white."""
-    points = setting.points
-    plain = Setting(
-        points, Noise.name if points.sigma is None else "sigma", setting.like, False, {}
-    )
-    of_curve = [name for name in choices.shared if not _names_noise(name)]
-    first = _solve(
-        start, choices._replace(shared=of_curve), plain, {"errors": False, "progress": False}
-    )
-    x = points.in_order(points.x)
-    guesses = _red.starting_noise(x, points.in_order(points.y - first._fitted))
-    one = with_noise(start.one, dict.fromkeys(guesses, 1.0))
-    natural = {"length": Bounds(*_red.length_limits(x)), "red": Bounds(0), "white": Bounds(0)}
-    free = free_entries(
-        {NOISE: one[NOISE]}, constraints, {f"{NOISE}.{k}": v for k, v in natural.items()}
-    )
-    limits, common = (
-        limits_of(walk({NOISE: one[NOISE]}), free),
-        whole_leaves(one, choices.shared, "shared"),
-    )
-    rows = dict(start.rows)
-    for name, values in guesses.items():
-        path = f"{NOISE}.{name}"
-        rows[path] = inside(values, limits.get(path)).astype(float_dtype())
-    if not of_curve:
-        given = {leaf.path: leaf.value for leaf in walk(start.model()).leaves()}
-        for path, values in first.values.items():
-            fitted = values.reshape(-1, *values.shape[len(points.batch) :])
-            rows[path] = np.where(np.isnan(fitted), given[path], fitted).astype(fitted.dtype)
-    single = {
-        p: np.nanmedian(rows.pop(p), axis=0) for p in list(rows) if not points.batch or p in common
-    }
-    tied = {
-        k: _of_curve(tie, setting.like) if callable(tie) else tie for k, tie in choices.tied.items()
-    }
-    return Start(Start(one, single).model(), rows), choices._replace(
-        free={**choices.free, **free}, tied=tied
-    )
-
-
-def _of_curve(tie: Callable[[Any], Any], like: Any) -> Callable[[Any], Any]:
-    return lambda model: tie(without_noise(model, like))

@@ -6,15 +6,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._features import Floats
-from leafwise.curves._noise import Noise, Poisson, Red
+from leafwise.curves._fitted import Red
+from leafwise.curves._noise import Noise, Poisson
 from leafwise.curves._red import autocorrelation, memory
 
 ALARM = 0.002
-"""How often each of three checks fires on a sound fit. Together they stay under 1%."""
+"""How often each of four checks fires on a sound fit. Together they stay under 1%."""
+
+MATTERS = 1.06
+"""Errors that are off by a smaller factor go unmentioned, however sure it is: a 68% interval then
+covers within 3 points of its rate."""
 
 _TOLERABLE = 1.2
 """Red noise only approximates real noise. What it leaves is mentioned once errors are this many
 times too small, when a 68% interval covers 60%."""
+
+_FEW_DEGREES = 10
+"""Of noise with several parts. With fewer, 68% intervals cover from 61% to 76% in simulations."""
 
 
 def chi_square_tail(value: Floats, mean: Floats, variance: Floats) -> Floats:
@@ -26,15 +34,18 @@ def chi_square_tail(value: Floats, mean: Floats, variance: Floats) -> Floats:
     return np.where((mean > 0) & (variance > 0), chance, np.nan)
 
 
-def _is_alarming(flags: NDArray[np.bool_]) -> bool:
-    """Whether more fits are flagged than chance explains."""
+def alarming(chances: Floats) -> NDArray[np.bool_]:
+    """Which fits fail a test; none, if neither their number nor the worst is beyond chance."""
     from scipy.special import bdtrc
 
+    flags = chances < ALARM
     count = np.count_nonzero(flags)
-    return bool(count and (flags.size == 1 or bdtrc(count - 1, flags.size, ALARM) < ALARM))
+    are_many = count and bdtrc(count - 1, flags.size, ALARM) < ALARM
+    return flags & (are_many or np.any(chances * flags.size < ALARM))
 
 
-def _where(flags: NDArray[np.bool_]) -> str:
+def where(flags: NDArray[np.bool_]) -> str:
+    """In how many fits of a batch."""
     return f" in {np.count_nonzero(flags):,} of {flags.size:,} fits" if flags.size > 1 else ""
 
 
@@ -49,45 +60,67 @@ def correlation(noise: Noise, residuals: Floats, *, can_be_red: bool) -> Iterato
         products = scaled[:, 1:] * scaled[:, :-1]
         # The first variance holds for equal errors; the second also for unequal or skewed ones.
         variance = np.maximum(count, np.sum(products**2, axis=1))
-    flags = ndtr(-products.sum(axis=1) / np.sqrt(variance)) < ALARM
-    if not _is_alarming(flags):
+    if not (flags := alarming(ndtr(-products.sum(axis=1) / np.sqrt(variance)))).any():
         return
     correlations = autocorrelation(scaled[flags])
     factor = np.median(np.sqrt(1 + 2 * memory(correlations)))
-    if isinstance(noise, Red) and factor < _TOLERABLE:
+    if factor < (_TOLERABLE if isinstance(noise, Red) else MATTERS):
         return
     fix = "try noise='red'" if can_be_red else "fit with sigma and noise='red', or a covariance"
     fix = "the noise is of some other kind" if isinstance(noise, Red) else fix
     yield (
-        f"The residuals are correlated along x{_where(flags)} ({np.median(correlations[:, 1]):.2f} "
+        f"The residuals are correlated along x{where(flags)} ({np.median(correlations[:, 1]):.2f} "
         f"between neighbours), so the errors may be {factor:.1f} times too small. Either the curve "
         f"misses something, or {fix}."
     )
 
 
-def size(noise: Noise, p_values: Floats, ratios: Floats) -> Iterator[str]:
-    """A caution if the cost is far from what the stated noise gives. `ratios` are of the two."""
-    are_counts = isinstance(noise, Poisson)
-    stated = "counts would" if are_counts else "the stated errors allow"
-    rescale = (
-        "leave out noise='poisson'" if are_counts else f"leave out {noise.name.removeprefix('x_')}"
-    )
-    rescale = (
-        "correct the stated errors"
-        if noise.name == "x_sigma"
-        else f"{rescale} to take the errors from the scatter"
-    )
-    if _is_alarming(flags := p_values < ALARM):
-        factor = np.sqrt(np.median(ratios[flags]))
+def size(noise: Noise, p_values: Floats, factors: Floats) -> Iterator[str]:
+    """A caution if the cost is far from what the stated noise gives.
+
+    `factors` say how many times as much as stated the data scatter.
+    """
+    subject, stated, high, low = noise.statistic, "the stated errors allow", p_values, 1 - p_values
+    if isinstance(noise, Poisson):
+        stated = "counts would"
+        fix = "multiply the errors by that factor; y in other units needs dividing by its gain"
+        high = low = np.minimum(high, low)  # sparse counts that come in clumps lower the deviance
+    elif noise.name == "x_sigma":
+        fix = "correct the stated errors"
+    else:
+        fix = f"leave out {noise.name} to take the errors from the scatter, or keep its weights "
+        fix += "with scale_errors=True"
+    if (flags := alarming(np.where(factors > MATTERS, high, 1))).any():
+        subject = subject if np.all(p_values[flags] < ALARM) else "The scatter"
         yield (
-            f"{noise.statistic} is too high{_where(flags)}: the data scatter {factor:.3g} times "
-            f"as much as {stated}, so the errors are too small by about that factor. Either the "
-            f"curve misses something, or {rescale}."
+            f"{subject} is too high{where(flags)}: the data scatter "
+            f"{np.median(factors[flags]):.3g} times as much as {stated}, so the errors are too "
+            f"small by about that factor. Either the curve misses something, or {fix}."
         )
-    if _is_alarming(flags := p_values > 1 - ALARM):
-        factor = np.sqrt(np.median(ratios[flags]))
+    if (flags := alarming(np.where(factors < 1 / MATTERS, low, 1))).any():
         yield (
-            f"{noise.statistic} is too low{_where(flags)}: the data scatter only {factor:.3g} "
-            f"times as much as {stated}, so the errors are too large. Check that the data are not "
-            f"smoothed or scaled, or {rescale}."
+            f"{subject} is too low{where(flags)}: the data scatter only "
+            f"{np.median(factors[flags]):.3g} times as much as {stated}, so the errors are too "
+            f"large. Check that the data are not smoothed or scaled, or {fix}."
         )
+
+
+def vague_noise(noise: Noise, dof: Floats) -> Iterator[str]:
+    """A caution if the data cannot tell the parts of the fitted noise apart."""
+    flags = dof < _FEW_DEGREES
+    if len(noise.units) > 1 and flags.any():
+        yield (
+            f"The data say little of the noise{where(flags)}: it has {np.median(dof[flags]):.1f} "
+            "degrees of freedom, so intervals are rough, and wider than the errors. Take them "
+            "from to_pandas(level=0.95). More data, or rows that share the noise, would help."
+        )
+
+
+def for_unequal_scatter(noise: Noise, grows: bool) -> str:
+    """What to do if the scatter has a trend, which may be that it `grows` with the curve."""
+    if grows and noise.name in ("scatter", "sigma"):
+        return "try noise='combined', or 'proportional' if the scatter has no floor"
+    if noise.name == "proportional" and not grows:
+        return "try noise='combined'"
+    instead = " in place of noise" * bool(noise.units)
+    return f"pass a sigma that follows the scatter{instead}, with scale_errors=True"

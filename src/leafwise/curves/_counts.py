@@ -16,6 +16,9 @@ that began so steeply would outweigh every other bin, and Newton's steps would c
 _WALL = 1e-6
 """How far below zero an empty bin can pull the curve. It gains half of this by doing so."""
 
+_SPARSE = 0.5
+"""Added to the expected counts that weight squares, or one count in a faint bin would rule them."""
+
 _TABULATED = 1e-8, 200.0
 """Expected counts. Above these, the moments of a bin's deviance are chi-square's to 0.2%."""
 
@@ -41,6 +44,13 @@ def _moments() -> tuple[Floats, Floats, Floats]:
     deviances = 2 * (expected - counts + xlogy(counts, counts / expected))
     mean = np.sum(chances * deviances, axis=1)
     return np.log(expected[:, 0]), mean, np.sum(chances * deviances**2, axis=1) - mean**2
+
+
+def dispersion_terms(expected: Floats, counts: Floats) -> tuple[Floats, Floats]:
+    """Each row's weighted sum of squares, and what it is for Poisson counts. NaN is left out."""
+    weights = np.where(np.isnan(counts), np.nan, 1 / (np.maximum(expected, 0) + _SPARSE))
+    squares = np.nansum(weights * (counts - expected) ** 2, axis=-1)
+    return squares, np.nansum(weights * expected, axis=-1)
 
 
 def deviance_moments(expected: Floats) -> tuple[Floats, Floats]:

@@ -1,18 +1,19 @@
 """The noise models: how each turns a curve and the data into something to minimise."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.curves import _counts, _orthogonal, _red
+from leafwise.curves import _counts, _orthogonal
 from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._profiles import namespace
 from leafwise.curves._terms import evaluate
 from leafwise.errors import LeafwiseValueError
+from leafwise.tree import kind_name
 
 Data = Mapping[str, Any]
 
@@ -24,11 +25,13 @@ class Noise:
         name: What a saved result calls it.
         statistic: What the report calls the cost.
         is_known: Whether the size of the noise is stated, so that the cost tests the fit.
+        units: The entries that are fitted under `noise`, each with its unit: `"x"`, `"y"` or none.
     """
 
     name: ClassVar[str] = "scatter"
     statistic: ClassVar[str] = "Sum of squares"
     is_known: ClassVar[bool] = False
+    units: ClassVar[Mapping[str, str]] = {}
 
     def data(self, points: Points) -> dict[str, Any]:
         """The arrays that `residuals` reads. Those in the batch's shape vary by fit."""
@@ -46,9 +49,9 @@ class Noise:
         """Those residuals, or a close likeness that a report can have without compiling."""
         return self.residuals(curve, noise, data)
 
-    def in_order(self, points: Points, residuals: Floats) -> Floats:
-        """Those residuals as rows, by ascending x."""
-        return np.asarray(points.in_order(residuals))
+    def constant(self, points: Points) -> Floats | float:
+        """For each row, the part of log L that the objective leaves out."""
+        return 0.0
 
 
 class Known(Noise):
@@ -61,6 +64,10 @@ class Known(Noise):
 
     def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
         return (data["y"] - evaluate(curve, data["x"])) * (1 / data["sigma"])
+
+    def constant(self, points: Points) -> Floats | float:
+        assert points.sigma is not None
+        return np.asarray(-np.sum(np.where(points.used, np.log(points.sigma), 0), axis=-1))
 
 
 class BothAxes(Known):
@@ -116,6 +123,11 @@ class Correlated(Noise):
         misses = jnp.where(is_missing, 0, data["y"] - evaluate(curve, data["x"]))
         return data["whitener"] @ misses + jnp.where(is_missing, data["y"], 0)
 
+    def constant(self, points: Points) -> Floats | float:
+        masks, which = np.unique(flat(points.used), axis=0, return_inverse=True)
+        logs = np.array([np.log(np.diag(_whitener(points, mask))[mask]).sum() for mask in masks])
+        return logs[which.reshape(points.batch)]
+
     def _has_one_mask(self, points: Points) -> bool:
         return bool((flat(points.used) == flat(points.used)[0]).all())
 
@@ -169,81 +181,30 @@ class Poisson(Likelihood):
         expected = evaluate(curve, data["x"])
         return (data["y"] - expected) / jnp.sqrt(jnp.maximum(expected, _counts.FLOOR))
 
+    def constant(self, points: Points) -> Floats | float:
+        from scipy.special import gammaln, xlogy
 
-class Red(Likelihood):
-    """White noise plus red, both fitted. Any `sigma` is more white noise."""
+        y = points.y
+        return np.asarray(np.nansum(xlogy(y, y) - y - gammaln(y + 1), axis=-1))
 
-    name, statistic = "red", "-2 log L"
 
-    def data(self, points: Points) -> dict[str, Any]:
-        order = np.argsort(points.x, kind="stable")
-        x = np.take_along_axis(points.x, order, -1)
-        known = np.zeros(x.shape[-1]) if points.sigma is None else points.sigma
-        if points.sigma is not None:
-            known, places = np.broadcast_arrays(known, order)
-            known = np.take_along_axis(known, places, -1)
-        gaps = np.diff(x, prepend=x[..., :1])
-        return super().data(points) | {
-            "order": order.astype(np.int32),
-            "gaps": gaps,
-            "known": known,
-        }
+class Written(Likelihood):
+    """The user's `log_prob(y, curve)`. A result keeps only the name."""
 
-    def common(self, points: Points) -> dict[str, Any]:
-        # Squares of data in their own unit might not fit in float32.
-        spread = np.nanstd(points.y) if points.used.any() else 0.0
-        return {"unit": np.asarray(spread or 1.0)}
+    name, statistic = "log_prob", "-2 log L"
+
+    def __init__(self, log_prob: Callable[[Any, Any], Any] | None = None) -> None:
+        self._log_prob = log_prob
 
     def objective(self, curve: Any, noise: Any, data: Data) -> Any:
-        noise = noise | {"length": _red.eased(noise["length"], data["easing"])}
-        new, variances = self._innovations(curve, noise, data)
-        is_used = ~jnp.isnan(data["y"][data["order"]])
-        logs = jnp.log(2 * np.pi * variances) + 2 * jnp.log(data["unit"])
-        return jnp.sum(jnp.where(is_used, new**2 + logs, 0)) / 2
-
-    def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
-        new = self._innovations(curve, noise, data)[0]
-        return jnp.where(jnp.isnan(data["y"][data["order"]]), jnp.nan, new)
-
-    def in_order(self, points: Points, residuals: Floats) -> Floats:
-        return np.asarray(flat(residuals))
-
-    def _innovations(self, curve: Any, noise: Any, data: Data) -> tuple[jax.Array, jax.Array]:
-        y = data["y"][data["order"]]
-        misses = jnp.where(jnp.isnan(y), 0, y - evaluate(curve, data["x"])[data["order"]])
-        new, variances = _red.innovations(
-            noise, data["gaps"], misses, ~jnp.isnan(y), data["known"], data["unit"]
-        )
-        return new, variances
-
-
-NOISES = {
-    noise.name: noise for noise in (Noise(), Known(), BothAxes(), Correlated(), Poisson(), Red())
-}
-
-
-def choose(noise: Any, **given: Any) -> Noise:
-    """The model that the arguments of `fit_curve` describe."""
-    if noise is not None and not (isinstance(noise, str) and noise in ("poisson", "red")):
-        raise LeafwiseValueError(
-            f"noise is {noise!r}.\nChoose 'poisson' or 'red', or leave it out. Known errors go in "
-            "sigma."
-        )
-    stated = [name for name, value in given.items() if value is not None]
-    match noise, stated:
-        case None, []:
-            return NOISES["scatter"]
-        case None, ["sigma"] | ["covariance"] | ["sigma", "x_sigma"]:
-            return NOISES[stated[-1]]
-        case ("poisson" | "red", []) | ("red", ["sigma"]):
-            return NOISES[noise]
-        case None, ["x_sigma"]:
+        assert self._log_prob is not None
+        fitted, is_used = evaluate(curve, data["x"]), ~jnp.isnan(data["y"])
+        # Whatever the function makes of a missing point reaches neither value nor derivative.
+        terms = self._log_prob(data["y"], jnp.where(is_used, fitted, jax.lax.stop_gradient(fitted)))
+        if getattr(terms, "shape", None) != fitted.shape or jnp.iscomplexobj(terms):
             raise LeafwiseValueError(
-                "x_sigma needs sigma, since the fit weighs the errors in x against those in y.\n"
-                "Pass both."
+                f"noise returns a {kind_name(terms)} of shape {getattr(terms, 'shape', ())} for y "
+                f"of shape {fitted.shape}.\nlog_prob(y, curve) must return the real logarithm of "
+                "each point's probability, without summing them."
             )
-    named = " and ".join([f"noise={noise!r}"] * (noise is not None) + stated)
-    raise LeafwiseValueError(
-        f"{named} describe the noise in different ways.\n"
-        "Pass one. Only x_sigma and noise='red' go with sigma."
-    )
+        return -jnp.sum(jnp.where(is_used, terms, 0))

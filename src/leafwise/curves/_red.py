@@ -21,10 +21,6 @@ _LEAST_SHARE = 0.1
 _EASING, _LAST_SLOPE = 0.01, 0.1
 """The share of a limit over which the length is eased into it, and the slope that is left there."""
 
-FEW_LENGTHS = 100
-"""The curve absorbs the slowest noise, so the likelihood underestimates it. In simulations whose
-data span fewer fitted lengths than this, errors come out at least 1.15 times too small."""
-
 SIGNIFICANT = 3.0
 """Two more parameters lower the negative log-likelihood by this much 5% of the time."""
 
@@ -75,7 +71,8 @@ def innovations(
 ) -> tuple[jax.Array, jax.Array]:
     """What is new in each residual, in its standard deviation; and that variance over `unit**2`.
 
-    The points ascend in x. `known` is the part of their white noise that is not fitted.
+    The points ascend in x, along the first axis, and `residuals` has a column for each series.
+    `known` is the part of their white noise that is not fitted.
     """
     red, white = (noise["red"] / unit) ** 2, (noise["white"] / unit) ** 2 + (known / unit) ** 2
 
@@ -88,8 +85,8 @@ def innovations(
         return (mean + gain * (residual - mean), (1 - gain) * variance), (residual - mean, total)
 
     points = -jnp.expm1(-gaps / noise["length"]), residuals / unit, white, is_used
-    new, variances = jax.lax.scan(step, (jnp.zeros_like(red), red), points)[1]
-    return new / jnp.sqrt(variances), variances
+    new, variances = jax.lax.scan(step, (jnp.zeros_like(residuals[0]), red), points)[1]
+    return new / jnp.sqrt(variances)[:, None], variances
 
 
 def autocorrelation(residuals: Floats) -> Floats:

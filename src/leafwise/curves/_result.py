@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import NormalDist
 from typing import Any, Literal, TypeVar, cast
 
@@ -12,19 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves import _checks, _counts, _figure, _red, _report, _storing
+from leafwise.curves import _checks, _counts, _figure, _red, _report, _scatter, _storing
+from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
-from leafwise.curves._noise import NOISES, BothAxes, Likelihood, Noise, Poisson, Red
+from leafwise.curves._fitted import Fitted, Proportional, Red
+from leafwise.curves._noise import BothAxes, Known, Likelihood, Noise, Poisson, Written
 from leafwise.curves._properties import peak_properties, peak_property
 from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
-from leafwise.curves._terms import NOISE, evaluate, term_values, terms, without_noise
+from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, terms, without_noise
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
-from leafwise.fitting.results import FitRecord, SharedRecord, faults
-from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored
+from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults
+from leafwise.solvers import Curvature
+from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
 
 T = TypeVar("T")
 
@@ -35,10 +38,16 @@ _FAR = 10
 """With x this many of its ranges from zero, each power of x costs over a digit."""
 
 
-def arguments(noise: Noise, points: Points) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The data that a noise model reads, with one axis of fits, and their `in_axes`."""
+def arguments(
+    noise: Noise, points: Points, more: dict[str, Any] | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data that a noise model reads, with one axis of fits, and their `in_axes`.
+
+    Any `more` arrays have the shape of the batch in front.
+    """
     own, lead = noise.data(points), len(points.batch)
     axes = {name: 0 if lead and array.ndim > lead else None for name, array in own.items()}
+    own, axes = own | (more or {}), axes | dict.fromkeys(more or (), 0 if lead else None)
     data = {k: v if axes[k] is None else v.reshape(-1, *v.shape[lead:]) for k, v in own.items()}
     data |= noise.common(points)
     data = {
@@ -57,6 +66,27 @@ def _knowing_empty_rows(record: FitRecord, points: Points) -> FitRecord:
     found = found._replace(used=found.used * has_points, lost=found.lost * has_points)
     rows = dataclasses.replace(rows, estimates=found)
     return dataclasses.replace(record, own=rows) if isinstance(record, SharedRecord) else rows
+
+
+def _of_noise(record: FitRecord) -> NDArray[np.bool_]:
+    """Which entries are those of fitted noise."""
+    return np.array(
+        [names_noise(record.layout.name(i)) for i in range(len(record.layout.origins))], bool
+    )
+
+
+def _without_flags_of_noise(record: FitRecord) -> FitRecord:
+    names = "at_bound", "undetermined", "switched_off"
+    flags = {name: getattr(record.estimates, name) for name in names}
+    kept = {name: flag & ~_of_noise(record) for name, flag in flags.items() if flag is not None}
+    return dataclasses.replace(record, estimates=record.estimates._replace(**kept))
+
+
+def _slopes(function: Callable[[Any], Any], at: Any) -> Any:
+    try:
+        return jax.jacfwd(function)(at).T
+    except TypeError:  # a custom_vjp has no forward mode
+        return jax.jacrev(function)(at).T
 
 
 def _on_host(leaf: Any) -> Any:
@@ -78,7 +108,7 @@ class CurveResult(FitResult[T]):
         return FitResult(self._record, self._refitter)
 
     def _curve(self, model: Any) -> Any:
-        return without_noise(model, self._setting.like) if isinstance(self._noise, Red) else model
+        return without_noise(model, self._setting.like) if self._noise.units else model
 
     @cached_property
     def model(self) -> T:
@@ -101,14 +131,45 @@ class CurveResult(FitResult[T]):
         )
 
     @property
+    def aic(self) -> Any:
+        """-2 `log_likelihood` + 2k, where k counts the estimated parameters of the noise too.
+
+        A robust loss has no likelihood, so there it is that of `fit`, and on a scale of its own.
+        """
+        return self._plain.aic if self._setting.is_robust else self._per_fit(self._evidence().aic)
+
+    @property
     def bic(self) -> Any:
         """As `aic`, with k ln N for 2k."""
-        if not isinstance(self._noise, Likelihood):
-            return self._plain.bic
-        used = np.maximum(self._totals(self._points.used.sum(axis=-1)), 1)
-        return self._per_fit(
-            self._record.deviance + self._record.estimates.determined * np.log(used)
+        return self._plain.bic if self._setting.is_robust else self._per_fit(self._evidence().bic)
+
+    def _evidence(self, *, as_one: bool = False) -> Evidence:
+        found, points, rows = super()._evidence(as_one=as_one), self._points, self._record.batch
+
+        def totals(by_row: Any) -> Any:
+            by_row = np.where(points.used.any(axis=-1), by_row, 0)
+            return by_row.reshape(len(found.points), -1).sum(axis=1) if by_row.size else by_row
+
+        noise = self._noise
+        if isinstance(noise, BothAxes):
+            noise, points = Known(), dataclasses.replace(points, sigma=self._residual_bars())
+        surplus = 0 if self._setting.surplus is None else self._setting.surplus
+        found = found._replace(
+            log_likelihood=found.log_likelihood + totals(noise.constant(points) + surplus),
+            points=totals(points.used.sum(axis=-1)),
+            noise=self._noise.name,
+            data=points.y.reshape(len(found.points), -1),
         )
+        if not noise.units:
+            return found
+        # An entry of the noise counts even when it has no effect, as a length with no red noise.
+        count, idle = totals(_of_noise(rows).sum()), 0
+        if rows is not self._record:
+            count = count + _of_noise(self._record).sum()
+        if rows.has_errors:
+            flags = (rows.estimates.undetermined | rows.estimates.switched_off) & _of_noise(rows)
+            idle = totals(flags.sum(axis=1).reshape(points.batch))
+        return found._replace(curve_count=found.curve_count + idle - count, noise_count=count)
 
     def _totals(self, by_row: Any) -> Any:
         """Sums over the rows of each fit, of which a shared fit has many."""
@@ -159,7 +220,7 @@ class CurveResult(FitResult[T]):
 
         def one(arrays: dict[int, Any], data: Any) -> Any:
             model = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
-            noise = model[NOISE] if isinstance(self._noise, Red) else None
+            noise = model[NOISE] if self._noise.units else None
             return function(self._curve(model), noise, data)
 
         with jax.debug_nans(False):
@@ -168,6 +229,44 @@ class CurveResult(FitResult[T]):
             each = jax.vmap(one, (rows, axes), axis_size=int(np.prod(batch)))
             found = np.asarray(jax.jit(each)(arrays, data), float)
         return found.reshape(*batch, *found.shape[1:])
+
+    def _along(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
+        """The slopes of a `function` for `_each`, per error along each axis of the covariance.
+
+        They are by row, axis and output. The axes that the rows share come first.
+        """
+        fits, batch = self._record.rows(self._positions), self._points.batch
+        found = fits.estimates
+        factor = np.where(found.kinds[:, None] == Curvature.DETERMINED, found.factor, 0)
+        each = [fits.by_path(column) for column in np.moveaxis(np.nan_to_num(factor), -1, 0)]
+        moves = {path: np.stack([axis[path] for axis in each], axis=-1) for path in each[0]}
+        if batch:
+            moves = {path: m.reshape(-1, *m.shape[len(batch) :]) for path, m in moves.items()}
+
+        def slopes(curve: Any, noise: Any, given: Any) -> Any:
+            data, moves = given
+
+            def moved(tree: Any, steps: Any) -> Any:
+                leaves = [
+                    x.value + moves[x.path] @ steps if x.path in moves else x.value
+                    for x in walk(tree).leaves()
+                ]
+                return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+            def at(steps: Any) -> Any:
+                sizes = noise and moved({NOISE: noise}, steps)[NOISE]
+                return function(moved(curve, steps), sizes, data)
+
+            return _slopes(at, jnp.zeros(len(each), factor.dtype))
+
+        changes = self._each(slopes, (data, moves), (axes, 0))
+        return np.nan_to_num(changes.reshape(-1, *changes.shape[-2:]), posinf=0, neginf=0)
+
+    @property
+    def _tangents(self) -> Floats:
+        """The slopes of the curve at the points, along those axes."""
+        given = arguments(Noise(), self._points)
+        return self._along(lambda curve, _, data: evaluate(curve, data["x"]), *given)
 
     @cached_property
     def _fitted(self) -> Floats:
@@ -270,10 +369,13 @@ class CurveResult(FitResult[T]):
             return np.sqrt(np.abs(np.diag(points.covariance)))
         if isinstance(self._noise, Poisson):
             return np.sqrt(np.maximum(self._fitted, 0))
-        if isinstance(self._noise, Red):
-            white = (self.values | self.fixed)[f"{NOISE}.white"]
-            known = np.zeros(points.y.shape) if points.sigma is None else points.sigma
-            return np.hypot(float(white), known)
+        if isinstance(self._noise, Written):
+            return None
+        if isinstance(self._noise, Fitted):
+            every = self.values | self.fixed
+            sizes = {k: every[f"{NOISE}.{k}"][..., None] for k in self._noise.units}
+            known = 0 if points.sigma is None else points.sigma
+            return np.asarray(self._noise.deviations(sizes, self._fitted, known))
         if points.sigma is None and self.dof > 0:
             return np.full(points.y.shape, np.sqrt(self.cost / self.dof))
         return points.sigma
@@ -293,8 +395,7 @@ class CurveResult(FitResult[T]):
     def _derived(
         self, record: FitRecord, refitter: Any, positions: NDArray[np.intp]
     ) -> "CurveResult[T]":
-        points = self._points.rows(positions)
-        return CurveResult(record, refitter, dataclasses.replace(self._setting, points=points))
+        return CurveResult(record, refitter, self._setting.rows(positions))
 
     def __reduce__(self) -> Any:
         return CurveResult, (self._record, None, self._setting)
@@ -307,22 +408,17 @@ class CurveResult(FitResult[T]):
         white = self._totals(
             _red.white_objective(self._points.y - self._fitted, self._points.sigma)
         )
-        return np.asarray(white - np.ravel(self.cost) < _red.SIGNIFICANT)
+        return np.asarray(white + np.ravel(self.log_likelihood) < _red.SIGNIFICANT)
 
     @cached_property
     def _excused(self) -> FitRecord:
         """The record, less the flags that only say that one kind of noise is absent."""
         record = self._record
-        if not isinstance(self._noise, Red):
+        if not self._noise.units:
             return record
-        names = map(record.layout.name, range(record.estimates.values.shape[1]))
-        of_curve = np.array([not name.startswith(f"{NOISE}.") for name in names])
-        flags = {
-            name: getattr(record.estimates, name)
-            for name in ("at_bound", "undetermined", "switched_off")
-        }
-        kept = {name: flag & of_curve for name, flag in flags.items() if flag is not None}
-        return dataclasses.replace(record, estimates=record.estimates._replace(**kept))
+        if isinstance(record, SharedRecord):
+            record = dataclasses.replace(record, own=_without_flags_of_noise(record.own))
+        return _without_flags_of_noise(record)
 
     def _faults(self) -> Iterator[str]:
         """What the call warns of."""
@@ -355,39 +451,68 @@ class CurveResult(FitResult[T]):
                     "not hold. Add a background, and keep it from going negative with Bounds(0)."
                 )
 
-    def _few_lengths(self) -> Iterator[str]:
-        if isinstance(self._noise, Red) and not self._is_white.all():
-            x = np.where(self._points.used, self._points.x, np.nan)
-            spans = np.fmax.reduce(x, axis=-1) - np.fmin.reduce(x, axis=-1)
-            counts = np.ravel(spans / (self.values | self.fixed)[f"{NOISE}.length"])
-            counts = counts[np.isfinite(counts) & ~self._is_white]
-            if counts.size and (count := np.median(counts)) < _red.FEW_LENGTHS:
-                yield (
-                    f"The data span only {count:.1f} lengths of the red noise, so the errors are "
-                    "probably still too small, by a factor of 1.15 or more."
-                )
-
     def _cautions(self) -> Iterator[str]:
         yield from self._far_from_zero()
         yield from self._starved()
+        fits = self._record.rows(self._positions, with_factor=False)
+        yield from _checks.vague_noise(self._noise, fits.noise_dof[fits.began])
         converged = np.ravel(self.success)
         if self._test is not None:
-            ratios = self._test[0] / self._test[1]
+            factors = np.sqrt(self._dispersion(*self._test[:2]))
             yield from _checks.size(
-                self._noise, np.ravel(self.p_value)[converged], ratios[converged]
+                self._noise, np.ravel(self.p_value)[converged], factors[converged]
             )
+        if isinstance(self._noise, Written):  # the curve need not be the mean of y
+            return
         points = self._points
         floor = (
             _ROUNDING * np.finfo(float_dtype()).eps * np.fmax.reduce(np.abs(flat(points.y)), axis=1)
         )
         is_noisy = np.fmax.reduce(np.abs(flat(points.y - self._fitted)), axis=1) > floor
-        residuals = self._noise.in_order(
-            points, self._each(self._noise.for_checks, *arguments(self._noise, points))
-        )
+        residuals = self._each(self._noise.for_checks, *arguments(self._noise, points))
+        rows = np.flatnonzero(is_noisy & converged)
         can_be_red = self._noise.name in ("scatter", "sigma")
         yield from _checks.correlation(
-            self._noise, residuals[is_noisy & converged], can_be_red=can_be_red
+            self._noise, points.in_order(residuals)[rows], can_be_red=can_be_red
         )
+        # A robust loss has the sandwich covariance, which allows for unequal scatter.
+        is_independent = can_be_red or isinstance(self._noise, Proportional)
+        if is_independent and self._record.has_errors and not self._setting.is_robust:
+            yield from self._unequal_scatter(flat(residuals)[rows], rows)
+
+    def _dispersion(self, statistic: Floats, mean: Floats) -> Floats:
+        """The variance of each fit's data over that which was stated."""
+        if not isinstance(self._noise, Poisson):
+            return statistic / mean
+        squares, expected = map(
+            self._totals, _counts.dispersion_terms(self._fitted, self._points.y)
+        )
+        used = self._totals(self._points.used.sum(axis=-1))
+        return np.asarray(squares / expected * used / np.ravel(self.dof))
+
+    def _unequal_scatter(self, residuals: Floats, rows: NDArray[np.intp]) -> Iterator[str]:
+        x = flat(np.broadcast_to(self._points.x, self._points.y.shape))[rows]
+        yield from _scatter.trend(
+            residuals,
+            x,
+            flat(self._fitted)[rows],
+            lambda some: self._influence(rows[some]),
+            partial(_checks.for_unequal_scatter, self._noise),
+        )
+        own = self._record.batch
+        if own is not self._record and own.objective.needs_scatter:
+            yield from _scatter.between_rows(np.nansum(residuals**2, axis=1), own.dof[rows])
+
+    def _influence(self, rows: NDArray[np.intp]) -> _scatter.Influence:
+        part = self._derived(self._record.rows(rows), None, rows) if self._points.batch else self
+        points, fits = part._points, part._record
+        sigma = part._error_bars() if self._noise.units else points.sigma
+        scales = np.where(points.used, 1 if sigma is None else 1 / sigma, 0)
+        tangents = part._tangents * flat(scales)[:, None]
+        squares = np.sum(tangents**2, axis=1)
+        leverages = squares * (part._evidence().curve_count / squares.sum(axis=1))[:, None]
+        factor = np.nan_to_num(fits.estimates.factor[:, ~_of_noise(fits)])
+        return _scatter.Influence(leverages, factor @ tangents)
 
     def _properties(self) -> dict[str, tuple[Floats, Floats]]:
         if not self._record.has_errors:
@@ -402,7 +527,7 @@ class CurveResult(FitResult[T]):
         table = FitResult(self._excused, None)._table()
         excused = [
             path
-            for path, flags in (self.at_bound.items() if isinstance(self._noise, Red) else ())
+            for path, flags in (self.at_bound.items() if self._noise.units else ())
             if path.startswith(f"{NOISE}.") and not flags.ndim and flags
         ]
         table = _report.with_rows(
@@ -411,6 +536,7 @@ class CurveResult(FitResult[T]):
         title = table.title
         if not np.ndim(self.cost):
             cost = self.cost * (2 if isinstance(self._noise, Likelihood) else 1)
+            cost = -2 * self.log_likelihood if self._noise.units else cost
             statistic = "Robust cost" if self._setting.is_robust else self._noise.statistic
             opening = (
                 self.message if self.success else "Not converged: this is the best point found."
@@ -423,7 +549,6 @@ class CurveResult(FitResult[T]):
             notes=[
                 *table.notes,
                 *_report.notes(self._points, self._is_white),
-                *self._few_lengths(),
             ],
             footer=_report.without_omissions(table.footer),
         )

@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
-from leafwise.curves._noise import NOISES
+from leafwise.curves._features import Floats
 
 VERSION = 1
 MODELS, PATHS = ("start",), ("units",)
@@ -24,6 +26,8 @@ class Setting:
         like: The starting curve of one fit.
         is_robust: Whether the cost is that of a robust loss, which no distribution describes.
         units: Of the entries, by name.
+        surplus: For each row, how far the greatest log L lies above the restricted one that was
+            maximised. None if the noise was not fitted in that way.
     """
 
     points: Points
@@ -31,6 +35,12 @@ class Setting:
     like: Any
     is_robust: bool
     units: dict[str, str]
+    surplus: Floats | None = None
+
+    def rows(self, positions: NDArray[np.intp]) -> "Setting":
+        """That of the rows at these flat positions, in their shape."""
+        surplus = None if self.surplus is None else np.asarray(self.surplus.ravel()[positions])
+        return dataclasses.replace(self, points=self.points.rows(positions), surplus=surplus)
 
 
 def to_state(setting: Setting) -> dict[str, Any]:
@@ -44,6 +54,7 @@ def to_state(setting: Setting) -> dict[str, Any]:
         "start": setting.like,
         "is_robust": setting.is_robust,
         "units": dict(setting.units),
+        "surplus": setting.surplus,
     }
 
 
@@ -64,4 +75,5 @@ def from_state(state: dict[str, Any], batch: tuple[int, ...]) -> Setting:
         x, y, sigma, x_sigma, covariance, int(state["axis"]), (x_name, y_name), (x_unit, y_unit)
     )
     units = {str(name): str(unit) for name, unit in state["units"].items()}
-    return Setting(points, state["noise"], state["start"], bool(state["is_robust"]), units)
+    surplus = None if state.get("surplus") is None else np.reshape(state["surplus"], batch)
+    return Setting(points, state["noise"], state["start"], bool(state["is_robust"]), units, surplus)

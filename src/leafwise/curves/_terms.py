@@ -14,6 +14,11 @@ NOISE = "noise"
 """The path of the fitted noise."""
 
 
+def names_noise(selector: Any) -> bool:
+    """Whether a selector is one of the fitted noise."""
+    return isinstance(selector, str) and selector.partition(".")[0] == NOISE
+
+
 def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """The callable models that add up to a curve, by path, in the order they were written."""
     if callable(curve):

@@ -4,7 +4,7 @@ from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting._solve import solve
 from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
-from leafwise.fitting.results import FitResult
+from leafwise.fitting.results import FitResult, compare
 from leafwise.solvers import Status
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Status",
     "check_options",
     "check_size",
+    "compare",
     "fit",
     "minimize",
     "ragged",

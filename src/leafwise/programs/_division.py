@@ -130,10 +130,12 @@ class _Division:
         entries, *self.data = jaxpr.invars
         self.unmapped = list(itertools.compress(self.data, np.logical_not(mapped)))
         self.dtype = entries.aval.dtype
-        (split,) = (eqn for eqn in jaxpr.eqns if entries in variables(eqn.invars))
+        first = next((eqn for eqn in jaxpr.eqns if entries in variables(eqn.invars)), None)
+        # Newer versions of JAX leave out a split into one piece.
+        pieces = first.outvars if first and first.primitive is jax.lax.split_p else [entries]
         ties = [part for tied in jaxpr.outvars[1:] for part in concatenated(jaxpr, tied)]
-        flags = _cut(is_shared, [var.aval.size for var in (*split.outvars, *ties)])
-        self.pieces = dict(zip(split.outvars, flags, strict=False))
+        flags = _cut(is_shared, [var.aval.size for var in (*pieces, *ties)])
+        self.pieces = dict(zip(pieces, flags, strict=False))
         is_own = [not shared.any() for shared in flags[len(self.pieces) :]]
         self.outputs = [jaxpr.outvars[0], *itertools.compress(ties, is_own)]
         self.shared_ties = list(itertools.compress(ties, np.logical_not(is_own)))

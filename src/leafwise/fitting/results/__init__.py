@@ -1,5 +1,7 @@
 """What a fit returns: values by path, reports, propagation, intervals and plots."""
 
+from leafwise.fitting.results._comparison import compare
+from leafwise.fitting.results._evidence import Evidence
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
@@ -10,10 +12,12 @@ from leafwise.fitting.results._warnings import counted, faults, warn_of_faults
 
 __all__ = [
     "EntryLayout",
+    "Evidence",
     "FitRecord",
     "FitResult",
     "SharedRecord",
     "apart_from_priors",
+    "compare",
     "counted",
     "faults",
     "rounded",

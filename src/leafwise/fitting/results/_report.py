@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.results._bounds import lopsided_entries, near_bound
 from leafwise.fitting.results._fixed import fixed_summary
 from leafwise.fitting.results._priors import prior_notes, set_by_prior
@@ -29,6 +30,9 @@ HEADINGS = "name", "value", "error", "5%", "median", "95%", "median error", "uni
 
 WORST_ROWS = 3
 """How many of a shared fit's rows are named as fitting worst."""
+
+IDLE_LOSS = 10
+"""A robust loss whose scale is this many times the scatter takes plain outliers for good points."""
 
 VAGUE_RATIO = 10
 """An error this many times its value leaves not even the value's order of magnitude known."""
@@ -90,6 +94,23 @@ def _cautions(record: FitRecord, lopsided: dict[FitRecord, Array]) -> Iterator[s
     yield from faults(record)
     for part, flags in lopsided.items():
         yield from _of_bounds(part, flags)
+    yield from _idle_loss(record)
+
+
+def _idle_loss(record: FitRecord) -> Iterator[str]:
+    objective, found = record.objective, record.estimates
+    if not (isinstance(objective, LeastSquares) and objective.is_robust):
+        return
+    with np.errstate(all="ignore"):
+        sizes = found.unit * np.sqrt(found.cost / record.dof)
+    is_idle = (sizes * IDLE_LOSS < objective.loss_scale) & ~found.is_exact
+    if 2 * np.count_nonzero(is_idle) > np.count_nonzero(record.began):
+        yield (
+            f"loss_scale is {objective.loss_scale:g}, but a typical residual is "
+            f"{np.median(sizes[is_idle]):.2g}{in_how_many(record, is_idle)}, so the "
+            f"{objective.loss} loss resists only far larger outliers, if any. Set loss_scale to "
+            "the scatter of the good points, in the unit of the residuals."
+        )
 
 
 def _of_bounds(record: FitRecord, lopsided: Array) -> Iterator[str]:

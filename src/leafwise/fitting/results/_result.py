@@ -17,6 +17,7 @@ from leafwise.errors import (
 )
 from leafwise.fitting.inference import Refitter, check_level, contour, profile_curve
 from leafwise.fitting.results import _frame, _intervals, _plots, _report, _storing
+from leafwise.fitting.results._evidence import Evidence, evidence
 from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
@@ -118,6 +119,19 @@ class FitResult(Generic[T]):
     def dof(self) -> Any:
         """The residuals used, less the directions that they determine. None for `minimize`."""
         return self._per_fit(self._record.dof)
+
+    @property
+    def log_likelihood(self) -> Any:
+        """The greatest log L, with every constant and without the priors. None for a robust loss.
+
+        For `fit` it is that of normal residuals, whose size is their scatter if errors are scaled
+        and 1 if not. For `minimize` it has the constants that the function has.
+        """
+        is_robust = self._record.objective.is_robust
+        return None if is_robust else self._per_fit(self._evidence().log_likelihood)
+
+    def _evidence(self, *, as_one: bool = False) -> Evidence:
+        return evidence(self._record, as_one=as_one)
 
     @property
     def aic(self) -> Any:

@@ -83,7 +83,7 @@ class SharedRecord(FitRecord):
             **fields, status=status, steps=self.estimates.steps.repeat(own.count)
         )
         rows = dataclasses.replace(own, layout=layout, estimates=found)
-        return rows.with_noise_dof(self.noise_dof)
+        return rows.with_noise_dof(self.noise_dof) if rows.given_noise_dof is None else rows
 
     def blanked(self) -> FitRecord:
         return dataclasses.replace(self, own=self.own.blanked())

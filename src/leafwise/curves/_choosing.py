@@ -1,0 +1,45 @@
+"""Which noise model the arguments of `fit_curve` describe."""
+
+from typing import Any
+
+from leafwise.curves._fitted import Combined, Proportional, Red
+from leafwise.curves._noise import BothAxes, Correlated, Known, Noise, Poisson, Written
+from leafwise.errors import LeafwiseValueError
+
+_NAMED = Poisson(), Proportional(), Combined(), Red()
+
+NOISES = {
+    noise.name: noise for noise in (Noise(), Known(), BothAxes(), Correlated(), Written(), *_NAMED)
+}
+"""By the name that a result keeps."""
+
+
+def choose(noise: Any, **given: Any) -> Noise:
+    """The model for `noise`, with the other arguments that state errors."""
+    names = [kind.name for kind in _NAMED]
+    if not (noise is None or callable(noise) or (isinstance(noise, str) and noise in names)):
+        raise LeafwiseValueError(
+            f"noise is {noise!r}.\nChoose one of {', '.join(map(repr, names))}, pass a function "
+            "log_prob(y, curve), or leave it out. Known errors go in sigma."
+        )
+    stated = [name for name, value in given.items() if value is not None]
+    match noise, stated:
+        case None, []:
+            return NOISES["scatter"]
+        case None, ["sigma"] | ["covariance"] | ["sigma", "x_sigma"]:
+            return NOISES[stated[-1]]
+        case _, [] if callable(noise):
+            return Written(noise)
+        case (_, []) | ("proportional" | "combined" | "red", ["sigma"]):
+            return NOISES[noise]
+        case None, ["x_sigma"]:
+            raise LeafwiseValueError(
+                "x_sigma needs sigma, since the fit weighs the errors in x against those in y.\n"
+                "Pass both."
+            )
+    said = "noise=log_prob" if callable(noise) else f"noise={noise!r}"
+    raise LeafwiseValueError(
+        f"{' and '.join([said] * (noise is not None) + stated)} describe the noise in different "
+        "ways.\nPass one. Only x_sigma, and noise that is 'proportional', 'combined' or 'red', go "
+        "with sigma."
+    )

@@ -1,0 +1,205 @@
+"""From a start and a noise model to a result: one call of `fit` or `minimize`, or several."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leafwise.curves._choosing import NOISES
+from leafwise.curves._data import Points, flat, float_dtype, refuse_where
+from leafwise.curves._features import Floats
+from leafwise.curves._fitted import Fitted, restriction
+from leafwise.curves._noise import Known, Likelihood, Noise
+from leafwise.curves._result import CurveResult, arguments
+from leafwise.curves._start import Start, free_entries, inside, limits_of, whole_leaves
+from leafwise.curves._storing import Setting
+from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise
+from leafwise.fitting import fit, minimize, without_warning
+from leafwise.fitting.results import FitRecord, SharedRecord
+from leafwise.params import Parameterization
+from leafwise.tree import walk
+
+QUIETLY = {"errors": False, "progress": False}
+"""The options of a fit that only serves another."""
+
+
+class Choices(NamedTuple):
+    """What the user said of the entries of a model."""
+
+    free: Mapping[str, Any]
+    fixed: list[str]
+    tied: Mapping[str, Any]
+    shared: list[str]
+
+
+def solve(
+    kind: Noise,
+    start: Start,
+    choices: Choices,
+    setting: Setting,
+    options: Mapping[str, Any],
+    given: tuple[dict[str, Any], dict[str, Any]] | None = None,
+) -> CurveResult[Any]:
+    """One fit, which warns of nothing: its result holds what is suspect.
+
+    `given` are the objective's data and their axes, if they are more than the points.
+    """
+    points, like = setting.points, setting.like
+    params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
+    data, axes = given or arguments(kind, points)
+    in_axes = (start.axes(), axes) if points.batch else None
+    options = {"args": (data,), "in_axes": in_axes, "shared": choices.shared, **options}
+    function = kind.checked if isinstance(kind, Likelihood) else kind.residuals
+
+    def objective(model: Any, data: Any) -> Any:
+        if kind.units:
+            return function(without_noise(model, like), model[NOISE], data)
+        return function(model, None, data)
+
+    if isinstance(kind, Likelihood):
+        found = without_warning(minimize)(objective, start.model(), params, **options)
+    else:
+        options.setdefault("scale_errors", not kind.is_known)
+        options["nan_policy"] = "raise" if points.used.all() else "omit"
+        found = without_warning(fit)(objective, start.model(), params, **options)
+    if len(points.batch) > 1:
+        found = found.reshape(*points.batch)
+    return CurveResult(found._record, found._refitter, setting)
+
+
+def by_least_squares(
+    start: Start, choices: Choices, points: Points, options: Mapping[str, Any]
+) -> CurveResult[Any]:
+    """The fit that knows nothing of the noise but any `sigma`."""
+    kind = NOISES[Noise.name if points.sigma is None else Known.name]
+    return solve(kind, start, choices, Setting(points, kind.name, start.one, False, {}), options)
+
+
+def with_fitted_noise(
+    kind: Fitted,
+    start: Start,
+    choices: Choices,
+    constraints: Mapping[str, Any],
+    setting: Setting,
+    options: Mapping[str, Any],
+) -> CurveResult[Any]:
+    """The fit of the curve and its noise. `constraints` are those of the noise."""
+    points = setting.points
+    of_curve = choices._replace(shared=[name for name in choices.shared if not names_noise(name)])
+    rough = {"progress": False, "scale_errors": False, "starts": options.get("starts", 1)}
+    if isinstance(priors := options.get("priors"), Mapping):
+        priors = {name: prior for name, prior in priors.items() if not names_noise(name)}
+        # The weights are known only up to a factor, which matters once there is a prior.
+        rough |= {"priors": priors, "scale_errors": True} if priors else {}
+    fitted, moved = None, start
+    for _ in range(kind.rounds):
+        first = by_least_squares(moved, of_curve, kind.weighted(points, fitted), rough)
+        fitted, moved = first._fitted, _carried_on(moved, first)
+    refuse_where(
+        kind.is_noiseless(points, fitted) & points.used,
+        points.y,
+        "y",
+        f"The curve is 0 there, so noise={kind.name!r} could leave the point no scatter at all. "
+        "Make its y NaN to leave it out, or pass the least that any error can be as sigma.",
+    )
+
+    natural = {f"{NOISE}.{name}": rule for name, rule in kind.domain(points).items()}
+    ones = {NOISE: dict.fromkeys(kind.units, 1.0)}
+    free = free_entries(ones, constraints, natural)
+    limits = {path.partition(".")[2]: v for path, v in limits_of(walk(ones), free).items()}
+    sizes = {
+        name: inside(values, limits.get(name)).astype(float_dtype())
+        for name, values in kind.start(points, first._fitted).items()
+    }
+    start = _with_sizes(moved, sizes, choices.shared, points)
+    tied = {k: _of_curve(t, setting.like) if callable(t) else t for k, t in choices.tied.items()}
+    choices = choices._replace(free={**choices.free, **free}, tied=tied)
+
+    data, axes = given = arguments(kind, points, _restriction(kind, first, sizes, points))
+    more = {name: array.astype(float_dtype()) for name, array in kind.within(limits).items()}
+    data, axes = data | more, axes | dict.fromkeys(more)
+    result = solve(kind, start, choices, setting, options, (data, axes))
+
+    # Models compare by the greatest plain likelihood, which the same compiled code finds.
+    data_alone = data | {"shares": np.zeros_like(data["shares"])}
+    briefly = {**options, **QUIETLY, "starts": 1}
+    plain = solve(kind, _carried_on(start, result), choices, setting, briefly, (data_alone, axes))
+    surplus = np.nan_to_num((result._record.batch.deviance - plain._record.batch.deviance) / 2)
+    return CurveResult(
+        _with_noise_dof(kind, result, *given),
+        result._refitter,
+        dataclasses.replace(setting, surplus=surplus.reshape(points.batch)),
+    )
+
+
+def _of_curve(tie: Callable[[Any], Any], like: Any) -> Callable[[Any], Any]:
+    return lambda model: tie(without_noise(model, like))
+
+
+def _carried_on(start: Start, result: CurveResult[Any]) -> Start:
+    """The start with a result's values in it, wherever that has any."""
+    given = {leaf.path: leaf.value for leaf in walk(start.model()).leaves()}
+    shapes = {leaf.path: np.shape(leaf.value) for leaf in walk(start.one).leaves()}
+    rows, common = dict(start.rows), dict[str, Any]()
+    for path, values in result.values.items():
+        has_rows = values.ndim > len(shapes[path])
+        fitted = values.reshape(-1, *shapes[path]) if has_rows else values
+        (rows if has_rows else common)[path] = np.where(
+            np.isnan(fitted), given[path], fitted
+        ).astype(fitted.dtype)
+    return Start(Start(start.one, common).model(), rows)
+
+
+def _with_sizes(curve: Start, sizes: dict[str, Floats], shared: list[str], points: Points) -> Start:
+    """The start of the curve, with each row's noise beside it."""
+    one = with_noise(curve.one, dict.fromkeys(sizes, 1.0))
+    common = whole_leaves(one, shared, "shared")
+    rows = {f"{NOISE}.{name}": values for name, values in sizes.items()}
+    single = {
+        path: np.nanmedian(rows.pop(path)[flat(points.used).any(axis=1)])
+        for path in list(rows)
+        if not points.batch or path in common
+    }
+    return Start(Start(one, single).model(), curve.rows | rows)
+
+
+def _restriction(
+    kind: Fitted, first: CurveResult[Any], sizes: dict[str, Floats], points: Points
+) -> dict[str, Floats]:
+    """From the tangents of a first fit, in the shape of the batch."""
+    tangents = first._tangents
+    plain = np.where(flat(points.used)[:, None], tangents, 0)
+    more = {"columns": plain, "fitted": flat(first._fitted)} | sizes
+    more = {name: array.reshape(points.batch + array.shape[1:]) for name, array in more.items()}
+
+    def whitened(curve: Any, _: None, data: Any) -> Any:
+        noise = {name: data[name] for name in sizes}
+        return kind.whitened(noise, data, data["fitted"], data["columns"])[0]
+
+    standard = first._each(whitened, *arguments(kind, points, more)).reshape(plain.shape)
+    record = first._record
+    shared = 0 if record.batch is record else record.estimates.kinds.shape[1]
+    found = restriction(plain, np.nan_to_num(standard, posinf=0, neginf=0), shared)
+    return {name: array.reshape(points.batch + array.shape[1:]) for name, array in found.items()}
+
+
+def _with_noise_dof(kind: Fitted, result: CurveResult[Any], data: Any, axes: Any) -> FitRecord:
+    """With Satterthwaite's degrees of freedom: 2 over the variance of a squared error's log."""
+    record, points, shares = result._record, result._points, flat(data["shares"])
+    variances = np.zeros(shares.shape)
+    if record.has_errors and (len(kind.units) > 1 or points.sigma is not None):
+        variances = np.sum(result._along(kind.log_precisions, data, axes) ** 2, axis=1)
+
+    def dof(totals: Callable[[Any], Any]) -> Floats:
+        absorbed = totals(shares.sum(axis=1))
+        most = np.maximum(totals(flat(points.used).sum(axis=1)) - absorbed, 0)
+        return np.asarray(
+            np.fmin(np.maximum(2 * absorbed / totals(np.sum(shares * variances, 1)), 1), most)
+        )
+
+    if isinstance(record, SharedRecord) and not any(map(names_noise, result.names)):
+        each = dof(np.asarray)  # every row has noise of its own
+        record = dataclasses.replace(record, own=record.own.with_noise_dof(each))
+        return record.with_noise_dof(each.sum())
+    return record.with_noise_dof(dof(result._totals))

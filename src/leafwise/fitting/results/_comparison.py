@@ -1,0 +1,126 @@
+"""`compare`."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from leafwise.errors import (
+    LeafwiseTypeError,
+    LeafwiseValueError,
+    _ignoring_float_errors,
+    _require,
+    _warn,
+)
+from leafwise.fitting.results._evidence import Evidence
+from leafwise.fitting.results._result import FitResult
+from leafwise.solvers import Array, Status
+from leafwise.tree import kind_name
+
+_SAME = 1e-6
+"""Data that differ by less than this share are the same, perhaps rounded once to float32."""
+
+
+@_ignoring_float_errors
+def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
+    """A data frame of `k`, `log_likelihood`, `aic`, `bic` and `p_value` for fits of the same data.
+
+    `p_value` tests each result against the one before it: the chance that the one with more
+    parameters would gain so much if the other were right. It is from F if both estimate the same
+    kind of noise, and otherwise from the likelihood ratio. That one is a special case of the other
+    is your claim. `k` counts the estimated parameters of the noise too.
+
+    Batches are compared fit by fit. Beside a shared fit, a batch counts as one model of all the
+    rows. Results of `fit` and `minimize` keep no data, so only their number of points is checked.
+
+    Args:
+        results: By the names that are to label the rows.
+    """
+    _check(results)
+    pandas = _require("pandas", "pandas")
+    as_one = not all(result._record.shape for result in results.values())
+    found = {name: result._evidence(as_one=as_one) for name, result in results.items()}
+    for a, b in itertools.combinations(found, 2):
+        shapes = {() if as_one else results[name]._record.shape for name in (a, b)}
+        if (
+            why := "their batches differ in shape"
+            if len(shapes) > 1
+            else _differ(found[a], found[b])
+        ):
+            raise LeafwiseValueError(
+                f"{a!r} and {b!r} are fits of different data: {why}.\nLikelihoods compare only on "
+                "the same y, in the same unit, with the same points left out."
+            )
+    _warn_of_failures(results)
+    every = list(found.values())
+    count = len(every[0].count)
+    chances = [np.full(count, np.nan), *itertools.starmap(_p_value, itertools.pairwise(every))]
+    fields = {"k": "count", "log_likelihood": "log_likelihood", "aic": "aic", "bic": "bic"}
+    columns = {k: np.concatenate([getattr(x, field) for x in every]) for k, field in fields.items()}
+    index = pandas.Index(list(found), name="name", tupleize_cols=False)
+    if not as_one:
+        index = pandas.MultiIndex.from_product([index, range(count)], names=["name", "fit"])
+    return pandas.DataFrame(columns | {"p_value": np.concatenate(chances)}, index=index)
+
+
+def _check(results: Any) -> None:
+    if not isinstance(results, Mapping) or not results:
+        raise LeafwiseTypeError(
+            f"compare takes a dict of results, but got {'an empty' if results == {} else 'a'} "
+            f"{kind_name(results)}.\nFor example: compare({{'line': first, 'parabola': second}})."
+        )
+    for name, result in results.items():
+        if not isinstance(result, FitResult):
+            raise LeafwiseTypeError(
+                f"{name!r} is a {kind_name(result)}.\n"
+                "Pass what fit, minimize or fit_curve returned."
+            )
+        if result._record.objective.is_robust:
+            raise LeafwiseValueError(
+                f"{name!r} was fitted with a robust loss, which is not a likelihood.\nLeave out "
+                "loss, or give fit_curve a distribution with heavy tails as noise=log_prob."
+            )
+
+
+def _differ(a: Evidence, b: Evidence) -> str:
+    """How the data of two fits are known to differ, if they are."""
+    if (is_other := np.abs(a.points - b.points) > 0).any():
+        at = np.argmax(is_other)
+        return f"one has {a.points[at]:,} points and the other {b.points[at]:,}"
+    if a.data is None or b.data is None:
+        return ""
+    # Sorted, since the order of the points and their layout in rows change no likelihood.
+    first, second = (np.sort(x)[:, : np.max(a.points, initial=0)] for x in (a.data, b.data))
+    is_same = np.allclose(first, second, rtol=_SAME, atol=0, equal_nan=True)
+    return "" if is_same else "their y have different values"
+
+
+def _warn_of_failures(results: Mapping[Any, FitResult[Any]]) -> None:
+    records = {name: result._record for name, result in results.items()}
+    failed = [
+        repr(name)
+        for name, record in records.items()
+        if np.any((record.estimates.status != Status.CONVERGED) & ~record.is_empty)
+    ]
+    if failed:
+        _warn(
+            f"Not every fit converged in {', '.join(failed)}, so its likelihood may be too low. "
+            "See its message."
+        )
+
+
+def _p_value(a: Evidence, b: Evidence) -> Array:
+    """NaN where the two have as many parameters, so that neither holds the other."""
+    from scipy.special import chdtrc, fdtrc
+
+    more = b.count - a.count
+    gain = np.maximum(2 * np.sign(more) * (b.log_likelihood - a.log_likelihood), 0)
+    extra = np.where(more, np.abs(more), np.nan)
+    dof = np.where(more > 0, b.noise_dof, a.noise_dof)
+    # For N points of equal scatter the gain is N times the log of the ratio of the sums of squares.
+    # Other noise counts as the number of such points that would tell its size as well.
+    points = dof + np.maximum(a.curve_count, b.curve_count)
+    by_f = fdtrc(extra, dof, np.expm1(gain / points) * dof / extra)
+    is_alike = (a.noise == b.noise) & (a.noise_count == b.noise_count) & np.isfinite(dof)
+    return np.where(is_alike, by_f, chdtrc(extra, gain))
