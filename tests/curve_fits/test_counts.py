@@ -74,3 +74,11 @@ def test_a_faint_free_background_reaches_the_minimum_that_a_bound_gives(sky):
     assert free.steps.max() < 100
     # Nor does a row with no background gain by taking it below zero.
     np.testing.assert_allclose(free.cost, least, atol=1e-3)
+
+
+def test_a_shared_level_climbs_from_zero_without_crawling():
+    x = np.arange(12.0)
+    line = shapes.Function(lambda x, a, b: a * x + b, a=1.0, b=0.0)
+    counts = np.tile(2 * x + 1, (4, 1))
+    result = lw.fit_curve(line, x, counts, noise="poisson", shared="b", max_steps=100)
+    assert result.values["b"] == pytest.approx(1, rel=1e-4)

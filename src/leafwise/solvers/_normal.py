@@ -38,6 +38,10 @@ class Normal:
         scale = xp.sqrt(xp.abs(diagonal(matrix)))
         return Quadratic(bordered[-1, -1], bordered[-1, :-1], scale, matrix)
 
+    @property
+    def least_scale(self) -> float:
+        return 0.0  # a factorisation does not mind how its coordinates are scaled
+
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         xp = namespace(scale)
         weights = xp.where(free, 1 / scale, 0)

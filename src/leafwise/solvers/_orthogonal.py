@@ -54,6 +54,10 @@ class Orthogonal:
         """The singular value below which unit columns are dependent, but for rounding."""
         return float(4 * self.eps * (size + min(self.rows, MAX_ROUNDED_ROWS) ** 0.5))
 
+    @property
+    def least_scale(self) -> float:
+        return self.eps
+
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         xp, triangle = namespace(scale), at.matrix[:, :-1]
         left, singular, right = _svd(xp.where(free, triangle / scale, 0))

@@ -66,6 +66,10 @@ class Algebra(Protocol):
     is_accurate: ClassVar[bool]
     damping_tries: ClassVar[int]
 
+    @property
+    def least_scale(self) -> float:
+        """The share of its region's scale below which a coordinate's curvature is not seen."""
+
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         """Solves for the `free` coordinates, in units of `1 / scale`; the rest step by `held`."""
 

@@ -56,6 +56,10 @@ class Spectral:
         largest = xp.maximum(xp.max(xp.abs(values), axis=0), 1)
         return values, lanes_last(basis, 2), self.cutoff * largest
 
+    @property
+    def least_scale(self) -> float:
+        return float(self.cutoff**0.5)
+
     def solver(self, at: Quadratic, scale: Array, free: Array, held: Array) -> Solve:
         xp = namespace(scale)
         values, basis, rounding = self.eigen(at, scale, free)

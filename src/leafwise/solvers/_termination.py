@@ -76,6 +76,16 @@ def conclude(
     stale = anywhere(free & (state.region.scale > STALE * state.at.scale) & (state.at.scale > 0))
     fell = history.reset_cost - state.at.cost > STALE * tolerances.resolution
     reset = converged & stale & ill_conditioned | stuck & ~converged & fell
+    is_unseen = (
+        free & (state.at.scale < algebra.least_scale * state.region.scale) & (state.at.scale > 0)
+    )
+    reset |= (
+        review
+        & anywhere(is_unseen)
+        & fell
+        & (decrement > NEGLIGIBLE * tolerances.variance)
+        & ~hopeless
+    )
 
     status = xp.where(state.steps >= criteria.max_steps, Status.MAX_STEPS, RUNNING)
     verdict = xp.where(
