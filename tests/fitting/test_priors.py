@@ -241,6 +241,18 @@ def test_fit_curve_converts_the_units_of_a_prior():
     np.testing.assert_allclose(result.values["coefficients"], expected(Y[0])[0], rtol=1e-6)
 
 
+def test_the_likelihood_of_a_curve_leaves_its_priors_out():
+    counts, curve = np.round(10 * Y[0]), lw.shapes.Polynomial(1)
+    options = {"priors": {"coefficients[1]": lw.Normal(15, 2)}}
+    result = lw.fit_curve(curve, X, counts, noise="poisson", **options)
+    wanted = stats.poisson.logpmf(counts, DESIGN @ result.values["coefficients"]).sum()
+    np.testing.assert_allclose([result.log_likelihood, result.aic], [wanted, 4 - 2 * wanted])
+    result = lw.fit_curve(curve, X, counts, **options)
+    misses = counts - DESIGN @ result.values["coefficients"]
+    wanted = stats.norm.logpdf(misses, scale=np.sqrt(np.mean(misses**2))).sum()
+    np.testing.assert_allclose(result.log_likelihood, wanted)
+
+
 def test_float32():
     with jax.enable_x64(False):
         x = X.astype("f4")

@@ -97,6 +97,16 @@ def test_what_cannot_be_sampled_says_what_can(tmp_path):
         fitted().sample(0)
 
 
+@pytest.mark.slow
+def test_fitted_noise_is_sampled_under_the_plain_likelihood():
+    y = 10 + np.random.default_rng(2).normal(size=8)
+    result = lw.fit_curve(lw.shapes.Polynomial(0), np.arange(8.0), y, noise="proportional")
+    level, relative = np.linspace(4, 16, 600)[:, None], np.linspace(0.01, 1.5, 3000)
+    density = stats.norm.pdf(y[:, None, None], level, relative * level).prod(axis=0).sum(axis=0)
+    peer = stats.rv_histogram(((density[1:] + density[:-1]) / 2, relative), density=True)
+    check(result.sample(4000)["noise.relative"], peer)
+
+
 def velocity(m, t):
     """That of a star with several planets. `h` and `k` make each one's eccentricity vector."""
     e, omega = jnp.hypot(m["h"], m["k"])[:, None], jnp.arctan2(m["h"], m["k"])[:, None]

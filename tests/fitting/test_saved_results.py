@@ -100,6 +100,19 @@ def test_params_that_hold_code_are_not_passed_off_as_none(tmp_path):
             _ = loaded.params
 
 
+def test_the_params_of_a_curve_are_on_its_model_without_the_noise(tmp_path):
+    x = np.arange(1.0, 21.0)
+    y = (2 + x) * (1 + 0.05 * np.sin(x**3))
+    curve, limits = {"line": lw.shapes.Polynomial(1)}, {"line": lw.Bounds(0, 9)}
+    priors = {"noise.relative": lw.Normal(0.04, 1e-4)}
+    result = lw.fit_curve(curve, x, y, noise="proportional", constraints=limits, priors=priors)
+    assert result.values["noise.relative"] == pytest.approx(0.04, rel=1e-3)
+    lw.save(tmp_path / "result", result)
+    for each in (result, lw.load(tmp_path / "result")):
+        assert each.params.to_dict() == lw.Parameterization(each.model, limits).to_dict()
+        assert each.params.to_vector(each.model).shape == (2,)
+
+
 def test_params_and_priors_follow_rename(tmp_path):
     model = {"a": 1.0, "b": 2.0}
     params = lw.Parameterization(model, {"a": lw.Bounds(0, 9)}, tied={"b": "a"})

@@ -18,6 +18,7 @@ from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted, Proportional, Red
 from leafwise.curves._noise import BothAxes, Known, Likelihood, Noise, Poisson, Written
+from leafwise.curves._params import params_of_curve
 from leafwise.curves._properties import peak_properties, peak_property
 from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
@@ -26,6 +27,7 @@ from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults
+from leafwise.params import Parameterization
 from leafwise.solvers import Curvature
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
 
@@ -114,6 +116,17 @@ class CurveResult(FitResult[T]):
     def model(self) -> T:
         """The fitted curve. Fitted noise is in `values` and `errors`, under `noise`."""
         return cast(T, self._curve(self._plain.model))
+
+    @property
+    def params(self) -> Parameterization:
+        """Those of the curve, as `model` is. They leave out any fitted noise."""
+        params = self._plain.params
+        return params_of_curve(params, self._curve) if self._noise.units else params
+
+    @property
+    def _not_in_posterior(self) -> tuple[str, ...]:
+        # The restriction stands in for integrating over the curve, which a sampler does itself.
+        return ("args[0].shares",) if isinstance(self._noise, Fitted) else ()
 
     @property
     def model_axes(self) -> Any:

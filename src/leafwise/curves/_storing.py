@@ -10,7 +10,9 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
 
-VERSION = 1
+VERSION = 2
+"""Version 2 only adds keys and noises. A key that a file lacks reads as None."""
+
 MODELS, PATHS = ("start",), ("units",)
 """Where the state holds the curve and its paths, apart from in the fit beneath it."""
 

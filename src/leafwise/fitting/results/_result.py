@@ -278,9 +278,16 @@ class FitResult(Generic[T]):
         """
         self._needs_one("sample")
         self._needs_errors("sample")
-        found, warnings = sample(self._record, self._refitter, draws, chains, seed)
+        found, warnings = sample(
+            self._record, self._refitter, self._not_in_posterior, draws, chains, seed
+        )
         _intervals.warn_of(warnings)
         return found
+
+    @property
+    def _not_in_posterior(self) -> tuple[str, ...]:
+        """The paths of data that weigh terms of the objective which are not of the posterior."""
+        return ()
 
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
         """The fit with some free entries held at these values, and the rest fitted again from here.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -26,9 +26,14 @@ CHANGED = 1e-3
 
 
 def sample(
-    record: FitRecord, refitter: Refitter | None, draws: int, chains: int, seed: int
+    record: FitRecord,
+    refitter: Refitter | None,
+    zeroed: Collection[str],
+    draws: int,
+    chains: int,
+    seed: int,
 ) -> tuple[dict[str, NDArray[Any]], list[str]]:
-    """The draws by path, and any warnings."""
+    """The draws by path, and any warnings. The data at the `zeroed` paths are taken as 0."""
     for name, value, least in (
         ("draws", draws, LEAST_DRAWS),
         ("chains", chains, 1),
@@ -47,6 +52,8 @@ def sample(
                 "The data have changed since this fit, so it cannot be sampled.\n"
                 "Fit again, or pass a copy of arrays that you go on to change."
             )
+        if zeroed:
+            function = _with_zeros(refitter, zeroed).first_fit()[0]
         factor, at_bound = (
             np.zeros((len(entries), found.factor.shape[2])),
             np.zeros(len(entries), bool),
@@ -63,6 +70,14 @@ def sample(
     each = found._replace(values=values, status=found.status.repeat(len(values)))
     by_path = dataclasses.replace(record, estimates=each, shape=(chains, draws)).values
     return by_path, list(_doubts(record, made))
+
+
+def _with_zeros(refitter: Refitter, paths: Collection[str]) -> Refitter:
+    data = [
+        leaf._replace(value=np.zeros_like(leaf.value)) if leaf.path in paths else leaf
+        for leaf in refitter.problem.data
+    ]
+    return refitter._replace(problem=refitter.problem._replace(data=data))
 
 
 def _checked(record: FitRecord, refitter: Refitter | None) -> Refitter:
