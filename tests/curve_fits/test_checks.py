@@ -59,9 +59,6 @@ def test_intervals_cover_and_false_alarms_are_rare(name):
     result = intervals.simulated(name)
     miss = max(abs(rate - level) for level, rate in intervals.coverage(result).items())
     assert intervals.alarms(result) <= 1
-    if name == "red" and intervals.CASES[name][1] < miss < 10:
-        assert "probably still too small" in said(result)
-        pytest.xfail("Maximum likelihood underestimates red noise that spans only 50 lengths.")
     assert miss <= intervals.CASES[name][1]
 
 

@@ -104,7 +104,7 @@ def test_a_point_that_could_have_no_scatter_is_refused(noise):
         lw.fit_curve(line, X, X * Y / decay(X), noise=noise)
 
 
-def test_theophylline_is_near_rs_reweighted_fit():
+def test_theophylline_is_near_the_reweighted_fits_of_r_and_scipy():
     rows = puromycin_or_theoph("theoph").query("Subject == 1 and Time > 0")
 
     def oral(t, ke, ka, cl):
@@ -113,9 +113,13 @@ def test_theophylline_is_near_rs_reweighted_fit():
 
     curve = shapes.Function(oral, ke=-2.5, ka=0.5, cl=-3.0)
     found = lw.fit_curve(curve, rows.Time, rows.conc, noise="proportional")
-    for name, value, error in [("ke", -2.988, 0.081), ("ka", 0.431, 0.137), ("cl", -3.968, 0.047)]:
-        assert found.values[name] == pytest.approx(value, abs=0.5 * error)
-        assert found.errors[name] == pytest.approx(error, rel=0.15)
+    rs = {"ke": -2.988, "ka": 0.431, "cl": -3.968}
+    values, t = list(rs.values()), rows.Time.to_numpy()
+    for _ in range(5):
+        values, covariance = optimize.curve_fit(oral, t, rows.conc, values, oral(t, *values))
+    for name, value, error in zip(rs, values, np.sqrt(np.diag(covariance)), strict=True):
+        assert [found.values[name]] * 2 == pytest.approx([rs[name], value], abs=0.3 * error)
+        assert found.errors[name] == pytest.approx(error, rel=0.1)
 
 
 def test_a_written_binomial_is_statsmodels_logistic_regression():
