@@ -104,6 +104,14 @@ def test_a_point_that_could_have_no_scatter_is_refused(noise):
         lw.fit_curve(line, X, X * Y / decay(X), noise=noise)
 
 
+def test_data_with_no_scatter_are_refused_and_such_a_row_is_no_success():
+    with pytest.raises(lw.LeafwiseError, match="passes through every point"):
+        lw.fit_curve(DECAY, X, decay(X), noise="proportional")
+    with pytest.warns(lw.LeafwiseWarning, match="no noise to fit"):
+        found = lw.fit_curve(DECAY, X, np.stack([Y, decay(X), Y]), noise="proportional")
+    assert list(found.success) == [True, False, True]
+
+
 def test_theophylline_is_near_the_reweighted_fits_of_r_and_scipy():
     rows = puromycin_or_theoph("theoph").query("Subject == 1 and Time > 0")
 

@@ -28,7 +28,7 @@ from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, 
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults
 from leafwise.params import Parameterization
-from leafwise.solvers import Curvature
+from leafwise.solvers import Curvature, Status
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
 
 T = TypeVar("T")
@@ -438,6 +438,7 @@ class CurveResult(FitResult[T]):
         yield from faults(self._excused)
         yield from self._far_from_zero()
         yield from self._starved()
+        yield from self._without_scatter()
 
     def _far_from_zero(self) -> Iterator[str]:
         x, undetermined = self._points.x, self.undetermined or {}
@@ -453,6 +454,12 @@ class CurveResult(FitResult[T]):
                         "costs precision. Measure x from nearer them, as with x - x.min()."
                     )
 
+    def _without_scatter(self) -> Iterator[str]:
+        if self._noise.units and np.any(
+            self._record.batch.estimates.status == Status.INVALID_START
+        ):
+            yield "A row that the curve passes through exactly has no noise to fit, and ends so."
+
     def _starved(self) -> Iterator[str]:
         if isinstance(self._noise, Poisson):
             y = self._points.y
@@ -467,6 +474,7 @@ class CurveResult(FitResult[T]):
     def _cautions(self) -> Iterator[str]:
         yield from self._far_from_zero()
         yield from self._starved()
+        yield from self._without_scatter()
         fits = self._record.rows(self._positions, with_factor=False)
         yield from _checks.vague_noise(self._noise, fits.noise_dof[fits.began])
         converged = np.ravel(self.success)
@@ -478,12 +486,8 @@ class CurveResult(FitResult[T]):
         if isinstance(self._noise, Written):  # the curve need not be the mean of y
             return
         points = self._points
-        floor = (
-            _ROUNDING * np.finfo(float_dtype()).eps * np.fmax.reduce(np.abs(flat(points.y)), axis=1)
-        )
-        is_noisy = np.fmax.reduce(np.abs(flat(points.y - self._fitted)), axis=1) > floor
         residuals = self._each(self._noise.for_checks, *arguments(self._noise, points))
-        rows = np.flatnonzero(is_noisy & converged)
+        rows = np.flatnonzero(self._is_noisy & converged)
         can_be_red = self._noise.name in ("scatter", "sigma")
         yield from _checks.correlation(
             self._noise, points.in_order(residuals)[rows], can_be_red=can_be_red
@@ -492,6 +496,13 @@ class CurveResult(FitResult[T]):
         is_independent = can_be_red or isinstance(self._noise, Proportional)
         if is_independent and self._record.has_errors and not self._setting.is_robust:
             yield from self._unequal_scatter(flat(residuals)[rows], rows)
+
+    @property
+    def _is_noisy(self) -> NDArray[np.bool_]:
+        """Which rows have residuals beyond rounding."""
+        y = flat(self._points.y)
+        floor = _ROUNDING * np.finfo(float_dtype()).eps * np.fmax.reduce(np.abs(y), axis=1)
+        return np.asarray(np.fmax.reduce(np.abs(y - flat(self._fitted)), axis=1) > floor)
 
     def _dispersion(self, statistic: Floats, mean: Floats) -> Floats:
         """The variance of each fit's data over that which was stated."""

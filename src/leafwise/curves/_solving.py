@@ -15,6 +15,7 @@ from leafwise.curves._result import CurveResult, arguments
 from leafwise.curves._start import Start, free_entries, inside, limits_of, whole_leaves
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise
+from leafwise.errors import LeafwiseValueError
 from leafwise.fitting import fit, minimize, without_warning
 from leafwise.fitting.results import FitRecord, SharedRecord
 from leafwise.params import Parameterization
@@ -104,12 +105,20 @@ def with_fitted_noise(
         "Make its y NaN to leave it out, or pass the least that any error can be as sigma.",
     )
 
+    is_exact = ~first._is_noisy & (points.sigma is None)
+    if is_exact.all() and points.used.any():
+        raise LeafwiseValueError(
+            f"The curve passes through every point, so noise={kind.name!r} has no scatter to fit.\n"
+            "Leave out noise, or give more points than the curve has free entries."
+        )
+
     natural = {f"{NOISE}.{name}": rule for name, rule in kind.domain(points).items()}
     ones = {NOISE: dict.fromkeys(kind.units, 1.0)}
     free = free_entries(ones, constraints, natural)
     limits = {path.partition(".")[2]: v for path, v in limits_of(walk(ones), free).items()}
+    # The likelihood of an exact row has no maximum, so it is not begun.
     sizes = {
-        name: inside(values, limits.get(name)).astype(float_dtype())
+        name: np.where(is_exact, np.nan, inside(values, limits.get(name))).astype(float_dtype())
         for name, values in kind.start(points, first._fitted).items()
     }
     start = _with_sizes(moved, sizes, choices.shared, points)
@@ -157,7 +166,7 @@ def _with_sizes(curve: Start, sizes: dict[str, Floats], shared: list[str], point
     common = whole_leaves(one, shared, "shared")
     rows = {f"{NOISE}.{name}": values for name, values in sizes.items()}
     single = {
-        path: np.nanmedian(rows.pop(path)[flat(points.used).any(axis=1)])
+        path: np.nanmedian(rows.pop(path))
         for path in list(rows)
         if not points.batch or path in common
     }
