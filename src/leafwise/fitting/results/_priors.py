@@ -1,6 +1,7 @@
 """Take the priors' share out of a record's cost, and find how much of each error is theirs."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +12,14 @@ from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import in_how_many, listed
 from leafwise.fitting.tracing import Problem
-from leafwise.solvers import Array, Curvature, finite_or_zero
+from leafwise.solvers import Array, Curvature
 from leafwise.tree import entry_name, plain_numpy, quoted
 
 MOSTLY = 0.5
 """A prior sets an error if more than this share of the variance is due to it."""
+
+CACHED_ENTRIES = 2**15
+"""How much of a batch's covariance is worked on at once, so that it stays in a core's cache."""
 
 MAX_LISTED = 8
 """How many priors a report spells out."""
@@ -85,25 +89,42 @@ def _with_shares(record: FitRecord, priors: Priors, slopes: list[Array]) -> Esti
     With `F` the factor of the covariance and `J` the Jacobian of the priors' residuals, `J F` says
     how much the priors know of each direction: a singular value of 1 leaves nothing to the data.
     """
-    found, (leaves, positions) = record.estimates, record.layout.entries
-    factor = np.where(
-        (found.kinds == Curvature.DETERMINED)[:, None], finite_or_zero(found.factor), 0
-    )
-    blocks = []
-    for term, slope in zip(priors.terms, slopes, strict=True):
-        places = np.full(record.layout.reference.slots[term.leaf].size, -1)
-        places[positions[leaves == term.leaf]] = np.flatnonzero(leaves == term.leaf)
-        kept = np.flatnonzero((places := places[term.positions]) >= 0)
-        slope, moves = finite_or_zero(slope[..., kept]), factor[:, places[kept]]
-        blocks.append(slope @ moves if term.density.is_joint else slope[..., None] * moves)
-    known = np.concatenate(blocks, axis=1)
-    shares = np.sum((factor @ known.mT) ** 2, axis=-1) / found.errors**2
+    found = record.estimates
+    shares, unseen = np.empty(found.errors.shape, np.float32), np.zeros_like(found.determined)
+    places = [_places(record, term) for term in priors.terms]
     # Half the digits survive the inversion of a matrix that is fit to be inverted.
-    whole, unseen = 1 - np.finfo(priors.dtype).eps ** 0.5, np.zeros_like(found.determined)
-    if (some := np.flatnonzero(np.sum(known**2, axis=(1, 2)) > whole)).size:
-        unseen[some] = np.sum(np.linalg.eigvalsh(known[some] @ known[some].mT) > whole, axis=1)
-    shares = np.nan_to_num(shares, posinf=0).astype(np.float32)
+    whole = 1 - np.finfo(priors.dtype).eps ** 0.5
+    width = max(1, CACHED_ENTRIES // max(1, math.prod(found.factor.shape[1:])))
+    for at in (slice(start, start + width) for start in range(0, record.count, width)):
+        factor = np.ascontiguousarray(np.moveaxis(found.factor[at], 0, -1))
+        if not (is_determined := found.kinds[at].T == Curvature.DETERMINED).all():
+            factor = np.where(is_determined, factor, 0)
+        known = np.concatenate(
+            [_moved(slope[at], factor, own) for slope, own in zip(slopes, places, strict=True)]
+        )
+        parts = np.einsum("edr,pdr->epr", factor, known)
+        shares[at] = np.einsum("epr,epr->re", parts, parts) / found.errors[at] ** 2
+        totals = np.einsum("pdr,pdr->r", known, known)
+        if (some := np.flatnonzero((totals > whole) & np.isfinite(totals))).size:
+            square = np.einsum("pdr,qdr->rpq", known[..., some], known[..., some])
+            unseen[at][some] = np.sum(np.linalg.eigvalsh(square) > whole, axis=1)
     return found._replace(prior_share=shares, determined=found.determined - unseen)
+
+
+def _places(record: FitRecord, term: Term) -> Array:
+    """Where each entry of a term is among those of the record, or -1."""
+    leaves, positions = record.layout.entries
+    places = np.full(record.layout.reference.slots[term.leaf].size, -1)
+    places[positions[leaves == term.leaf]] = np.flatnonzero(leaves == term.leaf)
+    return places[term.positions]
+
+
+def _moved(slopes: Array, factor: Array, places: Array) -> Array:
+    """How a term's residuals move along each direction. Only `slopes` has the rows first."""
+    slopes, moves = slopes[..., places >= 0], factor[places[places >= 0]]
+    return (
+        np.einsum("rpe,edr->pdr", slopes, moves) if slopes.ndim > 2 else slopes.T[:, None] * moves
+    )
 
 
 def set_by_prior(record: FitRecord) -> Array:
