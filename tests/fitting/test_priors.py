@@ -121,6 +121,21 @@ def test_a_shared_prior_counts_once_and_an_own_one_in_each_row(variance):
     np.testing.assert_allclose(held.cost, squares, rtol=1e-5)
 
 
+def test_a_shared_fit_finds_its_variance_in_any_unit():
+    def fitted(y, unit):
+        options = {"args": (y, unit), "in_axes": (None, 0, None), "shared": "b", "priors": PRIOR}
+        return lw.fit(lambda m, y, u: u * line(m, y), START, **options)
+
+    plain = fitted(Y, 1.0)
+    for unit in (1e-20, 1e20):
+        result = fitted(Y, unit)
+        found = result.values["b"], result.errors["b"], result.cost / unit**2
+        np.testing.assert_allclose(found, (plain.values["b"], plain.errors["b"], plain.cost), 1e-4)
+    exact = fitted(np.arange(6.0)[:, None] + 2 * X, 1.0)
+    assert exact.success
+    assert abs(exact.values["b"] - 2) + exact.errors["b"] < 1e-12
+
+
 def test_a_shared_likelihood_counts_its_prior_once():
     result = lw.minimize(
         half_squares, START, args=(Y,), in_axes=(None, 0), shared="b", priors=PRIOR

@@ -82,15 +82,19 @@ def run_shared(
     if isinstance(objective, PenalizedSquares):
         objective = dataclasses.replace(objective, is_pooled=True)
     is_estimated = isinstance(objective, PenalizedSquares) and objective.scale_errors
+    limits = np.finfo(priors.dtype)
     for _ in range(MAX_REWEIGHTINGS):
         problem = with_shared(priors.put_in(whole), shared)
         result = _run_shared(problem, objective, options, mesh, progress)
         record, variance = result._record, priors.variance
         rows = int(record.batch.began.sum())
-        if is_estimated and record.dof[0] > 0 and record.cost[0] > 0:
-            variance = float(record.cost[0] / record.dof[0])
+        if is_estimated and record.dof[0] > 0:
+            # Data that weigh far too little are lost in the rounding of the priors' cost.
+            least = max(variance * float(limits.eps) ** 0.5, float(limits.tiny / limits.eps))
+            variance = float(max(record.cost[0] / record.dof[0], least))
         is_same = abs(variance / priors.variance - 1) <= max(SAME_VARIANCE, options.tolerance)
-        if rows == priors.rows and (is_same or record.estimates.is_exact[0]):
+        is_exact = record.estimates.is_exact[0] and variance < priors.variance
+        if rows == priors.rows and (is_same or is_exact):
             return result
         priors = dataclasses.replace(priors, rows=rows, variance=variance)
     found = record.estimates._replace(status=np.full_like(record.estimates.status, Status.STALLED))
