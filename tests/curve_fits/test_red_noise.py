@@ -142,3 +142,13 @@ def test_100_000_points_need_no_matrix():
     red = lfilter([0.3 * np.sqrt(1 - kept**2)], [1, -kept], rng.normal(size=x.size))
     found = fit_line(x, noisy(x=x) + red, noise="red")
     np.testing.assert_allclose(vector(found.values, NOISE), [0.3, 0.01, 0.2], rtol=0.1)
+
+
+@pytest.mark.slow
+def test_intervals_cover_on_a_record_of_25_lengths():
+    x = np.linspace(0, 10, 80)
+    y = 1 + 0.3 * x + correlated(red_covariance(x, 0.3, 0.4, 0.05), 1000)
+    found = lw.fit_curve(lw.shapes.Polynomial(1), x, y, noise="red")
+    reach = stats.t.ppf(0.975, found._record.noise_dof)[:, None] * found.errors["coefficients"]
+    covers = abs(found.values["coefficients"] - [1, 0.3]) < reach
+    np.testing.assert_allclose(covers.mean(axis=0), 0.95, atol=0.03)

@@ -455,9 +455,9 @@ class CurveResult(FitResult[T]):
                     )
 
     def _without_scatter(self) -> Iterator[str]:
-        if self._noise.units and np.any(
-            self._record.batch.estimates.status == Status.INVALID_START
-        ):
+        rows = self._record.batch
+        is_refused = (rows.estimates.status == Status.INVALID_START) & ~rows.is_empty
+        if self._noise.units and is_refused.any():
             yield "A row that the curve passes through exactly has no noise to fit, and ends so."
 
     def _starved(self) -> Iterator[str]:
