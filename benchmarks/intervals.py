@@ -3,10 +3,13 @@
 Each noise model gets 2,000 simulations of a Gaussian on a level. An interval is the value plus or
 minus 1 or 1.96 errors, and one that is missing does not cover. The figure given is that of the
 parameter furthest from the nominal rate. The data span 50 lengths of red noise, unless stated.
+
+Then comes the table of `coverage_table.py`.
 """
 
 import warnings
 
+import coverage_table
 import jax
 import numpy as np
 from harness import report
@@ -106,3 +109,4 @@ if __name__ == "__main__":
             report(case, f"covers {rate:.1f}%", abs(rate - level), at_most=allowed)
         converged = f"{result.success.sum():,} of {COUNT:,} converged"
         report(f"{name}: alarms, %", converged, alarms(result), at_most=allowed and 1)
+    coverage_table.print_table()

@@ -97,7 +97,7 @@ def fit_curve(
 
     Returns:
         A `FitResult` whose `model` is the fitted curve. It also has `predict(x)`, `residuals`,
-        `p_value` and `plot(ax=None, *, level=0.6827)`.
+        `band(x, level=0.95, new_points=False)`, `p_value` and `plot(ax=None, *, level=0.6827)`.
     """
     kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     _check_options(options, kind)

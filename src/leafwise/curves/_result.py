@@ -4,7 +4,6 @@ import dataclasses
 import numbers
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from statistics import NormalDist
 from typing import Any, Literal, TypeVar, cast
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves import _checks, _counts, _figure, _red, _report, _scatter, _storing
+from leafwise.curves import _bands, _checks, _counts, _figure, _red, _report, _scatter, _storing
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
@@ -26,6 +25,7 @@ from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, te
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
+from leafwise.fitting.inference import check_level, errors_for
 from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults
 from leafwise.params import Parameterization
 from leafwise.solvers import Curvature, Status
@@ -89,6 +89,10 @@ def _slopes(function: Callable[[Any], Any], at: Any) -> Any:
         return jax.jacfwd(function)(at).T
     except TypeError:  # a custom_vjp has no forward mode
         return jax.jacrev(function)(at).T
+
+
+def _slope(curve: Any, noise: Any, x: Any) -> Any:
+    return jax.jvp(partial(evaluate, curve), [jnp.asarray(x)], [jnp.ones_like(x)])[1]
 
 
 def _on_host(leaf: Any) -> Any:
@@ -205,9 +209,7 @@ class CurveResult(FitResult[T]):
         The error is that of the curve, without the noise of a new point. It is None if the fit ran
         with `errors=False`.
         """
-        own, name = unit_of(x), self._points.units[0]
-        unit = _require("astropy.units", "units").Unit(name) if own is not None and name else None
-        places = as_floats(x, "x", unit, of="the x of the fit")
+        places = self._places(x)
         row = places.ravel().astype(float_dtype())
         if self._record.has_errors:
             found = self.propagate(lambda curve: evaluate(curve, jnp.asarray(row)))
@@ -217,6 +219,64 @@ class CurveResult(FitResult[T]):
             v if v is None else v.reshape(v.shape[:-1] + places.shape)[()] for v in found
         )
         return value, error
+
+    def _places(self, x: Any) -> Floats:
+        own, name = unit_of(x), self._points.units[0]
+        unit = _require("astropy.units", "units").Unit(name) if own is not None and name else None
+        return as_floats(x, "x", unit, of="the x of the fit")
+
+    def band(self, x: Any, level: float = 0.95, new_points: bool = False) -> tuple[Any, Any]:
+        """`(lower, upper)` at each `x`, laid out as `predict` gives the curve.
+
+        The band holds the true curve at any one x, or with `new_points` a new, independent
+        measurement there. Stated errors are interpolated to `x`.
+        """
+        self._needs_errors("band")
+        level, places = check_level(level), self._places(x)
+        curve, error = self.predict(places.ravel())
+        if new_points and isinstance(self._noise, Poisson):
+            ends = _bands.of_counts(curve, error, level)
+        else:
+            if new_points:
+                error = np.hypot(error, self._new_scatter(places.ravel(), curve, level))
+            reach = self._errors_for(level) * error
+            ends = curve - reach, curve + reach
+        lower, upper = (end.reshape(end.shape[:-1] + places.shape)[()] for end in ends)
+        return lower, upper
+
+    def _errors_for(self, level: float) -> Floats:
+        """How many errors an interval reaches, for each fit and with an axis for the places."""
+        return np.asarray(self._record.shaped(errors_for(level, self._record.noise_dof))[..., None])
+
+    def _new_scatter(self, places: Floats, curve: Floats, level: float) -> Floats:
+        """The standard deviation of new points; or under a robust loss, what serves for it."""
+        points, noise = self._points, self._noise
+        if isinstance(noise, Written):
+            raise LeafwiseValueError(
+                "A log_prob does not say what values new points can take.\nUse band(x) for the "
+                "curve, or draw new points from your distribution about it."
+            )
+        stated = points.sigma if points.covariance is None else self._error_bars()
+        known = None if stated is None else _bands.between_points(points, stated, places)
+        if isinstance(noise, Fitted):
+            every = self.values | self.fixed
+            sizes = {k: every[f"{NOISE}.{k}"][..., None] for k in noise.units}
+            return np.asarray(noise.deviations(sizes, curve, 0 if known is None else known))
+        scatter = np.ones(1) if known is None else known
+        if points.x_sigma is not None:
+            step = _bands.between_points(points, points.x_sigma, places)
+            slopes = self._each(_slope, places.astype(float_dtype()), None)
+            scatter = np.hypot(scatter, slopes * step)
+        if self._setting.is_robust:  # no distribution is claimed, so the residuals' own serves
+            bars = 1 if stated is None else self._residual_bars()
+            misses = np.abs((points.y - self._fitted) / bars).reshape(*np.shape(self.cost), -1)
+            # A row with no points has no curve either, so any number will do for it.
+            misses = np.where(np.isnan(misses).all(axis=-1, keepdims=True), 0, misses)
+            reach = np.nanquantile(misses, level, axis=-1, keepdims=True)
+            return np.asarray(scatter * reach / errors_for(level, np.full(1, np.inf)))
+        if self._record.objective.needs_scatter:
+            return np.asarray(scatter * np.sqrt(np.divide(self.cost, self.dof))[..., None])
+        return scatter
 
     def _each(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
         """`function(curve, noise, data)` for every fit. Mapped data have one axis of fits."""
@@ -341,7 +401,7 @@ class CurveResult(FitResult[T]):
         except (TypeError, ValueError):  # the curve holds an array with a value for each point
             grid, order = self._points.x, np.argsort(self._points.x)
             curve, error = self.predict(grid)
-        band = None if error is None else error[order] * NormalDist().inv_cdf((1 + level) / 2)
+        band = None if error is None else error[order] * self._errors_for(level).item()
         parts = {name: values[order] for name, values in self._components(grid).items()}
         drawing = _figure.Drawing(
             self._points,

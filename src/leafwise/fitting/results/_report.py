@@ -34,6 +34,9 @@ WORST_ROWS = 3
 IDLE_LOSS = 10
 """A robust loss whose scale is this many times the scatter takes plain outliers for good points."""
 
+SANDWICH_POINTS = 30
+"""Residuals for each parameter. With 10, a sandwich's 68% interval covers 64%; with 2, 59%."""
+
 VAGUE_RATIO = 10
 """An error this many times its value leaves not even the value's order of magnitude known."""
 
@@ -95,6 +98,15 @@ def _cautions(record: FitRecord, lopsided: dict[FitRecord, Array]) -> Iterator[s
     for part, flags in lopsided.items():
         yield from _of_bounds(part, flags)
     yield from _idle_loss(record)
+    for part in lopsided if record.objective.is_robust and record.has_errors else ():
+        found = part.estimates
+        is_thin = (found.used < SANDWICH_POINTS * found.determined) & part.began
+        if (flags := is_thin[:, None] & (found.errors != 0)).any():
+            yield (
+                f"With under {SANDWICH_POINTS} residuals for each parameter, the errors of a "
+                f"robust loss are too small, so the intervals of {names(part, flags)} may not "
+                "cover. Write the likelihood of the outliers instead."
+            )
 
 
 def _idle_loss(record: FitRecord) -> Iterator[str]:
