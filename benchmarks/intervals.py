@@ -1,7 +1,7 @@
 """How often the intervals of `fit_curve` cover the truth, and its report raises a false alarm.
 
 Each noise model gets 2,000 simulations of a Gaussian on a level. An interval is the value plus or
-minus 1 or 1.96 errors, and one that is missing does not cover. The figure given is that of the
+minus Student's t errors, and one that is missing does not cover. The figure given is that of the
 parameter furthest from the nominal rate. The data span 50 lengths of red noise, unless stated.
 
 Then comes the table of `coverage_table.py`.
@@ -13,6 +13,7 @@ import coverage_table
 import jax
 import numpy as np
 from harness import report
+from scipy import stats
 
 import leafwise as lw
 from leafwise import shapes
@@ -20,11 +21,11 @@ from leafwise import shapes
 jax.config.update("jax_enable_x64", True)
 
 COUNT = 2000
-LEVELS = {68.27: 1.0, 95.0: 1.95996}
+LEVELS = 68.27, 95.0
 TRUTH = {"line": shapes.Gaussian(60.0, 48.0, 4.0), "level": shapes.Polynomial(0, [2.0])}
 CURVE = {"line": shapes.Gaussian(), "level": shapes.Polynomial(0)}
 X = np.linspace(0, 100, 400)
-ALARMS = "correlated along x", "is too high", "is too low"
+ALARMS = "correlated along x", "is too high", "is too low", "is not equal"
 
 
 def truth_at(x):
@@ -92,7 +93,8 @@ def coverage(result):
     misses = np.column_stack(
         [abs(result.values[p] - lw.get(TRUTH, p)) / result.errors[p] for p in lw.paths(TRUTH)]
     )
-    rates = {level: 100 * np.mean(misses < reach, axis=0) for level, reach in LEVELS.items()}
+    reaches = {level: stats.t.ppf(0.5 + level / 200, result._record.noise_dof) for level in LEVELS}
+    rates = {level: 100 * np.mean(reach > misses.T, axis=1) for level, reach in reaches.items()}
     return {level: each[np.argmax(abs(each - level))] for level, each in rates.items()}
 
 

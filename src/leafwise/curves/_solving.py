@@ -24,6 +24,9 @@ from leafwise.tree import walk
 QUIETLY = {"errors": False, "progress": False}
 """The options of a fit that only serves another."""
 
+_NEAR_ENOUGH = 1e-3
+"""In errors from the maximum. There log L is within a millionth of it."""
+
 
 class Choices(NamedTuple):
     """What the user said of the entries of a model."""
@@ -132,7 +135,7 @@ def with_fitted_noise(
 
     # Models compare by the greatest plain likelihood, which the same compiled code finds.
     data_alone = data | {"shares": np.zeros_like(data["shares"])}
-    briefly = {**options, **QUIETLY, "starts": 1}
+    briefly = {**options, **QUIETLY, "starts": 1, "tolerance": _NEAR_ENOUGH}
     plain = solve(kind, _carried_on(start, result), choices, setting, briefly, (data_alone, axes))
     surplus = np.nan_to_num((result._record.batch.deviance - plain._record.batch.deviance) / 2)
     return CurveResult(
