@@ -200,3 +200,9 @@ def test_the_bounds_of_many_rows_confine_a_shared_entry_or_flag_it():
         assert result.at_bound["own"].all()
         assert is_flagged(result, "common") == (pressure < 1)
     assert result.errors["common"] == pytest.approx(np.ptp(result.profile("common")) / 2, rel=0.01)
+
+
+def test_an_entry_that_its_prior_sets_owes_nothing_to_the_estimate_of_the_noise():
+    result = lw.fit_curve(ENZYME, CONC, RATES[0], priors={"K": lw.Normal(0.06, 1e-5)})
+    row = result.to_pandas(0.95).loc["K"]
+    assert row.upper - row.value == pytest.approx(stats.norm.ppf(0.975) * 1e-5, rel=1e-3)

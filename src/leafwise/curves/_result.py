@@ -268,7 +268,7 @@ class CurveResult(FitResult[T]):
             slopes = self._each(_slope, places.astype(float_dtype()), None)
             scatter = np.hypot(scatter, slopes * step)
         if self._setting.is_robust:  # no distribution is claimed, so the residuals' own serves
-            bars = 1 if stated is None else self._residual_bars()
+            bars: Any = 1 if stated is None else self._residual_bars()
             misses = np.abs((points.y - self._fitted) / bars).reshape(*np.shape(self.cost), -1)
             # A row with no points has no curve either, so any number will do for it.
             misses = np.where(np.isnan(misses).all(axis=-1, keepdims=True), 0, misses)

@@ -21,6 +21,7 @@ class Column(NamedTuple):
     is_tied: bool = False
     unit: str = ""
     limits: Array = (-np.inf, np.inf)
+    prior_share: Array = 0.0
 
 
 Ends = Callable[[Column], Array]
@@ -35,6 +36,8 @@ def _columns(record: FitRecord, derived: Mapping[str, tuple[Array, Array]]) -> l
         values, errors, at_bound, undetermined = (x if x is None else x[:, place] for x in fields)
         is_tied, unit = place >= layout.free_count, layout.unit_name(place)
         column = Column(layout.name(place), values, errors, at_bound, undetermined, is_tied, unit)
+        if found.prior_share is not None:
+            column = column._replace(prior_share=found.prior_share[:, place])
         columns.append(column if is_tied else column._replace(limits=layout.domain[:, place]))
     for name, (values, errors) in derived.items():
         owner = name.rpartition(".")[0]

@@ -22,6 +22,7 @@ from leafwise.fitting.inference import (
     rise_for,
 )
 from leafwise.fitting.objectives import PenalizedSquares
+from leafwise.fitting.results._frame import Column
 from leafwise.fitting.results._propagation import ModelFunction, as_returned
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._shared import SharedRecord
@@ -40,10 +41,12 @@ def warn_of(warnings: list[str]) -> None:
         _warn(" ".join(warnings))
 
 
-def wald(record: FitRecord, values: Array, errors: Array, level: float) -> Array:
-    """The two ends of symmetric intervals. The last axis is that of the fits."""
-    reach = errors_for(level, record.noise_dof) * errors
-    return np.stack([values - reach, values + reach])
+def wald(record: FitRecord, column: Column, level: float) -> Array:
+    """The two ends of a symmetric interval for each fit, within the column's limits."""
+    # What a prior adds to a variance is known, which gains freedom (Satterthwaite, 1946).
+    dof = record.noise_dof / (1 - np.nan_to_num(column.prior_share).clip(0, 1)) ** 2
+    reach = errors_for(level, dof) * column.errors
+    return np.clip([column.values - reach, column.values + reach], *column.limits)
 
 
 def profile(

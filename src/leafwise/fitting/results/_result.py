@@ -355,8 +355,7 @@ class FitResult(Generic[T]):
         def ends(column: _frame.Column) -> Array:
             if method == "profile":
                 return np.reshape(self.profile(column.name, confidence), (2, -1))
-            both = _intervals.wald(record, column.values, column.errors, confidence)
-            return np.clip(both, *column.limits)
+            return _intervals.wald(record, column, confidence)
 
         return _frame.data_frame(record, self._properties(), ends)
 
