@@ -172,3 +172,24 @@ def test_diff_compares_results_by_their_contents(tmp_path, options):
     lw.save(tmp_path / "a", result)
     assert lw.diff(lw.load(tmp_path / "a"), result) == []
     assert "fit.model.a" in [d.path for d in lw.diff(result, {"fit": fitted(2 * y)})]
+
+
+def test_results_of_version_2_open():
+    """The same lines, with unit errors, a prior of 1.5 ± 0.1 on the slope, and `twice` tied."""
+    saved = lw.load(FIXTURES / "results-2.safetensors")
+    centred = X - X.mean()
+    precision, pulls = centred @ centred, YS @ centred
+    single, slope = saved["single"], (pulls[0] + 150) / (precision + 100)
+    assert single.values["twice"] == pytest.approx(2 * slope)
+    assert single.cost == pytest.approx(5 * np.var(YS[0] - slope * X))
+    assert single.history["cost"][-1] == pytest.approx(single.cost + 100 * (slope - 1.5) ** 2)
+    assert saved["batch"][1].errors["slope"] == pytest.approx((precision + 100) ** -0.5)
+    assert saved["shared"].model["slope"] == pytest.approx(
+        (pulls.sum() + 150) / (2 * precision + 100)
+    )
+    free, tied = {"level": None, "slope": lw.Bounds(0, 9)}, {"twice": lw.Tie("slope", scale=2.0)}
+    for result in saved.values():
+        assert (
+            result.params.to_dict() == lw.Parameterization(single.model, free, tied=tied).to_dict()
+        )
+        assert "sets the error of 'slope'" in " ".join(str(result).split())
