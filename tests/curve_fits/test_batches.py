@@ -80,3 +80,11 @@ def test_shared_entries_agree_with_one_large_fit():
 
 def test_sharing_needs_rows():
     refusal(lambda: fit_line(shared="line.sigma"), "y is one row")
+
+
+def test_guessed_lines_can_share_their_slope_alone():
+    x, levels = np.linspace(0, 10, 20), np.array([[0.0], [3.0], [5.0]])
+    y = np.random.default_rng(0).normal(levels + 2 * x, 0.01)
+    result = lw.fit_curve(shapes.Polynomial(1), x, y, shared="coefficients[1]")
+    expected = np.column_stack([levels, np.full(3, 2)])
+    np.testing.assert_allclose(result.values["coefficients"], expected, atol=0.02)

@@ -73,3 +73,27 @@ def test_a_start_on_a_maximum_where_the_jacobian_does_not_vanish_is_left(in_axes
     target = np.array([-1.2, 0.0])
     result = lw.fit(residuals, 0.0, args=(target[None] if in_axes else target,), in_axes=in_axes)
     assert result.cost == pytest.approx(0.04)
+
+
+def test_a_valley_that_rounding_makes_look_like_a_minimum_is_scanned():
+    x = np.linspace(0, 10, 50, dtype="f4")
+    y = np.random.default_rng(0).normal(1e3 + 3 * np.exp(-0.5 * x), 0.05).astype("f4")
+    result = lw.fit(lambda p: p[0] + p[1] * jnp.exp(-p[2] * x) - y, np.array([0, 1, 1], "f4"))
+    assert result.model[2] == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_common_freedom_that_starts_at_zero_has_not_run_off():
+    rng = np.random.default_rng(2)
+    which, gains = rng.integers(3, size=(8, 5)), np.array([0.5, 1, 2])
+    ys = rng.normal(rng.uniform(1, 10, (8, 1)) * gains[which], 0.02)
+    with pytest.warns(lw.LeafwiseWarning, match="undetermined"):
+        result = lw.fit(
+            lambda m, which, y: m["flux"] * m["gain"][which] - y,
+            {"flux": 0.0, "gain": np.zeros(3)},
+            args=(which, ys),
+            in_axes=(None, 0, 0),
+            shared="gain",
+        )
+    assert result.success
+    found = result.values["gain"]
+    np.testing.assert_allclose(found / found[1], gains, rtol=0.01)

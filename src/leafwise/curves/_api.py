@@ -20,7 +20,7 @@ from leafwise.curves._priors import priors_in_units
 from leafwise.curves._result import CurveResult
 from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
 from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, solve, with_fitted_noise
-from leafwise.curves._start import Draft, Start, entry_units, free_entries, in_units, whole_leaves
+from leafwise.curves._start import Draft, Start, entry_units, free_entries, in_units, named_leaves
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, terms
 from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
@@ -139,8 +139,8 @@ def fit_curve(
     choices = Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
     _check_size(draft.one, choices, kind, options)
     held, common = (
-        whole_leaves(draft.one, choices.fixed, "fixed"),
-        whole_leaves(draft.one, of_curve, "shared"),
+        named_leaves(draft.one, choices.fixed, "fixed"),
+        named_leaves(draft.one, of_curve, "shared"),
     )
     is_robust = options.get("loss", "linear") != "linear"
     guessed = draft.guessed(

@@ -12,7 +12,7 @@ from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted, restriction
 from leafwise.curves._noise import Known, Likelihood, Noise
 from leafwise.curves._result import CurveResult, arguments
-from leafwise.curves._start import Start, free_entries, inside, limits_of, whole_leaves
+from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise
 from leafwise.errors import LeafwiseValueError
@@ -166,7 +166,7 @@ def _carried_on(start: Start, result: CurveResult[Any]) -> Start:
 def _with_sizes(curve: Start, sizes: dict[str, Floats], shared: list[str], points: Points) -> Start:
     """The start of the curve, with each row's noise beside it."""
     one = with_noise(curve.one, dict.fromkeys(sizes, 1.0))
-    common = whole_leaves(one, shared, "shared")
+    common = named_leaves(one, shared, "shared")
     rows = {f"{NOISE}.{name}": values for name, values in sizes.items()}
     single = {
         path: np.nanmedian(rows.pop(path))

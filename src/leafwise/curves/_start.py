@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -299,13 +299,11 @@ def _touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
     }
 
 
-def whole_leaves(model: Any, selectors: Any, use: str) -> set[str]:
-    """The paths of the leaves all of whose entries the selectors name."""
-    root = walk(model)
-    leaves = root.leaves()
-    return {
-        leaves[i].path for i, flags in selected_entries(root, selectors, use).items() if flags.all()
-    }
+def named_leaves(model: Any, selectors: Any, use: Literal["fixed", "shared"]) -> set[str]:
+    """The paths of the leaves that are wholly fixed, or that have any shared entry."""
+    root, counts = walk(model), np.all if use == "fixed" else np.any
+    leaves, named = root.leaves(), selected_entries(root, selectors, use)
+    return {leaves[i].path for i, flags in named.items() if counts(flags)}
 
 
 def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> dict[str, Any]:

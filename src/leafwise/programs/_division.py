@@ -130,9 +130,12 @@ class _Division:
         entries, *self.data = jaxpr.invars
         self.unmapped = list(itertools.compress(self.data, np.logical_not(mapped)))
         self.dtype = entries.aval.dtype
-        first = next((eqn for eqn in jaxpr.eqns if entries in variables(eqn.invars)), None)
-        # Newer versions of JAX leave out a split into one piece.
-        pieces = first.outvars if first and first.primitive is jax.lax.split_p else [entries]
+        uses = [eqn for eqn in jaxpr.eqns if entries in variables(eqn.invars)]
+        # Newer versions of JAX leave out a split into one piece, so any split may be the user's.
+        is_split = len(uses) == 1 and uses[0].primitive is jax.lax.split_p
+        pieces = (
+            uses[0].outvars if is_split and entries not in variables(jaxpr.outvars) else [entries]
+        )
         ties = [part for tied in jaxpr.outvars[1:] for part in concatenated(jaxpr, tied)]
         flags = _cut(is_shared, [var.aval.size for var in (*pieces, *ties)])
         self.pieces = dict(zip(pieces, flags, strict=False))

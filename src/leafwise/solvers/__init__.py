@@ -93,6 +93,7 @@ from leafwise.solvers._tolerances import (
 from leafwise.solvers._trust_region import is_finite
 from leafwise.solvers._verdict import (
     Leftover,
+    detects_little,
     has_faint_coordinate,
     has_idle_part,
     is_noise,
@@ -153,6 +154,7 @@ __all__ = [
     "cancellation",
     "choose",
     "conjugate_gradients",
+    "detects_little",
     "diagonal",
     "extend_bundle",
     "falls_to_bounds",

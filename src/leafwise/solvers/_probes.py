@@ -34,8 +34,9 @@ FACTORS = np.concatenate([1 + _both_ways(4.0 ** np.arange(-10, 2)), 4.0 ** _both
 FEW_FACTORS = np.append([0.7, 0.97, 1.03, 1.3], 10.0 ** _both_ways(np.r_[1:13]))
 """The same where evaluations are dear."""
 
-ANY_SIZE = 10.0 ** np.arange(-33, 34, 1.5)
-"""Distances for a coordinate that is zero as well, so that nothing at all tells its unit."""
+ANY_SIZE = 10.0 ** np.append(0, np.outer(np.arange(1.5, 34, 1.5), [-1, 1]))
+"""Distances for a coordinate that is zero as well, so that nothing at all tells its unit. Those
+near 1 come first, and so win a tie."""
 
 OF_NEWTON_STEP = 4.0 ** -np.arange(28)
 """Shares of a Newton step, down to its last digit."""

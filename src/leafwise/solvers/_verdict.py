@@ -85,7 +85,7 @@ def verdict(
 
     # A fit that gets nowhere has either nothing but noise to follow, or a hard valley before it.
     is_creeping = status == Status.WEAK_SIGNAL
-    is_aimless = (status == RUNNING) & _detects_little(state, axes, geometry, tolerances)
+    is_aimless = (status == RUNNING) & detects_little(state, axes, geometry, tolerances)
     left = examine(is_creeping | is_aimless | (status == Status.STALLED) & (culprit >= 0))
     status = xp.where(is_creeping, xp.where(left.is_idle, Status.STALLED, RUNNING), status)
     status = xp.where(left.is_nothing, Status.WEAK_SIGNAL, status)
@@ -113,7 +113,8 @@ def receding(
     has_faded = (norm(directions * largest[:, None]) > FADED_AXIS) | (kinds == Curvature.FLAT)
     has_faded &= anywhere(directions)
     basis = xp.where(has_faded, directions * scale[:, None], 0)
-    basis, way = basis / or_one(norm(basis)), x - start
+    basis = basis / or_one(norm(basis))
+    way = (x - start) * xp.where(anywhere(start == 0), BACK, 1)
     along_axes = weighted(transposed(basis), weighted(basis, way * scale)) / scale
     is_suspect = anywhere(has_faded) | (not has_all_axes)
     steps = xp.stack([along_axes, way * switched_off(state, geometry), BACK * x * is_suspect])
@@ -134,7 +135,7 @@ def receding(
     return for_each(steps != 0, test, xp.full(level.shape, -1, int))
 
 
-def _detects_little(
+def detects_little(
     state: State, axes: Eigenbasis, geometry: Geometry, tolerances: CostTolerances
 ) -> Array:
     """Which fits have little left to gain, and determine under half of their coordinates."""

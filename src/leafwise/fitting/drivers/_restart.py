@@ -36,6 +36,9 @@ from leafwise.solvers import (
 MAX_TRIAL_ENTRIES = 2**18
 """How many coordinates the points that are evaluated together may have in all."""
 
+TIE = 1e-9
+"""Of the points of a line whose costs are within this share of the least, the first is taken."""
+
 
 class Line(NamedTuple):
     """For some lanes, the points at these multiples of a direction from an origin.
@@ -80,7 +83,9 @@ def best_proposals(
             points = origin[:, None] + direction[:, None] * some.reshape(len(some), -1)
             points = function.inside(points.reshape(len(best), -1))
             costs = function.value(np.tile(fits.rows[lanes], len(some)), points)
-            places = costs.reshape(len(some), -1).argmin(axis=0) * len(lanes) + each
+            ladder = costs.reshape(len(some), -1)
+            least = ladder.min(axis=0)
+            places = (ladder <= least + TIE * np.abs(least)).argmax(axis=0) * len(lanes) + each
             is_lower = costs[places] < lowest[lanes]
             places, lower = places[is_lower], lanes[is_lower]
             lowest[lower], best[:, lower] = costs[places], points[:, places]

@@ -13,7 +13,9 @@ from leafwise.solvers import (
     Curvature,
     Normal,
     Scan,
+    detects_little,
     is_lost,
+    on_bound,
     or_one,
     take,
 )
@@ -27,6 +29,7 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
     state = fits.state
     tolerances = function.tolerances(state)
     is_flat = (fits.axes.kinds != Curvature.DETERMINED).sum(axis=0) > task.idle.sum()
+    is_flat |= detects_little(state, fits.free_axes, task.geometry, tolerances)
     is_worth = is_lost(state, is_flat, task.criteria, tolerances) & task.is_small
     is_worth &= function.block.residual_scale[fits.rows] == 1
     if task.source.count > 1 and (lanes := np.flatnonzero(is_worth)).size:
@@ -38,6 +41,7 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
         effect = at_start.scale * or_one(task.geometry.size(start))
         is_blind = ~(effect**2 > NEGLIGIBLE * variance) & ~task.idle
         is_unknown = (left == Remainder.UNKNOWN) & is_blind.any(axis=0)
+        is_unknown &= ~on_bound(state.x, task.geometry).any(axis=0)  # which explains a flat place
         is_worth[lanes] = (left == Remainder.SIGNAL) | is_unknown
     return is_worth
 
