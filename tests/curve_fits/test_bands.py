@@ -45,3 +45,11 @@ def test_a_robust_fit_of_few_points_warns_of_its_intervals():
     assert "may not cover" in " ".join(
         str(lw.fit_curve(shapes.Polynomial(1), X, y, loss="huber")).split()
     )
+
+
+def test_a_written_noise_warns_of_few_points_and_has_no_band_for_new_ones():
+    y = np.random.default_rng(0).normal(TRUTH[:6])
+    result = lw.fit_curve(shapes.Polynomial(1), X[:6], y, noise=lambda y, f: -((y - f) ** 2) / 2)
+    assert "may not cover" in " ".join(str(result).split())
+    with pytest.raises(lw.LeafwiseError, match="what values new points can take"):
+        result.band(X, new_points=True)

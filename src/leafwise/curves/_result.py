@@ -26,7 +26,7 @@ from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.inference import check_level, errors_for
-from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults
+from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults, names
 from leafwise.params import Parameterization
 from leafwise.solvers import Curvature, Status
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
@@ -35,6 +35,9 @@ T = TypeVar("T")
 
 _ROUNDING = 1e3
 """Residuals within this many roundings of the data are those of an exact fit, and not noise."""
+
+_FEW_POINTS = 10
+"""For each parameter. With 2, a 68% interval under Student's noise covers 64%."""
 
 _FAR = 10
 """With x this many of its ranges from zero, each power of x costs over a digit."""
@@ -531,6 +534,16 @@ class CurveResult(FitResult[T]):
                     "not hold. Add a background, and keep it from going negative with Bounds(0)."
                 )
 
+    def _few_points(self) -> Iterator[str]:
+        rows = self._record.batch
+        used, count = np.ravel(self._points.used.sum(axis=-1)), rows.estimates.determined
+        if rows.has_errors and np.any(rows.began & (used < _FEW_POINTS * count)):
+            yield (
+                f"With under {_FEW_POINTS} points for each parameter, a log_prob may be far from "
+                f"normal, so the symmetric intervals of {names(rows, rows.estimates.errors != 0)} "
+                "may not cover. Use profile."
+            )
+
     def _cautions(self) -> Iterator[str]:
         yield from self._far_from_zero()
         yield from self._starved()
@@ -544,6 +557,7 @@ class CurveResult(FitResult[T]):
                 self._noise, np.ravel(self.p_value)[converged], factors[converged]
             )
         if isinstance(self._noise, Written):  # the curve need not be the mean of y
+            yield from self._few_points()
             return
         points = self._points
         residuals = self._each(self._noise.for_checks, *arguments(self._noise, points))

@@ -8,7 +8,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
-from leafwise.fitting.results._warnings import counted, faults, warn_of_faults
+from leafwise.fitting.results._warnings import counted, faults, names, warn_of_faults
 
 __all__ = [
     "EntryLayout",
@@ -20,6 +20,7 @@ __all__ = [
     "compare",
     "counted",
     "faults",
+    "names",
     "rounded",
     "warn_of_faults",
 ]
