@@ -75,7 +75,7 @@ class RowAmongOthers(ReducedObjective):
         """The bordered reduced objective of all the rows but one."""
         origin = self.origin
         near = origin.fits._replace(status=put(origin.fits.status, number, Status.NON_FINITE))
-        found = self.inner.evaluated(x, near, origin.schur)
+        found = self.inner.evaluated(self.inner.table.at(x), near, origin.schur)
         bordered = self._bordered(found.schur.quadratic(found.complement, x, held))
         return bordered if found.totals.rows >= origin.totals.rows - 1 else bordered * np.nan
 
