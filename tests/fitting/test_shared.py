@@ -553,3 +553,20 @@ def test_empty_rows_do_not_spoil_a_shared_likelihood(shared):
     assert result.success
     assert abs(result.values[shared] - bright.values[shared]) < bright.errors[shared]
     assert result.errors[shared] == pytest.approx(bright.errors[shared], rel=0.05)
+
+
+def test_a_row_of_outliers_alone_spoils_no_other_errors():
+    x = np.arange(6.0)
+    ys = np.random.default_rng(0).normal(2 * x, 0.1, (30, 6))
+    ys[0] += [9, -9] * 3
+    result = lw.fit(
+        lambda m, y: m["level"] + m["slope"] * x - y,
+        {"level": 0.0, "slope": 1.0},
+        args=(ys,),
+        in_axes=(None, 0),
+        shared="slope",
+        loss="huber",
+        loss_scale=0.2,
+    )
+    assert result.errors["slope"] == pytest.approx(0.1 / np.sqrt(29 * 17.5), rel=0.3)
+    assert np.median(result.errors["level"]) == pytest.approx(0.1 / np.sqrt(6), rel=0.3)

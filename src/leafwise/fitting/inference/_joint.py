@@ -22,6 +22,10 @@ from leafwise.solvers import (
     or_one,
 )
 
+LEAST_BREAD = 1e-8
+"""A row whose points are all outliers has no curvature under Huber's loss. With this share of its
+plain curvature, its own errors are huge, and those of the other rows stay finite."""
+
 
 class SlotWeights(NamedTuple):
     """How the entries of some rows move with their slots. The rows are first.
@@ -121,7 +125,7 @@ class RobustRows:
         own = self.kept.shape[1]
         whitened, slots = columns[..., :own] @ self.kept, columns[..., own:]
         bread = whitened.mT @ (self.curvatures * whitened) + np.eye(own) * ~self.is_determined
-        self.influence = symmetric_inverse(bread) @ whitened.mT
+        self.influence = symmetric_inverse(bread + LEAST_BREAD * np.eye(own)) @ whitened.mT
         self.coupling = self.influence @ (self.curvatures * slots)
         self.projected = slots - whitened @ self.coupling
 

@@ -142,7 +142,11 @@ def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> 
         if pinned.any() or final.fits.confinement is not None:
             added = np.nan_to_num(confinement(pinned, size**2) * state.at.gradient**2)
             directions, kinds = _shared_axes(final, held, added[:, 0])
-    joint = _JointFit(inner, final, CovarianceFactor(directions, kinds, pinned[:, 0]), size)
+    added = np.zeros(pinned.shape)
+    if task.options.errors and objective.is_robust:
+        variance = objective.variance(cost, objective.dof(used, determined))
+        added = np.nan_to_num(confinement(pinned, 1.0) * (state.at.gradient / variance) ** 2)
+    joint = _JointFit(inner, final, CovarianceFactor(directions, kinds, pinned[:, 0]), size, added)
     if task.options.errors:
         shared = jax.tree.map(lambda x: x[None], joint.shared)
         common = with_errors(block, fits.rows, state.x, common, shared)
@@ -192,6 +196,7 @@ class _JointFit:
 
     Args:
         plain: The covariance of the shared coordinates, in units of `size` and with no sandwich.
+        added: What bounds add to the diagonal of its inverse, after the sandwich.
 
     Attributes:
         shared: The covariance of the shared coordinates.
@@ -199,7 +204,12 @@ class _JointFit:
     """
 
     def __init__(
-        self, inner: InnerProblems, final: Evaluation, plain: CovarianceFactor, size: Array
+        self,
+        inner: InnerProblems,
+        final: Evaluation,
+        plain: CovarianceFactor,
+        size: Array,
+        added: Array,
     ) -> None:
         self.inner, self.final, self.size = inner, final, size
         self.is_robust = inner.options.errors and inner.objective.is_robust
@@ -211,8 +221,10 @@ class _JointFit:
             mixings = [*robust_mixing(inner.summed(layers), plain.kinds)]
         self.copies = [table.factor @ mixing for mixing in mixings]
         sizes = np.where(plain.kinds == Curvature.DETERMINED, size, 1)
-        self.shared = plain._replace(factor=plain.factor @ mixings[0] * sizes)
-        self.table = table._replace(factor=np.concatenate(self.copies) * sizes)
+        both = np.concatenate([plain.factor @ mixings[0], *self.copies]) * sizes
+        both = confined(both[..., None], plain.kinds[:, None], added)[..., 0]
+        self.shared = plain._replace(factor=both[: len(added)])
+        self.table = table._replace(factor=both[len(added) :])
 
     def _each_chunk(self, work: Callable[[Iterator[Eliminated]], T]) -> list[T]:
         final = self.final
