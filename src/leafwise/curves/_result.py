@@ -271,7 +271,8 @@ class CurveResult(FitResult[T]):
             slopes = self._each(_slope, places.astype(float_dtype()), None)
             scatter = np.hypot(scatter, slopes * step)
         if self._setting.is_robust:  # no distribution is claimed, so the residuals' own serves
-            bars: Any = 1 if stated is None else self._residual_bars()
+            bars = 1 if stated is None else self._residual_bars()
+            assert bars is not None
             misses = np.abs((points.y - self._fitted) / bars).reshape(*np.shape(self.cost), -1)
             # A row with no points has no curve either, so any number will do for it.
             misses = np.where(np.isnan(misses).all(axis=-1, keepdims=True), 0, misses)
@@ -598,7 +599,7 @@ class CurveResult(FitResult[T]):
             partial(_checks.for_unequal_scatter, self._noise),
         )
         own = self._record.batch
-        if own is not self._record and own.objective.needs_scatter:
+        if own is not self._record and own.objective.needs_scatter and own.dof is not None:
             yield from _scatter.between_rows(np.nansum(residuals**2, axis=1), own.dof[rows])
 
     def _influence(self, rows: NDArray[np.intp]) -> _scatter.Influence:

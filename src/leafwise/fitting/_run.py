@@ -88,7 +88,7 @@ def run_shared(
         result = _run_shared(problem, objective, options, mesh, progress)
         record, variance = result._record, priors.variance
         rows = int(record.batch.began.sum())
-        if is_estimated and record.dof[0] > 0:
+        if is_estimated and record.dof is not None and record.dof[0] > 0:
             # Data that weigh far too little are lost in the rounding of the priors' cost.
             least = max(variance * float(limits.eps) ** 0.5, float(limits.tiny / limits.eps))
             variance = float(max(record.cost[0] / record.dof[0], least))

@@ -1,9 +1,10 @@
 """Minimisation on vectors, knowing nothing of models. Private; import from `leafwise`."""
 
 from leafwise.solvers._arrays import (
-    Array,
+    anywhere,
     choose,
     diagonal,
+    everywhere,
     finite_or_zero,
     for_each,
     joined,
@@ -11,7 +12,6 @@ from leafwise.solvers._arrays import (
     lanes_last,
     length,
     matmul,
-    namespace,
     norm,
     or_one,
     product,
@@ -36,6 +36,7 @@ from leafwise.solvers._edges import (
 )
 from leafwise.solvers._incidence import Incidence
 from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradients, signs, way_down
+from leafwise.solvers._namespace import ABSENT, Array, Index, from_jax, jnp, namespace, to_jax
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._probes import (
@@ -52,7 +53,13 @@ from leafwise.solvers._probes import (
     revived,
 )
 from leafwise.solvers._projection import Projection, project, regress
-from leafwise.solvers._quadratic import Algebra, Curvature, Eigenbasis, Quadratic, cancellation
+from leafwise.solvers._quadratic import (
+    Algebra,
+    Curvature,
+    Eigenbasis,
+    Quadratic,
+    cancellation,
+)
 from leafwise.solvers._scan import MAX_ABSCISSAE, PLACES, SCAN_POINTS, Scan, is_lost
 from leafwise.solvers._schur import (
     BENDING,
@@ -102,6 +109,7 @@ from leafwise.solvers._verdict import (
 )
 
 __all__ = [
+    "ABSENT",
     "BENDING",
     "BESIDE",
     "FADED",
@@ -125,6 +133,7 @@ __all__ = [
     "Finding",
     "Geometry",
     "Incidence",
+    "Index",
     "Leftover",
     "LogLikelihood",
     "Normal",
@@ -146,6 +155,7 @@ __all__ = [
     "WeighedSquares",
     "along_coordinates",
     "along_flat_axes",
+    "anywhere",
     "at_edge",
     "balancing",
     "begin",
@@ -156,10 +166,12 @@ __all__ = [
     "conjugate_gradients",
     "detects_little",
     "diagonal",
+    "everywhere",
     "extend_bundle",
     "falls_to_bounds",
     "finite_or_zero",
     "for_each",
+    "from_jax",
     "has_faint_coordinate",
     "has_idle_part",
     "inert",
@@ -170,6 +182,7 @@ __all__ = [
     "is_lost",
     "is_noise",
     "is_steep",
+    "jnp",
     "joined",
     "just_inside",
     "lanes_first",
@@ -199,6 +212,7 @@ __all__ = [
     "signs",
     "switched_off",
     "take",
+    "to_jax",
     "total",
     "transposed",
     "vanished",

@@ -5,31 +5,31 @@ never affect each other.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any
-"""A NumPy array, a JAX array or a tracer. The libraries' own annotations share no base."""
+from leafwise.solvers._namespace import Array, Index, jnp, namespace
 
 T = TypeVar("T")
-
-
-def namespace(array: Array) -> Any:
-    """`jax.numpy` for a JAX array, and otherwise `numpy`."""
-    return jnp if isinstance(array, jax.Array) else np
+Either = TypeVar("Either", bound=Array | jax.Array)
 
 
 def total(array: Array) -> Array:
     """The sum over coordinates."""
-    return array.sum(axis=0)
+    summed: Array = array.sum(axis=0)
+    return summed
 
 
-def anywhere(flags: Array) -> Array:
-    """Whether any coordinate is flagged."""
-    return flags.any(axis=0)
+def anywhere(flags: Array, axis: int = 0) -> Array:
+    """Whether any coordinate is flagged, or anything along another axis."""
+    return cast(Array, flags.any(axis=axis))
+
+
+def everywhere(flags: Array) -> Array:
+    """Whether every coordinate is flagged."""
+    return cast(Array, flags.all(axis=0))
 
 
 def length(vector: Array) -> Array:
@@ -44,9 +44,9 @@ def norm(values: Array, axis: int = 0) -> Array:
     return xp.squeeze(largest, axis) * xp.sqrt(xp.sum((values / or_one(largest)) ** 2, axis))
 
 
-def or_one(scale: Array) -> Array:
+def or_one(scale: Either) -> Either:
     """A scale that can be divided by."""
-    return namespace(scale).where(scale > 0, scale, 1)
+    return cast(Either, namespace(scale).where(scale > 0, scale, 1))
 
 
 def finite_or_zero(array: Array) -> Array:
@@ -59,7 +59,8 @@ def weighted(rows: Array, weights: Array) -> Array:
     """The sum of a matrix's rows, each times its weight."""
     if isinstance(rows, jax.Array):
         return total(rows * weights[:, None])
-    return np.einsum("ij...,i...->j...", rows, weights)
+    summed: Array = np.einsum("ij...,i...->j...", rows, weights)
+    return summed
 
 
 def transposed(matrix: Array) -> Array:
@@ -71,7 +72,8 @@ def diagonal(matrix: Array) -> Array:
     """The diagonal of each lane's matrix."""
     if isinstance(matrix, jax.Array):
         return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
-    return np.einsum("ii...->i...", matrix)
+    entries: Array = np.einsum("ii...->i...", matrix)
+    return entries
 
 
 def identity_like(matrix: Array) -> Array:
@@ -118,9 +120,9 @@ def repeat_while(going: Callable[[T], Array], step: Callable[[T], T], carry: T) 
     return carry
 
 
-def for_each(flags: Array, step: Callable[[Array, T], T], carry: T) -> T:
+def for_each(flags: Array, step: Callable[[Index, T], T], carry: T) -> T:
     """Apply `step` in turn to the index of each row that is flagged in any lane."""
-    flags = flags.reshape(len(flags), -1).any(axis=1)
+    flags = anywhere(flags.reshape(len(flags), -1), axis=1)
     if not isinstance(flags, jax.Array):
         for index in np.flatnonzero(flags):
             carry = step(index, carry)
@@ -159,13 +161,13 @@ def joined(pieces: Sequence[T]) -> T:
     return whole
 
 
-def take(tree: T, lanes: Array) -> T:
+def take(tree: T, lanes: Index) -> T:
     """Some lanes of a tree of arrays."""
     taken: T = jax.tree.map(lambda array: array[..., lanes], tree)
     return taken
 
 
-def put(tree: T, lanes: Array, values: T) -> T:
+def put(tree: T, lanes: Index, values: T | float) -> T:
     """A copy of a tree of NumPy arrays, with `values` in these lanes."""
 
     def replaced(array: Array, new: Array) -> Array:

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.solvers._arrays import (
-    Array,
     anywhere,
     column_at,
-    namespace,
     norm,
     or_one,
     repeat_while,
@@ -24,6 +22,7 @@ from leafwise.solvers._arrays import (
     weighted,
 )
 from leafwise.solvers._edges import movable
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._projection import DEPENDENT, regress
 from leafwise.solvers._quadratic import Curvature, Eigenbasis
 from leafwise.solvers._state import Geometry, State

@@ -1,6 +1,7 @@
 """Which coordinates can still move, and which have reached a limit or lost their effect."""
 
-from leafwise.solvers._arrays import Array, anywhere, namespace
+from leafwise.solvers._arrays import anywhere
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._state import Geometry, State
 from leafwise.solvers._tolerances import EXACT, CostTolerances
 
@@ -47,7 +48,8 @@ def movable(state: State, geometry: Geometry, tolerances: CostTolerances) -> Arr
 def free(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array:
     """Which coordinates can move downhill."""
     has_no_slope = (state.at.gradient == 0) & ((state.at.scale == 0) | on_bound(state.x, geometry))
-    return movable(state, geometry, tolerances) & ~has_no_slope
+    active: Array = movable(state, geometry, tolerances) & ~has_no_slope
+    return active
 
 
 def is_exact(state: State, tolerances: CostTolerances) -> Array:
@@ -57,7 +59,10 @@ def is_exact(state: State, tolerances: CostTolerances) -> Array:
 
 def vanished(state: State) -> Array:
     """Which coordinates once affected the cost, and no longer do."""
-    return (state.history.largest_scale > 0) & (state.at.scale == 0) & (state.at.gradient == 0)
+    has_vanished: Array = (
+        (state.history.largest_scale > 0) & (state.at.scale == 0) & (state.at.gradient == 0)
+    )
+    return has_vanished
 
 
 def switched_off(state: State, geometry: Geometry) -> Array:
@@ -85,4 +90,5 @@ def below_rounding(state: State, geometry: Geometry, tolerances: CostTolerances)
     scale = state.at.scale
     slight = (scale * geometry.size(state.x)) ** 2 <= EXACT**2 * tolerances.floor
     faded = scale <= geometry.eps**0.5 * state.history.largest_scale
-    return tolerances.is_least & slight & faded & ~at_edge(state, geometry, tolerances)
+    is_below: Array = tolerances.is_least & slight & faded & ~at_edge(state, geometry, tolerances)
+    return is_below

@@ -6,7 +6,8 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from leafwise.solvers._arrays import Array, lanes_last, or_one
+from leafwise.solvers._arrays import lanes_last, or_one
+from leafwise.solvers._namespace import NUMPY, Array
 
 INDEPENDENT = 1e-8
 """A column keeps half its digits in a Gram matrix, if this share of its square lies outside the
@@ -39,7 +40,8 @@ class Incidence(NamedTuple):
     def summed(self, values: Array) -> Array:
         """The sum of the rows' vectors, or their symmetric matrices, which have the lanes last."""
         if self.is_dense:
-            return values.sum(axis=-1)
+            sums: Array = values.sum(axis=-1)
+            return sums
         if values.ndim == 2:
             return np.bincount(self.places.ravel(), values.ravel(), self.size)
         i, j = np.tril_indices(len(values))
@@ -69,7 +71,8 @@ class Incidence(NamedTuple):
             matrix.T @ matrix if self.is_dense else self.summed(lanes_last(blocks.mT @ blocks, 2))
         )
         if not np.isfinite(gram).all():
-            return gram * np.nan
+            unknown: Array = gram * np.nan
+            return unknown
         scale = np.sqrt(np.diagonal(gram))
         unit = or_one(scale)
         root, order, rank, _ = scipy.linalg.lapack.dpstrf(gram / unit / unit[:, None], INDEPENDENT)
@@ -85,7 +88,8 @@ class Incidence(NamedTuple):
                 shares = scipy.linalg.solve_triangular(first, (matrix.T @ left)[kept], trans="T")
                 root[:rank, rest] += shares
             root[np.ix_(rest, rest)] = triangle(left)
-        return root[:, np.argsort(order)]
+        unpermuted: Array = root[:, np.argsort(order)]
+        return unpermuted
 
 
 def triangle(matrix: Array) -> Array:
@@ -93,4 +97,4 @@ def triangle(matrix: Array) -> Array:
     *lanes, height, width = matrix.shape
     if height < width:
         matrix = np.concatenate([matrix, np.zeros((*lanes, width - height, width))], axis=-2)
-    return np.linalg.qr(matrix, "r")
+    return NUMPY.linalg.qr(matrix, "r")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from leafwise.solvers._arrays import Array, finite_or_zero, length, total
+from leafwise.solvers._arrays import finite_or_zero, length, total
+from leafwise.solvers._namespace import Array
 
 Times = Callable[[Array], Array]
 """The product of each lane's `H` with a vector."""
@@ -89,7 +90,8 @@ def way_down(times: Times, vector: Array, most: int) -> Array:
 
 def _iterates(times: Times, vector: Array, flat: float) -> Iterator[tuple[Array, ...]]:
     """Each direction, whether it curves down, what it gains, and the squared residual after it."""
-    rest, direction, before, largest = vector, vector, total(vector**2), 0.0
+    largest: Array | float = 0.0
+    rest, direction, before = vector, vector, total(vector**2)
     while True:
         bent, size = times(direction), total(direction**2)
         curvature = total(direction * bent) / size

@@ -6,16 +6,8 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from leafwise.solvers._arrays import (
-    Array,
-    diagonal,
-    identity_like,
-    namespace,
-    or_one,
-    total,
-    transposed,
-    weighted,
-)
+from leafwise.solvers._arrays import diagonal, identity_like, or_one, total, transposed, weighted
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import Curvature, Damped, Eigenbasis, Quadratic, Solve
 
 RIDGE = 64
@@ -90,7 +82,7 @@ def _inverse(matrix: Array) -> Array:
     xp, size = namespace(matrix), len(matrix)
     index = np.arange(size).reshape(size, *[1] * (matrix.ndim - 2))
 
-    def sweep(j: Array, work: Array) -> Array:
+    def sweep(j: Array | int, work: Array) -> Array:
         row, pivot = xp.where(index <= j, work[j], work[:, j]), work[j, j]
         swept = index == j
         row = xp.where(swept, -1, row)

@@ -4,17 +4,16 @@ import dataclasses
 from typing import ClassVar
 
 from leafwise.solvers._arrays import (
-    Array,
     finite_or_zero,
     lanes_first,
     lanes_last,
-    namespace,
     norm,
     or_one,
     total,
     transposed,
     weighted,
 )
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import (
     Curvature,
     Eigenbasis,

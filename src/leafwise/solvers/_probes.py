@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.solvers._arrays import Array, anywhere, namespace, norm, or_one, rungs, total
+from leafwise.solvers._arrays import anywhere, norm, or_one, rungs, total
 from leafwise.solvers._edges import movable, on_bound, run_off, switched_off, vanished
+from leafwise.solvers._namespace import Array, Index, namespace
 from leafwise.solvers._quadratic import Curvature, Eigenbasis
 from leafwise.solvers._state import Geometry, State
 from leafwise.solvers._status import Status
@@ -66,7 +67,7 @@ def lines_wanted(active: Array) -> Array:
     return count > rungs(np.append(np.arange(MAX_SINGLY), np.ones(MIXTURES, int)), count)
 
 
-def line_weights(active: Array, line: Array) -> Array:
+def line_weights(active: Array, line: Index) -> Array:
     """How much of each direction there is in the line of this number."""
     xp, mixture = namespace(active), line - MAX_SINGLY
     ranks = xp.cumsum(active, axis=0) - 1
@@ -78,7 +79,8 @@ def line_weights(active: Array, line: Array) -> Array:
 def is_at_rest(state: State, tolerances: CostTolerances) -> Array:
     """Which fits have ended by themselves, at a cost that could be lower."""
     has_ended = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
-    return has_ended & ~tolerances.is_least
+    is_resting: Array = has_ended & ~tolerances.is_least
+    return is_resting
 
 
 def off_the_bounds(state: State, geometry: Geometry) -> Probe:
@@ -108,7 +110,8 @@ def inert(state: State, geometry: Geometry, tolerances: CostTolerances) -> Array
     has_never_counted = is_slight & ~switched_off(state, geometry)
     # What a bound has switched off stays so wherever it goes.
     is_dead = vanished(state) & anywhere(on_bound(state.x, geometry))
-    return has_never_counted | (state.at.scale == 0) & ~is_dead
+    is_inert: Array = has_never_counted | (state.at.scale == 0) & ~is_dead
+    return is_inert
 
 
 def along_coordinates(

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from leafwise.solvers._arrays import Array, diagonal, namespace, rungs, total, weighted
+from leafwise.solvers._arrays import diagonal, rungs, total, weighted
+from leafwise.solvers._namespace import NUMPY, Array, namespace
 
 DEPENDENT = 1e3
 """In units in the last place of a column's squared length. If no more than this lies outside the
@@ -26,7 +26,10 @@ class Projection(NamedTuple):
 
 
 def project(
-    bordered: Array, x: Array, is_linear: Array, inside: Callable[[Array], Array] | None = None
+    bordered: Array,
+    x: Array,
+    is_linear: Array | bool,
+    inside: Callable[[Array], Array] | None = None,
 ) -> Projection:
     """Solve for the linear coordinates of each lane.
 
@@ -41,12 +44,12 @@ def project(
     xp = namespace(x)
     is_linear = xp.broadcast_to(is_linear, x.shape)
     # A trace cannot know which coordinates to leave out.
-    linear: Array = np.flatnonzero(is_linear.any(axis=1)) if xp is np else slice(len(x))
-    matrix = bordered[linear[:, None], linear] if xp is np else bordered[linear, linear]
+    linear = np.flatnonzero(is_linear.any(axis=1)) if xp is NUMPY else slice(len(x))
+    matrix = bordered[linear if isinstance(linear, slice) else linear[:, None], linear]
     gradient = bordered[-1, linear]
     with np.errstate(all="ignore"):
         shift = regress(matrix, gradient[:, None], is_linear[linear])[:, 0]
-        if xp is np:
+        if xp is NUMPY:
             best = x.copy()
             best[linear] -= shift
         else:
@@ -58,7 +61,7 @@ def project(
     return Projection(xp.where(is_sound, cost, np.inf), xp.where(is_sound, best, x))
 
 
-def regress(gram: Array, crossed: Array, is_free: Array = True) -> Array:
+def regress(gram: Array, crossed: Array, is_free: Array | bool = True) -> Array:
     """The coefficients of some columns that best fit each of several targets, by elimination.
 
     They are zero for a column that is not free, or that depends on those before it.
@@ -71,14 +74,15 @@ def regress(gram: Array, crossed: Array, is_free: Array = True) -> Array:
     xp, size = namespace(gram), len(gram)
     least = xp.where(is_free, DEPENDENT * np.finfo(gram.dtype).eps * diagonal(gram), np.inf)
     work = xp.concatenate([gram, crossed], axis=1)
-    if xp is not np:
+    if xp is not NUMPY:
         # Gauss-Jordan does more arithmetic, but the same for every column, so it is compiled once.
         def eliminate(j: Array, work: Array) -> Array:
-            shares = work[j] / jnp.where(work[j, j] > least[j], work[j, j], np.inf)
+            shares = work[j] / xp.where(work[j, j] > least[j], work[j, j], np.inf)
             is_pivot = rungs(np.arange(size), shares) == j
-            return jnp.where(is_pivot, shares, work - work[:, j, None] * shares)
+            return xp.where(is_pivot, shares, work - work[:, j, None] * shares)
 
-        return jax.lax.fori_loop(0, size, eliminate, work)[:, size:]
+        reduced: Array = jax.lax.fori_loop(0, size, eliminate, work)
+        return reduced[:, size:]
     for j in range(size):
         shares = work[j, j + 1 :] / np.where(work[j, j] > least[j], work[j, j], np.inf)
         work[j + 1 :, j + 1 :] -= work[j, j + 1 : size, None] * shares

@@ -9,7 +9,8 @@ import enum
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Protocol
 
-from leafwise.solvers._arrays import Array, namespace, or_one, total, transposed, weighted
+from leafwise.solvers._arrays import or_one, total, transposed, weighted
+from leafwise.solvers._namespace import Array, namespace
 
 
 class Curvature(enum.IntEnum):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.solvers._arrays import Array, anywhere, column_at, for_each, namespace, rungs, total
+from leafwise.solvers._arrays import anywhere, column_at, for_each, rungs, total
+from leafwise.solvers._namespace import NUMPY, Array, Index, namespace
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._projection import project
 from leafwise.solvers._state import Geometry, State, StoppingCriteria
@@ -50,7 +51,10 @@ def is_lost(
     status = state.status
     has_failed = (status == RUNNING) | (status == Status.STALLED) | (status == Status.WEAK_SIGNAL)
     has_time = criteria.max_steps - state.steps >= SWEEPS * len(FACTORS)
-    return (has_failed | is_flat & (status == Status.CONVERGED)) & has_time & ~tolerances.is_least
+    lost: Array = (
+        (has_failed | is_flat & (status == Status.CONVERGED)) & has_time & ~tolerances.is_least
+    )
+    return lost
 
 
 class Scan(NamedTuple):
@@ -77,14 +81,14 @@ class Scan(NamedTuple):
         x = self._inside(xp.where(is_zero & (total(is_zero) > 1), 1, x))
         factors, index = rungs(FACTORS, x[0]), rungs(np.arange(size), x)
 
-        def sweep(turn: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
+        def sweep(turn: Index, last: tuple[Array, Array]) -> tuple[Array, Array]:
             x, i = last[0], turn % size
             own, is_curved = x[i], geometry.curved[i]
             multiples = xp.where(own == 0, 1, own) * factors
             values = xp.where(is_curved, own + np.log(factors), multiples)
             parts = [own[None], start[i][None], values, xp.where(is_curved, own, places)]
             # Only a trace needs the same number of points for every coordinate.
-            values = values if xp is np and is_curved else xp.concatenate(parts)
+            values = values if xp is NUMPY and is_curved else xp.concatenate(parts)
             points = self._inside(xp.where((index == i) & ~is_linear[:, None], values, x[:, None]))
             columns = points.reshape(size, -1)
             flags = xp.broadcast_to(is_linear[:, None], points.shape).reshape(size, -1)
@@ -108,7 +112,7 @@ class Scan(NamedTuple):
         x = xp.where(start == 0, 1, start)[:, None] * rungs(VANTAGES, start[0])
         x = self._inside(xp.where(is_flat[:, None], x, start[:, None]))
 
-        def test(i: Array, is_linear: Array) -> Array:
+        def test(i: Index, is_linear: Array) -> Array:
             is_new = rungs(np.arange(size), start[0]) == i
             tried = (is_linear | is_new)[:, None]
             moved = self._inside(xp.where(tried, NUDGE * x, x))
@@ -117,6 +121,7 @@ class Scan(NamedTuple):
             before, after = scale.reshape(both.shape).swapaxes(0, 1)
             has_changed = (tried & (abs(after - before) > close * before)).any(axis=(0, 1))
             is_seen = ((before > 0) & xp.isfinite(before + after) & (moved != x))[i]
-            return is_linear | is_new & anywhere(is_seen) & ~has_changed
+            found_linear: Array = is_linear | is_new & anywhere(is_seen) & ~has_changed
+            return found_linear
 
         return for_each(is_flat, test, xp.zeros(start.shape, bool))

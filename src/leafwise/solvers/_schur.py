@@ -13,7 +13,6 @@ import numpy as np
 import scipy.linalg
 
 from leafwise.solvers._arrays import (
-    Array,
     diagonal,
     finite_or_zero,
     lanes_first,
@@ -23,6 +22,7 @@ from leafwise.solvers._arrays import (
     take,
 )
 from leafwise.solvers._incidence import Incidence, triangle
+from leafwise.solvers._namespace import Array
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._quadratic import Curvature, Eigenbasis, Quadratic, cancellation
@@ -141,7 +141,7 @@ class NormalSchur:
         return bordered
 
     def added(self, parts: Sequence[Complement]) -> Complement:
-        return Complement(*map(sum, zip(*parts, strict=True)))
+        return Complement._make(map(sum, zip(*parts, strict=True)))
 
     def chained(self, total: Complement, jacobian: Array) -> Complement:
         """The same over other coordinates, by which `jacobian` differentiates the present ones."""
@@ -216,7 +216,7 @@ class ProjectedSchur:
         if len(parts) == 1:
             return parts[0]
         roots, *rest = zip(*parts, strict=True)
-        return Complement(triangle(np.concatenate(roots)), *map(sum, rest))
+        return Complement._make([triangle(np.concatenate(roots)), *map(sum, rest)])
 
     def chained(self, total: Complement, jacobian: Array) -> Complement:
         return _chained(total, total.matrix @ scipy.linalg.block_diag(jacobian, 1), jacobian)

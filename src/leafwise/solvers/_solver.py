@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 
 from leafwise.solvers import _edges
-from leafwise.solvers._arrays import namespace, or_one
+from leafwise.solvers._arrays import or_one
+from leafwise.solvers._namespace import ABSENT, namespace
 from leafwise.solvers._quadratic import Algebra, Quadratic
 from leafwise.solvers._state import Geometry, State, StoppingCriteria
 from leafwise.solvers._status import RUNNING, Status
@@ -29,7 +30,7 @@ class Solver(NamedTuple):
         Of a lane that had already stopped, only `status` stays meaningful.
         """
         xp = namespace(before.x)
-        if before.at.matrix is None:
+        if before.at.matrix is ABSENT:
             blank = jax.tree.map(xp.zeros_like, found.matrix)
             before = before._replace(at=before.at._replace(matrix=blank))
         state, accepted = judge(

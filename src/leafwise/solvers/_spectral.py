@@ -4,16 +4,15 @@ import dataclasses
 from typing import ClassVar
 
 from leafwise.solvers._arrays import (
-    Array,
     finite_or_zero,
     identity_like,
     lanes_first,
     lanes_last,
-    namespace,
     or_one,
     total,
     weighted,
 )
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._quadratic import (
     Curvature,

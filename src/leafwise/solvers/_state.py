@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from leafwise.solvers._arrays import Array, namespace
+from leafwise.solvers._namespace import ABSENT, Array, namespace
 from leafwise.solvers._quadratic import Quadratic
 from leafwise.solvers._status import RUNNING
 
@@ -41,7 +41,7 @@ class Geometry(NamedTuple):
 
 
 class StoppingCriteria(NamedTuple):
-    """When to stop.
+    """When to stop. Under a trace, each number is a tracer.
 
     Attributes:
         tolerance: A distance from the optimum, in standard errors.
@@ -51,12 +51,12 @@ class StoppingCriteria(NamedTuple):
         most_variance: The most that moving by one standard error can cost.
     """
 
-    tolerance: Array
-    max_steps: Array
-    eps: Array
-    underflow: Array
-    most_condition: Array
-    most_variance: Array = math.inf
+    tolerance: float
+    max_steps: int
+    eps: float
+    underflow: float
+    most_condition: float
+    most_variance: float = math.inf
 
 
 class Region(NamedTuple):
@@ -122,14 +122,14 @@ class State(NamedTuple):
     distance: Array
 
 
-def begin(x: Array, dof: Array) -> State:
+def begin(x: Array, dof: Array | int) -> State:
     """The state before the first evaluation. Its quadratic has no matrix yet."""
     xp = namespace(x)
     nothing, zero = xp.zeros_like(x), xp.zeros_like(x[0])
     unknown, never = zero + xp.nan, zero + xp.inf
     return State(
         x=x,
-        at=Quadratic(unknown, nothing, nothing, None),
+        at=Quadratic(unknown, nothing, nothing, ABSENT),
         region=Region(nothing, unknown, zero),
         trial=Trial(x, zero, nothing != 0),
         history=Progress(unknown, never, never, zero, never, never, nothing, zero),

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.solvers._arrays import Array, namespace, or_one
+from leafwise.solvers._arrays import or_one
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import Quadratic
 from leafwise.solvers._state import Geometry
 from leafwise.solvers._trust_region import is_finite
@@ -24,7 +25,8 @@ def inward(x: Array, geometry: Geometry) -> Array:
 def just_inside(x: Array, geometry: Geometry, dtype: np.dtype[Any]) -> Array:
     """The nearest point on no bound that a function of this dtype can tell from `x`."""
     least = float(np.finfo(dtype).tiny) ** NEAR_ZERO
-    return x + inward(x, geometry) * namespace(x).maximum(2 * geometry.eps * abs(x), least)
+    inside: Array = x + inward(x, geometry) * namespace(x).maximum(2 * geometry.eps * abs(x), least)
+    return inside
 
 
 def well_inside(x: Array, geometry: Geometry) -> Array:
@@ -44,4 +46,5 @@ def falls_to_bounds(at: Quadratic, near: Quadratic, x: Array, geometry: Geometry
     xp, side = namespace(x), inward(x, geometry)
     # A plateau, as at a width of zero, is no reason to rest where the function is NaN.
     falls = xp.where(xp.isnan(at.cost), near.gradient * side > 0, near.gradient * side >= 0)
-    return is_finite(near) & (falls | (side == 0)).all(axis=0)
+    does_fall: Array = is_finite(near) & (falls | (side == 0)).all(axis=0)
+    return does_fall

@@ -2,16 +2,8 @@
 
 from typing import NamedTuple
 
-from leafwise.solvers._arrays import (
-    Array,
-    anywhere,
-    choose,
-    length,
-    namespace,
-    or_one,
-    repeat_while,
-    total,
-)
+from leafwise.solvers._arrays import anywhere, choose, length, or_one, repeat_while, total
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import Algebra, Damped, Solve
 from leafwise.solvers._state import Geometry, Region, State, Trial
 

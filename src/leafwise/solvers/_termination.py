@@ -4,7 +4,8 @@ Distance is measured by the Newton decrement: the fall in cost that a full Newto
 which is the square of that step's length in standard errors.
 """
 
-from leafwise.solvers._arrays import Array, anywhere, choose, namespace, total
+from leafwise.solvers._arrays import anywhere, choose, total
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import Algebra, Damped
 from leafwise.solvers._state import Progress, Region, State, StoppingCriteria, Trial
 from leafwise.solvers._status import NEEDS_ACCURACY, RUNNING, Status
@@ -124,7 +125,8 @@ def _is_near(
     )
     fading = namespace(state.x).where(free, state.region.scale / state.at.scale, 0).max(axis=0)
     settled = kind.curvature_is_settled(newton.condition + fading**2) | spent
-    return (newton.decrement <= criteria.tolerance**2 * tolerances.variance) & settled
+    is_near: Array = (newton.decrement <= criteria.tolerance**2 * tolerances.variance) & settled
+    return is_near
 
 
 def _is_as_near_as_can_be(
@@ -132,9 +134,10 @@ def _is_as_near_as_can_be(
 ) -> Array:
     """Whether a fit that can get no further is at its optimum for every purpose."""
     # An exact fit has no standard errors. It is near if it keeps two thirds of its digits.
-    return (decrement <= NEGLIGIBLE * tolerances.variance) | (
+    is_slight: Array = (decrement <= NEGLIGIBLE * tolerances.variance) | (
         decrement <= tolerances.floor * criteria.eps ** (-2 / 3)
     )
+    return is_slight
 
 
 def _is_hopeless(

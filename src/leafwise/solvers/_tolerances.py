@@ -3,7 +3,8 @@
 import dataclasses
 from typing import NamedTuple, Protocol
 
-from leafwise.solvers._arrays import Array, namespace, total
+from leafwise.solvers._arrays import total
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._state import Geometry, State, StoppingCriteria
 
 NEGLIGIBLE = 1e-4
@@ -70,7 +71,8 @@ def _floor(state: State, geometry: Geometry, criteria: StoppingCriteria) -> Arra
 
 def _chi_square_bound(state: State) -> Array:
     """A chi-square that noise exceeds once in a million, with a degree for each coordinate."""
-    return 25 + 2 * total((state.history.largest_scale > 0) * 1.0)
+    bound: Array = 25 + 2 * total((state.history.largest_scale > 0) * 1.0)
+    return bound
 
 
 @dataclasses.dataclass(frozen=True)

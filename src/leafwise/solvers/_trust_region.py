@@ -4,7 +4,8 @@ The scaling and the thresholds follow Moré, "The Levenberg-Marquardt algorithm:
 theory" (1978).
 """
 
-from leafwise.solvers._arrays import Array, anywhere, choose, length, namespace, or_one, total
+from leafwise.solvers._arrays import anywhere, choose, length, or_one, total
+from leafwise.solvers._namespace import Array, namespace
 from leafwise.solvers._quadratic import Quadratic
 from leafwise.solvers._state import Geometry, Region, State
 from leafwise.solvers._tolerances import NEGLIGIBLE, CostTolerances

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.solvers._arrays import (
-    Array,
     anywhere,
     for_each,
-    namespace,
     norm,
     or_one,
     rungs,
@@ -18,6 +16,7 @@ from leafwise.solvers._arrays import (
     weighted,
 )
 from leafwise.solvers._edges import FADED, movable, on_bound, run_off, switched_off
+from leafwise.solvers._namespace import Array, Index, namespace
 from leafwise.solvers._normal import Normal
 from leafwise.solvers._projection import project
 from leafwise.solvers._quadratic import Curvature, Eigenbasis
@@ -126,7 +125,7 @@ def receding(
     steps = xp.where(is_endless & ~geometry.held, steps, 0)
     level = state.at.cost + tolerances.significant
 
-    def test(i: Array, leader: Array) -> Array:
+    def test(i: Index, leader: Array) -> Array:
         ends = xp.stack([x + steps[i], x - steps[i]], axis=1)
         ahead, behind = value(ends.reshape(len(x), -1)).reshape(ends.shape[1:])
         recedes = anywhere(steps[i]) & (leader < 0) & (ahead <= level) & ~(behind <= level)
@@ -162,7 +161,7 @@ def has_idle_part(
     xp, before = namespace(state.x), state.at.scale
     zeros = xp.where(geometry.logarithmic(state.x), state.x - VANISHING, 0)
 
-    def test(i: Array, is_idle: Array) -> Array:
+    def test(i: Index, is_idle: Array) -> Array:
         others = rungs(np.arange(len(zeros)), chance) != i
         x = inside(xp.where(others, state.x, zeros))
         found = bordered(x)
@@ -185,9 +184,12 @@ def _has_died(state: State, geometry: Geometry) -> Array:
     return total(switched_off(state, geometry)) > 1
 
 
-def is_noise(residuals: Array, count: Array) -> Array:
+def is_noise(residuals: Array, count: Array | int) -> Array:
     """Whether residuals, of which `count` are not left out as zeros, could be noise alone."""
     xp, unit = namespace(residuals), residuals / norm(residuals)
     is_white = total(unit[1:] * unit[:-1]) < xp.minimum(UNUSUAL / count**0.5, MOST_CORRELATION)
     is_centred = abs(total(unit)) < xp.minimum(UNUSUAL, MOST_CORRELATION * count**0.5)
-    return is_white & is_centred & (count * (unit**2).max(axis=0) < UNUSUAL**2 + 2 * xp.log(count))
+    is_plausible: Array = (
+        is_white & is_centred & (count * (unit**2).max(axis=0) < UNUSUAL**2 + 2 * xp.log(count))
+    )
+    return is_plausible

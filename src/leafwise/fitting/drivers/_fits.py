@@ -10,7 +10,7 @@ import numpy as np
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.fitting.objectives import Formula, Reads, Row
-from leafwise.solvers import RUNNING, Array, Eigenbasis, State, Status
+from leafwise.solvers import RUNNING, Array, Eigenbasis, State, Status, everywhere
 
 NOT_BEGUN = Status.NON_FINITE, Status.INVALID_START
 
@@ -113,7 +113,7 @@ def coordinates(
         inside = inside.copy()
         inside[task.chart.entry_of[task.held]] = True
     geometry = task.geometry
-    return x, inside.all(axis=0) & ((geometry.lower <= x) & (x <= geometry.upper)).all(axis=0)
+    return x, everywhere(inside) & everywhere((geometry.lower <= x) & (x <= geometry.upper))
 
 
 def no_axes(task: Task, count: int) -> Eigenbasis:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
@@ -23,6 +22,7 @@ from leafwise.solvers import (
     BENDING,
     FADED,
     NEGLIGIBLE,
+    Array,
     CostTolerances,
     Geometry,
     Orthogonal,
@@ -32,11 +32,14 @@ from leafwise.solvers import (
     below_rounding,
     cancellation,
     finite_or_zero,
+    from_jax,
     is_active,
+    jnp,
     just_inside,
     matmul,
     on_bound,
     or_one,
+    to_jax,
 )
 
 
@@ -47,31 +50,31 @@ class Minimum(NamedTuple):
         values: The coordinates, then the free entries, then the cost.
     """
 
-    values: jax.Array
+    values: Array
     state: State
     geometry: Geometry
     tolerances: CostTolerances
-    residual_scale: jax.Array
+    residual_scale: Array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def following(function: Residuals, found: Minimum, inputs: Sequence[jax.Array]) -> jax.Array:
+def following(function: Residuals, found: Minimum, inputs: Sequence[Array]) -> Array:
     """`found.values`, as a function of the inputs: the start, and then the data."""
     return found.values
 
 
 def _following_jvp(
     function: Residuals,
-    primals: tuple[Minimum, Sequence[jax.Array]],
-    tangents: tuple[Minimum, Sequence[jax.Array | SymbolicZero]],
-) -> tuple[jax.Array, jax.Array]:
+    primals: tuple[Minimum, Sequence[Array]],
+    tangents: tuple[Minimum, Sequence[Array | SymbolicZero]],
+) -> tuple[Array, Array]:
     found, inputs = primals
     # By this rule again, so that derivatives of the derivatives follow the minimum too.
     values = following(function, found, inputs)
     changes = {
         place: tangent
         for place, tangent in enumerate(tangents[1])
-        if not isinstance(tangent, SymbolicZero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
+        if not isinstance(tangent, SymbolicZero) and jnp.issubdtype(tangent.dtype, np.inexact)
     }
     with unchecked():
         change = jnp.concatenate([jnp.zeros(0), *map(_as_reals, changes.values())])
@@ -88,10 +91,10 @@ following.defjvp(_following_jvp, symbolic_zeros=True)
 def _jacobian(
     function: Residuals,
     found: Minimum,
-    x: jax.Array,
-    inputs: Sequence[jax.Array],
+    x: Array,
+    inputs: Sequence[Array],
     places: list[int],
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """That of the coordinates, the entries and the cost, by the inputs at these places.
 
     Also gives directions, as columns, in which the solution could move at no cost.
@@ -135,32 +138,34 @@ def _jacobian(
 
 def _second_derivatives(
     function: Residuals,
-    x: jax.Array,
-    basis: jax.Array,
-    unit: jax.Array,
-    inputs: Sequence[jax.Array],
+    x: Array,
+    basis: Array,
+    unit: Array,
+    inputs: Sequence[Array],
     places: list[int],
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """Half the gradient by `x` and these inputs, and as rows its changes along the basis."""
     parts = [x, *(_as_reals(inputs[place]) for place in places)]
 
     def half_cost(reals: jax.Array) -> jax.Array:
-        x, *others = jnp.split(reals, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        x, *others = jnp.split(
+            from_jax(reals), np.cumsum([len(part) for part in parts[:-1]], dtype=int)
+        )
         changed = dict(zip(places, others, strict=True))
         data = [_from_reals(changed[i], a) if i in changed else a for i, a in enumerate(inputs)]
-        return jnp.sum((function.at(x, data[1:]).astype(float) / unit) ** 2) / 2
+        return to_jax(jnp.sum((function.at(x, data[1:]).astype(float) / unit) ** 2) / 2)
 
-    def products(derivatives: Derivatives) -> tuple[jax.Array, jax.Array]:
+    def products(derivatives: Derivatives) -> tuple[Array, Array]:
         reals = jnp.concatenate(parts)
         along = jnp.pad(basis.T, ((0, 0), (0, len(reals) - len(x))))
-        return derivatives.columns(
-            functools.partial(derivatives.gradient, half_cost), reals, along
-        )[:2]
+        slope = functools.partial(derivatives.gradient, half_cost)
+        gradient, changes, _ = derivatives.columns(slope, to_jax(reals), to_jax(along))
+        return from_jax(gradient), from_jax(changes)
 
     return function.differentiated(products, (Mode.FORWARD, Mode.REVERSE, Mode.FORWARD_TWICE))()
 
 
-def _whitening(algebra: Orthogonal, state: State, geometry: Geometry, used: jax.Array) -> jax.Array:
+def _whitening(algebra: Orthogonal, state: State, geometry: Geometry, used: Array) -> Array:
     """The inverse root of `J'J` among the `used` coordinates. The rest have a column each."""
     at, scale = state.at, or_one(state.at.scale)
     _, singular, right = jnp.linalg.svd(
@@ -174,13 +179,13 @@ def _whitening(algebra: Orthogonal, state: State, geometry: Geometry, used: jax.
     involved = is_flat[:, None] & (jnp.abs(right) > rounding)
     bent = BENDING * jnp.sum(jnp.where(involved, right**2 * bend, 0))
     lengths = jnp.where(is_flat, jnp.sqrt(rounding / (rounding + bent)), 1 / singular)
-    root: jax.Array = (
+    root: Array = (
         jnp.where(used & used[:, None], matmul(right.T * lengths, right), 0) / scale[:, None]
     )
     return root + jnp.diag(jnp.where(used, 0, or_one(geometry.size(state.x))))
 
 
-def _axes(hessian: jax.Array, free: jax.Array, eps: float) -> tuple[jax.Array, jax.Array]:
+def _axes(hessian: Array, free: Array, eps: float) -> tuple[Array, Array]:
     """The determined and the other eigenvectors among what is `free`, each with zeros for the rest.
 
     The determined ones have unit curvature.
@@ -197,25 +202,23 @@ def _axes(hessian: jax.Array, free: jax.Array, eps: float) -> tuple[jax.Array, j
     return jnp.where(is_flat, 0, vectors / jnp.sqrt(values)), jnp.where(is_flat, vectors, 0)
 
 
-def _with_entries(function: Residuals, x: jax.Array, directions: jax.Array) -> jax.Array:
+def _with_entries(function: Residuals, x: Array, directions: Array) -> Array:
     """Columns of changes in the coordinates, each followed by the changes in the entries."""
     of_entries = jax.vmap(lambda v: jax.jvp(function.entries, [x], [v])[1], 1, 1)(directions)
     return jnp.concatenate([directions, of_entries.astype(float)])
 
 
-def _as_reals(array: jax.Array) -> jax.Array:
+def _as_reals(array: Array) -> Array:
     parts = [array.real, array.imag] if jnp.iscomplexobj(array) else [array]
     return jnp.concatenate([part.ravel() for part in parts]).astype(float)
 
 
-def _from_reals(reals: jax.Array, like: jax.Array) -> jax.Array:
-    values = jax.lax.complex(*jnp.split(reals, 2)) if jnp.iscomplexobj(like) else reals
+def _from_reals(reals: Array, like: Array) -> Array:
+    values = from_jax(jax.lax.complex(*jnp.split(reals, 2))) if jnp.iscomplexobj(like) else reals
     return values.reshape(like.shape).astype(like.dtype)
 
 
-def _where_defined(
-    tangent: jax.Array, success: jax.Array, flat: jax.Array, rounding: float
-) -> jax.Array:
+def _where_defined(tangent: Array, success: Array, flat: Array, rounding: float) -> Array:
     """The tangent, with NaN for what has no derivative.
 
     A product with NaN would, in reverse mode, also spoil gradients that do not depend on that part:
@@ -223,13 +226,13 @@ def _where_defined(
     A linear solve is the one public way to give the two modes a rule each, under `vmap` too.
     """
 
-    def forward(_: object, tangent: jax.Array) -> jax.Array:
+    def forward(_: object, tangent: Array) -> Array:
         return jnp.where(success & ~flat.any(axis=1), tangent, jnp.nan)
 
-    def reverse(_: object, cotangent: jax.Array) -> jax.Array:
+    def reverse(_: object, cotangent: Array) -> Array:
         left, terms = matmul(cotangent, flat), matmul(jnp.abs(cotangent), jnp.abs(flat))
         is_undefined = jnp.where(success, (jnp.abs(left) > rounding * terms).any(), cotangent.any())
         return jnp.where(is_undefined, jnp.nan, cotangent)
 
-    defined: jax.Array = jax.lax.custom_linear_solve(lambda v: v, tangent, forward, reverse)
+    defined: Array = jax.lax.custom_linear_solve(lambda v: v, tangent, forward, reverse)
     return defined

@@ -12,6 +12,7 @@ from leafwise.fitting.drivers._fits import Fits
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.solvers import (
+    ABSENT,
     FADED,
     NEEDS_ACCURACY,
     RUNNING,
@@ -157,4 +158,4 @@ def _is_borne_out(function: CostFunction, fits: Fits) -> Array:
 
 
 def _without_matrix(state: State) -> State:
-    return state._replace(at=state.at._replace(matrix=None))
+    return state._replace(at=state.at._replace(matrix=ABSENT))

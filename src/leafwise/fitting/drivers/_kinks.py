@@ -27,7 +27,8 @@ def may_be_on_kink(task: Task, fits: Fits) -> Array:
     if (is_slow := fits.state.status == Status.WEAK_SIGNAL).any():
         is_stalled |= is_slow & has_corners(task.traced.jaxpr)
     is_affordable = task.chart.size <= MAX_BUNDLED
-    return is_stalled & (is_affordable and not task.options.is_first_order)
+    is_wanted: Array = is_stalled & (is_affordable and not task.options.is_first_order)
+    return is_wanted
 
 
 def bundle(function: CostFunction, fits: Fits) -> Bundle:

@@ -43,7 +43,8 @@ class Lbfgs:
             cost, gradient = function.gradient(self._rows[lane, None], (z / scale)[:, None])
             if not (np.isfinite(cost[0]) and np.isfinite(gradient).all()):
                 # The line search gives up on NaN, but backs away from a rise.
-                return max(state.at.cost, last[1]) + abs(state.at.cost) + 1, -2 * last[2]
+                first = float(state.at.cost)
+                return max(first, last[1]) + abs(first) + 1, -2 * last[2]
             last = z.copy(), float(cost[0]), gradient[:, 0] / scale
             best = last if last[1] <= best[1] else best
             return last[1], 2 * last[2]

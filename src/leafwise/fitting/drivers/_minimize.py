@@ -53,9 +53,9 @@ def review(task: Task, function: CostFunction, fits: Fits, lanes: Array) -> Fits
             is_slow = fits.state.status[waiting] == RUNNING
             lanes = np.setdiff1d(lanes, waiting[~is_slow])
             if (slow := waiting[is_slow]).size:
-                some = take(fits, slow)
-                some = some.restarted(resume(some.state))
-                fits = put(fits, slow, _iterated(task, function, some, np.inf))
+                again = take(fits, slow)
+                again = again.restarted(resume(again.state))
+                fits = put(fits, slow, _iterated(task, function, again, np.inf))
     status = fits.state.status[lanes]
     is_unsure = ~fits.is_verified[lanes] & ~np.isin(status, (Status.MAX_STEPS, Status.NON_FINITE))
     return fits.ending(put(fits.state.status, lanes[is_unsure], Status.STALLED))

@@ -30,7 +30,8 @@ def _pseudo_inverse(matrix: Array) -> Array:
     """That of symmetric matrices, whatever the units of their coordinates."""
     scale = or_one(np.sqrt(np.abs(np.einsum("...ii->...i", matrix))))
     scale = scale[..., None] * scale[..., None, :]
-    return np.linalg.pinv(finite_or_zero(matrix / scale), hermitian=True) / scale
+    inverse: Array = np.linalg.pinv(finite_or_zero(matrix / scale), hermitian=True) / scale
+    return inverse
 
 
 class RowAmongOthers(ReducedObjective):

@@ -13,7 +13,7 @@ from leafwise.errors import LeafwiseTypeError
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.fitting.objectives import Formula, Row
 from leafwise.programs import program_key
-from leafwise.solvers import Array, State, choose, put, take
+from leafwise.solvers import Array, State, choose, everywhere, put, take
 from leafwise.tree import is_random_key
 
 ROUND = 10
@@ -142,4 +142,4 @@ class OptaxSteps:
         best, costs, *new = function.block.run(formula, self._rows[lanes], *inputs)
         self._state = put(self._state, lanes, new)
         taken = [own[1 : count + 1] for own, count in zip(costs.T, counts, strict=True)]
-        return best.astype(float), taken, ~np.isfinite(new[0]).all(axis=0)
+        return best.astype(float), taken, ~everywhere(np.isfinite(new[0]))

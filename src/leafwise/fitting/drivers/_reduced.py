@@ -83,7 +83,7 @@ class InnerFits(NamedTuple):
     switched_off: Array
     status: Array
     has_run_off: Array
-    confinement: Array = None
+    confinement: Array | None = None
 
 
 class Totals(NamedTuple):
@@ -194,7 +194,8 @@ class InnerProblems:
 
     def summed(self, parts: Sequence[Any]) -> Array:
         """The sum over chunks and processes, which is the same in each of them."""
-        return self.share.summed(np.sum(parts, axis=0, dtype=float))
+        summed: Array = self.share.summed(np.sum(parts, axis=0, dtype=float))
+        return summed
 
     def evaluated(
         self, point: SharedPoint, near: InnerFits | None, schur: Schur, starts: int = 1

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.drivers._implicit import Minimum, following
@@ -25,11 +24,13 @@ from leafwise.solvers import (
     BESIDE,
     MAX_BUNDLED,
     RUNNING,
+    Array,
     Bundle,
     CostTolerances,
     Curvature,
     Eigenbasis,
     Geometry,
+    Index,
     Leftover,
     Probe,
     Scan,
@@ -46,6 +47,7 @@ from leafwise.solvers import (
     choose,
     extend_bundle,
     for_each,
+    from_jax,
     has_faint_coordinate,
     has_idle_part,
     inert,
@@ -53,6 +55,7 @@ from leafwise.solvers import (
     is_finite,
     is_lost,
     is_noise,
+    jnp,
     line_weights,
     lines_wanted,
     movable,
@@ -63,6 +66,7 @@ from leafwise.solvers import (
     rescaled,
     restart,
     revived,
+    to_jax,
     verdict,
     weighted,
 )
@@ -99,15 +103,15 @@ def solve_traced(
     key = problem.key, program_key(problem.jaxpr, order=2)
     program = _programs.get(key, lambda: jax.jit(functools.partial(_solve, function)))
     geometry = Geometry(*(column[:, 0] for column in geometry))
-    criteria = StoppingCriteria(*(np.asarray(limit, widest) for limit in criteria))
+    criteria = StoppingCriteria._make(np.asarray(limit, widest) for limit in criteria)
     with unchecked():
         entries, status, cost = program(geometry, criteria, [start, *map(_array, problem.data)])
-    return jnp.where(is_unread, start, entries) if unread else entries, status, cost
+    return jax.numpy.where(is_unread, start, entries) if unread else entries, status, cost
 
 
 def _array(leaf: Input) -> jax.Array:
     value = plain_numpy(leaf.value) if isinstance(leaf.value, np.ndarray) else leaf.value
-    return value if isinstance(value, jax.Array) else jnp.asarray(value, leaf.cast)
+    return value if isinstance(value, jax.Array) else jax.numpy.asarray(value, leaf.cast)
 
 
 class _Round(NamedTuple):
@@ -123,20 +127,20 @@ class _Round(NamedTuple):
 
     best: State
     proposed: State
-    source: jax.Array
-    pause: jax.Array
-    to_beat: jax.Array
-    residual_scale: jax.Array
-    has_scanned: jax.Array
-    moves: jax.Array
+    source: Array
+    pause: Array
+    to_beat: Array
+    residual_scale: Array
+    has_scanned: Array
+    moves: Array
 
 
 def _solve(
-    function: Residuals, geometry: Geometry, criteria: StoppingCriteria, inputs: Sequence[jax.Array]
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    function: Residuals, geometry: Geometry, criteria: StoppingCriteria, inputs: Sequence[Array]
+) -> tuple[Array, Array, Array]:
     start, *data = jax.lax.stop_gradient(inputs)
     cost = TracedCost.of(function, data, geometry, criteria)
-    x = function.chart.inverse(start).astype(float)
+    x = from_jax(function.chart.inverse(to_jax(start))).astype(float)
     is_valid = function.chart.contains(start).all()
     is_valid &= ((geometry.lower <= x) & (x <= geometry.upper)).all()
     x = jnp.where(is_valid, x, 0)
@@ -158,7 +162,7 @@ def _solve(
     return values[len(x) : -1].astype(function.dtype), state.status.astype(np.int32), values[-1]
 
 
-def _next_round(cost: TracedCost, start: jax.Array, last: _Round) -> _Round:
+def _next_round(cost: TracedCost, start: Array, last: _Round) -> _Round:
     """Iterate, keep what is lower, and then recondition, restart or diagnose."""
     cost = cost._replace(residual_scale=last.residual_scale)
     geometry, criteria = cost.geometry, cost.criteria
@@ -211,7 +215,7 @@ def _next_round(cost: TracedCost, start: jax.Array, last: _Round) -> _Round:
     )
 
 
-def _iterate(cost: TracedCost, state: State, pause: jax.Array) -> State:
+def _iterate(cost: TracedCost, state: State, pause: Array) -> State:
     solver = Solver(cost.function.algebra, SumOfSquares())
 
     def step(state: State) -> State:
@@ -222,7 +226,7 @@ def _iterate(cost: TracedCost, state: State, pause: jax.Array) -> State:
     return jax.lax.while_loop(lambda s: (s.status == RUNNING) & (s.steps < pause), step, state)
 
 
-def _probes(cost: TracedCost, state: State, start: jax.Array, axes: Eigenbasis) -> list[Probe]:
+def _probes(cost: TracedCost, state: State, start: Array, axes: Eigenbasis) -> list[Probe]:
     geometry, tolerances, x = cost.geometry, cost.tolerances(state), state.x
     is_resting = is_at_rest(state, tolerances)
     free = movable(state, geometry, tolerances) & is_resting
@@ -240,8 +244,8 @@ def _probes(cost: TracedCost, state: State, start: jax.Array, axes: Eigenbasis) 
 
 
 def _lowest(
-    cost: TracedCost, x: jax.Array, probes: list[Probe], to_beat: jax.Array, is_wanted: jax.Array
-) -> jax.Array:
+    cost: TracedCost, x: Array, probes: list[Probe], to_beat: Array, is_wanted: Array
+) -> Array:
     """The lowest point on the probes' lines from `x`, if that beats a cost, and otherwise `x`."""
     counts = np.array([len(probe.distances) for probe in probes])
     ladders = jnp.stack([namespace(d).pad(d, (0, counts.max() - len(d))) for _, _, d in probes])
@@ -252,13 +256,13 @@ def _lowest(
     active = jnp.stack([probe.active for probe in probes]) & is_wanted
     lines = lines_wanted(active.T)
 
-    def along(number: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def along(number: Index, best: tuple[Array, Array]) -> tuple[Array, Array]:
         line, probe = jnp.divmod(number, len(probes))
         weights = line_weights(active[probe], line)
         step = weighted(jnp.where(weights != 0, directions[probe], 0).T, weights)
         origin = jnp.where(is_place[probe] & (weights != 0), 0, x)
 
-        def at(rung: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def at(rung: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             value = cost.value(point := cost.inside(origin + ladders[probe, rung] * step))
             return choose(value < best[0], (value, point), best)
 
@@ -281,7 +285,7 @@ def _bundle(cost: TracedCost, state: State, axes: Eigenbasis, tolerances: CostTo
     )
 
 
-def _scanned(cost: TracedCost, start: jax.Array, is_wanted: jax.Array) -> jax.Array:
+def _scanned(cost: TracedCost, start: Array, is_wanted: Array) -> Array:
     # Under `vmap` both branches run, and then it is `idle` that keeps the loops short.
     scan = Scan(cost.bordered, cost.inside, cost.geometry, idle=cost.geometry.held | ~is_wanted)
     x = jax.lax.cond(is_wanted, lambda: scan.best(start, cost.abscissae()), lambda: start)
@@ -289,11 +293,11 @@ def _scanned(cost: TracedCost, start: jax.Array, is_wanted: jax.Array) -> jax.Ar
 
 
 def _diagnose(
-    cost: TracedCost, state: State, start: jax.Array, axes: Eigenbasis, bundle: Bundle
+    cost: TracedCost, state: State, start: Array, axes: Eigenbasis, bundle: Bundle
 ) -> State:
     geometry, tolerances = cost.geometry, cost.tolerances(state)
 
-    def examine(is_suspect: jax.Array) -> Leftover:
+    def examine(is_suspect: Array) -> Leftover:
         asked = state, geometry, SumOfSquares().chance_gain(state), ~geometry.held & is_suspect
         is_small, residuals = len(start) <= SIZES[-1], cost.residuals(state.x)
         is_idle = (
@@ -309,7 +313,7 @@ def _diagnose(
     return verdict(state, axes, geometry, tolerances, is_stationary, leader, examine)[0]
 
 
-def _ending(state: State, status: jax.Array) -> State:
+def _ending(state: State, status: Array) -> State:
     return state._replace(status=status.astype(state.status.dtype))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -16,6 +15,7 @@ from leafwise.programs import meeting_order, split
 from leafwise.solvers import (
     MAX_ABSCISSAE,
     PLACES,
+    Array,
     CostTolerances,
     Geometry,
     Orthogonal,
@@ -25,10 +25,13 @@ from leafwise.solvers import (
     SumOfSquares,
     choose,
     falls_to_bounds,
+    from_jax,
     is_finite,
     is_steep,
+    jnp,
     just_inside,
     matmul,
+    to_jax,
 )
 
 T = TypeVar("T")
@@ -39,14 +42,14 @@ class Residuals(NamedTuple):
 
     jaxpr: core.Jaxpr
     chart: Chart
-    dtype: jnp.dtype
+    dtype: np.dtype[Any]
     algebra: Orthogonal
 
-    def entries(self, x: jax.Array) -> jax.Array:
+    def entries(self, x: Array) -> Array:
         """The free entries at coordinates `x`."""
-        return jnp.asarray(self.chart.forward(x.astype(self.dtype)))
+        return jnp.asarray(self.chart.forward(to_jax(x.astype(self.dtype))))
 
-    def at(self, x: jax.Array, data: Sequence[jax.Array]) -> jax.Array:
+    def at(self, x: Array, data: Sequence[Array]) -> Array:
         """The residuals as one vector, in the function's own dtype."""
         return jnp.asarray(jax.core.eval_jaxpr(self.jaxpr, [], self.entries(x), *data)[0])
 
@@ -86,25 +89,25 @@ class TracedCost(NamedTuple):
     """
 
     function: Residuals
-    data: Sequence[jax.Array]
+    data: Sequence[Array]
     geometry: Geometry
     criteria: StoppingCriteria
-    expansion: Callable[[jax.Array], jax.Array]
-    residual_scale: jax.Array
+    expansion: Callable[[Array], Array]
+    residual_scale: Array
 
     @classmethod
     def of(
         cls,
         function: Residuals,
-        data: Sequence[jax.Array],
+        data: Sequence[Array],
         geometry: Geometry,
         criteria: StoppingCriteria,
     ) -> "TracedCost":
         """That of these data, with residuals in their own unit."""
 
-        def expansion(derivatives: Derivatives, x: jax.Array) -> jax.Array:
+        def expansion(derivatives: Derivatives, x: Array) -> Array:
             residuals, columns, _ = derivatives.columns(
-                lambda x: (function.at(x, data), ()), x.astype(function.dtype)
+                lambda x: (function.at(from_jax(x), data), ()), to_jax(x.astype(function.dtype))
             )
             return jnp.concatenate([columns, residuals[None]]).astype(float)
 
@@ -115,43 +118,44 @@ class TracedCost(NamedTuple):
         """The sizes of a change in cost that matter."""
         return SumOfSquares().tolerances(state, self.geometry, self.criteria)
 
-    def inside(self, x: jax.Array) -> jax.Array:
+    def inside(self, x: Array) -> Array:
         """The nearest point, or columns of them, that the function can be given."""
         kind, x = float_info(self.function.dtype), jnp.clip(x.T, *self.geometry[:2]).T
         # XLA may drop a cast there and back.
-        return jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
+        return from_jax(jax.lax.reduce_precision(x, kind.nexp, kind.nmant))
 
-    def residuals(self, x: jax.Array) -> jax.Array:
+    def residuals(self, x: Array) -> Array:
         """The residuals as one vector."""
-        return self.function.at(x, self.data).astype(float) / self.residual_scale
+        scaled: Array = self.function.at(x, self.data).astype(float) / self.residual_scale
+        return scaled
 
-    def value(self, x: jax.Array) -> jax.Array:
+    def value(self, x: Array) -> Array:
         """The cost at the nearest point that the function can be given."""
         return jnp.sum(self.residuals(self.inside(x)) ** 2)
 
-    def gram(self, x: jax.Array) -> jax.Array:
+    def gram(self, x: Array) -> Array:
         """The Gram matrix of `[J r]`."""
         rows = self.expansion(x) / self.residual_scale
         return jnp.asarray(matmul(rows, rows.T))
 
-    def bordered(self, points: jax.Array) -> jax.Array:
+    def bordered(self, points: Array) -> Array:
         """That at each column, taken in turn so as to hold only one Jacobian."""
         return jnp.moveaxis(jax.lax.map(self.gram, points.T), 0, -1)
 
-    def slope(self, points: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def slope(self, points: Array) -> tuple[Array, Array]:
         """The cost and half its gradient at each column."""
         last = self.bordered(points)[-1]
         return last[-1], last[:-1]
 
-    def quadratic(self, x: jax.Array, like: Quadratic) -> Quadratic:
+    def quadratic(self, x: Array, like: Quadratic) -> Quadratic:
         """That at `x`, or just inside a steep bound. It is a loop so as to be compiled once."""
         geometry = self.geometry
 
-        def is_wanted(carry: tuple[jax.Array, Quadratic]) -> jax.Array:
+        def is_wanted(carry: tuple[Array, Quadratic]) -> Array:
             tries, at = carry
             return jnp.asarray((tries == 0) | (tries == 1) & is_steep(at, x, geometry))
 
-        def evaluate(carry: tuple[jax.Array, Quadratic]) -> tuple[jax.Array, Quadratic]:
+        def evaluate(carry: tuple[Array, Quadratic]) -> tuple[Array, Quadratic]:
             tries, at = carry
             point = jnp.where(tries == 0, x, just_inside(x, geometry, self.function.dtype))
             new = plain_quadratic(self.expansion(point), self.residual_scale)
@@ -159,7 +163,7 @@ class TracedCost(NamedTuple):
 
         return jax.lax.while_loop(is_wanted, evaluate, (jnp.zeros((), int), like))[1]
 
-    def suitable_scale(self, state: State) -> jax.Array:
+    def suitable_scale(self, state: State) -> Array:
         """The scale to carry on with: the largest residual's, if squares have left their range."""
         underflow, eps = self.criteria.underflow, self.criteria.eps
         is_out_of_range = ~is_finite(state.at) | (state.at.cost < underflow / eps**4)
@@ -168,14 +172,15 @@ class TracedCost(NamedTuple):
         steepest = jnp.where(state.at.scale < jnp.inf, state.at.scale, 0).max()
         scale = jnp.maximum(largest, steepest * jnp.sqrt(underflow) * self.residual_scale)
         # A power of two rounds nothing.
-        scale = jax.lax.reduce_precision(scale, float_info(scale.dtype).nexp, 0)
+        scale = from_jax(jax.lax.reduce_precision(scale, float_info(scale.dtype).nexp, 0))
         is_usable = (largest > 0) & jnp.isfinite(scale) & jnp.isfinite(1 / scale)
         return jnp.where(is_out_of_range & is_usable, scale, self.residual_scale)
 
-    def abscissae(self) -> jax.Array:
+    def abscissae(self) -> Array:
         """Quantiles of the first arrays that meet the coordinates, in case one is a position."""
         stages = split(self.function.jaxpr, [False] * len(self.data))
-        shared = [*self.data, *stages.shared(*(self.data[i] for i in stages.shared.shared))]
+        data = [to_jax(array) for array in self.data]
+        shared = [*data, *stages.shared(*(data[i] for i in stages.shared.shared))]
         met = (shared[stages.first.shared[i]] for i in meeting_order(stages.first.jaxpr))
         arrays = [a for a in met if a.size > 2 and getattr(a.dtype, "kind", "O") in "fiu"]
         found = [jnp.zeros(0)]

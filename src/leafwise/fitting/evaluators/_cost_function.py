@@ -20,6 +20,7 @@ from leafwise.fitting.evaluators._penalty import QuadraticPenalty
 from leafwise.fitting.objectives import Cost, Formula, Likelihood, Reads, Row
 from leafwise.programs import making_no_nan
 from leafwise.solvers import (
+    ABSENT,
     Array,
     CostTolerances,
     Geometry,
@@ -73,7 +74,8 @@ class CostFunction:
     def used(self, rows: Array) -> Array:
         """How many of the function's outputs count."""
         if self.cost.omits:
-            return np.count_nonzero(self.block.keep[rows], axis=1)
+            counts: Array = np.count_nonzero(self.block.keep[rows], axis=1)
+            return counts
         return np.full(len(rows), self.cost.terms)
 
     def begin(self, rows: Array, x: Array) -> State:
@@ -98,7 +100,10 @@ class CostFunction:
 
     def has_normal_equations(self, rows: Array) -> Array:
         """Which rows can be stepped by the compiled solver, from `bordered`."""
-        return (self.block.residual_scale[rows] == 1) & (self.is_small and not self.penalty)
+        is_plain: Array = (self.block.residual_scale[rows] == 1) & (
+            self.is_small and not self.penalty
+        )
+        return is_plain
 
     def bordered(self, rows: Array, x: Array) -> Array:
         """`H`, above half the gradient and the cost. It has no penalty, and no rescaling."""
@@ -119,7 +124,7 @@ class CostFunction:
     def gradient(self, rows: Array, x: Array) -> tuple[Array, Array]:
         """The same for a likelihood, in memory linear in the number of coordinates."""
         return self._evaluated(
-            Likelihood().slope, lambda at: Quadratic(*at, np.zeros_like(at[1]), None), rows, x
+            Likelihood().slope, lambda at: Quadratic(*at, np.zeros_like(at[1]), ABSENT), rows, x
         )
 
     def value(self, rows: Array, x: Array) -> Array:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from leafwise import programs, solvers
@@ -29,6 +28,9 @@ from leafwise.solvers import (
     State,
     StoppingCriteria,
     begin,
+    from_jax,
+    jnp,
+    to_jax,
 )
 
 SIZES = (4, 6, 8, 12, 16, 24, 32)
@@ -58,7 +60,7 @@ class Layout:
         constants = len(Geometry._fields) * size + len(StoppingCriteria._fields)
         self.lengths = ends[-1] + 1, (size + 1) ** 2, constants
 
-    def pack(self, state: State, pause: Array) -> tuple[Array, State]:
+    def pack(self, state: State, pause: Array | float) -> tuple[Array, State]:
         """The array, and the state as views of it, without the padding."""
         packed, own = np.zeros((self.lengths[0], len(state.status))), slice(len(state.x))
         views = jax.tree.map(lambda x: x[(own,) * (x.ndim - 1)], self.unpack(packed))
@@ -94,10 +96,9 @@ def layout_for(size: int) -> Layout:
     return Layout(size) if size in SIZES else layout_for(size + 1)
 
 
-def packed_step(
-    kind: CostKind, layout: Layout, packed: Array, found: Array, constants: Array
-) -> Array:
+def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array:
     """The next columns, whether each goes on, and whether what it found needs a second opinion."""
+    packed, found, constants = map(from_jax, arrays)
     size, count = layout.size, len(StoppingCriteria._fields)
     geometry = Geometry(*constants[:-count].reshape(-1, size, 1))
     flags = ("held", "curved", "open_below", "open_above")
@@ -110,14 +111,17 @@ def packed_step(
     )
     goes_on = (state.status == RUNNING) & (state.steps < pause)
     parts = *jax.tree.leaves(state), pause, goes_on, _may_be_mended(at, before.trial.x, geometry)
-    return jnp.concatenate([x.reshape(-1, *packed.shape[1:]).astype(float) for x in parts])
+    return to_jax(jnp.concatenate([x.reshape(-1, *packed.shape[1:]).astype(float) for x in parts]))
 
 
 def _may_be_mended(at: solvers.Quadratic, x: Array, geometry: Geometry) -> Array:
     """Whether guarded derivatives, or those from just inside a bound, might make it finite."""
     total = at.cost + at.gradient.sum(axis=0) + at.matrix.sum(axis=0).sum(axis=0)
     is_on_bound = ((x <= geometry.lower) != (x >= geometry.upper)).any(axis=0)
-    return ~jnp.isfinite(total) & (jnp.isfinite(at.cost) | jnp.isnan(at.cost) & is_on_bound)
+    is_mendable: Array = ~jnp.isfinite(total) & (
+        jnp.isfinite(at.cost) | jnp.isnan(at.cost) & is_on_bound
+    )
+    return is_mendable
 
 
 @functools.cache

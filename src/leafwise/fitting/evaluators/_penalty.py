@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.fitting.objectives import Cost, Formula, Reads, Row, Rows
-from leafwise.solvers import Array, Quadratic
+from leafwise.solvers import ABSENT, Array, Quadratic
 
 Drawn = Callable[[Array, Array], tuple[Array, Array]]
 """From rows and their coordinates to some quantities, and their derivatives by the free and tied
@@ -48,6 +48,6 @@ class QuadraticPenalty(NamedTuple):
             k, live = stiffness[rows] / data.residual_scale[rows], ~data.held[:, None]
             formula = Formula(_combination, Reads.TIES)
             gradient, hessian = data.run(formula, rows, x, np.asarray(k * weights))
-            stretch = k * (value - target[rows]), gradient * live, None
+            stretch = k * (value - target[rows]), gradient * live, ABSENT
             at = cost.with_penalty(at, Quadratic(*stretch, hessian * (live & live[:, None])))
         return at

@@ -12,7 +12,7 @@ from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array
 
 
-def as_index(rows: Array) -> Array:
+def as_index(rows: Array) -> Array | slice:
     """A slice where one will do, so that nothing is copied."""
     is_run = rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all()
     return slice(rows[0], rows[-1] + 1) if is_run else rows
@@ -26,8 +26,8 @@ class RowSource:
         self.devices = [None] if local is None else local.devices
         self._mapped: list[tuple[Any, Any]] = []
         self._models: dict[int, Any] = {}
-        self._numbers: Array = None
-        self._entries: Array = None
+        self._numbers: Array | None = None
+        self._entries: Array | None = None
         if local is not None:
             self._mapped = [(local.local(x), x.dtype) for x in problem.data if x.axis is not None]
             models = ((e.leaf, problem.inputs.model[e.leaf]) for e in problem.selection.free)
@@ -55,9 +55,9 @@ class RowSource:
         entries = self._starts(at, len(rows)) if self._entries is None else self._entries[rows].T
         return given, entries
 
-    def _starts(self, at: Array, count: int) -> Array:
+    def _starts(self, at: Array | slice, count: int) -> Array:
         selection, dtype = self._problem.selection, self._problem.dtype
-        entries = (
+        entries: Array = (
             selection.gather(self._problem.leaves).astype(dtype)[:, None].repeat(count, axis=1)
         )
         ends = itertools.accumulate(e.positions.size for e in selection.free)

@@ -19,6 +19,7 @@ from leafwise.fitting.objectives import (
 )
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import Part, Role
+from leafwise.solvers import from_jax
 
 MAX_UNROLLED = 32
 """The most coordinates whose derivatives are written out one by one, as native code needs."""
@@ -92,7 +93,7 @@ def reduced(long: Traced, formula: Formula, settings: tuple[int, ...], shards: i
     def function(*inputs: jax.Array) -> Any:
         assert formula.reduction is not None
         (found,) = jax.core.eval_jaxpr(long.closed.jaxpr, long.closed.consts, *inputs[:-1])
-        return formula.reduction(found, inputs[-1], shards=shards)
+        return formula.reduction(found, from_jax(inputs[-1]), shards=shards)
 
     last = jax.ShapeDtypeStruct(settings, jax.dtypes.canonicalize_dtype(float))
     closed = jax.make_jaxpr(function)(*map(_like, long.closed.in_avals), last)

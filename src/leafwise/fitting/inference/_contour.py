@@ -98,7 +98,8 @@ def _root(minima: Minima, pair: list[Target], widths: Array) -> Array:
         a, b = factor[:, kinds[0] == Curvature.DETERMINED] / widths[:, None]
         correlation = float(np.nan_to_num(a @ b / np.sqrt((a @ a) * (b @ b))))
     across = math.sqrt(max(1 - correlation**2, np.finfo(float).eps))
-    return widths[:, None] * np.array([[1, 0], [correlation, across]])
+    root: Array = widths[:, None] * np.array([[1, 0], [correlation, across]])
+    return root
 
 
 def _check_closed(pair: list[Target], values: Array) -> None:

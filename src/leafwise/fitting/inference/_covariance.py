@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from leafwise.solvers import Array, Curvature, cancellation, matmul, namespace, norm
+from leafwise.solvers import Array, Curvature, anywhere, cancellation, matmul, namespace, norm
 
 
 class CovarianceFactor(NamedTuple):
@@ -42,7 +42,8 @@ class CovarianceFactor(NamedTuple):
         return xp.where(self.undetermined(), xp.inf, errors)
 
     def _is(self, kind: Curvature) -> Array:
-        return self.kinds[..., None, :] == kind
+        is_of_kind: Array = self.kinds[..., None, :] == kind
+        return is_of_kind
 
     def _moves_along(self, kind: Curvature) -> Array:
-        return (self._is(kind) & (abs(self.factor) > 0)).any(axis=-1)
+        return anywhere(self._is(kind) & (abs(self.factor) > 0), axis=-1)

@@ -22,6 +22,7 @@ from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._sandwich import sandwiched
 from leafwise.fitting.objectives import Formula, Reads, Row
 from leafwise.solvers import (
+    ABSENT,
     Array,
     Curvature,
     Eigenbasis,
@@ -72,12 +73,12 @@ class Estimates(NamedTuple):
     agreeing: Array
     rival: Array
     is_exact: Array
-    errors: Array = None
-    undetermined: Array = None
-    factor: Array = None
-    kinds: Array = None
-    minimized: Array = None
-    prior_share: Array = None
+    errors: Array = ABSENT
+    undetermined: Array = ABSENT
+    factor: Array = ABSENT
+    kinds: Array = ABSENT
+    minimized: Array | None = None
+    prior_share: Array | None = None
 
     @classmethod
     def of_plain_fits(
@@ -330,4 +331,5 @@ def _is_another(best: Estimates, values: Array, rises: Array) -> Array:
     for place in np.flatnonzero(is_apart.any(axis=(0, 1))):
         is_near = np.abs(values - own[..., place, None]) <= EXCHANGED * errors[..., place, None]
         has_exchanged += is_apart[..., place] & (is_near & is_apart).any(axis=-1)
-    return is_apart.any(axis=-1) & ~((has_exchanged >= 2) & (rises <= SAME_MINIMUM))
+    is_rival: Array = is_apart.any(axis=-1) & ~((has_exchanged >= 2) & (rises <= SAME_MINIMUM))
+    return is_rival

@@ -135,7 +135,8 @@ class RobustRows:
 
         def square(weights: Array) -> Array:
             root = self.reads.root(self.projected * np.sqrt(np.maximum(weights, 0))) @ directions
-            return root.T @ root
+            gram: Array = root.T @ root
+            return gram
 
         return np.stack([square(self.curvatures) - square(-self.curvatures), square(self.scores)])
 

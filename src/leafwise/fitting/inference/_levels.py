@@ -24,7 +24,8 @@ def errors_for(level: object, noise_dof: Array) -> Array:
 
     tail = (1 - check_level(level)) / 2
     dof, which = np.unique(noise_dof, return_inverse=True)
-    return -np.where(np.isinf(dof), ndtri(tail), stdtrit(dof, tail))[which]
+    quantiles: Array = -np.where(np.isinf(dof), ndtri(tail), stdtrit(dof, tail))[which]
+    return quantiles
 
 
 def rise_for(level: object, entries: int, noise_dof: Array, *, is_logarithmic: bool) -> Array:

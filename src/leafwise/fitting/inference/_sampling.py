@@ -26,7 +26,7 @@ from leafwise.fitting.objectives import (
     Row,
 )
 from leafwise.params import Chart
-from leafwise.solvers import Array, Curvature, finite_or_zero, or_one
+from leafwise.solvers import Array, Curvature, finite_or_zero, or_one, to_jax
 
 WARMUP = 500
 """Steps that tune each chain and are thrown away. Whitening leaves little to tune."""
@@ -61,7 +61,7 @@ class _Frame(NamedTuple):
 
     def located(self, chart: Chart, z: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The free entries, and the log of the volume that a unit of `z` takes among them."""
-        x = self.centre + jnp.matmul(self.root, z, precision="highest")
+        x = to_jax(self.centre) + jnp.matmul(self.root, z, precision="highest")
         return jnp.where(self.is_held, self.given, chart.forward(x)), chart.log_det_jacobian(x)
 
 
@@ -209,4 +209,5 @@ def split_r_hat(values: Array) -> Array:
     ranks = stats.rankdata(halves.reshape(-1, values.shape[2]), axis=0)
     scores = special.ndtri((ranks - 3 / 8) / (len(ranks) + 1 / 4)).reshape(halves.shape)
     within, between = scores.var(axis=1, ddof=1).mean(axis=0), scores.mean(axis=1).var(0, ddof=1)
-    return np.sqrt(1 - 1 / length + between / within)
+    r_hat: Array = np.sqrt(1 - 1 / length + between / within)
+    return r_hat

@@ -13,13 +13,15 @@ from leafwise.solvers import Array, Curvature, Eigenbasis, finite_or_zero, lanes
 def symmetric_inverse(matrix: Array) -> Array:
     """That of each matrix, which need not be positive definite."""
     values, basis = np.linalg.eigh(finite_or_zero(matrix))
-    return basis / values[..., None, :] @ basis.mT
+    inverse: Array = basis / values[..., None, :] @ basis.mT
+    return inverse
 
 
 def symmetric_root(matrix: Array) -> Array:
     """The square root that leaves directions that are not coupled where they are."""
     values, basis = np.linalg.eigh(finite_or_zero(matrix))
-    return basis * np.sqrt(np.maximum(values, 0))[..., None, :] @ basis.mT
+    root: Array = basis * np.sqrt(np.maximum(values, 0))[..., None, :] @ basis.mT
+    return root
 
 
 def _mixed(axes: Eigenbasis, mixing: Array) -> Eigenbasis:

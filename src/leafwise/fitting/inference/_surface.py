@@ -234,9 +234,10 @@ class _Ray:
         self.end = np.where((room == room.min(axis=0)) & (direction != 0), limit, moved)
 
     def _excess(self, some: Array, rise: Array) -> Array:
-        return self.sense[some] * (
+        signed: Array = self.sense[some] * (
             np.sqrt(np.clip(rise, 0, 100 * self.rise[some])) - np.sqrt(self.rise[some])
         )
+        return signed
 
     def _visit(self, some: Array, distance: Array, near: Points) -> _Stop:
         targets = self.start.at[:, some] + distance * self.direction[:, some]

@@ -14,7 +14,7 @@ import numpy as np
 
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError
-from leafwise.solvers import Array, namespace, or_one
+from leafwise.solvers import Array, from_jax, namespace, or_one, to_jax
 
 LEAST_CURVATURE = 1e-6
 """As a share of the squared gradient. Where a density is log-linear or log-convex, this keeps its
@@ -97,7 +97,7 @@ class Density(Protocol):
     def costs(self, values: Array, *settings: Array) -> Array:
         """That of each entry. NumPy arrays may have rows in front."""
 
-    def residuals(self, values: jax.Array, *settings: jax.Array) -> jax.Array:
+    def residuals(self, values: Array, *settings: Array) -> Array:
         """One for each entry."""
 
     def slopes(self, values: Array, *settings: Array) -> Array:
@@ -118,9 +118,10 @@ class Gaussian(NamedTuple):
 
     def residuals(self, values: Array, *settings: Array) -> Array:
         peak, sharpness = settings
-        return (
+        standardized: Array = (
             (namespace(values).log(values) if self.is_logarithmic else values) - peak
         ) * sharpness
+        return standardized
 
     def slopes(self, values: Array, *settings: Array) -> Array:
         return settings[1] / (values if self.is_logarithmic else np.ones_like(values))
@@ -170,13 +171,14 @@ class Differentiated(NamedTuple):
         residuals, root = _rooted(slope(values) / scale @ axes, curvature)
         return residuals, root[:, None] * axes.T * scale
 
-    def residuals(self, values: jax.Array, *settings: jax.Array) -> jax.Array:
-        here = jax.lax.stop_gradient(values)
+    def residuals(self, values: Array, *settings: Array) -> Array:
+        here = jax.lax.stop_gradient(to_jax(values))
         residuals, slopes = self._model(here)
-        return residuals + (slopes @ (values - here) if self.is_joint else slopes * (values - here))
+        step = to_jax(values) - here
+        return from_jax(residuals + (slopes @ step if self.is_joint else slopes * step))
 
     def slopes(self, values: Array, *settings: Array) -> Array:
-        return np.asarray(jax.vmap(self._model)(values)[1])
+        return np.asarray(jax.vmap(self._model)(to_jax(values))[1])
 
 
 def _rooted(gradient: jax.Array, curvature: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -194,15 +194,16 @@ class LeastSquares:
 
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         settings = np.array([[1.0], [self.loss_scale]]) / data.residual_scale[rows]
-        return data.run(Formula(_residuals, reduction=_Triangle(self.loss)), rows, x, settings)[0][
-            0, 0
-        ]
+        formula = Formula(_residuals, reduction=_Triangle(self.loss))
+        costs: Array = data.run(formula, rows, x, settings)[0][0, 0]
+        return costs
 
     def precision(self, eps: float, own: np.finfo[Any], sums: np.finfo[Any]) -> tuple[float, float]:
         return float(sums.eps), max(float(sums.tiny), float(own.tiny) ** 2)
 
     def is_out_of_range(self, cost: Array, least: float) -> Array:
-        return (cost < least) | (cost == np.inf)
+        is_outside: Array = (cost < least) | (cost == np.inf)
+        return is_outside
 
     def derivatives(self, data: Rows, rows: Array, x: Array, is_dense: bool) -> Array:
         return self.expansion(data, rows, x)[0, :-1]
@@ -240,13 +241,15 @@ class LeastSquares:
 
     def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         row = np.concatenate([stretch.gradient, stretch.cost[None]])
-        square = np.linalg.qr(lanes_first(np.concatenate([at.matrix, row[None]])), "r")
+        tall = lanes_first(np.concatenate([at.matrix, row[None]]))
+        square = namespace(tall).linalg.qr(tall, "r")
         return Orthogonal.quadratic(lanes_last(_with_cost(square, at.cost + stretch.cost**2), 2))
 
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         return self.normal(data, rows, x)
 
-    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+        assert dof is not None
         dof = np.where(dof > 0, dof, np.nan)
         if self.is_robust:
             return np.sqrt(used / dof)
@@ -278,17 +281,21 @@ class LeastSquares:
     def dof(self, used: Array, determined: Array) -> Array:
         return used - determined
 
-    def variance(self, cost: Array, dof: Array) -> Array:
+    def variance(self, cost: Array, dof: Array | None) -> Array:
+        assert dof is not None
         if self.loss == "linear" and not self.scale_errors:
             return np.ones_like(cost)
         return cost / np.where(dof > 0, dof, np.nan)
 
     def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
         if self._is_scaled:
-            return used * (np.log(cost / used) + 2 * np.log(unit))
-        return cost * unit**2
+            profiled: Array = used * (np.log(cost / used) + 2 * np.log(unit))
+            return profiled
+        squares: Array = cost * unit**2
+        return squares
 
-    def why_no_profile(self, cost: Array, dof: Array) -> str | None:
+    def why_no_profile(self, cost: Array, dof: Array | None) -> str | None:
+        assert dof is not None
         if self.loss != "linear":
             return (
                 f"the {self.loss} loss is not a likelihood.\n"

@@ -144,7 +144,7 @@ class Likelihood:
             at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix
         )
 
-    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
         return np.ones_like(cost)
 
     def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Eigenbasis) -> Array:
@@ -153,13 +153,13 @@ class Likelihood:
     def dof(self, used: Array, determined: Array) -> None:
         return None
 
-    def variance(self, cost: Array, dof: Array) -> Array:
+    def variance(self, cost: Array, dof: Array | None) -> Array:
         return np.full_like(cost, 0.5)
 
     def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
         return 2 * cost
 
-    def why_no_profile(self, cost: Array, dof: Array) -> None:
+    def why_no_profile(self, cost: Array, dof: Array | None) -> None:
         return None
 
     def footnotes(self, used: Array, has_errors: bool) -> Iterator[str]:

@@ -187,7 +187,7 @@ class Objective(Cost, Protocol):
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         """The bordered `H` that `straightened` takes its axes from."""
 
-    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
         """What the axes are multiplied by to be one standard error long."""
 
     @property
@@ -200,13 +200,13 @@ class Objective(Cost, Protocol):
     def dof(self, used: Array, determined: Array) -> Array | None:
         """The degrees of freedom, if the cost has any."""
 
-    def variance(self, cost: Array, dof: Array) -> Array:
+    def variance(self, cost: Array, dof: Array | None) -> Array:
         """The rise in the reported cost that makes one standard error."""
 
     def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
         """-2 log L, up to a constant, from a cost in units of `unit` squared."""
 
-    def why_no_profile(self, cost: Array, dof: Array) -> str | None:
+    def why_no_profile(self, cost: Array, dof: Array | None) -> str | None:
         """Why a rise in this cost gives no interval, and what to do; None if it does."""
 
     @property

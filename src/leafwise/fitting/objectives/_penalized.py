@@ -163,7 +163,8 @@ class PenalizedSquares(LeastSquares):
     def cost(self, data: Rows, rows: Array, x: Array) -> Array:
         settings = np.array([[1.0], [self.loss_scale]]).repeat(len(rows), axis=1)
         formula = Formula(_values, reduction=self._stacked(_Triangle("linear")))
-        return data.run(formula, rows, x, settings)[0][0, 0]
+        costs: Array = data.run(formula, rows, x, settings)[0][0, 0]
+        return costs
 
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         settings = np.append(~data.held, [1, self.loss_scale])[:, None].repeat(len(rows), axis=1)
@@ -187,12 +188,14 @@ class PenalizedSquares(LeastSquares):
         scores = weight[:, 0] * (slopes * residuals) ** 2
         return jacobian.mT, np.hstack([curvatures, ones]), np.hstack([scores, known])
 
-    def error_size(self, cost: Array, used: Array, dof: Array, unit: Array) -> Array:
+    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+        assert dof is not None
         if self.is_robust:
             return super().error_size(cost, used, dof, unit)
         return np.where((dof > 0) | (not self.scale_errors), 1.0, np.nan)
 
-    def variance(self, cost: Array, dof: Array) -> Array:
+    def variance(self, cost: Array, dof: Array | None) -> Array:
+        assert dof is not None
         return np.where((dof > 0) | (not self.scale_errors), np.ones_like(cost), np.nan)
 
     def prior_cost(self, outputs: jax.Array) -> jax.Array:
@@ -202,5 +205,6 @@ class PenalizedSquares(LeastSquares):
     def squares(self, cost: Array, used: Array, coordinates: int, variance: float) -> Array:
         """The data's sum of squares, from the cost less that of the priors."""
         if self.is_logarithmic:
-            return np.exp(cost / np.maximum(used - coordinates, 1))
+            squares: Array = np.exp(cost / np.maximum(used - coordinates, 1))
+            return squares
         return np.maximum(cost, 0) * variance

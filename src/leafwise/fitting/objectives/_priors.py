@@ -22,7 +22,7 @@ from leafwise.fitting.objectives._densities import (
 )
 from leafwise.fitting.tracing import Input, Inputs, Problem
 from leafwise.params import Selection
-from leafwise.solvers import Array
+from leafwise.solvers import Array, from_jax
 from leafwise.tree import entry_name, in_unit, kind_name, plain_numpy, quoted
 
 MAX_DESCRIBED = 4
@@ -92,8 +92,9 @@ class Priors:
         """
         given, tail, cost = iter(data[1:]), [], jnp.zeros(1, outputs.dtype)
         for term in self.terms:
-            share, settings = next(given), [next(given) for _ in term.settings]
-            values = _picked(jnp.ravel(leaves[term.leaf]), term.positions).astype(outputs.dtype)
+            share, settings = next(given), [from_jax(next(given)) for _ in term.settings]
+            picked = _picked(jnp.ravel(leaves[term.leaf]), term.positions)
+            values = from_jax(picked.astype(outputs.dtype))
             cost += jnp.sum(term.density.costs(values, *settings) * share**2)
             if residuals:
                 tail.append(term.density.residuals(values, *settings) * share)

@@ -54,7 +54,7 @@ def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
             )
     _warn_of_failures(results)
     every = list(found.values())
-    count = len(every[0].count)
+    count = len(every[0].parameter_count)
     chances = [np.full(count, np.nan), *itertools.starmap(_p_value, itertools.pairwise(every))]
     fields = {"k": "count", "log_likelihood": "log_likelihood", "aic": "aic", "bic": "bic"}
     columns = {k: np.concatenate([getattr(x, field) for x in every]) for k, field in fields.items()}
@@ -114,7 +114,7 @@ def _p_value(a: Evidence, b: Evidence) -> Array:
     """NaN where the two have as many parameters, so that neither holds the other."""
     from scipy.special import chdtrc, fdtrc
 
-    more = b.count - a.count
+    more = b.parameter_count - a.parameter_count
     gain = np.maximum(2 * np.sign(more) * (b.log_likelihood - a.log_likelihood), 0)
     extra = np.where(more, np.abs(more), np.nan)
     dof = np.where(more > 0, b.noise_dof, a.noise_dof)
@@ -123,4 +123,5 @@ def _p_value(a: Evidence, b: Evidence) -> Array:
     points = dof + np.maximum(a.curve_count, b.curve_count)
     by_f = fdtrc(extra, dof, np.expm1(gain / points) * dof / extra)
     is_alike = (a.noise == b.noise) & (a.noise_count == b.noise_count) & np.isfinite(dof)
-    return np.where(is_alike, by_f, chdtrc(extra, gain))
+    p_values: Array = np.where(is_alike, by_f, chdtrc(extra, gain))
+    return p_values

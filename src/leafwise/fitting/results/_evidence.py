@@ -28,17 +28,21 @@ class Evidence(NamedTuple):
     data: Array | None = None
 
     @property
-    def count(self) -> Array:
+    def parameter_count(self) -> Array:
         """The k of the criteria."""
         return self.curve_count + self.noise_count
 
     @property
     def aic(self) -> Array:
-        return 2 * (self.count - self.log_likelihood)
+        aic: Array = 2 * (self.parameter_count - self.log_likelihood)
+        return aic
 
     @property
     def bic(self) -> Array:
-        return self.count * np.log(np.maximum(self.points, 1)) - 2 * self.log_likelihood
+        bic: Array = (
+            self.parameter_count * np.log(np.maximum(self.points, 1)) - 2 * self.log_likelihood
+        )
+        return bic
 
 
 def evidence(record: FitRecord, *, as_one: bool = False) -> Evidence:
@@ -49,7 +53,7 @@ def evidence(record: FitRecord, *, as_one: bool = False) -> Evidence:
     from scipy.special import logsumexp
 
     found, is_scaled = record.estimates, record.objective.needs_scatter
-    each = record.deviance, found.determined, found.used, record.noise_dof
+    each: tuple[Array, ...] = record.deviance, found.determined, found.used, record.noise_dof
     if as_one and record.shape:
         each = tuple(array[~record.is_empty] for array in each)
         deviances, _, counts, _ = each

@@ -20,8 +20,8 @@ class Column(NamedTuple):
     undetermined: Array
     is_tied: bool = False
     unit: str = ""
-    limits: Array = (-np.inf, np.inf)
-    prior_share: Array = 0.0
+    limits: Array | tuple[float, float] = (-np.inf, np.inf)
+    prior_share: Array | float = 0.0
 
 
 Ends = Callable[[Column], Array]
@@ -67,7 +67,7 @@ def data_frame(
         return _of_batch(pandas, record, named)
     for own, column in zip(cells, columns, strict=True):
         own |= {"at_bound": column.at_bound, "undetermined": column.undetermined}
-        own |= {"tied": [column.is_tied]}
+        own |= {"tied": np.array([column.is_tied])}
     kinds = [kind for kind, x in cells[0].items() if x is not None] if cells else ["value"]
     table: dict[str, Any] = {kind: np.array([own[kind][0] for own in cells]) for kind in kinds}
     if any(units := [column.unit for column in columns]):

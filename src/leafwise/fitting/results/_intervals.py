@@ -46,7 +46,8 @@ def wald(record: FitRecord, column: Column, level: float) -> Array:
     # What a prior adds to a variance is known, which gains freedom (Satterthwaite, 1946).
     dof = record.noise_dof / (1 - np.nan_to_num(column.prior_share).clip(0, 1)) ** 2
     reach = errors_for(level, dof) * column.errors
-    return np.clip([column.values - reach, column.values + reach], *column.limits)
+    ends: Array = np.clip([column.values - reach, column.values + reach], *column.limits)
+    return ends
 
 
 def profile(

@@ -12,7 +12,7 @@ from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import in_how_many, listed
 from leafwise.fitting.tracing import Problem
-from leafwise.solvers import Array, Curvature
+from leafwise.solvers import Array, Curvature, anywhere
 from leafwise.tree import entry_name, plain_numpy, quoted
 
 MOSTLY = 0.5
@@ -39,13 +39,14 @@ def apart_from_priors(
         values, settings = _values(record, term).astype(priors.dtype), term.settings_of(numbers)
         each = term.density.costs(values, *settings).astype(float)
         costs += [each[:, ~term.is_shared].sum(axis=1), each[:, term.is_shared].sum(axis=1)]
-        slopes.append(term.density.slopes(values, *settings) if record.has_errors else None)
+        if record.has_errors:
+            slopes.append(term.density.slopes(values, *settings))
     own, shared = np.where(rows.began, costs, 0)
     of_rows = _separated(rows, problem, objective, priors, own + shared / priors.rows, slopes)
     if not isinstance(record, SharedRecord):
         return of_rows
     total = np.sum(own + shared / priors.rows, keepdims=True)
-    first = [x if x is None else x[[np.argmax(rows.began)]] for x in slopes]
+    first = [x[[np.argmax(rows.began)]] for x in slopes]
     common = _separated(record, problem, objective, priors, total, first)
     assert isinstance(common, SharedRecord)
     unseen = np.sum(rows.estimates.determined - of_rows.estimates.determined)
@@ -146,7 +147,7 @@ def prior_notes(record: FitRecord) -> Iterator[str]:
         if (flags := set_by_prior(part)).any():
             yield (
                 "The prior, and not the data, sets the error of "
-                f"{listed(part.layout, flags.any(axis=0))}{in_how_many(part, flags.any(axis=1))}."
+                f"{listed(part.layout, anywhere(flags))}{in_how_many(part, anywhere(flags, 1))}."
             )
 
 

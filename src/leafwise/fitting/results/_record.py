@@ -12,7 +12,7 @@ from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.params import Selection, floating_dtype, is_data
-from leafwise.solvers import Array, Curvature, Status
+from leafwise.solvers import ABSENT, Array, Curvature, Status
 from leafwise.tree import plain_numpy
 
 
@@ -96,10 +96,11 @@ class FitRecord:
     @property
     def cost(self) -> Array:
         with np.errstate(all="ignore"):
-            return self.estimates.cost * self.estimates.unit**2
+            cost: Array = self.estimates.cost * self.estimates.unit**2
+            return cost
 
     @property
-    def dof(self) -> Array:
+    def dof(self) -> Array | None:
         return self.objective.dof(self.estimates.used, self.estimates.determined)
 
     @property
@@ -216,7 +217,7 @@ class FitRecord:
             mapped=self.mapped if positions.ndim else frozenset(),
             estimates=jax.tree.map(
                 lambda array: array[at],
-                self.estimates if with_factor else self.estimates._replace(factor=None),
+                self.estimates if with_factor else self.estimates._replace(factor=ABSENT),
             ),
             shape=positions.shape,
             given_noise_dof=None if self.given_noise_dof is None else self.given_noise_dof[at],

@@ -48,7 +48,8 @@ def _vague(record: FitRecord) -> Array:
         return np.zeros(found.values.shape[-1], bool)
     vague = np.isfinite(found.errors) & (found.errors / VAGUE_RATIO > np.abs(found.values))
     vague = vague[found.status == Status.CONVERGED] if record.shape else vague
-    return 2 * vague.sum(axis=0) > len(vague)
+    is_mostly_vague: Array = 2 * vague.sum(axis=0) > len(vague)
+    return is_mostly_vague
 
 
 def _has_no_scatter(record: FitRecord) -> Array:

@@ -13,6 +13,7 @@ from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.params import Entries, Reference, Selection, rules_from_state, rules_state
+from leafwise.solvers import ABSENT
 from leafwise.tree import is_numeric, plain_numpy, quoted, walk
 
 VERSION = 2
@@ -109,7 +110,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
         )
         found = Estimates(
             **{
-                name: None if part.get(name) is None else np.asarray(part[name])
+                name: ABSENT if part.get(name) is None else np.asarray(part[name])
                 for name in Estimates._fields
             }
         )

@@ -7,7 +7,7 @@ import numpy as np
 from leafwise.errors import _warn
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
-from leafwise.solvers import Array, Curvature, Status
+from leafwise.solvers import Array, Curvature, Status, anywhere
 from leafwise.tree import quoted
 
 MAX_NAMED = 8
@@ -86,7 +86,7 @@ def message(record: FitRecord) -> str:
 
 def names(record: FitRecord, flags: Array) -> str:
     """The entries flagged in any fit, and for a batch, in how many."""
-    return listed(record.layout, flags.any(axis=0)) + in_how_many(record, flags.any(axis=-1))
+    return listed(record.layout, anywhere(flags)) + in_how_many(record, anywhere(flags, axis=-1))
 
 
 def listed(layout: EntryLayout, flags: Array) -> str:
@@ -188,7 +188,7 @@ def _undetermined(record: FitRecord) -> Iterator[str]:
         )
     if is_dead.any():
         yield (
-            f"A component has died: with {listed(layout, (found.at_bound & is_dead).any(axis=0))} "
+            f"A component has died: with {listed(layout, anywhere(found.at_bound & is_dead))} "
             f"on a bound, it leaves {names(record, found.switched_off)} undetermined. If it "
             f"should be there, try {'more starts' if record.starts > 1 else 'starts=8'}."
         )
