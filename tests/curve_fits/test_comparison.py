@@ -107,3 +107,28 @@ def test_puromycin_gives_rs_figures():
 def test_what_cannot_be_compared_is_refused(other, message):
     with pytest.raises(lw.LeafwiseError, match=message):
         lw.compare({"a": polynomial(1), "b": other()})
+
+
+def test_a_refit_that_holds_all_the_noise_is_the_fit_with_that_noise_known():
+    held = {"noise.red": 3.0, "noise.length": 1.0, "noise.white": 4.0}
+    matrix = 9 * np.exp(-np.abs(X[:, None] - X)) + 16 * np.eye(len(X))
+    batch, known = polynomial(1, Y, noise="red"), polynomial(1, Y, covariance=matrix)
+    for found, expected in [
+        (batch.refit(held), known),
+        (
+            batch[1:][1].refit({"noise.length": 1.0}).refit({"noise.red": 3, "noise.white": 4}),
+            known[2],
+        ),
+    ]:
+        np.testing.assert_allclose(found.log_likelihood, expected.log_likelihood, atol=1e-4)
+        np.testing.assert_allclose(found.aic, expected.aic, atol=1e-3)
+        np.testing.assert_allclose(found.band(2.0), expected.band(2.0), rtol=1e-4)
+
+
+@pytest.mark.parametrize("shared", [[], ["coefficients[1]", "noise.relative"]])
+def test_a_refit_finds_the_greatest_likelihood_anew(shared):
+    held = polynomial(1, Y, noise="proportional", shared=shared).refit({"coefficients[1]": 5.0})
+    line = shapes.Polynomial(1, [20.0, 5.0])
+    options = {"noise": "proportional", "fixed": "coefficients[1]", "shared": shared[1:]}
+    expected = lw.fit_curve(line, X, Y, **options)
+    np.testing.assert_allclose(held.log_likelihood, expected.log_likelihood, atol=1e-4)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -25,8 +25,8 @@ from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, te
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
-from leafwise.fitting.inference import check_level, errors_for
-from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults, names
+from leafwise.fitting.inference import Refitter, check_level, errors_for
+from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults, names, refit
 from leafwise.params import Parameterization
 from leafwise.solvers import Curvature, Status
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
@@ -107,8 +107,16 @@ def _on_host(leaf: Any) -> Any:
 class CurveResult(FitResult[T]):
     """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
 
-    def __init__(self, record: FitRecord, refitter: Any, setting: Setting) -> None:
+    def __init__(
+        self,
+        record: FitRecord,
+        refitter: Any,
+        setting: Setting,
+        unrestricted: Refitter | None = None,
+    ) -> None:
+        """`unrestricted` refits by the plain likelihood, where the fit's own is restricted."""
         super().__init__(_knowing_empty_rows(record, setting.points), refitter)
+        self._unrestricted = unrestricted
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
 
     @cached_property
@@ -472,7 +480,20 @@ class CurveResult(FitResult[T]):
     def _derived(
         self, record: FitRecord, refitter: Any, positions: NDArray[np.intp]
     ) -> "CurveResult[T]":
-        return CurveResult(record, refitter, self._setting.rows(positions))
+        unrestricted = self._unrestricted if refitter else None
+        if unrestricted and not isinstance(record, SharedRecord):
+            unrestricted = unrestricted.rows(np.ravel(positions))
+        return CurveResult(record, refitter, self._setting.rows(positions), unrestricted)
+
+    def _refitted(self, held: Mapping[str, Any]) -> "CurveResult[T]":
+        record, refitter = refit(self._record, self._refitter, held)
+        setting, unrestricted = self._setting, None
+        if self._unrestricted:
+            plain, unrestricted = refit(self._record, self._unrestricted, held)
+            setting = setting.with_surplus(record, plain)
+            if not (_of_noise(record).any() or _of_noise(record.batch).any()):
+                record = record.with_noise_dof(np.inf)  # noise that is held is known
+        return CurveResult(record.blanked(), refitter, setting, unrestricted)
 
     def __reduce__(self) -> Any:
         return CurveResult, (self._record, None, self._setting)

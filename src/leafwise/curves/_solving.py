@@ -137,11 +137,11 @@ def with_fitted_noise(
     data_alone = data | {"shares": np.zeros_like(data["shares"])}
     briefly = {**options, **QUIETLY, "starts": 1, "tolerance": _NEAR_ENOUGH}
     plain = solve(kind, _carried_on(start, result), choices, setting, briefly, (data_alone, axes))
-    surplus = np.nan_to_num((result._record.batch.deviance - plain._record.batch.deviance) / 2)
     return CurveResult(
         _with_noise_dof(kind, result, *given),
         result._refitter,
-        dataclasses.replace(setting, surplus=surplus.reshape(points.batch)),
+        setting.with_surplus(result._record, plain._record),
+        plain._refitter,
     )
 
 

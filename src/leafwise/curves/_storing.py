@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
+from leafwise.fitting.results import FitRecord
 
 VERSION = 2
 """Version 2 only adds keys and noises. A key that a file lacks reads as None."""
@@ -38,6 +39,11 @@ class Setting:
     is_robust: bool
     units: dict[str, str]
     surplus: Floats | None = None
+
+    def with_surplus(self, restricted: FitRecord, plain: FitRecord) -> "Setting":
+        """That of a fit by the restricted likelihood, given the same fit by the plain one."""
+        surplus = np.nan_to_num((restricted.batch.deviance - plain.batch.deviance) / 2)
+        return dataclasses.replace(self, surplus=surplus.reshape(self.points.batch))
 
     def rows(self, positions: NDArray[np.intp]) -> "Setting":
         """That of the rows at these flat positions, in their shape."""

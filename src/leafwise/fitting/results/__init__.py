@@ -5,6 +5,7 @@ from leafwise.fitting.results._evidence import Evidence
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
+from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
@@ -21,6 +22,7 @@ __all__ = [
     "counted",
     "faults",
     "names",
+    "refit",
     "rounded",
     "warn_of_faults",
 ]

@@ -296,10 +296,13 @@ class FitResult(Generic[T]):
         """
         if isinstance(held, Mapping):
             held = {name: self._held(name, value) for name, value in held.items()}
-        record, refitter = refit(self._record, self._refitter, held)
-        result = self._derived(record.blanked(), refitter, self._positions)
+        result = self._refitted(held)
         warn_of_faults(result._record)
         return result
+
+    def _refitted(self, held: Mapping[str, Any]) -> "FitResult[T]":
+        record, refitter = refit(self._record, self._refitter, held)
+        return self._derived(record.blanked(), refitter, self._positions)
 
     def _held(self, name: str, value: Any) -> Any:
         if is_named(value) and self._record.shape:
