@@ -99,7 +99,7 @@ def with_fitted_noise(
     fitted, moved = None, start
     for _ in range(kind.rounds):
         first = by_least_squares(moved, of_curve, kind.weighted(points, fitted), rough)
-        fitted, moved = first._fitted, _carried_on(moved, first)
+        fitted, moved = first._fitted, _carried_on(moved, first, of_curve.shared)
     refuse_where(
         kind.is_noiseless(points, fitted) & points.used,
         points.y,
@@ -136,7 +136,8 @@ def with_fitted_noise(
     # Models compare by the greatest plain likelihood, which the same compiled code finds.
     data_alone = data | {"shares": np.zeros_like(data["shares"])}
     briefly = {**options, **QUIETLY, "starts": 1, "tolerance": _NEAR_ENOUGH}
-    plain = solve(kind, _carried_on(start, result), choices, setting, briefly, (data_alone, axes))
+    start = _carried_on(start, result, choices.shared)
+    plain = solve(kind, start, choices, setting, briefly, (data_alone, axes))
     return CurveResult(
         _with_noise_dof(kind, result, *given),
         result._refitter,
@@ -149,17 +150,19 @@ def _of_curve(tie: Callable[[Any], Any], like: Any) -> Callable[[Any], Any]:
     return lambda model: tie(without_noise(model, like))
 
 
-def _carried_on(start: Start, result: CurveResult[Any]) -> Start:
+def _carried_on(start: Start, result: CurveResult[Any], shared: list[str]) -> Start:
     """The start with a result's values in it, wherever that has any."""
     given = {leaf.path: leaf.value for leaf in walk(start.model()).leaves()}
     shapes = {leaf.path: np.shape(leaf.value) for leaf in walk(start.one).leaves()}
     rows, common = dict(start.rows), dict[str, Any]()
+    one_start = named_leaves(start.one, shared, "shared")
     for path, values in result.values.items():
         has_rows = values.ndim > len(shapes[path])
         fitted = values.reshape(-1, *shapes[path]) if has_rows else values
-        (rows if has_rows else common)[path] = np.where(
-            np.isnan(fitted), given[path], fitted
-        ).astype(fitted.dtype)
+        fitted = np.where(np.isnan(fitted), given[path], fitted).astype(fitted.dtype)
+        if has_rows and path in one_start:  # a leaf that is partly shared
+            fitted, has_rows = np.median(fitted, axis=0), False
+        (rows if has_rows else common)[path] = fitted
     return Start(Start(start.one, common).model(), rows)
 
 
