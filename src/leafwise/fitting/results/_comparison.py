@@ -56,8 +56,9 @@ def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
     every = list(found.values())
     count = len(every[0].parameter_count)
     chances = [np.full(count, np.nan), *itertools.starmap(_p_value, itertools.pairwise(every))]
-    fields = {"k": "count", "log_likelihood": "log_likelihood", "aic": "aic", "bic": "bic"}
-    columns = {k: np.concatenate([getattr(x, field) for x in every]) for k, field in fields.items()}
+    fields = np.array([(x.log_likelihood, x.aic, x.bic) for x in every]).swapaxes(0, 1)
+    columns = {"k": np.concatenate([x.parameter_count for x in every])}
+    columns |= zip(("log_likelihood", "aic", "bic"), fields.reshape(3, -1), strict=True)
     index = pandas.Index(list(found), name="name", tupleize_cols=False)
     if not as_one:
         index = pandas.MultiIndex.from_product([index, range(count)], names=["name", "fit"])
