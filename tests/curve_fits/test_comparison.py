@@ -132,3 +132,23 @@ def test_a_refit_finds_the_greatest_likelihood_anew(shared):
     options = {"noise": "proportional", "fixed": "coefficients[1]", "shared": shared[1:]}
     expected = lw.fit_curve(line, X, Y, **options)
     np.testing.assert_allclose(held.log_likelihood, expected.log_likelihood, atol=1e-4)
+
+
+def test_a_likelihood_that_may_lack_constants_is_warned_of_beside_another_kind():
+    line = lw.fit(lambda p: (p[0] + p[1] * X - Y[0]) / SIGMA, np.ones(2), scale_errors=False)
+    with pytest.warns(lw.LeafwiseWarning, match="one scale: that of 'line' lacks -sum"):
+        lw.compare({"line": line, "parabola": polynomial(2, sigma=SIGMA)})
+    held = line.refit({"[1]": 8.0})
+    found = lw.compare({"held": held, "line": line}).p_value["line"]
+    assert found == pytest.approx(stats.chi2.sf(held.cost - line.cost, 1))
+
+
+def test_a_fit_with_priors_is_not_tested():
+    pulled = polynomial(1, sigma=SIGMA, priors={"coefficients[1]": lw.Normal(5, 0.5)})
+    fits = [
+        polynomial(2, sigma=SIGMA),
+        pulled,
+        polynomial(2, sigma=SIGMA),
+        polynomial(1, sigma=SIGMA),
+    ]
+    assert list(lw.compare(dict(enumerate(fits))).p_value.isna()) == [True, True, True, False]

@@ -29,7 +29,8 @@ def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
     `p_value` tests each result against the one before it: the chance that the one with more
     parameters would gain so much if the other were right. It is from F if both estimate the same
     kind of noise, and otherwise from the likelihood ratio. That one is a special case of the other
-    is your claim. `k` counts the estimated parameters of the noise too.
+    is your claim. It is NaN beside a fit with priors. `k` counts the estimated parameters of the
+    noise too.
 
     Batches are compared fit by fit. Beside a shared fit, a batch counts as one model of all the
     rows. Results of `fit` and `minimize` keep no data, so only their number of points is checked.
@@ -53,16 +54,20 @@ def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
                 "the same y, in the same unit, with the same points left out."
             )
     _warn_of_failures(results)
+    _warn_of_constants(found)
     every = list(found.values())
     count = len(every[0].parameter_count)
     chances = [np.full(count, np.nan), *itertools.starmap(_p_value, itertools.pairwise(every))]
+    # A fit with priors is not at its greatest likelihood, which both tests assume.
+    has_priors = np.array([bool(result._record.priors) for result in results.values()])
+    p_values = np.where((has_priors | np.roll(has_priors, 1))[:, None], np.nan, chances)
     fields = np.array([(x.log_likelihood, x.aic, x.bic) for x in every]).swapaxes(0, 1)
     columns = {"k": np.concatenate([x.parameter_count for x in every])}
     columns |= zip(("log_likelihood", "aic", "bic"), fields.reshape(3, -1), strict=True)
     index = pandas.Index(list(found), name="name", tupleize_cols=False)
     if not as_one:
         index = pandas.MultiIndex.from_product([index, range(count)], names=["name", "fit"])
-    return pandas.DataFrame(columns | {"p_value": np.concatenate(chances)}, index=index)
+    return pandas.DataFrame(columns | {"p_value": p_values.ravel()}, index=index)
 
 
 def _check(results: Any) -> None:
@@ -108,6 +113,21 @@ def _warn_of_failures(results: Mapping[Any, FitResult[Any]]) -> None:
         _warn(
             f"Not every fit converged in {', '.join(failed)}, so its likelihood may be too low. "
             "See its message."
+        )
+
+
+def _warn_of_constants(found: Mapping[Any, Evidence]) -> None:
+    """A function's own errors or constants are out of sight, and cancel only against its like."""
+    kinds = {name: x.noise if x.data is None else "curve" for name, x in found.items()}
+    causes = {
+        "sigma": "lacks -sum(log(sigma)) for any errors that its residuals were divided by",
+        "likelihood": "lacks any constants that its function leaves out",
+    }
+    doubts = [f"that of {name!r} {causes[kind]}" for name, kind in kinds.items() if kind in causes]
+    if doubts and len(set(kinds.values())) > 1:
+        _warn(
+            f"The log-likelihoods may not be on one scale: {'; '.join(doubts)}. Then aic, bic and "
+            "p_value are wrong. Make every fit with the same kind of call, such as fit_curve."
         )
 
 
