@@ -166,3 +166,13 @@ def test_intervals_cover_with_few_points(noise, white, count):
     for name, truth in {"amplitude": 10, "decay": 3}.items():
         covers = abs(found.values[name] - truth) < reach * found.errors[name]
         assert covers.mean() == pytest.approx(0.95, abs=0.03)
+
+
+def test_a_prior_on_the_noise_adds_to_its_degrees_of_freedom():
+    x, y = np.arange(1.0, 6), np.array([3.1, 5.4, 6.6, 9.9, 10.2])
+    for width, dof in [(1e-3, np.inf), (30.0, 3)]:
+        prior = lw.Normal(0.08, 0.08 * width)
+        options = {"noise": "proportional", "priors": {"noise.relative": prior}}
+        result = lw.fit_curve(shapes.Polynomial(1), x, y, **options)
+        curve, error = result.predict(3.0)
+        assert (result.band(3.0)[1] - curve) / error == pytest.approx(stats.t.ppf(0.975, dof), 0.02)

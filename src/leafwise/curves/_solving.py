@@ -138,8 +138,9 @@ def with_fitted_noise(
     briefly = {**options, **QUIETLY, "starts": 1, "tolerance": _NEAR_ENOUGH}
     start = _carried_on(start, result, choices.shared)
     plain = solve(kind, start, choices, setting, briefly, (data_alone, axes))
+    has_prior = any(map(names_noise, options.get("priors") or ()))
     return CurveResult(
-        _with_noise_dof(kind, result, *given),
+        _with_noise_dof(kind, result, *given, has_prior=has_prior),
         result._refitter,
         setting.with_surplus(result._record, plain._record),
         plain._refitter,
@@ -199,19 +200,23 @@ def _restriction(
     return {name: array.reshape(points.batch + array.shape[1:]) for name, array in found.items()}
 
 
-def _with_noise_dof(kind: Fitted, result: CurveResult[Any], data: Any, axes: Any) -> FitRecord:
+def _with_noise_dof(
+    kind: Fitted, result: CurveResult[Any], data: Any, axes: Any, *, has_prior: bool
+) -> FitRecord:
     """With Satterthwaite's degrees of freedom: 2 over the variance of a squared error's log."""
     record, points, shares = result._record, result._points, flat(data["shares"])
     variances = np.zeros(shares.shape)
-    if record.has_errors and (len(kind.units) > 1 or points.sigma is not None):
+    if record.has_errors and (has_prior or len(kind.units) > 1 or points.sigma is not None):
         variances = np.sum(result._along(kind.log_precisions, data, axes) ** 2, axis=1)
 
     def dof(totals: Callable[[Any], Any]) -> Floats:
         absorbed = totals(shares.sum(axis=1))
         most = np.maximum(totals(flat(points.used).sum(axis=1)) - absorbed, 0)
-        return np.asarray(
-            np.fmin(np.maximum(2 * absorbed / totals(np.sum(shares * variances, 1)), 1), most)
-        )
+        found = np.maximum(2 * absorbed / totals(np.sum(shares * variances, 1)), 1)
+        # A prior on the noise can tell more of it than all the points do. One is taken off, as
+        # the 1 / size in a log-normal density bends the cost like a point, and tells nothing.
+        informed = np.where(has_prior & np.isfinite(found), found - 1, 0)
+        return np.asarray(np.maximum(np.fmin(found, most), informed))
 
     if isinstance(record, SharedRecord) and not any(map(names_noise, result.names)):
         each = dof(np.asarray)  # every row has noise of its own
