@@ -152,3 +152,12 @@ def test_a_fit_with_priors_is_not_tested():
         polynomial(1, sigma=SIGMA),
     ]
     assert list(lw.compare(dict(enumerate(fits))).p_value.isna()) == [True, True, True, False]
+
+
+def test_a_shared_fit_says_why_it_cannot_hold_an_entry_of_each_row():
+    result = polynomial(1, Y, shared="coefficients[1]")
+    with pytest.raises(lw.LeafwiseError, match="refit takes only shared entries, and each row"):
+        result.refit({"coefficients[0]": 20.0})
+    with pytest.raises(lw.LeafwiseError, match="contour takes only shared entries, and each row"):
+        result.contour("coefficients[1]", "coefficients[0]")
+    assert result.refit({"coefficients[1]": 9.0}).dof == result.dof + 1

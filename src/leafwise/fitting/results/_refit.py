@@ -10,7 +10,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.inference import Refitter, SharedRefitter
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._record import FitRecord
-from leafwise.fitting.results._shared import SharedRecord
+from leafwise.fitting.results._shared import SharedRecord, refuse_own_entries
 from leafwise.params import Parameterization
 from leafwise.solvers import Array
 from leafwise.tree import in_unit, quoted
@@ -33,6 +33,7 @@ def refit(
     layout, values = record.layout, record.estimates.values.copy()
     is_held = np.zeros(values.shape[1], bool)
     for name, value in held.items():
+        refuse_own_entries(record, name, "refit")
         for places in layout.selected(name) or [np.full((), -1)]:
             _check_holdable(record, refitter, name, places.ravel())
             values[:, places.ravel()] = _targets(record, name, places, value)

@@ -23,6 +23,7 @@ from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._sample import sample
+from leafwise.fitting.results._shared import refuse_own_entries
 from leafwise.fitting.results._warnings import message, warn_of_faults
 from leafwise.params import Parameterization
 from leafwise.solvers import Array, Status
@@ -260,6 +261,8 @@ class FitResult(Generic[T]):
     ) -> tuple[NDArray[np.float64], list[int], list[str]]:
         self._needs_one(what)
         record = self._record
+        for name in (a, b):
+            refuse_own_entries(record, name, what)
         places = [record.layout.place(a), record.layout.place(b)]
         if places[0] == places[1]:
             raise LeafwiseValueError(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference import BY_ENTRY, Inheritance
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
@@ -107,3 +108,14 @@ class SharedRecord(FitRecord):
                 ]
         paths = (slots[leaf].path for leaf in self.whole.layout.varying)
         return {path: own[path] if path in own else common[path] for path in paths}
+
+
+def refuse_own_entries(record: FitRecord, name: str, what: str) -> None:
+    """For what a shared fit can do only with its shared entries."""
+    if isinstance(record, SharedRecord) and any(
+        (places >= 0).any() for places in record.own.layout.selected(name)
+    ):
+        raise LeafwiseValueError(
+            f"{what} takes only shared entries, and each row has its own {name!r}.\n"
+            "Use profile for its interval in each row, or fit again with it fixed."
+        )
