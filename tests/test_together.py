@@ -90,9 +90,10 @@ def by_scipy(f, ys):
         return misfit(np, named(p), T, ys)[~np.isnan(ys)]
 
     tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
-    p = least_squares(
+    found = least_squares(
         residuals, start, "cs", (lower, np.inf), loss=f["loss"], f_scale=2 * SIGMA, **tight
-    ).x
+    )
+    p = found.x
     jacobian = np.array([residuals(p + 1e-30j * unit).imag * 1e30 for unit in np.eye(len(p))]).T
     r, dof = residuals(p), len(jacobian) - len(p)
     bread, meat = np.ones(len(r)), np.full(len(r), r @ r / dof)
@@ -102,7 +103,10 @@ def by_scipy(f, ys):
         bread = 1.0 * (z <= 1) if f["loss"] == "huber" else slope**3
         meat = (slope * r) ** 2 * len(r) / dof
     inverse = np.linalg.inv(jacobian.T * bread @ jacobian)
-    errors = np.sqrt(np.diag(inverse @ (jacobian.T * meat @ jacobian) @ inverse))
+    precision = np.linalg.inv(inverse @ (jacobian.T * meat @ jacobian) @ inverse)
+    # The manual's rule for a bound, from the slope of -log L, which is zero away from it.
+    precision[0, 0] += 12 * (found.grad[0] / (2 * found.cost / dof)) ** 2
+    errors = np.sqrt(np.diag(np.linalg.inv(precision)))
     return ({name: np.ravel(x)[0] for name, x in named(v).items()} for v in (p, errors))
 
 

@@ -270,10 +270,10 @@ def test_power_laws_of_counts_start_at_their_minima_too():
 
 def guessed(curve, x, y, **options):
     """The start alone, for which nothing need be compiled."""
-    unfitted = mock.patch("leafwise.curves._api._solve", side_effect=InterruptedError)
+    unfitted = mock.patch("leafwise.curves._api.solve", side_effect=InterruptedError)
     with unfitted as solve, pytest.raises(InterruptedError):
         lw.fit_curve(curve, x, y, **options)
-    return solve.call_args.args[0].model()
+    return solve.call_args.args[1].model()
 
 
 def test_each_of_many_lines_gets_a_shape_of_its_own():

@@ -83,7 +83,7 @@ REFUSED = {
     "standard deviations as sigma": {"covariance": ERRORS},
     "as covariance=": {"sigma": MATRIX},
     "x_sigma needs sigma": {"x_sigma": 0.1},
-    "Choose 'poisson' or 'red'": {"noise": "pink"},
+    "noise is 'pink'": {"noise": "pink"},
     "sigma and covariance describe": {"sigma": SIGMA, "covariance": MATRIX},
     "noise='poisson' and sigma describe": {"sigma": SIGMA, "noise": "poisson"},
     "belongs to least squares": {"noise": "red", "loss": "huber"},

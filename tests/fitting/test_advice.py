@@ -160,8 +160,9 @@ def test_a_profile_gives_an_interval_on_or_near_a_bound(upper, advice):
 
 def test_a_profile_gives_an_interval_where_the_hessian_is_not_positive():
     with pytest.warns(lw.LeafwiseWarning, match="On a bound, use profile"):
-        result = lw.minimize(lambda p: p - p**2 / 4, 0.5, {"": lw.Bounds(0, 1)})
-    assert result.profile("") == pytest.approx((0, 2 - np.sqrt(2)), abs=1e-3)
+        result = lw.minimize(lambda p: p / 8 - p**2 / 4 + p**3, 0.01, {"": lw.Bounds(0)})
+    upper = np.roots([1, -1 / 4, 1 / 8, -1 / 2]).real.max()
+    assert result.profile("") == pytest.approx((0, upper), abs=1e-3)
 
 
 def test_bounds_stop_a_parameter_running_off():

@@ -252,7 +252,7 @@ def test_float64_is_found_in_frames_objects_slices_and_helpers():
 
 def test_a_closed_over_masked_array_is_sent_to_args():
     masked = np.ma.masked_greater(Y, 2)
-    with pytest.raises(ValueError, match="masked or big-endian array"):
+    with pytest.raises(lw.LeafwiseError, match="'masked'.*\n.*in args"):
         lw.fit(lambda p: p - masked, 0.0)
 
 

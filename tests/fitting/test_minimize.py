@@ -109,16 +109,18 @@ def test_a_saddle_is_left_for_a_minimum(size, options):
     assert lw.minimize(wells, np.full(size, 1e-2), **options).model[0] == pytest.approx(1, abs=1e-3)
 
 
-def test_an_indefinite_hessian_on_a_bound_is_reported():
-    with pytest.warns(lw.LeafwiseWarning, match="not positive definite"):
-        result = lw.minimize(
-            lambda p: (p[0] - p[1]) ** 2 - p[1] ** 2,
-            np.array([0.0, 0.5]),
-            {"": None, "[1]": lw.Bounds(0, 1)},
+def test_a_bound_that_is_pressed_gives_errors_where_the_hessian_is_indefinite():
+    def fitted(upper):
+        bounds = {"": None, "[1]": lw.Bounds(0, upper)}
+        return lw.minimize(
+            lambda p: (p[0] - p[1]) ** 2 - p[1] ** 2, np.array([0, upper / 2]), bounds
         )
-    assert result.success
+
+    result = fitted(1)
     np.testing.assert_allclose(result.model, [1, 1])
-    assert np.isnan(result.errors[""]).all()
+    assert result.errors[""][0] == pytest.approx(np.ptp(result.profile("[0]")) / 2, rel=0.2)
+    with pytest.warns(lw.LeafwiseWarning, match="not positive definite"):
+        assert np.isnan(fitted(0.01).errors[""]).all()
 
 
 def test_a_product_is_undetermined_but_propagates():
