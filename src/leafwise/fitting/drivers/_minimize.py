@@ -9,7 +9,17 @@ from leafwise.fitting.drivers._iterate import iterate, iterate_accurately
 from leafwise.fitting.drivers._restart import GENERATORS, Generator, best_proposals
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
-from leafwise.solvers import RUNNING, Array, State, Status, put, restart, resume, take
+from leafwise.solvers import (
+    RUNNING,
+    Array,
+    State,
+    Status,
+    finite_or_zero,
+    put,
+    restart,
+    resume,
+    take,
+)
 
 PATIENCE = 96
 """Few sound fits take more steps. One that does is diagnosed before it carries on."""
@@ -120,7 +130,11 @@ def _confirmed(task: Task, function: CostFunction, fits: Fits) -> Fits:
         not task.options.optimizer
     )
     far = np.flatnonzero(~is_near & fits.has_begun)
-    fits = fits._replace(axes=axes, free_axes=axes).restarted(restart(fits.state, fits.state.x))
+    state = restart(fits.state, fits.state.x)
+    # Only its effect at the start can show that a coordinate has been switched off since.
+    scale = finite_or_zero(function.quadratic(fits.rows, fits.start).scale)
+    state = state._replace(history=state.history._replace(largest_scale=scale))
+    fits = fits._replace(axes=axes, free_axes=axes).restarted(state)
     fits = _looped(newton, function, fits.ending(np.where(is_near, RUNNING, status)))
     if far.size:
         examined = iterate_accurately(function, take(fits, far), steps[far])
