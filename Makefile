@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
-NOT_SCRIPTS := $(addprefix benchmarks/,harness.py peaks.py everyday.py fluorescence.py)
+NOT_SCRIPTS := $(addprefix benchmarks/,harness.py peaks.py everyday.py fluorescence.py calibration.py coverage_table.py)
 
 .PHONY: demo test test-slow lint docs bench package
 

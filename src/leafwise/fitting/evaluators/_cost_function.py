@@ -129,7 +129,11 @@ class CostFunction:
 
     def value(self, rows: Array, x: Array) -> Array:
         """The cost, or infinity where it is not finite."""
-        if self.penalty or self.is_small:
+        evaluator = self.block.evaluator
+        # A Hessian by XLA costs many values, so a batch soon repays another small program.
+        is_dear = isinstance(self.cost, Likelihood) and evaluator.description.startswith("XLA")
+        is_dear &= evaluator.problem.inputs.rows is not None
+        if self.penalty or (self.is_small and not is_dear):
             cost = self.slope(rows, x)[0]
         else:
             self.check_cancelled()
