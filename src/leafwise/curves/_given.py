@@ -1,7 +1,9 @@
 """Values in a curve that are data: in other libraries' containers, or one for each row."""
 
+import inspect
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,9 +12,10 @@ import numpy as np
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._shapes import Function
-from leafwise.curves._terms import term_values
+from leafwise.curves._terms import term_values, terms
 from leafwise.data import Grid, as_floats, is_container, is_named, unit_of
 from leafwise.errors import LeafwiseValueError
+from leafwise.functions import Calls, calling
 from leafwise.tree import Node, quoted, walk
 
 
@@ -36,7 +39,16 @@ def laid_out(curve: Any, points: Points, grid: Grid) -> tuple[Any, dict[str, Any
             [_field(c, grid) if _is_data(c, node) else visit(c) for c in children]
         )
 
-    return visit(walk(curve)), rows
+    return visit(walk(_with_functions(curve))), rows
+
+
+def _with_functions(curve: Any) -> Any:
+    """The curve with a `Function` for each term that is a bare function."""
+    root = walk(curve)
+    bare = {
+        path for path, term in terms(curve) if inspect.isroutine(term) or isinstance(term, partial)
+    }
+    return root.rebuild({x.start: Function(x.value) for x in root.leaves() if x.path in bare})
 
 
 def values_by_row(term: Node, rows: Mapping[str, Any], points: Points) -> Floats:
@@ -118,7 +130,10 @@ def _is_curve(function: Node, rows: dict[str, Any], points: Points) -> bool:
     term = _with_one_row(function, rows)
     x = jax.ShapeDtypeStruct(points.y.shape[-1:], float_dtype())
     try:
-        jax.eval_shape(lambda x: term_values(function.path, term, x), x)
+        with calling(Calls()) as calls:
+            jax.eval_shape(lambda x: term_values(function.path, term, x), x)
+        if calls.differences:  # only a real call shows what it returns
+            term_values(function.path, term, flat(points.x)[0].astype(float_dtype()))
     except (TypeError, ValueError, IndexError, AttributeError):
         return False
     return True

@@ -13,6 +13,7 @@ from leafwise.curves._features import Floats
 from leafwise.curves._profiles import namespace
 from leafwise.curves._terms import evaluate
 from leafwise.errors import LeafwiseValueError
+from leafwise.functions import call
 from leafwise.tree import kind_name
 
 Data = Mapping[str, Any]
@@ -197,14 +198,20 @@ class Written(Likelihood):
         self._log_prob = log_prob
 
     def objective(self, curve: Any, noise: Any, data: Data) -> Any:
-        assert self._log_prob is not None
         fitted, is_used = evaluate(curve, data["x"]), ~jnp.isnan(data["y"])
         # Whatever the function makes of a missing point reaches neither value nor derivative.
-        terms = self._log_prob(data["y"], jnp.where(is_used, fitted, jax.lax.stop_gradient(fitted)))
-        if getattr(terms, "shape", None) != fitted.shape or jnp.iscomplexobj(terms):
+        fitted = jnp.where(is_used, fitted, jax.lax.stop_gradient(fitted))
+        given, like = {"(y)": data["y"], "(curve)": fitted}, np.broadcast_to(0.0, fitted.shape)
+        terms = call(self._terms, given, returns=like, holds=self._log_prob)
+        return -jnp.sum(jnp.where(is_used, terms, 0))
+
+    def _terms(self, y: Any, fitted: Any) -> Any:
+        assert self._log_prob is not None
+        terms = self._log_prob(y, fitted)
+        if getattr(terms, "shape", None) != fitted.shape or np.iscomplexobj(terms):
             raise LeafwiseValueError(
                 f"noise returns a {kind_name(terms)} of shape {getattr(terms, 'shape', ())} for y "
                 f"of shape {fitted.shape}.\nlog_prob(y, curve) must return the real logarithm of "
                 "each point's probability, without summing them."
             )
-        return -jnp.sum(jnp.where(is_used, terms, 0))
+        return terms

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
+from leafwise.programs import jitted
 
 Curve = Callable[[jax.Array], jax.Array]
 
@@ -112,7 +113,7 @@ def distances(
 def check_pointwise(curve: Curve, x: jax.Array) -> None:
     """Refuse a curve whose value at one point depends on the x of another."""
     mix = (2 + np.sin(np.arange(x.size))).astype(x.dtype)
-    slopes = jax.jit(lambda: [jax.jvp(curve, (x,), (t,))[1] for t in (mix, np.ones_like(mix))])()
+    slopes = jitted(lambda: [jax.jvp(curve, (x,), (t,))[1] for t in (mix, np.ones_like(mix))])()
     mixed, plain = (np.nan_to_num(slope, posinf=0, neginf=0) for slope in slopes)
     if np.abs(mixed / mix - plain).max() > np.finfo(x.dtype).eps ** 0.25 * np.abs(plain).max():
         raise LeafwiseValueError(

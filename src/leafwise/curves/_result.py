@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from typing import Any, Literal, TypeVar, cast
 
 import jax
@@ -19,15 +19,25 @@ from leafwise.curves._fitted import Fitted, Proportional, Red
 from leafwise.curves._noise import BothAxes, Known, Likelihood, Noise, Poisson, Written
 from leafwise.curves._params import params_of_curve
 from leafwise.curves._properties import peak_properties, peak_property
-from leafwise.curves._shapes import Exponential, Peak, Polynomial
+from leafwise.curves._shapes import Exponential, Function, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, terms, without_noise
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.inference import Refitter, check_level, errors_for
-from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults, names, refit
+from leafwise.fitting.results import (
+    Evidence,
+    FitRecord,
+    ModelFunction,
+    SharedRecord,
+    faults,
+    names,
+    refit,
+)
+from leafwise.functions import Calls, calling, is_ours, knowing
 from leafwise.params import Parameterization
+from leafwise.programs import jitted
 from leafwise.solvers import Curvature, Status
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
 
@@ -96,6 +106,13 @@ def _slopes(function: Callable[[Any], Any], at: Any) -> Any:
 
 def _slope(curve: Any, noise: Any, x: Any) -> Any:
     return jax.jvp(partial(evaluate, curve), [jnp.asarray(x)], [jnp.ones_like(x)])[1]
+
+
+def _known(values: Floats) -> jax.Array:
+    """As JAX's array, which a function that is written with NumPy may still read."""
+    array = jnp.asarray(values)
+    knowing([(array, values)])
+    return array
 
 
 def _on_host(leaf: Any) -> Any:
@@ -205,14 +222,18 @@ class CurveResult(FitResult[T]):
 
     def propagate(self, fn: Callable[[T], Any]) -> tuple[Any, Any]:
         """`(value, error)` of any function of the curve, to first order."""
-        return self._plain.propagate((lambda model: fn(self._curve(model))) if callable(fn) else fn)
+        return self._plain.propagate(self._of_curve(fn) if callable(fn) else fn)
+
+    def _of_curve(self, function: Callable[[T], Any]) -> Callable[[Any], Any]:
+        """The same function, of a model that may hold fitted noise too."""
+        return wraps(function, updated=())(lambda model: function(self._curve(model)))
 
     def profile(self, name: str | Callable[[T], Any], level: float = 0.6827) -> tuple[Any, Any]:
         """As for any fit. `name` may also be the `height` or `fwhm` of a peak."""
         function = name if callable(name) else peak_property(self._setting.like, name)
         if function is None:
             return self._plain.profile(name, level)
-        return self._plain.profile(lambda model: function(self._curve(model)), level)
+        return self._plain.profile(self._of_curve(function), level)
 
     def predict(self, x: Any) -> tuple[Any, Any]:
         """The curve at `x` and its standard error, in the unit of y, after any axes of a batch.
@@ -223,7 +244,7 @@ class CurveResult(FitResult[T]):
         places = self._places(x)
         row = places.ravel().astype(float_dtype())
         if self._record.has_errors:
-            found = self.propagate(lambda curve: evaluate(curve, jnp.asarray(row)))
+            found = self.propagate(lambda curve: evaluate(curve, _known(row)))
         else:
             found = self._each(lambda curve, _, x: evaluate(curve, x), row, None), None
         value, error = (
@@ -308,12 +329,21 @@ class CurveResult(FitResult[T]):
             noise = model[NOISE] if self._noise.units else None
             return function(self._curve(model), noise, data)
 
-        with jax.debug_nans(False):
-            if not batch:
-                return np.asarray(one(arrays, data), float)
-            each = jax.vmap(one, (rows, axes), axis_size=int(np.prod(batch)))
-            found = np.asarray(jax.jit(each)(arrays, data), float)
-        return found.reshape(*batch, *found.shape[1:])
+        def each(*given: Any) -> Any:
+            knowing(zip(*map(jax.tree.leaves, (given, (arrays, data))), strict=True))
+            return jax.vmap(one, (rows, axes), axis_size=int(np.prod(batch)))(*given)
+
+        with jax.debug_nans(False), calling(self._calls()):
+            found = np.asarray((jitted(each) if batch else one)(arrays, data), float)
+        return found.reshape(*batch, *found.shape[1:]) if batch else found
+
+    @cached_property
+    def _calls(self) -> Callable[[], Calls]:
+        """How the curve's own functions can be traced, as judged at the first row's points."""
+        if all(is_ours(x) and not isinstance(x, Function) for _, x in terms(self._setting.like)):
+            return Calls
+        row = np.resize(self._points.x, self._points.y.shape[-1]).astype(float_dtype())
+        return ModelFunction(self._record, lambda m: evaluate(self._curve(m), _known(row))).calls
 
     def _along(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
         """The slopes of a `function` for `_each`, per error along each axis of the covariance.

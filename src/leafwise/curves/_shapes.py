@@ -9,6 +9,7 @@ A shape is a model that can be called with x. `fit_curve` also reads these, from
 """
 
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
@@ -425,7 +426,10 @@ class Polynomial:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Function:
-    """Any `f(x, **values)`, written with `jax.numpy`. The keywords start its fields."""
+    """Any `f(x, **values)`. The keywords start its fields.
+
+    With none, each argument after x is a field, which starts at its default or else at 1.
+    """
 
     _function: Callable[..., Values]
     _values: Fields
@@ -440,6 +444,7 @@ class Function:
             raise LeafwiseValueError(
                 f"{name!r} is None, but a Function cannot guess.\nGive it a starting value."
             )
+        start = start or _default_starts(f)
         _check_keywords(f, start)
         arrays = {k: _listed(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
         vars(self).update(_function=f, _values=start | arrays)
@@ -470,6 +475,24 @@ class Function:
         self = cls.__new__(cls)
         vars(self).update(_function=known[0], _values=dict(zip(known[1], children, strict=True)))
         return self
+
+
+def _default_starts(f: Callable[..., Values]) -> Fields:
+    """An argument whose default is no number, such as a string or None, is a setting."""
+    try:
+        parameters = list(inspect.signature(f).parameters.values())[1:]
+    except ValueError:  # a built-in may have no signature
+        return {}
+    given = f.keywords if isinstance(f, functools.partial) else ()
+    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    starts = {
+        p.name: 1.0 if p.default is p.empty else p.default for p in named if p.name not in given
+    }
+    return {
+        name: float(value)
+        for name, value in starts.items()
+        if isinstance(value, numbers.Real) and not isinstance(value, bool)
+    }
 
 
 def _check_keywords(f: Callable[..., Values], start: Fields) -> None:

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from leafwise.curves._profiles import Values, namespace
+from leafwise.curves._shapes import Function
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.functions import call
 from leafwise.tree import join, key_step, kind_name, quoted, walk
 
 NOISE = "noise"
@@ -39,7 +42,15 @@ def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def term_values(path: str, term: Any, x: Values) -> Values:
     """One term at the points."""
-    values = term(x)
+    return call(
+        lambda term, x: _one_for_each(path, term(x), x),
+        {path: term, "(x)": x},
+        returns=np.broadcast_to(np.zeros((), x.dtype), x.shape),
+        holds=term._function if isinstance(term, Function) else term,
+    )
+
+
+def _one_for_each(path: str, values: Any, x: Values) -> Values:
     xp = namespace(values)
     if values is None or xp.shape(values) not in ((), x.shape) or xp.iscomplexobj(values):
         raise LeafwiseValueError(

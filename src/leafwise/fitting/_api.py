@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from leafwise.data import is_only_padded
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.fitting._run import run, run_shared
+from leafwise.fitting._verifying import verified
 from leafwise.fitting.drivers import MAX_DENSE, Options
 from leafwise.fitting.evaluators import check_mesh
 from leafwise.fitting.objectives import (
@@ -26,7 +27,6 @@ from leafwise.fitting.objectives import (
 from leafwise.fitting.results import FitResult, warn_of_faults
 from leafwise.fitting.tracing import (
     Problem,
-    screened,
     selection_of,
     take_apart,
 )
@@ -41,7 +41,7 @@ STEPS, FIRST_ORDER_STEPS = 5000, 20_000
 
 SINGLE_TOLERANCE, BATCH_TOLERANCE, NARROW_TOLERANCE, FIRST_ORDER_TOLERANCE = 1e-8, 1e-5, 3e-4, 1e-3
 """In standard errors. The last digits cost a single fit little, but a batch a step in six. They are
-beyond float32, and would take a first-order method far too long."""
+beyond float32 and differences, and would take a first-order method far too long."""
 
 MAX_NEWTON = 200
 """The most coordinates for which a single `minimize` takes Newton steps from the start."""
@@ -93,8 +93,9 @@ def fit(
     A fit that fails, or has undetermined parameters, returns its best point and warns once.
 
     Args:
-        residuals: Returns any tree of real or complex arrays. It is traced afresh on every call,
-            and compiled only when that trace is new.
+        residuals: Returns any tree of real or complex arrays. It may be written with JAX,
+            NumPy or anything else. It is traced afresh on every call, and compiled only when that
+            trace is new. If it cannot be traced, its derivatives are differences.
         model: Any pytree, holding the starting values.
         params: A `Parameterization`, or anything its `free` takes. None frees every floating leaf.
         args: Lists of numbers and pandas Series become arrays, and masked values NaN. Floats are
@@ -125,14 +126,17 @@ def fit(
     selection = selection_of(residuals, inputs, params)
     check_size(selection, "fit forms their Jacobian", "Use minimize with errors=False.")
     inputs = with_priors(inputs, selection, priors)
-    problem = screened(residuals, inputs, selection, residuals=True)
-    omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
-    kind = PenalizedSquares if priors else LeastSquares
-    objective = kind(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
-    options = _options(problem, max_steps, tolerance, errors, starts)
-    if _is_given(shared):
-        return run_shared(problem, shared, objective, options, mesh, progress)
-    return run(problem, objective, options, mesh, progress)
+
+    def solved(problem: Problem) -> FitResult[T]:
+        omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
+        kind = PenalizedSquares if priors else LeastSquares
+        objective = kind(problem.size, loss, float(loss_scale), bool(scale_errors), omits)
+        options = _options(problem, max_steps, tolerance, errors, starts)
+        if _is_given(shared):
+            return run_shared(problem, shared, objective, options, mesh, progress)
+        return run(problem, objective, options, mesh, progress)
+
+    return verified(residuals, inputs, selection, solved, residuals=True, order=1)
 
 
 @_warning_once
@@ -176,23 +180,27 @@ def minimize(
     elif inputs.rows is not None and optimizer is None:
         check_size(selection, "a batch forms their Hessian", "Pass an optimizer, or loop.")
     inputs = with_priors(inputs, selection, priors)
-    problem = screened(negative_log_likelihood, inputs, selection, residuals=False)
-    if _is_given(shared):
-        if optimizer is not None:
-            raise LeafwiseValueError(
-                "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of "
-                "them out."
-            )
-        options = _options(problem, max_steps, tolerance, errors, starts)
-        return run_shared(problem, shared, Likelihood(), options, mesh, progress)
-    is_large = inputs.rows is None and problem.selection.solver_chart.size > MAX_NEWTON
+    if _is_given(shared) and optimizer is not None:
+        raise LeafwiseValueError(
+            "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of them out."
+        )
+    is_large = inputs.rows is None and selection.solver_chart.size > MAX_NEWTON
     is_first_order = optimizer is not None or is_large
     if is_first_order:
         max_steps = FIRST_ORDER_STEPS if max_steps is None else max_steps
         tolerance = tolerance or FIRST_ORDER_TOLERANCE
-    options = _options(problem, max_steps, tolerance, errors, starts)
-    options = options._replace(is_first_order=is_first_order, optimizer=optimizer)
-    return run(problem, Likelihood(), options, mesh, progress)
+
+    def solved(problem: Problem) -> FitResult[T]:
+        options = _options(problem, max_steps, tolerance, errors, starts)
+        if _is_given(shared):
+            return run_shared(problem, shared, Likelihood(), options, mesh, progress)
+        options = options._replace(is_first_order=is_first_order, optimizer=optimizer)
+        return run(problem, Likelihood(), options, mesh, progress)
+
+    order = 1 if is_first_order and not errors else 2
+    return verified(
+        negative_log_likelihood, inputs, selection, solved, residuals=False, order=order
+    )
 
 
 def _options(
@@ -203,7 +211,8 @@ def _options(
             problem.eps, *(block.eps.max() for block in problem.selection.solver_chart.blocks)
         )
         tolerance = SINGLE_TOLERANCE if problem.inputs.rows is None else BATCH_TOLERANCE
-        tolerance = NARROW_TOLERANCE if eps > np.finfo(float).eps else tolerance
+        is_rough = eps > np.finfo(float).eps or problem.is_opaque
+        tolerance = NARROW_TOLERANCE if is_rough else tolerance
     steps = STEPS if max_steps is None else min(int(max_steps), np.iinfo(np.int32).max)
     return Options(float(tolerance), steps, bool(errors), int(starts))
 

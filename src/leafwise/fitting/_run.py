@@ -20,7 +20,14 @@ from leafwise.fitting.results import (
     SharedRecord,
     apart_from_priors,
 )
-from leafwise.fitting.tracing import Input, Problem, SharedProblem, explaining_gaps, with_shared
+from leafwise.fitting.tracing import (
+    Input,
+    Problem,
+    SharedProblem,
+    check_start,
+    explaining_gaps,
+    with_shared,
+)
 from leafwise.programs import to_host, unchecked
 from leafwise.solvers import Status
 
@@ -131,10 +138,7 @@ def _run_shared(
 
 
 def _check_start(problem: Problem) -> None:
-    """Refuse a start that is common to all rows and outside its domain."""
-    selection = problem.selection
-    if all(problem.inputs.model[entries.leaf].axis is None for entries in selection.free):
-        selection.check_domain(selection.gather(problem.leaves).astype(problem.dtype))
+    check_start(problem.inputs, problem.selection, problem.leaves, problem.dtype)
 
 
 def _record(

@@ -2,13 +2,14 @@
 
 from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
-from leafwise.programs._closure import Reached, reachable
+from leafwise.programs._closure import Reached, is_library, reachable
 from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
 from leafwise.programs._division import Divided, Trace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
+from leafwise.programs._host import InterpretedProgram, host_call, interpreted, jitted
 from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._iterates import Iterates
-from leafwise.programs._leaks import without_leaks
+from leafwise.programs._leaks import StandIn, without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
 from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
@@ -25,6 +26,7 @@ from leafwise.programs._xla import (
 )
 from leafwise.programs._xla_iteration import XlaIteration, XlaStep
 from leafwise.programs.native import NativeIteration, NativeProgram
+from leafwise.programs.reference import agrees
 
 __all__ = [
     "Cache",
@@ -32,6 +34,7 @@ __all__ = [
     "CheckedProgram",
     "Divided",
     "Faulty",
+    "InterpretedProgram",
     "Iterates",
     "NativeIteration",
     "NativeProgram",
@@ -41,6 +44,7 @@ __all__ = [
     "Rehearsal",
     "Role",
     "Stages",
+    "StandIn",
     "Trace",
     "Unsupported",
     "XlaIteration",
@@ -48,12 +52,17 @@ __all__ = [
     "XlaStep",
     "absorbing_constant_zeros",
     "absorbing_zeros",
+    "agrees",
     "crosses_a_row",
     "divided",
     "entries_read",
     "has_corners",
     "hoist_constants",
+    "host_call",
     "integer_range",
+    "interpreted",
+    "is_library",
+    "jitted",
     "largest_array",
     "making_no_nan",
     "meeting_order",

@@ -178,11 +178,12 @@ class _Walk:
             self._add_members(item, members, new)
 
     def _is_own(self, module: str | None) -> bool:
-        return module == self._home or not _is_library(module or "")
+        return module == self._home or not is_library(module or "")
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
+    """Whether a module is installed code, and not the user's own."""
     package = module.partition(".")[0]
     if package == "leafwise" or package in sys.stdlib_module_names:
         return True

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
-from leafwise.programs._primitives import primitive_name
+from leafwise.programs._primitives import HOST_CALL, primitive_name
 
 _CORNERED = frozenset(
     """abs clamp cond cummax cummin max min reduce_max reduce_min rem select_n sign sort
@@ -47,7 +47,7 @@ def meeting_order(jaxpr: Any) -> list[int]:
 def has_corners(jaxpr: core.Jaxpr) -> bool:
     """Whether a trace has a step whose slope can jump."""
     names = {primitive_name(eqn) for eqn in jaxpr.eqns}
-    return bool(names & _CORNERED) or any(map(has_corners, core.subjaxprs(jaxpr)))
+    return bool(names & {*_CORNERED, HOST_CALL}) or any(map(has_corners, core.subjaxprs(jaxpr)))
 
 
 def crosses_a_row(jaxpr: Any, position: int) -> bool:

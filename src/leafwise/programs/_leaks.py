@@ -13,6 +13,10 @@ from leafwise.tree import PLAIN_TYPES, attributes_of, is_array
 _STATELESS = (float, complex, tuple, type, ModuleType, FunctionType, MethodType)
 
 
+class StandIn:
+    """Base of what stands for an array during a trace, as a tracer does."""
+
+
 class _Saved(NamedTuple):
     """An object or container, and a shallow copy of what it held."""
 
@@ -84,4 +88,4 @@ def _same(left: dict[Any, Any] | list[Any], right: dict[Any, Any] | list[Any]) -
 
 def _holds_tracer(values: list[Any]) -> bool:
     found = reachable(None, (("", value) for value in values))
-    return any(isinstance(item.value, jax.core.Tracer) for item in found)
+    return any(isinstance(item.value, jax.core.Tracer | StandIn) for item in found)

@@ -12,6 +12,10 @@ _JAX_OWN = frozenset(
 )
 
 
+HOST_CALL = "the primitive host_call"
+"""What `primitive_name` says of a step that calls Python, which may do anything."""
+
+
 def primitive_name(eqn: core.JaxprEqn) -> str:
     """The name of one of JAX's public primitives. Any other gets words that match no such name."""
     if eqn.primitive in _JAX_OWN:

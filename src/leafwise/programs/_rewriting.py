@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from leafwise.programs._flow import variables
-from leafwise.programs._primitives import primitive_name
+from leafwise.programs._primitives import HOST_CALL, primitive_name
 
 Rule = Callable[..., jax.Array]
 """From an equation as a function, and its operands, to what it should give."""
@@ -61,9 +61,8 @@ def absorbing_constant_zeros(function: Callable[[jax.Array], Any]) -> Callable[[
 
 def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
     """A function whose only NaNs are those that it would have whatever its argument."""
-    return functools.partial(
-        _call_rewritten, function, lambda name, _: _passed_on if name in _CAN_MAKE_NAN else None
-    )
+    rules: dict[str, Rule] = {**dict.fromkeys(_CAN_MAKE_NAN, _passed_on), HOST_CALL: _accounted_for}
+    return functools.partial(_call_rewritten, function, lambda name, _: rules.get(name))
 
 
 def with_exact_division(jaxpr: Any) -> Any:
@@ -120,6 +119,13 @@ def _passed_on(apply: Rule, *operands: jax.Array) -> jax.Array:
     result = apply(*operands)
     inherited = functools.reduce(jnp.logical_or, map(jnp.isnan, operands))
     return jnp.where(jnp.isnan(result) & ~inherited, 1, result)
+
+
+def _accounted_for(apply: Rule, point: jax.Array, *directions: jax.Array) -> jax.Array:
+    """Which inputs a Python function passes on is unknown, so their numbers are compared."""
+    result = apply(point, *directions)
+    is_inherited = jnp.isnan(result).sum() <= jnp.isnan(point).sum()
+    return jnp.where(jnp.isnan(result) & ~is_inherited, 1, result)
 
 
 def _call_rewritten(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -145,6 +145,8 @@ class XlaProgram:
         device: Where to run, unless the shared inputs say.
     """
 
+    loops_over_blocks: ClassVar[bool] = True
+
     def __init__(
         self,
         closed: core.ClosedJaxpr,
@@ -161,13 +163,12 @@ class XlaProgram:
         ]
         lane_bytes = sum(aval.size * aval.dtype.itemsize for aval in (*own, *closed.out_avals))
         blocks = min(CALL_BYTES // max(lane_bytes, 1), CALL_LANES) // width
-        self.width = width * (
-            max(blocks, 1) if is_cpu and width > 1 and not any(long_outputs) else 1
-        )
+        loops = self.loops_over_blocks and is_cpu and width > 1 and not any(long_outputs)
+        self.width = width * (max(blocks, 1) if loops else 1)
         # A trace may add up in float64 although the user has x64 off.
         self._is_x64 = bool(jax.enable_x64.value) or any(aval.dtype == np.float64 for aval in own)
         with jax.enable_x64(self._is_x64):
-            jaxpr = with_exact_division(closed.jaxpr)
+            jaxpr = self._prepared(closed.jaxpr)
 
         def one(shared: Any, rows: Any, lanes: Any) -> Any:
             given = {Role.SHARED: iter(shared), Role.ROW: iter(rows), Role.LANE: iter(lanes)}
@@ -191,9 +192,15 @@ class XlaProgram:
         self.blockwise = Blockwise(function, width, device)
         in_blocks = functools.partial(_in_blocks, function, width, self.width)
         with jax.enable_x64(self._is_x64):
-            lowered = jax.jit(in_blocks).lower(list(shared), rows, lanes, np.int32(0))
-        options = CPU_OPTIONS | (BATCH_OPTIONS if lead else {})
-        self._compiled = compile_for(lowered, options if is_cpu else {})
+            traced = jax.jit(in_blocks).trace(list(shared), rows, lanes, np.int32(0))
+            options = CPU_OPTIONS | (BATCH_OPTIONS if lead else {})
+            self._compiled = self._runnable(traced, options if is_cpu else {})
+
+    def _prepared(self, jaxpr: core.Jaxpr) -> Any:
+        return with_exact_division(jaxpr)
+
+    def _runnable(self, traced: jax.stages.Traced, options: dict[str, Any]) -> Callable[..., Any]:
+        return compile_for(traced.lower(), options)
 
     def bind(self, arrays: Sequence[Any]) -> Call:
         """The program with its shared and row inputs, given in order."""

@@ -106,7 +106,7 @@ def _normal_axes(at: Quadratic, free: Array) -> Eigenbasis:
 def iterate_accurately(function: CostFunction, fits: Fits, pause: Array) -> Fits:
     """The same in NumPy, by the cost's own algebra."""
     geometry, criteria = function.geometry, function.criteria
-    algebra = function.cost.algebra(criteria.eps)
+    algebra = function.cost.algebra(function.slope_eps)
     solver = Solver(algebra, function.cost.kind)
     lanes, state, ended = np.arange(len(fits.rows)), resume(fits.state), None
     while lanes.size:

@@ -159,7 +159,8 @@ class InnerProblems:
         self.is_read = np.ones(self.reads.size, bool)
         if not self.reads.is_dense:
             self.is_read = share.summed(self.reads.summed(np.ones(self.reads.places.shape))) > 0
-        eps, sums = self.whole.criteria.eps, np.finfo(self.local.evaluators[0].sum_dtype)
+        eps = max(self.whole.criteria.eps, problem.whole.slope_eps)
+        sums = np.finfo(self.local.evaluators[0].sum_dtype)
         precision = max(objective.precision(eps, np.finfo(problem.whole.dtype), sums)[0], eps**1.5)
         is_least_squares = isinstance(objective, LeastSquares)
         self.projected = ProjectedSchur(Orthogonal(eps, objective.terms))

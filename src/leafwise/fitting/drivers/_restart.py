@@ -109,7 +109,7 @@ def _off_the_bounds(task: Task, function: CostFunction, fits: Fits) -> Iterator[
 
 def _along_flat_axes(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
     state, tolerances = fits.state, function.tolerances(fits.state)
-    probe = along_flat_axes(state, fits.free_axes, tolerances, is_cheap=task.cost.is_cheap)
+    probe = along_flat_axes(state, fits.free_axes, tolerances, is_cheap=task.is_cheap)
     return _lines(state.x, probe)
 
 
@@ -126,7 +126,7 @@ def _along_coordinates(task: Task, function: CostFunction, fits: Fits) -> Iterat
         doubtful &= ~task.idle
     # On a maximum there is a standard error to go by.
     is_level = doubtful & free & ~blind & (state.at.gradient == 0)
-    doubtful, is_cheap = doubtful & ~is_level, task.cost.is_cheap
+    doubtful, is_cheap = doubtful & ~is_level, task.is_cheap
     errors = np.sqrt(tolerances.variance) / or_one(state.at.scale)
     yield from _lines(x, Probe(errors, is_level, BESIDE))
     yield from _lines(

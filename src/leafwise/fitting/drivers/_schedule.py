@@ -48,6 +48,7 @@ def in_chunks(
     count, most, devices = len(rows), most or _chunk_rows(task), len(task.evaluators)
     fits = count * task.options.starts
     threads = max(1, min(max(_cores(), devices), count, fits // min(most, BATCH_LANES)))
+    threads = 1 if task.problem.is_opaque else threads  # the user's function may have state
     short = max(1, min(most, BATCH_LANES, -(-count // threads)))
     first = min(count, threads * short) * starts_short
     rounds = max(1, -(-(count - first) // (threads * most)))

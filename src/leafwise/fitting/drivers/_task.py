@@ -98,6 +98,7 @@ class Task:
         evaluators: One for each device.
         ends_with_newton: Whether Newton steps follow a first-order method. Errors need a Hessian
             anyway, and a small one costs next to nothing.
+        is_cheap: Whether an evaluation costs so little that the solver's own time matters.
         is_small: Whether steps are compiled, and restarts may try thousands of points.
         cancelled: Set to make every thread give up at its next step.
     """
@@ -127,9 +128,8 @@ class Task:
         self.is_batch = problem.inputs.rows is not None
         is_dense = options.errors or chart.size <= SIZES[-1]
         self.ends_with_newton = options.is_first_order and is_dense
-        self.is_small = (
-            self.cost.is_cheap and not options.is_first_order and chart.size <= SIZES[-1]
-        )
+        self.is_cheap = self.cost.is_cheap and not problem.is_opaque
+        self.is_small = self.is_cheap and not options.is_first_order and chart.size <= SIZES[-1]
 
     def with_options(self, **changes: Any) -> "Task":
         """The same problem and rows, solved in another way."""

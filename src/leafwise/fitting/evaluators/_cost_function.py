@@ -71,6 +71,11 @@ class CostFunction:
     cancelled: threading.Event
     penalty: QuadraticPenalty | None = None
 
+    @property
+    def slope_eps(self) -> float:
+        """The precision of the derivatives."""
+        return max(self.criteria.eps, self.block.evaluator.problem.slope_eps)
+
     def used(self, rows: Array) -> Array:
         """How many of the function's outputs count."""
         if self.cost.omits:
@@ -178,7 +183,8 @@ class CostFunction:
 
     def rebased(self) -> "CostFunction | None":
         """The same with a root of the Hessian, if that resolves more than `quadratic` does."""
-        cost = None if self.penalty else self.cost.rebased(self.criteria.eps)
+        is_exact = not self.block.evaluator.problem.is_opaque
+        cost = None if self.penalty or not is_exact else self.cost.rebased(self.criteria.eps)
         return None if cost is None else dataclasses.replace(self, cost=cost)
 
     def needs_conditioning(self, rows: Array, state: State) -> Array:

@@ -18,10 +18,12 @@ from leafwise.programs import (
     Cache,
     CheckedProgram,
     Faulty,
+    InterpretedProgram,
     Part,
     Role,
     Unsupported,
     XlaProgram,
+    interpreted,
     largest_array,
     split,
     to_host,
@@ -36,6 +38,9 @@ CPU_BLOCK_BYTES, CPU_LANES = 2**19, 128
 
 OWN_STAGE_LANES = 1024
 """A stage with no derivatives may have so little to do that the calls take all of its time."""
+
+OPAQUE_LANES = 32
+"""Python is called for each lane in turn, so more lanes would save next to nothing."""
 
 DEVICE_BLOCK_BYTES, DEVICE_LANES = 2**28, 512
 """An accelerator is fed as many lanes as the solver steps together, if it has room."""
@@ -91,11 +96,13 @@ class Evaluator:
         devices = {device} if self._is_batch else devices_of(given)
         self._shards, some = len(devices), next(iter(devices))
         self._device = some if self._shards == 1 else None
-        self._is_remote = self._shards > 1 or some.platform != "cpu"
+        self._is_remote = (self._shards > 1 or some.platform != "cpu") and not problem.is_opaque
+        # What calls a Python function serves no other fit, and would keep that function alive.
+        self._programs = Cache[Any](MAX_PROGRAMS) if problem.is_opaque else _programs
         self._where = self._device or tuple(getattr(x, "sharding", None) for x in given)
         self._found: dict[object, Program] = {}
         self._shared = given + self._shared_stage(given)
-        self.description = ""
+        self.description = f"differences, because {problem.calls.why}" * problem.is_opaque
 
     def with_data(self, values: Mapping[str, NDArray[Any]]) -> "Evaluator":
         """The same programs, with other values for the shared inputs at these paths."""
@@ -116,7 +123,8 @@ class Evaluator:
     @functools.cached_property
     def width(self) -> int:
         size = self.problem.selection.solver_chart.size + 1
-        return self._lanes(size * (largest_array(self.stages.first.jaxpr) + size), CPU_LANES)
+        most = OPAQUE_LANES if self.problem.is_opaque else CPU_LANES
+        return self._lanes(size * (largest_array(self.stages.first.jaxpr) + size), most)
 
     def _lanes(self, entries: int, most: int) -> int:
         """How many to run at once, if each holds this many numbers and a CPU takes `most`."""
@@ -141,7 +149,7 @@ class Evaluator:
 
     def shared(self, part: Part, *, on_host: bool) -> list[Any]:
         """The shared values that a part reads, as native code or else as XLA takes them."""
-        values = self._shared if on_host else self._on_device
+        values = self._shared if on_host or self.problem.is_opaque else self._on_device
         return [values[i] for i in part.shared]
 
     @functools.cached_property
@@ -171,6 +179,8 @@ class Evaluator:
         if not part.jaxpr.outvars:
             return []
         arrays = [given[i] for i in part.shared]
+        if self.problem.is_opaque:
+            return interpreted(part.jaxpr, arrays)
         with jax.default_device(self._device):
             compiled = self.cached(
                 "shared", lambda: jax.jit(lambda *x: part(*x)).lower(*arrays).compile()
@@ -180,7 +190,7 @@ class Evaluator:
     def cached(self, what: object, make: Any) -> Any:
         """Compiled code that holds this problem's function, from `make` unless it is kept."""
         kind = self.objective.omits, self._mapped, self._is_batch, self._where
-        return _programs.get((self.problem.key, kind, what), make)
+        return self._programs.get((self.problem.key, kind, what), make)
 
     def program(
         self,
@@ -220,6 +230,8 @@ class Evaluator:
         return program
 
     def _why_not_native(self) -> str:
+        if self.problem.is_opaque:
+            return self.problem.calls.why
         if is_native_off():
             return "LEAFWISE_NATIVE is off"
         if self._is_remote:
@@ -251,7 +263,9 @@ class Evaluator:
             except Unsupported as reason:
                 why_xla, is_fault = str(reason), isinstance(reason, Faulty)
         # Otherwise NumPy reduces about as fast, and one program serves every reduction.
-        if (reduction and self._is_remote) or (is_pointwise and self._is_batch):
+        if (reduction and self._is_remote) or (
+            is_pointwise and self._is_batch and not self.problem.is_opaque
+        ):
             return Program(self._xla(fused(), part, False), True, why_xla, is_fault)
         key = formula._replace(reduction=None, is_long=is_long), *inputs
         code = self.cached(key, lambda: self._xla(trace(), part, is_long))
@@ -260,7 +274,8 @@ class Evaluator:
     def _xla(self, trace: Traced, part: Part, is_long: bool, lanes: int = 0) -> XlaProgram:
         long = _each_output(trace, is_long)
         width = (lanes or self.width) if self._is_batch else 1
-        return XlaProgram(*trace, long, width, self.shared(part, on_host=False), self._device)
+        kind = InterpretedProgram if self.problem.is_opaque else XlaProgram
+        return kind(*trace, long, width, self.shared(part, on_host=False), self._device)
 
 
 def _each_output(trace: Traced, is_long: bool) -> list[bool]:

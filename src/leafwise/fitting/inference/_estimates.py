@@ -196,7 +196,7 @@ def estimates(task: Task, function: CostFunction, fits: Fits, given: Array) -> E
     values, at_bound = described(block, rows, state.x, pinned & began, given, is_given)
     determined = np.full(len(rows), np.count_nonzero(~task.held))
     if task.ends_with_newton or not task.options.is_first_order:
-        axes = _straightened(task, block, fits, pinned)
+        axes = _straightened(task, function, fits, pinned)
         moves = (axes.directions != 0) & ~task.geometry.held[:, None]
         counted = np.count_nonzero((axes.kinds == Curvature.DETERMINED) & moves.any(axis=0), axis=0)
         determined = np.where(began, counted, determined)
@@ -237,7 +237,7 @@ def culprit_entries(task: Task, fits: Fits) -> Array:
     return np.where(fits.culprit < 0, -1, task.chart.nearest_entry[fits.culprit]).astype(np.int32)
 
 
-def _straightened(task: Task, block: Block, fits: Fits, pinned: Array) -> Eigenbasis:
+def _straightened(task: Task, function: CostFunction, fits: Fits, pinned: Array) -> Eigenbasis:
     """The axes of the covariance, less the curvature that a bijector adds to a gradient."""
     if task.chart.is_flat:
         return fits.axes
@@ -245,9 +245,8 @@ def _straightened(task: Task, block: Block, fits: Fits, pinned: Array) -> Eigenb
     if not (lanes := np.flatnonzero(is_doubtful | (fits.state.status != Status.CONVERGED))).size:
         return fits.axes
     rows, x, axes = take((fits.rows, fits.state.x, fits.axes), lanes)
-    return put(
-        fits.axes, lanes, task.objective.straightened(block, rows, x, axes, task.criteria.eps)
-    )
+    found = task.objective.straightened(function.block, rows, x, axes, function.slope_eps)
+    return put(fits.axes, lanes, found)
 
 
 def _within_bounds(
@@ -255,7 +254,7 @@ def _within_bounds(
 ) -> Eigenbasis:
     """The axes of the covariance, given those that it would have with no bounds."""
     added = np.nan_to_num(confinement(pinned, 1.0) * (fits.state.at.gradient / variance) ** 2)
-    algebra = task.objective.algebra(task.criteria.eps)
+    algebra = task.objective.algebra(function.slope_eps)
     # Through a bound, a Hessian need not curve upwards. Its axes do not say by how much.
     is_open = ((axes.kinds != Curvature.DETERMINED) & (axes.directions != 0)).any(axis=1)
     lanes = np.flatnonzero((is_open & (added > 0)).any(axis=0))

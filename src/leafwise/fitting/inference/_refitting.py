@@ -122,6 +122,11 @@ class Refitter(NamedTuple):
 
     def _task(self, options: Options, places: Array, entries: Array) -> Task:
         problem, local = self.problem, None
+        if any(differences.has_changed for differences in problem.calls.differences):
+            raise LeafwiseValueError(
+                "The function gives other values than it did in this fit, so something that it "
+                "reads has changed.\nFit again, or restore the variables that it reads."
+            )
         if problem.inputs.rows is not None:
             for leaf in problem.data:
                 if not getattr(leaf.value, "is_fully_addressable", True):

@@ -4,23 +4,34 @@ from leafwise.fitting.results._comparison import compare
 from leafwise.fitting.results._evidence import Evidence
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._priors import apart_from_priors
+from leafwise.fitting.results._propagation import ModelFunction
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
-from leafwise.fitting.results._warnings import counted, faults, names, warn_of_faults
+from leafwise.fitting.results._warnings import (
+    MAX_NAMED,
+    counted,
+    faults,
+    listed,
+    names,
+    warn_of_faults,
+)
 
 __all__ = [
+    "MAX_NAMED",
     "EntryLayout",
     "Evidence",
     "FitRecord",
     "FitResult",
+    "ModelFunction",
     "SharedRecord",
     "apart_from_priors",
     "compare",
     "counted",
     "faults",
+    "listed",
     "names",
     "refit",
     "rounded",

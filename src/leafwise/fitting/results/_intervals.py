@@ -28,6 +28,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import row_name
 from leafwise.params import on_device
+from leafwise.programs import jitted
 from leafwise.solvers import Array
 from leafwise.tree import entry_name, flatten, quoted
 
@@ -133,7 +134,7 @@ class _Outputs:
                 jnp.concatenate([x.reshape(-1, len(entries)) for x in slopes])[index],
             ]
 
-        self._compiled = jax.jit(jax.vmap(output, (None, 0, 0)))
+        self._compiled = jitted(jax.vmap(output, (None, 0, 0)))
 
     def _arguments(self, fits: Array, entries: Array) -> tuple[Array, dict[int, Any]]:
         record, slots = self._record, self._record.layout.reference.slots

@@ -11,8 +11,10 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.inference import CovarianceFactor, Refitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.tracing import call_traced
+from leafwise.functions import calling, knowing, sampled, trusted_calls
 from leafwise.params import float_info, follow, on_device, put
-from leafwise.tree import flatten, is_array, is_numeric, is_quantity, kind_name, quoted
+from leafwise.programs import jitted
+from leafwise.tree import flatten, is_array, is_numeric, is_quantity, kind_name, plain_numpy, quoted
 
 _ENTRIES_AT_ONCE = 2**20
 """Bounds the memory that the covariance factors of a large batch take."""
@@ -22,10 +24,16 @@ class ModelFunction:
     """A user's function of the model, as one of a fit's free and tied entries.
 
     Each method takes those, and by number the leaves of which the fit has its `own`.
+
+    Attributes:
+        calls: Makes the fastest way to call it that gives what the function really does.
     """
 
     def __init__(self, record: FitRecord, function: Callable[[Any], Any]) -> None:
-        self._record, self._function = record, function
+        self._record, self._function = record.whole, function
+        self._samples = _samples(record)
+        record = record.whole
+        self.calls = trusted_calls(self._returned, self._samples, record.limits)
 
     def filled(self, entries: jax.Array, own: dict[int, Any]) -> list[Any]:
         """The leaves of the model."""
@@ -40,8 +48,22 @@ class ModelFunction:
         return leaves
 
     def __call__(self, entries: jax.Array, own: dict[int, Any]) -> Any:
-        model = self._record.layout.reference.structure.unflatten(self.filled(entries, own))
-        returned, structure = flatten(call_traced(self._function, model, ()), "result")
+        with calling(self.calls()):
+            return self._returned(entries, own)
+
+    def _returned(self, entries: jax.Array, own: dict[int, Any]) -> Any:
+        record, leaves = self._record, self.filled(entries, own)
+        changing, model_of = (
+            {*own, *record.layout.varying},
+            record.layout.reference.structure.unflatten,
+        )
+        knowing((leaves[i], x) for i, x in enumerate(record.leaves) if i not in changing)
+
+        def example() -> list[Any]:
+            return [model_of(self.filled(*self._samples[0]))]
+
+        found = call_traced(self._function, model_of(leaves), (), example)
+        returned, structure = flatten(found, "result")
         for leaf in returned:
             if not is_numeric(leaf.value) or jnp.iscomplexobj(leaf.value):
                 raise LeafwiseTypeError(
@@ -58,6 +80,20 @@ class ModelFunction:
             return jax.jacrev(self)(entries, own)
 
 
+def _samples(record: FitRecord) -> list[tuple[Any, dict[int, Any]]]:
+    """The entries and own leaves of a few fits, or ones if there are none."""
+    whole = record.whole
+    if not (rows := sampled(np.flatnonzero(record.batch.began))).size:
+        entries = np.ones(len(whole.layout.origins), record.estimates.values.dtype)
+        like = {i: plain_numpy(whole.leaves[i]) for i in whole.mapped}
+        return [(entries, {i: np.ones(x.shape[1:], x.dtype) for i, x in like.items()})]
+    part = record.rows(rows, with_factor=False)
+    return [
+        (entries, {i: plain_numpy(part.leaves[i][row]) for i in part.mapped})
+        for row, entries in enumerate(part.estimates.values)
+    ]
+
+
 def propagate(
     record: FitRecord, refitter: Refitter | None, function: Callable[[Any], Any]
 ) -> tuple[Any, Any]:
@@ -68,7 +104,7 @@ def propagate(
             "For example: result.propagate(lambda m: m.height * m.width)."
         )
     whole, shape = record.whole, record.batch.shape
-    layout, quantities = whole.layout, ModelFunction(whole, function)
+    layout, quantities = whole.layout, ModelFunction(record, function)
     slots, count = layout.reference.slots, len(layout.origins)
     links = refitter.problem.selection.links if refitter and whole is record else ()
 
@@ -99,7 +135,7 @@ def propagate(
         _check_ties(part, tied)
         return values, errors
 
-    total, compiled = record.batch.count, jax.jit(jax.vmap(one))
+    total, compiled = record.batch.count, jitted(jax.vmap(one))
     size = max(1, min(total, _ENTRIES_AT_ONCE // max(count, 1) ** 2))
     # The last piece repeats a row, so that one program serves them all.
     positions = np.minimum(np.arange(-(-total // size) * size), total - 1)

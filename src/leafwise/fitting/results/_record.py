@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
+from leafwise.functions import Limits
 from leafwise.params import Selection, floating_dtype, is_data
 from leafwise.solvers import ABSENT, Array, Curvature, Status
 from leafwise.tree import plain_numpy
@@ -180,6 +181,16 @@ class FitRecord:
     def leaf(self, number: int) -> Any:
         """A leaf of the starting model, as the user sees it."""
         return self.shaped(self.leaves[number]) if number in self.mapped else self.leaves[number]
+
+    def limits(self) -> dict[str, Limits]:
+        """Those of each leaf with a free or tied entry, by path."""
+        ends = np.repeat([[-np.inf], [np.inf]], len(self.whole.layout.origins), axis=1)
+        ends[:, : self.whole.layout.free_count] = self.whole.layout.domain
+        slots, found = self.layout.reference.slots, dict[str, Array]()
+        for (leaf, positions), places in self.whole.layout.groups:
+            unlimited = np.repeat([[-np.inf], [np.inf]], slots[leaf].size, axis=1)
+            found.setdefault(slots[leaf].path, unlimited)[:, positions] = ends[:, places]
+        return {path: Limits(*each) for path, each in found.items()}
 
     def model(self, values: dict[str, NDArray[Any]]) -> Any:
         """The fitted tree."""

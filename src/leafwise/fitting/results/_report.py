@@ -175,6 +175,8 @@ def table(record: FitRecord) -> Table:
     rest = len(record.whole.layout.origins) - sum(len(part["name"]) for part in parts)
     footer = [f"{rest:,} more entries are in values, errors and to_pandas()."] if rest else []
     footer += record.objective.footnotes(record.batch.estimates.used, record.has_errors)
+    if record.evaluator.startswith("differences"):
+        footer.append(f"The fit was not compiled. It took {record.evaluator}.")
     return Table(
         list(columns),
         list(zip(*columns.values(), strict=True)),

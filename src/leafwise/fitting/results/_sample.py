@@ -91,6 +91,11 @@ def _checked(record: FitRecord, refitter: Refitter | None) -> Refitter:
             "A saved or pickled result, or a row of a shared one, holds neither function nor "
             "data, so it cannot be sampled.\nFit again, starting from result.model."
         )
+    if refitter.problem.is_opaque:
+        raise LeafwiseValueError(
+            f"sample needs exact derivatives, but {refitter.problem.calls.why}.\n"
+            "Rewrite that step, or use profile and contour, which take any function."
+        )
     if reason := _why_no_posterior(record):
         raise LeafwiseValueError(f"This fit cannot be sampled, because {reason}")
     return refitter

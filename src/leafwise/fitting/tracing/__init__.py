@@ -2,7 +2,8 @@
 
 from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, take_apart
 from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
-from leafwise.fitting.tracing._screening import screened
+from leafwise.fitting.tracing._samples import check_start, is_within, row_value, start_of
+from leafwise.fitting.tracing._screening import retraced, screened
 from leafwise.fitting.tracing._sharing import SHARED, SharedProblem, forget_divisions, with_shared
 
 __all__ = [
@@ -12,10 +13,15 @@ __all__ = [
     "Problem",
     "SharedProblem",
     "call_traced",
+    "check_start",
     "explaining_gaps",
     "forget_divisions",
+    "is_within",
+    "retraced",
+    "row_value",
     "screened",
     "selection_of",
+    "start_of",
     "take_apart",
     "with_shared",
 ]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.fitting.tracing._inputs import Input, Inputs
-from leafwise.fitting.tracing._problem import Problem
+from leafwise.fitting.tracing._inputs import Input
+from leafwise.fitting.tracing._problem import Problem, call_traced
+from leafwise.fitting.tracing._samples import row_value
 from leafwise.params import widened
 from leafwise.programs import reachable, varies_with, without_leaks
 from leafwise.tree import kind_name, quoted
@@ -40,7 +41,7 @@ def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]
     if (verdict := _verdicts.get(key)) is None:  # read once: another thread may clear them
         if len(_verdicts) >= _MOST_KEPT:
             _verdicts.clear()
-        verdict = _verdicts[key] = sorted(i for i in leaves if _could_vary(function, inputs, i))
+        verdict = _verdicts[key] = sorted(i for i in leaves if _could_vary(function, problem, i))
     for leaf in (inputs.model[i] for i in verdict):
         fix = "write it as a float: 3.0 rather than 3, or .astype(float)"
         if np.iscomplexobj(leaf.value):
@@ -51,17 +52,26 @@ def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]
         )
 
 
-def _could_vary(function: Callable[..., Any], inputs: Inputs, tried: int) -> bool:
+def _could_vary(function: Callable[..., Any], problem: Problem, tried: int) -> bool:
+    inputs, is_all_jax = problem.inputs, problem.calls.is_all_jax
     every = [*inputs.model, *inputs.args]
     traced = [tried, *(i for i, leaf in enumerate(every) if leaf.is_traced and i != tried)]
 
-    def call(*arrays: jax.Array) -> Any:
+    def arguments(*arrays: Any) -> tuple[Any, Any]:
         values = [leaf.value for leaf in every]
         for i, array in zip(traced, arrays, strict=True):
             values[i] = widened(array)
         own = len(inputs.model)
         model = inputs.model_structure.unflatten(values[:own])
-        return function(model, *inputs.args_structure.unflatten(values[own:]))
+        return model, inputs.args_structure.unflatten(values[own:])
+
+    def example() -> Any:
+        first, *rest = (row_value(every[i], 0) for i in traced)
+        model, args = arguments(first.astype(_as_inexact(every[tried]).dtype), *rest)
+        return model, *args
+
+    def call(*arrays: jax.Array) -> Any:
+        return call_traced(function, *arguments(*arrays), None if is_all_jax else example)
 
     shapes = [jax.ShapeDtypeStruct(every[i].row_shape, every[i].dtype) for i in traced[1:]]
     static = [(leaf.path, leaf.value) for leaf in every if not leaf.is_traced]

@@ -3,10 +3,11 @@
 Every call traces afresh, because a function may close over data that has since been reassigned.
 """
 
+import functools
 import math
 import re
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,14 @@ from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.tracing._closures import captured, check_none_narrowed
 from leafwise.fitting.tracing._hidden import cache_doubts
 from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.fitting.tracing._samples import (
+    check_start,
+    first_valid_row,
+    limits_by_path,
+    row_value,
+    start_of,
+)
+from leafwise.functions import Calls, Trust, call, calling, knowing
 from leafwise.params import (
     Parameterization,
     Selection,
@@ -59,6 +68,8 @@ class Problem(NamedTuple):
         outputs: The path and shape of each array of residuals; None for a likelihood.
         eps: The precision of the outputs.
         cache_doubts: Warnings of values that the model computes once, from entries that are free.
+        calls: How the user's functions took part in the trace.
+        slope_eps: The precision of the derivatives, if they are differences.
     """
 
     selection: Selection
@@ -70,7 +81,14 @@ class Problem(NamedTuple):
     dtype: Any
     outputs: list[tuple[str, tuple[int, ...]]] | None
     eps: float
+    calls: Calls
     cache_doubts: tuple[str, ...] = ()
+    slope_eps: float = 0.0
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether each evaluation calls Python, which is slow and may have state."""
+        return bool(self.calls.differences)
 
     @property
     def size(self) -> int:
@@ -105,7 +123,14 @@ def selection_of(function: Any, inputs: Inputs, params: Any) -> Selection:
     return selection_for(inputs.one_model(), "**" if params is None else params)
 
 
-def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: bool) -> Problem:
+def trace(
+    function: Any,
+    inputs: Inputs,
+    selection: Selection,
+    *,
+    residuals: bool,
+    trust: Trust = Trust.JAX_TRACERS,
+) -> Problem:
     """The problem of minimising `function`: its sum of squares, or its value."""
     leaves = selection.leaves(inputs.one_model())
     if not selection.solver_chart.size:
@@ -127,10 +152,24 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
         args = inputs.args_structure.unflatten(values[len(leaves) :])
         return inputs.model_structure.unflatten(filled), args, tied
 
+    def example() -> Any:
+        check_start(inputs, selection, leaves, dtype)
+        row = first_valid_row(inputs, selection) or 0
+        start = np.nan_to_num(start_of(inputs, selection, row), nan=1)
+        start = start.clip(*selection.solver_chart.domain).astype(dtype)
+        model, args, _ = build(start, *(row_value(every[i], row) for i in traced))
+        return model, *args
+
     def flat(entries: jax.Array, *data: jax.Array) -> list[jax.Array]:
         model, args, tied = build(entries, *data[: len(traced)])
         filled = jax.tree.leaves(model) if inputs.priors else []
-        result = call_traced(function, model, args)
+        given = jax.tree.leaves((model, args))
+        knowing(
+            (given[i], every[i].value)
+            for i in traced
+            if every[i].axis is None and i not in selection.varying
+        )
+        result = call_traced(function, model, args, None if inputs.allows_tracers else example)
         named = (
             _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
         )
@@ -146,7 +185,8 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     copies = narrowed_copies(reached)
     refresh_narrowed_copies(copies)
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
-    with without_leaks(reached):
+    calls = Calls(functools.partial(limits_by_path, selection), trust)
+    with without_leaks(reached), calling(calls):
         closed = jax.make_jaxpr(flat)(*shapes, *map(_abstract, of_priors))
         data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
@@ -155,9 +195,11 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     data += [every[i] for i in traced] + of_priors
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
-    caches = cache_doubts(function, reached, build, shapes, inputs, selection, key)
+    caches: tuple[str, ...] = ()
+    if calls.is_all_jax:
+        caches = cache_doubts(function, reached, build, shapes, inputs, selection, key)
     outputs = [(path, array.shape) for path, array in returned.items()] if residuals else None
-    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps, caches)
+    return Problem(selection, inputs, leaves, data, jaxpr, key, dtype, outputs, eps, calls, caches)
 
 
 def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:
@@ -212,10 +254,21 @@ def _joined(arrays: list[jax.Array], dtype: Any) -> list[jax.Array]:
     return flat if len(flat) < 2 else [jnp.concatenate(flat)]
 
 
-def call_traced(function: Callable[..., Any], model: Any, args: Any) -> Any:
-    """Call a user's function on tracers, and say what to change if JAX objects."""
+def call_traced(
+    function: Callable[..., Any],
+    model: Any,
+    args: Any,
+    example: Callable[[], Sequence[Any]] | None,
+) -> Any:
+    """Call a user's function on tracers, and say what to change if it fails.
+
+    `example` gives concrete arguments. Without any, the function must be written with JAX.
+    """
     try:
-        return function(model, *args)
+        if example is None:
+            return function(model, *args)
+        named = {"": model} | {f"args[{i}]": arg for i, arg in enumerate(args)}
+        return call(function, named, example=example)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         if (container := _container_at_fault(error)) is not None:
             raise _mixed_with_tracers(container) from error

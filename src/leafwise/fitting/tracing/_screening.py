@@ -13,27 +13,33 @@ from leafwise.fitting.tracing._inputs import Input, Inputs, with_containers_read
 from leafwise.fitting.tracing._integer_rules import integers_to_cast
 from leafwise.fitting.tracing._problem import Problem, trace
 from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
+from leafwise.functions import Trust
 from leafwise.params import IntegerData, Selection, needed_as_integers, safer_dtypes
 from leafwise.programs import crosses_a_row
 from leafwise.tree import quoted
 
 
 def screened(
-    function: Callable[..., Any], inputs: Inputs, selection: Selection, *, residuals: bool
+    function: Callable[..., Any],
+    inputs: Inputs,
+    selection: Selection,
+    *,
+    residuals: bool,
+    trust: Trust = Trust.JAX_TRACERS,
 ) -> Problem:
     """As `trace`, with no unit dropped and no integer wrapped. `inputs.doubts` has the warnings."""
     try:
         with guarding_meaning(function, inputs):
-            problem = trace(function, inputs, selection, residuals=residuals)
+            problem = trace(function, inputs, selection, residuals=residuals, trust=trust)
     except (TypeError, ValueError):
         # A function may pick an object apart itself. If it takes it for an array, it gets one.
         if (read := with_containers_read(inputs)) is None:
             raise
-        return screened(function, read, selection, residuals=residuals)
+        return screened(function, read, selection, residuals=residuals, trust=trust)
     problem = _differentiable(function, problem)
     while casts := safer_dtypes(problem.jaxpr, integers := _integers(function, problem)):
         try:
-            problem = trace(function, _cast(problem, casts), selection, residuals=residuals)
+            problem = retraced(function, problem, _cast(problem, casts))
         except (TypeError, ValueError, IndexError) as error:
             raise needed_as_integers(integers[min(casts)]) from error
     doubts = (
@@ -43,6 +49,16 @@ def screened(
         *held_starts(function, problem),
     )
     return with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
+
+
+def retraced(
+    function: Callable[..., Any], problem: Problem, inputs: Inputs, trust: Trust | None = None
+) -> Problem:
+    """The same problem with other inputs, or with less trust."""
+    trust = problem.calls.trust if trust is None else trust
+    return trace(
+        function, inputs, problem.selection, residuals=problem.outputs is not None, trust=trust
+    )
 
 
 def _differentiable(function: Callable[..., Any], problem: Problem) -> Problem:
@@ -59,9 +75,7 @@ def _differentiable(function: Callable[..., Any], problem: Problem) -> Problem:
         tried.add(min(given))
         inputs = _cast(problem, {min(given): np.dtype(jax.dtypes.canonicalize_dtype(float))})
         with contextlib.suppress(TypeError, ValueError, IndexError):  # an index must stay one
-            problem = trace(
-                function, inputs, problem.selection, residuals=problem.outputs is not None
-            )
+            problem = retraced(function, problem, inputs)
     return problem
 
 

@@ -7,5 +7,6 @@ disagreement from rounding.
 """
 
 from leafwise.programs.reference._comparison import agrees
+from leafwise.programs.reference._interpreter import Interpreter
 
-__all__ = ["agrees"]
+__all__ = ["Interpreter", "agrees"]

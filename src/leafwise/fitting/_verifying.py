@@ -1,0 +1,225 @@
+"""Vouch for a fit whose function was not written for JAX.
+
+Its trace is compared with the function itself, at the start and at the answer. If it has no trace,
+the precision of its differences is measured at both, and the solver is told.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from leafwise.fitting.results import MAX_NAMED, FitRecord, FitResult, listed
+from leafwise.fitting.tracing import (
+    Inputs,
+    Problem,
+    is_within,
+    retraced,
+    row_value,
+    screened,
+    start_of,
+)
+from leafwise.functions import Precision, Trust, holds, sampled
+from leafwise.params import Selection
+from leafwise.programs import interpreted, unchecked
+from leafwise.solvers import Array, Status, finite_or_zero, or_one
+from leafwise.tree import quoted
+
+UNSPOILT, SPOILT = 0.01, 0.05
+"""The most by which differences may have changed an error, as a share of it. Above the first, better
+differences are taken. Above the second, the result says so."""
+
+SLOPE_SHARE, ROUGHEST_SLOPE = 0.1, 1e-5
+"""The solver is told this share of the slopes' error, since it allows for many roundings. With
+more than the second number, it would take well determined directions for flat ones."""
+
+NOISIER = 100
+"""A fit is repeated if the function is this many times noisier at the answer than was allowed."""
+
+Solve = Callable[[Problem], FitResult[Any]]
+
+
+class _Point(NamedTuple):
+    """One fit's row and free entries."""
+
+    row: int
+    entries: Array
+
+    def inputs(self, problem: Problem) -> list[Any]:
+        """Those of the problem's trace."""
+        return [self.entries.astype(problem.dtype), *(row_value(x, self.row) for x in problem.data)]
+
+
+def verified(
+    function: Callable[..., Any],
+    inputs: Inputs,
+    selection: Selection,
+    solve: Solve,
+    *,
+    residuals: bool,
+    order: int,
+) -> FitResult[Any]:
+    """Solve in the fastest way that proves right. `order` is that of the derivatives it needs."""
+    for trust in Trust:
+        problem = screened(function, inputs, selection, residuals=residuals, trust=trust)
+        is_right = _tester(function, problem)
+        if is_right(functools.partial(_starts, problem)):
+            result = _by_differences(problem, solve, order) if problem.is_opaque else solve(problem)
+            if is_right(functools.partial(_answers, result._record)):
+                break
+    return result
+
+
+def _tester(
+    function: Callable[..., Any], problem: Problem
+) -> Callable[[Callable[[], list[_Point]]], bool]:
+    """Tells whether the problem's trace is right at some points."""
+    if not problem.calls.is_claim:
+        return lambda points: True
+    real = retraced(function, problem, problem.inputs, Trust.NONE)
+    return lambda points: all(
+        holds(problem.jaxpr, real.jaxpr, x.inputs(problem), x.inputs(real)) for x in points()
+    )
+
+
+def _starts(problem: Problem) -> list[_Point]:
+    inputs, selection = problem.inputs, problem.selection
+    rows = sampled(np.arange(1 if inputs.rows is None else inputs.rows))
+    points = (_Point(row, start_of(inputs, selection, row)) for row in rows.tolist())
+    return [point for point in points if is_within(selection, point.entries)]
+
+
+def _answers(record: FitRecord) -> list[_Point]:
+    if not (rows := sampled(np.flatnonzero(record.batch.began))).size:
+        return []
+    found = record.rows(rows, with_factor=False)
+    return list(map(_Point, rows.tolist(), found.estimates.values[:, : found.layout.free_count]))
+
+
+def _by_differences(problem: Problem, solve: Solve, order: int) -> FitResult[Any]:
+    """A single sum of squares first tries one call for each slope. Most need no more."""
+    try:
+        first, points = None, _starts(problem)
+        if problem.outputs is not None and problem.inputs.rows is None:
+            with _forward(problem):
+                first = solve(_knowing(problem, _measured(problem, points, order, False)))
+            if _needs_no_more(first._record, problem):
+                return first
+            points = _answers(first._record)
+            problem = _starting_from(problem, first._record)
+        allowed = _measured(problem, points, order, True)
+        result = solve(_knowing(problem, allowed))
+        found = _measured(problem, _answers(result._record), order, True)
+        if found.value > NOISIER * max(allowed.value, problem.eps):
+            result = solve(_knowing(problem, found))
+        record = result._record if first is None else _continued(first._record, result._record)
+        doubts = (*record.doubts, *_doubts(record, found, order))
+        return FitResult(dataclasses.replace(record, doubts=doubts), result._refitter)
+    finally:
+        for differences in problem.calls.differences:
+            differences.memo.clear()
+
+
+@contextlib.contextmanager
+def _forward(problem: Problem) -> Iterator[None]:
+    for differences in problem.calls.differences:
+        differences.is_careful = False
+    try:
+        yield
+    finally:
+        for differences in problem.calls.differences:
+            differences.is_careful = True
+
+
+def _measured(
+    problem: Problem, points: Sequence[_Point], order: int, is_thorough: bool
+) -> Precision:
+    """That of the derivatives along the solver's coordinates."""
+    chart, every = problem.selection.solver_chart, problem.calls.differences
+
+    def derivatives(entries: jax.Array, *data: jax.Array) -> Any:
+        def function(x: jax.Array) -> Any:
+            return jax.core.eval_jaxpr(problem.jaxpr, [], chart.forward(x), *data)[0]
+
+        return (jax.jacfwd(function) if order == 1 else jax.jacfwd(jax.jacfwd(function)))(
+            chart.inverse(entries)
+        )
+
+    with contextlib.ExitStack() as stack, unchecked():
+        for differences in every:
+            stack.enter_context(differences.measuring(is_thorough=is_thorough))
+        closed = jax.make_jaxpr(derivatives)(*(var.aval for var in problem.jaxpr.invars))
+        for point in points:
+            interpreted(closed, point.inputs(problem))
+        return functools.reduce(Precision.worst, (x.measured or Precision() for x in every))
+
+
+def _knowing(problem: Problem, precision: Precision) -> Problem:
+    slope_eps = min(SLOPE_SHARE * precision.derivative, ROUGHEST_SLOPE)
+    return problem._replace(eps=max(problem.eps, precision.value), slope_eps=slope_eps)
+
+
+def _needs_no_more(record: FitRecord, problem: Problem) -> bool:
+    found = record.estimates
+    if found.status[0] == Status.MAX_STEPS:
+        return True
+    if found.status[0] != Status.CONVERGED or not record.has_errors:
+        return False
+    if found.is_exact[0] or found.undetermined.any():
+        return False
+    with _forward(problem):
+        precision = _measured(problem, _answers(record), 1, False)
+    return not precision.unresolved and precision.derivative * _inflation(record).max() <= UNSPOILT
+
+
+def _starting_from(problem: Problem, record: FitRecord) -> Problem:
+    paths = (slot.path for slot in problem.selection.reference.slots)
+    return problem._replace(leaves=list(map(record.values.get, paths, problem.leaves)))
+
+
+def _continued(first: FitRecord, second: FitRecord) -> FitRecord:
+    """The second fit, with the steps and the other starts of the one that it carried on."""
+    before, after = first.estimates, second.estimates
+    found = after._replace(
+        steps=before.steps + after.steps, agreeing=before.agreeing, rival=before.rival
+    )
+    assert first.history is not None and second.history is not None
+    later = second.history | {"step": second.history["step"] + before.steps[0]}
+    history = {name: np.concatenate([first.history[name], x]) for name, x in later.items()}
+    return dataclasses.replace(second, estimates=found, history=history, leaves=first.leaves)
+
+
+def _inflation(record: FitRecord) -> Array:
+    """How many times each free entry's error exceeds what it would be with the others held.
+
+    An error in the slopes changes the entry's own error by up to this many times its share.
+    """
+    found, count = record.estimates, record.layout.free_count
+    is_known = ~found.undetermined[:, :count, None] & ~found.at_bound[:, :count, None]
+    factor = np.where(is_known, finite_or_zero(found.factor[:, :count]), 0)
+    roots = factor / or_one(np.linalg.norm(factor, axis=-1, keepdims=True))
+    inflation: Array = np.linalg.norm(np.linalg.pinv(roots), axis=-2)
+    return inflation
+
+
+def _doubts(record: FitRecord, precision: Precision, order: int) -> Iterator[str]:
+    fix = "Make the function more precise, as with a tighter tolerance in an integrator."
+    if names := ", ".join(map(quoted, sorted(precision.unresolved)[:MAX_NAMED])):
+        yield (
+            f"The function is too noisy or too abrupt to have a slope along "
+            f"{names}, so the values and errors cannot be "
+            f"trusted. {fix}"
+        )
+    for part in dict.fromkeys((record, record.batch)):
+        if part.has_errors and part.layout.free_count and part.count:
+            is_spoilt = (precision.derivative * _inflation(part) ** order > SPOILT).any(axis=0)
+            if is_spoilt.any():
+                flags = np.pad(is_spoilt, (0, len(part.layout.origins) - len(is_spoilt)))
+                yield (
+                    f"The function's own noise may have changed the errors of "
+                    f"{listed(part.layout, flags)} by more than {SPOILT:.0%}. {fix}"
+                )

@@ -1,0 +1,66 @@
+"""One fit's numbers on the host, for when a user's function must really be called."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.functions import Limits
+from leafwise.params import Selection
+from leafwise.programs import to_host
+from leafwise.tree import is_random_key, plain_numpy
+
+
+def row_value(leaf: Input, row: int) -> Any:
+    """A traced leaf as one fit has it. A batch with no rows has ones."""
+    value = leaf.value
+    if is_random_key(value):
+        return value
+    if leaf.axis is not None:
+        if not value.shape[leaf.axis]:
+            return np.ones(leaf.row_shape, leaf.dtype)
+        value = value[(slice(None),) * leaf.axis + (slice(row, row + 1),)].squeeze(leaf.axis)
+    return np.asarray(
+        plain_numpy(value if isinstance(value, np.ndarray) else to_host(value)), leaf.dtype
+    )
+
+
+def start_of(inputs: Inputs, selection: Selection, row: int) -> np.ndarray[Any, Any]:
+    """The free entries at which one fit starts."""
+    leaves = [row_value(x, row) if x.is_traced else x.value for x in inputs.model]
+    return np.asarray(selection.gather(leaves))
+
+
+def is_within(selection: Selection, entries: np.ndarray[Any, Any]) -> bool:
+    """Whether the function may be called with these entries."""
+    lower, upper = selection.solver_chart.domain
+    return bool(np.all(np.isfinite(entries) & (lower <= entries) & (entries <= upper)))
+
+
+def first_valid_row(inputs: Inputs, selection: Selection) -> int | None:
+    """The first fit of a batch whose start is within its limits."""
+    rows = range(inputs.rows or 0)
+    return next((i for i in rows if is_within(selection, start_of(inputs, selection, i))), None)
+
+
+def check_start(inputs: Inputs, selection: Selection, leaves: Sequence[Any], dtype: Any) -> None:
+    """Refuse a start that is common to all rows and outside its domain."""
+    if all(inputs.model[entries.leaf].axis is None for entries in selection.free):
+        selection.check_domain(selection.gather(leaves).astype(dtype))
+
+
+def limits_by_path(selection: Selection) -> dict[str, Limits]:
+    """Those of each leaf that has a free or tied entry, over all of its entries."""
+    slots, start = selection.reference.slots, 0
+    found = {i: np.repeat([[-np.inf], [np.inf]], slots[i].size, axis=1) for i in selection.varying}
+    for leaf, positions in selection.free:
+        found[leaf][:, positions] = selection.solver_chart.domain[:, start : start + positions.size]
+        start += positions.size
+    for link in selection.links:
+        if link.source is not None and link.source.leaf in found:
+            ends = found[link.source.leaf][:, link.source.positions.ravel()]
+            with np.errstate(invalid="ignore"):
+                ends = np.where(link.scale == 0, 0, ends * link.scale) + link.offset
+            found[link.target.leaf][:, link.target.positions.ravel()] = np.sort(ends, axis=0)
+    return {slots[i].path: Limits(*ends) for i, ends in found.items()}
