@@ -42,6 +42,10 @@ class LeafwiseIndexError(LeafwiseError, IndexError):
     """A position past the end."""
 
 
+class LeafwiseRuntimeError(LeafwiseError, RuntimeError):
+    """Work that could not be finished."""
+
+
 class LeafwiseImportError(LeafwiseError, ImportError):
     """An optional library is missing."""
 
@@ -57,13 +61,15 @@ def _require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def _warn(message: str, *, depth: int | None = None) -> None:
+def _warn(
+    message: str, *, depth: int | None = None, category: type[Warning] = LeafwiseWarning
+) -> None:
     """Warn at the user's line: `depth` frames above the caller, or the first outside leafwise."""
     if depth is None:
         frames = traceback.walk_stack(sys._getframe(1))
         modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
         depth = len(list(itertools.takewhile(lambda name: name.startswith("leafwise."), modules)))
-    warnings.warn(message, LeafwiseWarning, stacklevel=depth + 2)
+    warnings.warn(message, category, stacklevel=depth + 2)
 
 
 def _ignoring_float_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:

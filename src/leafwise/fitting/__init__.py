@@ -2,6 +2,7 @@
 
 from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
+from leafwise.fitting._curve_fit import curve_fit
 from leafwise.fitting._solve import solve
 from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
 from leafwise.fitting.results import FitResult, compare
@@ -16,6 +17,7 @@ __all__ = [
     "check_options",
     "check_size",
     "compare",
+    "curve_fit",
     "fit",
     "minimize",
     "ragged",

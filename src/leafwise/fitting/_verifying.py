@@ -30,8 +30,8 @@ from leafwise.solvers import Array, Status, finite_or_zero, or_one
 from leafwise.tree import quoted
 
 UNSPOILT, SPOILT = 0.01, 0.05
-"""The most by which differences may have changed an error, as a share of it. Above the first, better
-differences are taken. Above the second, the result says so."""
+"""The most by which differences may have changed an error, as a share of it. Above the first,
+better differences are taken. Above the second, the result says so."""
 
 SLOPE_SHARE, ROUGHEST_SLOPE = 0.1, 1e-5
 """The solver is told this share of the slopes' error, since it allows for many roundings. With
@@ -187,7 +187,8 @@ def _continued(first: FitRecord, second: FitRecord) -> FitRecord:
     found = after._replace(
         steps=before.steps + after.steps, agreeing=before.agreeing, rival=before.rival
     )
-    assert first.history is not None and second.history is not None
+    assert first.history is not None
+    assert second.history is not None
     later = second.history | {"step": second.history["step"] + before.steps[0]}
     history = {name: np.concatenate([first.history[name], x]) for name, x in later.items()}
     return dataclasses.replace(second, estimates=found, history=history, leaves=first.leaves)
