@@ -37,6 +37,7 @@ nav:
       - capture-and-ownership.md
   - Fitting:
       - curves.md
+      - functions.md
       - data.md
       - parameters.md
       - fitting.md

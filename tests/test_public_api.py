@@ -51,7 +51,7 @@ def test_names_and_signatures_are_as_pinned():
 
 def test_nothing_else_looks_public():
     layers = {"data", "checkpoint", "cli", "errors", "fitting", "nodes", "params", "plans", "tree"}
-    layers |= {"curves", "exports", "programs", "solvers"}
+    layers |= {"curves", "exports", "functions", "programs", "solvers"}
     inner = {
         "drivers",
         "evaluators",

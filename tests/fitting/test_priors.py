@@ -302,3 +302,10 @@ def test_a_bad_prior_is_refused_by_name(priors, said):
 def test_a_normal_needs_finite_numbers_and_a_width(numbers):
     with pytest.raises(lw.LeafwiseError, match="of a Normal"):
         lw.Normal(*numbers)
+
+
+@pytest.mark.parametrize(("points", "is_doubted"), [(4, True), (30, False)])
+def test_a_prior_against_the_scatter_of_few_points_is_cautioned(points, is_doubted):
+    y = np.sin(np.arange(points))
+    result = lw.fit(lambda m: m["mean"] - y, {"mean": 0.0}, priors={"mean": lw.Normal(0, 0.3)})
+    assert ("intervals of 'mean' may be too short" in str(result)) == is_doubted

@@ -48,7 +48,7 @@ def _with_functions(curve: Any) -> Any:
     bare = {
         path for path, term in terms(curve) if inspect.isroutine(term) or isinstance(term, partial)
     }
-    return root.rebuild({x.start: Function(x.value) for x in root.leaves() if x.path in bare})
+    return root.rebuild([Function(x.value) if x.path in bare else x.value for x in root.leaves()])
 
 
 def values_by_row(term: Node, rows: Mapping[str, Any], points: Points) -> Floats:

@@ -89,7 +89,7 @@ def feasible_start(limits: Array) -> Array:
     """SciPy's: the middle of two limits, 1 inside a single one, and otherwise 1."""
     (lower, upper), (has_lower, has_upper) = limits, np.isfinite(limits)
     starts = (lower + upper) / 2, lower + 1, upper - 1
-    return np.select([has_lower & has_upper, has_lower, has_upper], starts, 1.0)
+    return np.asarray(np.select([has_lower & has_upper, has_lower, has_upper], starts, 1.0))
 
 
 def read_points(xdata: Any, ydata: Any) -> tuple[Any, Array]:
@@ -141,7 +141,8 @@ def data_of(x: Any, y: Array, sigma: Any, unit: Any, axes: int, omits: bool) -> 
         x = as_floats(x, "xdata", unit_of(x))
         is_kept = ~np.isnan(x.reshape(-1, *points)).any(axis=0)
         is_kept &= ~np.isnan(y.reshape(-1, *points)).all(axis=0)
-        x, y, sigma = (v if v is None else v[..., is_kept] for v in (x, y, sigma))
+        x, y = x[..., is_kept], y[..., is_kept]
+        sigma = None if sigma is None else sigma[..., is_kept]
         covariance = None if covariance is None else covariance[np.ix_(is_kept, is_kept)]
     if sigma is not None and (is_zero := (sigma == 0) & ~np.isnan(y)).any():
         raise LeafwiseValueError(

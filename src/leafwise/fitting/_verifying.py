@@ -37,6 +37,9 @@ SLOPE_SHARE, ROUGHEST_SLOPE = 0.1, 1e-5
 """The solver is told this share of the slopes' error, since it allows for many roundings. With
 more than the second number, it would take well determined directions for flat ones."""
 
+NUDGE = 1e-4
+"""A share of each entry that is far above rounding, and too small to leave a function's domain."""
+
 NOISIER = 100
 """A fit is repeated if the function is this many times noisier at the answer than was allowed."""
 
@@ -67,7 +70,7 @@ def verified(
     for trust in Trust:
         problem = screened(function, inputs, selection, residuals=residuals, trust=trust)
         is_right = _tester(function, problem)
-        if is_right(functools.partial(_starts, problem)):
+        if is_right(functools.partial(_at_and_beside_starts, problem)):
             result = _by_differences(problem, solve, order) if problem.is_opaque else solve(problem)
             if is_right(functools.partial(_answers, result._record)):
                 break
@@ -91,6 +94,16 @@ def _starts(problem: Problem) -> list[_Point]:
     rows = sampled(np.arange(1 if inputs.rows is None else inputs.rows))
     points = (_Point(row, start_of(inputs, selection, row)) for row in rows.tolist())
     return [point for point in points if is_within(selection, point.entries)]
+
+
+def _at_and_beside_starts(problem: Problem) -> list[_Point]:
+    """Starts are often 0 or 1, where a term or a factor that a trace has lost would not show."""
+    lower, upper = problem.selection.solver_chart.domain
+    for row, entries in (points := _starts(problem))[:1]:
+        step = NUDGE * or_one(np.abs(entries)) * (2 + np.sin(np.arange(len(entries))))
+        back = np.minimum(step, (entries - lower) / 2)
+        points.append(_Point(row, np.where(entries + step < upper, entries + step, entries - back)))
+    return points
 
 
 def _answers(record: FitRecord) -> list[_Point]:

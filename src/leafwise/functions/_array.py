@@ -216,7 +216,7 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.shape(self.node.array)
+        return tuple(np.shape(self.node.array))
 
     @property
     def ndim(self) -> int:

@@ -20,7 +20,7 @@ SAME_DIGITS = 0.55
 
 def sampled(rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A few of these rows, evenly spread."""
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_ROWS)).astype(int)]
+    return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_ROWS)).astype(int))
 
 
 def holds(claim: Any, real: Any, inputs: Sequence[Any], real_inputs: Sequence[Any]) -> bool:

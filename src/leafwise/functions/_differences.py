@@ -201,6 +201,7 @@ class Differences:
         self.is_careful, self.goal = True, GOOD_ENOUGH
         self.measured: Precision | None = None
         self._steps: dict[tuple[bytes, int], _Remembered] = {}
+        self._excused: tuple[type[Exception], ...] = ()
         self._witness: tuple[Vector, Vector, float] | None = None
         self.memo = collections.OrderedDict[bytes, Vector]()
 
@@ -213,13 +214,25 @@ class Differences:
         finally:
             self.measured, self.goal = None, GOOD_ENOUGH
 
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """Take an overflow or a domain error for NaN, as NumPy would, within this block."""
+        before, self._excused = self._excused, (ArithmeticError, ValueError)
+        try:
+            yield
+        finally:
+            self._excused = before
+
     def value(self, point: Vector) -> Vector:
         """The function itself."""
         point = np.clip(point, *self.limits)  # rounding may have taken it just outside
         if (key := point.tobytes()) not in self.memo:
             if not np.isfinite(point[self._is_parameter]).all():
                 return np.full(self.size, np.nan)
-            self.memo[key] = self.function(point)
+            try:
+                self.memo[key] = self.function(point)
+            except self._excused:
+                return np.full(self.size, np.nan)
             if len(self.memo) > self._room(len(key)):
                 self.memo.popitem(last=False)
         self.memo.move_to_end(key)

@@ -164,10 +164,9 @@ def opaque_call(
 def _check_alike(found: Sequence[Any], expected: Sequence[Any]) -> None:
     now, before = ([x.shape for x in arrays] for arrays in (found, expected))
     if now != before:
-        now, before = (_described(shapes) for shapes in (now, before))
         raise LeafwiseValueError(
-            f"The function returned {now}, but at the start {before}.\nIts length must not depend "
-            "on the parameters. Return 0 for a point that does not count, rather than dropping it."
+            f"The function returned {_described(now)}, but at the start {_described(before)}.\nIts "
+            "length must not depend on the parameters. Return 0 for a point that does not count."
         )
     if any(x.dtype.kind == "c" != y.dtype.kind for x, y in zip(found, expected, strict=True)):
         raise LeafwiseValueError(

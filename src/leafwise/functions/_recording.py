@@ -145,7 +145,7 @@ def as_operand(operand: Any) -> Any:
 
 def _key(operand: Any) -> Hashable:
     # By repr, 0.0 differs from -0.0, and a slice can be hashed.
-    return operand if isinstance(operand, Node) else (type(operand), repr(operand))
+    return operand if isinstance(operand, Node) else (id(type(operand)), repr(operand))
 
 
 def _can_join(pair: tuple[Any, Any]) -> bool:

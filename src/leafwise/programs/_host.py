@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from leafwise.programs._xla import XlaProgram
 from leafwise.programs.reference import Interpreter
 
-Vector = NDArray[np.floating[Any]]
+Vector = NDArray[Any]
 
 
 class HostFunction(Protocol):

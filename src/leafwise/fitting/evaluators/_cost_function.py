@@ -6,6 +6,7 @@ A Hessian that rounds a direction away is taken again in a better basis.
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable
@@ -133,7 +134,13 @@ class CostFunction:
         )
 
     def value(self, rows: Array, x: Array) -> Array:
-        """The cost, or infinity where it is not finite."""
+        """The cost, or infinity where it is not finite. The point may be a wild guess."""
+        with contextlib.ExitStack() as stack:
+            for differences in self.block.evaluator.problem.calls.differences:
+                stack.enter_context(differences.probing())
+            return self._value(rows, x)
+
+    def _value(self, rows: Array, x: Array) -> Array:
         evaluator = self.block.evaluator
         # A Hessian by XLA costs many values, so a batch soon repays another small program.
         is_dear = isinstance(self.cost, Likelihood) and evaluator.description.startswith("XLA")

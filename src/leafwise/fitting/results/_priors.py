@@ -10,13 +10,17 @@ from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors, Term
 from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
-from leafwise.fitting.results._warnings import in_how_many, listed
+from leafwise.fitting.results._warnings import in_how_many, listed, names
 from leafwise.fitting.tracing import Problem
 from leafwise.solvers import Array, Curvature, anywhere
 from leafwise.tree import entry_name, plain_numpy, quoted
 
 MOSTLY = 0.5
 """A prior sets an error if more than this share of the variance is due to it."""
+
+FEW_DEGREES, NOTICEABLE = 10, 0.05
+"""A 68% interval covers 61% if the weight of the data against a prior is estimated from 3 degrees
+of freedom. From 10 up it is within 3 points, as it is if the prior has this little share in it."""
 
 CACHED_ENTRIES = 2**15
 """How much of a batch's covariance is worked on at once, so that it stays in a core's cache."""
@@ -132,6 +136,19 @@ def set_by_prior(record: FitRecord) -> Array:
     """Which entries of each fit have an error that is mostly the priors'."""
     shares = record.estimates.prior_share
     return np.zeros(record.estimates.values.shape, bool) if shares is None else shares > MOSTLY
+
+
+def vague_weight(record: FitRecord) -> Iterator[str]:
+    """A caution if too few points say how much the data count against the priors."""
+    for part in dict.fromkeys((record, record.batch)):
+        if (shares := part.estimates.prior_share) is not None:
+            flags = (shares > NOTICEABLE) & (record.noise_dof < FEW_DEGREES)[:, None]
+            if flags.any():
+                yield (
+                    f"The scatter has under {FEW_DEGREES} degrees of freedom, too few to weigh the "
+                    f"data against a prior, so the intervals of {names(part, flags)} may be too "
+                    "short. Use profile, or state the errors of the data."
+                )
 
 
 def prior_notes(record: FitRecord) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.results._bounds import lopsided_entries, near_bound
 from leafwise.fitting.results._fixed import fixed_summary
-from leafwise.fitting.results._priors import prior_notes, set_by_prior
+from leafwise.fitting.results._priors import prior_notes, set_by_prior, vague_weight
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._warnings import (
     counted,
@@ -99,6 +99,7 @@ def _cautions(record: FitRecord, lopsided: dict[FitRecord, Array]) -> Iterator[s
     for part, flags in lopsided.items():
         yield from _of_bounds(part, flags)
     yield from _idle_loss(record)
+    yield from vague_weight(record)
     for part in lopsided if record.objective.is_robust and record.has_errors else ():
         found = part.estimates
         is_thin = (found.used < SANDWICH_POINTS * found.determined) & part.began

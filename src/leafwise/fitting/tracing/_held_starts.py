@@ -9,8 +9,9 @@ import numpy as np
 from leafwise.fitting.tracing._inputs import Input
 from leafwise.fitting.tracing._problem import Problem, call_traced
 from leafwise.fitting.tracing._samples import row_value
+from leafwise.functions import Calls, calling
 from leafwise.params import widened
-from leafwise.programs import reachable, varies_with, without_leaks
+from leafwise.programs import interpreted, reachable, varies_with, without_leaks
 from leafwise.tree import kind_name, quoted
 
 _MOST_TRIED = 16
@@ -18,6 +19,9 @@ _MOST_TRIED = 16
 
 _LONGEST_START = 32
 """A likelihood does not say how many data there are, so a longer array is taken to be data."""
+
+_FRACTION = 1e-3
+"""Adding this to a count changes nothing, once it is made whole again."""
 
 _MOST_KEPT = 256
 """More verdicts than there are compiled programs, so a warm fit traces only once."""
@@ -53,7 +57,8 @@ def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]
 
 
 def _could_vary(function: Callable[..., Any], problem: Problem, tried: int) -> bool:
-    inputs, is_all_jax = problem.inputs, problem.calls.is_all_jax
+    inputs, calls = problem.inputs, Calls()
+    is_for_jax = problem.calls.is_all_jax and not problem.calls.is_claim
     every = [*inputs.model, *inputs.args]
     traced = [tried, *(i for i, leaf in enumerate(every) if leaf.is_traced and i != tried)]
 
@@ -65,19 +70,25 @@ def _could_vary(function: Callable[..., Any], problem: Problem, tried: int) -> b
         model = inputs.model_structure.unflatten(values[:own])
         return model, inputs.args_structure.unflatten(values[own:])
 
-    def example() -> Any:
+    def numbers(added: float) -> list[Any]:
         first, *rest = (row_value(every[i], 0) for i in traced)
-        model, args = arguments(first.astype(_as_inexact(every[tried]).dtype), *rest)
+        return [first.astype(_as_inexact(every[tried]).dtype) + added, *rest]
+
+    def example() -> Any:
+        model, args = arguments(*numbers(0))
         return model, *args
 
     def call(*arrays: jax.Array) -> Any:
-        return call_traced(function, *arguments(*arrays), None if is_all_jax else example)
+        return call_traced(function, *arguments(*arrays), None if is_for_jax else example)
 
     shapes = [jax.ShapeDtypeStruct(every[i].row_shape, every[i].dtype) for i in traced[1:]]
     static = [(leaf.path, leaf.value) for leaf in every if not leaf.is_traced]
     try:
-        with without_leaks(reachable(function, static)):
+        with without_leaks(reachable(function, static)), calling(calls):
             closed = jax.make_jaxpr(call)(_as_inexact(every[tried]), *shapes)
+        if calls.differences:  # the trace does not show what Python does with it
+            here, near = (interpreted(closed, numbers(added)) for added in (0, _FRACTION))
+            return not all(np.array_equal(*x, equal_nan=True) for x in zip(here, near, strict=True))
     except Exception:  # it traced with the leaf as given, so any failure means it needs an integer
         return False
     return varies_with(closed.jaxpr, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from leafwise.programs._flow import variables
-from leafwise.programs._primitives import primitive_name
+from leafwise.programs._primitives import HOST_CALL, primitive_name
 from leafwise.programs.reference._indexing import Array
 from leafwise.programs.reference._rules import Rule, numpy_rule
 
@@ -80,6 +80,8 @@ class Interpreter:
         name, params = primitive_name(eqn), eqn.params
         if name in _CALLS:
             return self.run(params.get("call_jaxpr") or params["jaxpr"], operands)
+        if name == HOST_CALL:  # not through JAX, which would add its own frames to an exception
+            return [eqn.primitive.impl(*operands, **params)]
         if name == "cond":
             return self.run(params["branches"][int(operands[0])], operands[1:])
         if name == "while":

@@ -1,0 +1,162 @@
+"""A function that cannot be traced gets all that a traced one does, by differences."""
+
+import math
+import threading
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import integrate, stats
+
+import leafwise as lw
+from leafwise import shapes
+
+X = np.linspace(0, 4, 25)
+Y = np.random.default_rng(0).normal(30 * np.exp(-0.8 * X) * [[1], [1.5], [2]] + 10, 0.5)
+GAPS = np.where(np.arange(25) % 7 == 3, np.nan, Y)
+
+
+def exact(x, size, rate, level):
+    return size * jnp.exp(-rate * x) + level
+
+
+def opaque(x, size, rate, level):
+    return np.array([size * math.exp(-rate * each) + level for each in x])
+
+
+def fitted(f, y, **options):
+    return lw.fit_curve(shapes.Function(f, size=20, rate=1, level=5), X, y, **options)
+
+
+CASES = {
+    "single": (Y[0], {}),
+    "no errors": (Y[0], {"errors": False}),
+    "bound": (Y[0], {"constraints": {"level": lw.Bounds(0, 9)}}),
+    "bijector": (Y[0], {"constraints": {"rate": lw.Exp()}}),
+    "tie": (Y[0], {"tied": {"level": lw.Tie("size", 0.33)}}),
+    "prior": (Y[0], {"priors": {"rate": lw.Normal(0.7, 0.02)}}),
+    "robust": (Y[0], {"loss": "huber"}),
+    "starts": (Y[0], {"starts": 3}),
+    "poisson": (Y[0].round(), {"noise": "poisson"}),
+    "proportional": (Y[0], {"noise": "proportional"}),
+    "x_sigma": (Y[0], {"sigma": 0.5, "x_sigma": 0.02}),
+    "batch with gaps": (GAPS, {}),
+    "shared": (GAPS, {"shared": ["rate", "level"]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_differences_give_what_exact_derivatives_give(case):
+    y, options = CASES[case]
+    expected, found = fitted(exact, y, **options), fitted(opaque, y, **options)
+    assert found.evaluator.startswith("differences")
+    assert np.all(found.success)
+    for name, value in expected.values.items():
+        np.testing.assert_allclose(found.values[name], value, rtol=1e-4)
+        if expected.errors:
+            np.testing.assert_allclose(found.errors[name], expected.errors[name], rtol=2e-3)
+    np.testing.assert_allclose(found.predict(X[:3])[0], expected.predict(X[:3])[0], rtol=1e-4)
+    if case in ("single", "poisson", "shared"):
+        np.testing.assert_allclose(found.profile("rate"), expected.profile("rate"), rtol=1e-4)
+        assert "math.exp" in str(found)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
+def test_a_likelihood_from_scipy_has_the_errors_of_the_closed_form(optimizer):
+    def cost(m):
+        return -stats.norm.logpdf(Y[0], m["mean"], m["width"]).sum()
+
+    free = {"mean": None, "width": lw.Exp()}
+    result = lw.minimize(cost, {"mean": 15.0, "width": 5.0}, free, optimizer=optimizer)
+    assert result.values["mean"] == pytest.approx(Y[0].mean(), rel=1e-4)
+    assert result.errors["width"] == pytest.approx(Y[0].std() / 50**0.5, rel=1e-3)
+
+
+def test_noise_may_be_written_with_scipy():
+    found = fitted(exact, Y[0].round(), noise=stats.poisson.logpmf)
+    expected = fitted(exact, Y[0].round(), noise="poisson")
+    np.testing.assert_allclose(found.covariance, expected.covariance, rtol=1e-3)
+
+
+@pytest.mark.parametrize("y", [Y[0], Y])
+def test_no_call_is_outside_a_bound_or_in_another_thread(y):
+    def guarded(x, size, rate, level):
+        values = opaque(x, size, rate, level)
+        assert 0.9 <= rate <= 1
+        assert level <= 0.25 * 20 + 4
+        assert threading.current_thread() is threading.main_thread()
+        return values
+
+    bounds = {"rate": lw.Bounds(0.9, 1), "level": lw.Bounds(upper=9)}
+    result = fitted(guarded, y, constraints=bounds)
+    assert np.all(result.at_bound["rate"])
+    result.profile("size")
+    result.predict(X)
+    str(result)
+
+
+def test_a_loose_integrator_gives_the_errors_of_the_closed_form():
+    def integrated(x, size, rate, level):
+        found = integrate.solve_ivp(lambda _, y: -rate * y, (0, 4), [size], t_eval=x, rtol=1e-5)
+        return found.y[0] + level
+
+    found, expected = fitted(integrated, Y[0]), fitted(exact, Y[0])
+    np.testing.assert_allclose(found.covariance, expected.covariance, rtol=5e-3)
+
+
+def rounded(digits):
+    return lambda x, size, rate, level: opaque(x, size, rate, level).round(digits)
+
+
+def test_steps_grow_until_they_clear_the_noise():
+    found, expected = fitted(rounded(5), Y[0]), fitted(exact, Y[0])
+    assert found.success
+    np.testing.assert_allclose(found.covariance, expected.covariance, rtol=0.01)
+
+
+def test_errors_that_the_noise_spoils_are_flagged_by_name():
+    with pytest.warns(lw.LeafwiseWarning, match="nois[ey].*'rate'"):
+        fitted(rounded(1), Y[0])
+
+
+def test_entries_that_cannot_be_told_apart_are_undetermined():
+    with pytest.warns(lw.LeafwiseWarning, match="'a', 'b' undetermined"):
+        lw.fit_curve(lambda x, a, b, c: opaque(x, a * b**2, c, 10), X, Y[0])
+
+
+def test_an_exception_arrives_as_it_was_raised():
+    def fails_late(x, size, rate, level):
+        values = opaque(x, size, rate, level)
+        if size > 25:
+            raise KeyError("mine")
+        return values
+
+    with pytest.raises(KeyError, match="mine") as caught:
+        fitted(fails_late, Y[0])
+    assert caught.traceback[-1].name == "fails_late"
+    assert "size = " in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    ("residuals", "words"),
+    [
+        (lambda a: None, "ends with a return"),
+        (lambda a: (X - float(a))[a < X], "length must not depend"),
+        (lambda a: np.emath.sqrt(2 - float(a)) * X + 1, "complex"),
+        (lambda a: np.log(X - float(a)), "nan at the start"),
+    ],
+)
+def test_a_bad_return_is_explained(residuals, words):
+    with pytest.raises(lw.LeafwiseError, match=words):
+        lw.fit(residuals, 1.0)
+
+
+def test_a_result_refuses_what_its_function_can_no_longer_give():
+    y = Y[0].copy()
+    result = lw.fit(lambda rate: opaque(X, 30, rate, 10) - y, 1.0)
+    with pytest.raises(lw.LeafwiseError, match=r"exact derivatives.*math\.exp"):
+        result.sample()
+    y += 1
+    with pytest.raises(lw.LeafwiseError, match="has changed"):
+        result.profile("")
