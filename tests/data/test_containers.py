@@ -288,11 +288,10 @@ def test_a_function_may_still_take_an_object_apart():
 @pytest.mark.parametrize(
     "table", [pd.DataFrame, pl.DataFrame, lambda c: xr.Dataset({"y": ("t", c["y"])})]
 )
-def test_a_column_that_the_function_takes_from_a_table_is_named(table):
+def test_a_column_that_the_function_takes_from_a_table_is_fitted(table):
     data = table({"y": Y})
-    said = refusal(lambda: lw.fit(lambda p, d: p * X - d["y"], 1.0, args=(data,)), ".to_numpy()")
-    assert type(data["y"]).__name__ in said
-    assert lw.fit(lambda p, d: p * X - d["y"].to_numpy(), 1.0, args=(data,)).success
+    found = lw.fit(lambda p, d: p * X - d["y"], 1.0, args=(data,))
+    assert found.model == pytest.approx(X @ Y / (X @ X))
 
 
 @pytest.mark.parametrize("column", [np.array, pd.Series, pl.Series, pa.array, xr.DataArray])

@@ -144,6 +144,6 @@ def test_ragged_indices_are_told_how_to_stay_integers():
         return lw.fit(lambda p, i, y: p[i] - y, np.zeros(2), args=args, in_axes=(None, 0, 0))
 
     indices = lw.ragged([[0, 1, 0, 1], [0, 1, 1]])
-    with pytest.raises(TypeError, match=r"pass array.filled\(0\)"):
+    with pytest.raises(IndexError, match=r"pass array.filled\(0\)"):
         fitted(indices)
     np.testing.assert_allclose(fitted(indices.filled(0)).values[""], [[1.1, 2.1], [3, 4.1]])

@@ -213,7 +213,6 @@ def test_a_function_with_only_a_reverse_derivative_fits():
         (lambda: fit_peak(Y, mesh=4), "Mesh"),
         (lambda: lw.fit(peak_residuals, START, args=X), "with the comma"),
         (lambda: lw.fit(START, peak_residuals), "function first"),
-        (lambda: lw.fit(lambda m: np.exp(m.width), START), "jax.numpy rather than numpy"),
         (lambda: lw.fit(lambda m: jnp.sqrt(m["a"]) - Y, {"a": 0.0}), "respect to 'a'"),
         (lambda: lw.fit(lambda p: p, np.zeros(10**5)), "100,000 free coordinates"),
         (lambda: jax.jit(lambda y: fit_peak(y).cost)(Y), "cannot run under jit"),
@@ -264,8 +263,6 @@ def test_a_result_does_not_change_with_what_it_was_made_from():
     gain[0] = 7
     assert result.model["gain"] == 2
     assert result.propagate(lambda m: m["gain"] * m["b"])[0] == pytest.approx(Y.mean())
-    with pytest.raises(TypeError, match=r"Use jax\.numpy"):
-        result.propagate(lambda m: np.sqrt(m["b"]))
     ratio = 4.0
     with pytest.raises(ValueError, match="sets 'b' has changed"):
         result.propagate(lambda m: m["b"])

@@ -173,7 +173,7 @@ def test_a_function_may_take_the_numbers_out_of_a_quantity_itself(wide):
             lambda m: m * length.m_as("km") - y,
         ):
             assert lw.fit(residuals, 1.0).model == pytest.approx(2)
-        with pytest.raises(TypeError, match="incompatible shapes"):
+        with pytest.raises(ValueError, match="could not be broadcast"):
             lw.fit(lambda m: m * x.value - y[:3], 1.0)
 
 

@@ -73,6 +73,16 @@ def test_a_likelihood_from_scipy_has_the_errors_of_the_closed_form(optimizer):
     assert result.errors["width"] == pytest.approx(Y[0].std() / 50**0.5, rel=1e-3)
 
 
+def test_gaps_in_data_that_the_function_holds_are_missing_data():
+    y = GAPS[0]
+    found, expected = (
+        lw.fit(lambda rate, f=f: f(X, 30, rate, 10) - y, 1.0, nan_policy="omit")
+        for f in (opaque, exact)
+    )
+    assert found.dof == expected.dof
+    np.testing.assert_allclose(found.model, expected.model, rtol=1e-5)
+
+
 def test_noise_may_be_written_with_scipy():
     found = fitted(exact, Y[0].round(), noise=stats.poisson.logpmf)
     expected = fitted(exact, Y[0].round(), noise="poisson")

@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.data import is_container
 from leafwise.errors import LeafwiseError
 from leafwise.functions._array import TracedArray, node_of
 from leafwise.functions._differences import Differences, Limits
 from leafwise.functions._opaque import Argument, Really, opaque_call
 from leafwise.functions._origins import is_ours, is_plain_python, obstacle
-from leafwise.functions._recording import Node, Recording, as_operand
+from leafwise.functions._recording import Node, Recording, Untraceable, as_operand
 from leafwise.programs import reachable, without_leaks
 from leafwise.tree import flatten, is_array, is_random_key, plain_numpy
 
@@ -105,6 +106,8 @@ def call(
         try:
             with without_leaks(reached):
                 found = function(*given)
+            if any(hasattr(x, "dims") for x in jax.tree.leaves(found)):
+                raise Untraceable("xarray wraps a traced value")
         except LeafwiseError:
             if not is_plain:
                 raise
@@ -127,8 +130,9 @@ def call(
         with jax.ensure_compile_time_eval():
             returns = really(jax.tree.leaves(tuple(example())))
     paths = [x.path for path, tree in arguments.items() for x in flatten(tree, path)[0]]
-    known = [Argument(path, _unless_gaps(x, calls)) for path, x in zip(paths, leaves, strict=True)]
+    known = [Argument(path, _known(x, calls)) for path, x in zip(paths, leaves, strict=True)]
     found, differences = opaque_call(really, known, returns, calls.limits())
+    differences.gaps = _gaps([*(x.value for x in known), *(x.value for x in reached if x.is_named)])
     calls.differences.append(differences)
     calls.why = calls.why or (
         obstacle(failure)
@@ -150,11 +154,15 @@ def _known(leaf: Any, calls: Calls) -> Any:
     return np.array(plain_numpy(value), leaf.dtype)
 
 
-def _unless_gaps(leaf: Any, calls: Calls) -> Any:
-    """Data with NaN stay in the trace, where they can account for NaN in the outputs."""
-    value = _known(leaf, calls)
-    has_gaps = type(value) is np.ndarray and value.dtype.kind in "fc" and np.isnan(value).any()
-    return leaf if has_gaps else value
+def _gaps(values: Iterable[Any]) -> int:
+    """How many numbers are missing in the arrays and tables among these values."""
+    count = 0
+    for value in values:
+        if (is_array(value) or is_container(value)) and not _is_tracer(value):
+            with contextlib.suppress(TypeError, ValueError):  # it holds something else
+                numbers = plain_numpy(value) if is_array(value) else np.asarray(value, float)
+                count += int(np.isnan(numbers).sum())
+    return count
 
 
 def _with_stand_ins(on: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:

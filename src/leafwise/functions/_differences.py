@@ -198,6 +198,7 @@ class Differences:
     ) -> None:
         self.function, self.size, self.limits = function, size, limits
         self._is_parameter, self._name = is_parameter, name
+        self.gaps = 0
         self.is_careful, self.goal = True, GOOD_ENOUGH
         self.measured: Precision | None = None
         self._steps: dict[tuple[bytes, int], _Remembered] = {}

@@ -22,9 +22,14 @@ Vector = NDArray[Any]
 
 
 class HostFunction(Protocol):
-    """A function from one vector to another, of `size` entries."""
+    """A function from one vector to another, of `size` entries.
+
+    Attributes:
+        gaps: How many NaNs there are in the data that it holds.
+    """
 
     size: int
+    gaps: int
 
     def __call__(self, point: Vector, directions: Vector) -> Vector:
         """A derivative for each row of `directions`, which is `(count, order, len(point))`.

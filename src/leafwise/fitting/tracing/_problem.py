@@ -277,7 +277,7 @@ def call_traced(
             "Use jax.numpy rather than numpy or math, and jnp.where rather than if. Floats and "
             "arrays in the model and in args are traced; ints, bools and strings are not."
         ) from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         if "Tracer" in str(error) and (container := _container_at_fault(error)) is not None:
             raise _mixed_with_tracers(container) from error
         if not isinstance(error, LeafwiseError) and re.search(
@@ -288,7 +288,7 @@ def call_traced(
                 "becomes a JAX array if it is passed in args. Use np.stack for a list of arrays, "
                 "NaN rather than None, and .filled(np.nan) on a masked column of a table."
             )
-        if "Indexer must have integer" in str(error):
+        if re.search("Indexer must have integer|indices must be of integer", str(error)):
             error.add_note(
                 "Masked or ragged integers reach the function as floats, with NaN for the gaps. "
                 "For indices, pass array.filled(0) instead."

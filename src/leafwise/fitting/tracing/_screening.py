@@ -36,6 +36,9 @@ def screened(
         if (read := with_containers_read(inputs)) is None:
             raise
         return screened(function, read, selection, residuals=residuals, trust=trust)
+    if not problem.calls.is_all_jax and (read := with_containers_read(inputs)):
+        with contextlib.suppress(TypeError, ValueError, AttributeError):
+            return screened(function, read, selection, residuals=residuals, trust=trust)
     problem = _differentiable(function, problem)
     while casts := safer_dtypes(problem.jaxpr, integers := _integers(function, problem)):
         try:
