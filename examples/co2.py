@@ -15,8 +15,6 @@ from statsmodels.datasets import co2
 
 import leafwise as lw
 
-jax.config.update("jax_enable_x64", True)
-
 
 @lw.model(name="co2.Trend")
 class Trend:

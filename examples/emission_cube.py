@@ -9,8 +9,6 @@ import numpy as np
 
 import leafwise as lw
 
-jax.config.update("jax_enable_x64", True)
-
 LIGHT_SPEED = 299_792.458  # km/s
 SIDE, NOISE = 100, 0.1
 WAVELENGTHS = np.linspace(4940, 5025, 160)  # ångström

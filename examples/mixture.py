@@ -15,8 +15,6 @@ from statsmodels.datasets import fertility
 
 import leafwise as lw
 
-jax.config.update("jax_enable_x64", True)
-
 
 @lw.model
 class Mixture:

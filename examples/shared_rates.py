@@ -3,14 +3,11 @@
 import warnings
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 
 import leafwise as lw
-
-jax.config.update("jax_enable_x64", True)
 
 TIMES = np.linspace(0, 10, 64)
 RATES, NOISE, ROWS = np.array([2.0, 0.3]), 0.08, 2000

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -82,11 +82,16 @@ def _ignoring_float_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 def _methods_ignoring_float_errors(cls: type[_T]) -> type[_T]:
     """Apply `_ignoring_float_errors` to every method and property that a class defines."""
+    return _with_methods_wrapped(cls, _ignoring_float_errors)
+
+
+def _with_methods_wrapped(cls: type[_T], wrap: Callable[[Any], Any]) -> type[_T]:
+    """Apply a decorator to every method and property that a class defines."""
     for name, member in list(vars(cls).items()):
         if isinstance(member, FunctionType):
-            setattr(cls, name, _ignoring_float_errors(member))
+            setattr(cls, name, wrap(member))
         elif isinstance(member, property) and member.fget:
-            setattr(cls, name, member.getter(_ignoring_float_errors(member.fget)))
+            setattr(cls, name, member.getter(wrap(member.fget)))
         elif isinstance(member, functools.cached_property):
-            member.func = _ignoring_float_errors(member.func)
+            member.func = wrap(member.func)
     return cls

@@ -25,7 +25,7 @@ from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, terms
 from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
-from leafwise.fitting import Prior, check_options, check_size, fit, minimize
+from leafwise.fitting import Prior, check_options, check_size, choosing_precision, fit, minimize
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
 from leafwise.tree import is_array, nearest, quoted
@@ -48,6 +48,7 @@ _WIDEST = 1e18
 """Of x in float32, whose smallest normal number is 1e-38. This leaves digits for a peak's tails."""
 
 
+@choosing_precision("curve", "x", "y", "sigma", "x_sigma", "covariance")
 @_ignoring_float_errors
 def fit_curve(
     curve: T,
@@ -198,8 +199,7 @@ def _check_range(curve: Any, points: _data.Points) -> None:
             raise LeafwiseValueError(
                 f"x spans {span:.2g}, so the derivatives of "
                 f"{quoted(path) if path else 'the curve'} are beyond the range of float32.\n"
-                f"Fit against x / {10 ** np.floor(np.log10(span)):g}, or enable x64 with "
-                'jax.config.update("jax_enable_x64", True) and pass float64.'
+                f"Fit against x / {10 ** np.floor(np.log10(span)):g}, or pass it as float64."
             )
 
 

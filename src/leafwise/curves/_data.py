@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from leafwise.curves._features import Floats
 from leafwise.data import Grid, as_floats, is_named, step_unit, unit_of
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree import check_not_narrowed
+from leafwise.fitting import NeedsFloat64Error
 
 _NARROWING_LOSS = 1e-4
 """Rounding to float32 may move a point by this share of the data's range, but no more."""
@@ -87,13 +87,13 @@ def refuse_where(is_bad: Any, values: Floats, name: str, fix: str) -> None:
         raise LeafwiseValueError(f"{name}{where} is {values[at]:g}{others}.\n{fix}")
 
 
-def _check_precision(given: Any, values: Floats, name: str) -> None:
+def _check_precision(values: Floats) -> None:
+    """Integers and tuples have no floating dtype, but may have more digits than float32."""
     if float_dtype() == values.dtype or not (values := values[np.isfinite(values)]).size:
         return
     lost = np.max(np.abs(values.astype(float_dtype()) - values))
-    is_wide = getattr(getattr(given, "dtype", None), "kind", "") == "f" and given.dtype.itemsize > 4
-    if is_wide or lost > _NARROWING_LOSS * (np.ptp(values) or np.inf):
-        check_not_narrowed(values, name)
+    if lost > _NARROWING_LOSS * (np.ptp(values) or np.inf):
+        raise NeedsFloat64Error
 
 
 def _along(values: NDArray[Any], name: str, shape: tuple[int, ...], axis: int) -> NDArray[Any]:
@@ -176,8 +176,8 @@ def read(
     """Check and convert the data of a call. The grid has the names and labels of their axes."""
     x_unit, y_unit = unit_of(x), unit_of(y)
     xs, ys = as_floats(x, "x", x_unit), as_floats(y, "y", y_unit)
-    _check_precision(x, xs, "x")
-    _check_precision(y, ys, "y")
+    _check_precision(xs)
+    _check_precision(ys)
     is_column = ys.ndim == 2 and ys.shape[1] == 1 and xs.size == len(ys)
     axis = 0 if is_column else axis
     if not isinstance(axis, int | np.integer) or not -ys.ndim <= axis < ys.ndim or not ys.size:

@@ -23,10 +23,18 @@ from leafwise.curves._shapes import Exponential, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, terms, without_noise
 from leafwise.data import as_floats, unit_of
-from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
+from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.inference import Refitter, check_level, errors_for
-from leafwise.fitting.results import Evidence, FitRecord, SharedRecord, faults, names, refit
+from leafwise.fitting.results import (
+    Evidence,
+    FitRecord,
+    SharedRecord,
+    faults,
+    in_scope_of_fit,
+    names,
+    refit,
+)
 from leafwise.params import Parameterization
 from leafwise.solvers import Curvature, Status
 from leafwise.tree import StoredClass, Table, is_array, join, quoted, register_stored, walk
@@ -103,7 +111,7 @@ def _on_host(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class CurveResult(FitResult[T]):
     """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
 
@@ -118,6 +126,9 @@ class CurveResult(FitResult[T]):
         super().__init__(_knowing_empty_rows(record, setting.points), refitter)
         self._unrestricted = unrestricted
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
+
+    def _code(self) -> list[Any]:
+        return [*super()._code(), *(term for _, term in terms(self._setting.like))]
 
     @cached_property
     def _plain(self) -> FitResult[Any]:

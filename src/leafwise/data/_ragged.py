@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.data._arguments import as_argument
-from leafwise.data._containers import SEQUENCES, is_container
+from leafwise.data._containers import SEQUENCES, as_array, is_container
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
 from leafwise.tree import is_instance, kind_name
 
@@ -47,7 +46,7 @@ def ragged(arrays: Iterable[Any]) -> np.ma.MaskedArray[Any, Any]:
 
 def _row(value: Any, name: str) -> np.ndarray[Any, Any]:
     is_row = isinstance(value, SEQUENCES) or is_container(value) or hasattr(value, "ndim")
-    row = as_argument(value, name) if is_row else None
+    row = as_array(value, name) if is_row else None
     if row is None or not row.ndim or row.dtype.kind not in "biufc":
         raise LeafwiseTypeError(
             f"{name} is a {kind_name(value)}, and not a row of numbers.\nPass a list with an array "

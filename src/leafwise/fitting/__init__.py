@@ -2,6 +2,7 @@
 
 from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
+from leafwise.fitting._precision import NeedsFloat64Error, choosing_precision
 from leafwise.fitting._solve import solve
 from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
 from leafwise.fitting.results import FitResult, compare
@@ -10,11 +11,13 @@ from leafwise.solvers import Status
 __all__ = [
     "FitResult",
     "LogNormal",
+    "NeedsFloat64Error",
     "Normal",
     "Prior",
     "Status",
     "check_options",
     "check_size",
+    "choosing_precision",
     "compare",
     "fit",
     "minimize",

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from leafwise.data import is_only_padded
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
+from leafwise.fitting._precision import choosing_precision, confirm_float32
 from leafwise.fitting._run import run, run_shared
 from leafwise.fitting.drivers import MAX_DENSE, Options
 from leafwise.fitting.evaluators import check_mesh
@@ -67,6 +68,7 @@ def without_warning(entry: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], inspect.unwrap(entry))
 
 
+@choosing_precision("model", "args")
 @_warning_once
 def fit(
     residuals: Callable[..., Any],
@@ -90,7 +92,8 @@ def fit(
 ) -> FitResult[T]:
     """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
 
-    A fit that fails, or has undetermined parameters, returns its best point and warns once.
+    A fit that fails, or has undetermined parameters, returns its best point and warns once. It
+    is in float64 whatever JAX's x64 switch says, unless all its floating arrays are float32.
 
     Args:
         residuals: Returns any tree of real or complex arrays. It is traced afresh on every call,
@@ -124,6 +127,7 @@ def fit(
     inputs = take_apart(model, args, in_axes)
     selection = selection_of(residuals, inputs, params)
     check_size(selection, "fit forms their Jacobian", "Use minimize with errors=False.")
+    confirm_float32(residuals, inputs, selection, residuals=True)
     inputs = with_priors(inputs, selection, priors)
     problem = screened(residuals, inputs, selection, residuals=True)
     omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
@@ -135,6 +139,7 @@ def fit(
     return run(problem, objective, options, mesh, progress)
 
 
+@choosing_precision("model", "args")
 @_warning_once
 def minimize(
     negative_log_likelihood: Callable[..., Any],
@@ -175,6 +180,7 @@ def minimize(
         check_size(selection, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         check_size(selection, "a batch forms their Hessian", "Pass an optimizer, or loop.")
+    confirm_float32(negative_log_likelihood, inputs, selection, residuals=False)
     inputs = with_priors(inputs, selection, priors)
     problem = screened(negative_log_likelihood, inputs, selection, residuals=False)
     if _is_given(shared):

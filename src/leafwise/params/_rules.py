@@ -261,14 +261,29 @@ def _limits(
         given = (0.0 if type(constraint) in (Exp, Softplus) else -np.inf), np.inf
     what = f"A limit of {quoted(slot.path)}"
     limits = [_placed(in_unit(x, slot.unit, what), slot, picked, what) for x in given]
-    with np.errstate(over="ignore"):
-        limits = [limit.astype(slot.dtype).astype(float) for limit in limits]
+    # With x64 off, a leaf that JAX holds in float32 may yet be fitted in float64.
+    if jax.enable_x64.value or slot.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            limits = [limit.astype(slot.dtype).astype(float) for limit in limits]
     if np.any(mask & ~(limits[0] < limits[1])):
-        raise LeafwiseValueError(
-            f"{constraint!r} leaves no room for {quoted(slot.path)}, which is {slot.dtype}.\n"
-            "Put the lower limit below the upper, or use fixed= to hold a value."
-        )
+        raise _no_room(repr(constraint), slot)
     return limits
+
+
+def rounded_limits(limits: NDArray[np.float64], slot: Slot) -> NDArray[np.float64]:
+    """Rows of lower and upper limits, as the dtype of their leaf holds them."""
+    with np.errstate(over="ignore"):
+        rounded = limits.astype(slot.dtype).astype(float)
+    if np.any(rounded[0] >= rounded[1]):
+        raise _no_room("Its constraint", slot)
+    return rounded
+
+
+def _no_room(constraint: str, slot: Slot) -> LeafwiseValueError:
+    return LeafwiseValueError(
+        f"{constraint} leaves no room for {quoted(slot.path)}, which is {slot.dtype}.\n"
+        "Put the lower limit below the upper, or use fixed= to hold a value."
+    )
 
 
 def _placed(value: Any, slot: Slot, picked: Picked, what: str) -> NDArray[np.float64]:

@@ -13,7 +13,7 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import float_info
 from leafwise.params._chart import Block, Chart, limits_of, merged
 from leafwise.params._reference import Entries, Reference, floating_dtype
-from leafwise.params._rules import BOX, Rules, partly_free
+from leafwise.params._rules import BOX, Rules, partly_free, rounded_limits
 from leafwise.params._ties import Link, follow, on_device, put, put_tied, take
 from leafwise.params._values import value_key
 from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
@@ -81,6 +81,29 @@ class Selection:
         Selection.__init__(self, reference, rules, state["links"])
         self.passed_over = state.get("passed_over", ())
 
+    def widened_for(self, leaves: Sequence[Any]) -> "Selection":
+        """With float64 slots for float64 leaves, though it may have been built with x64 off."""
+        pairs = zip(self.reference.slots, leaves, strict=False)
+        narrow = {i: leaf for i, (slot, leaf) in enumerate(pairs) if slot.dtype == np.float32}
+        wide = [i for i, leaf in narrow.items() if floating_dtype(leaf) == np.float64]
+        return self._with_dtype(wide, np.dtype(np.float64))
+
+    def narrowed(self) -> "Selection":
+        """As it would be if it were built with x64 off."""
+        slots = self.reference.slots
+        wide = [i for i, x in enumerate(slots) if x.dtype == np.float64]
+        return self._with_dtype(wide, np.dtype(np.float32))
+
+    def _with_dtype(self, leaves: Sequence[int], dtype: np.dtype[Any]) -> "Selection":
+        if not leaves:
+            return self
+        slots = list(self.reference.slots)
+        for leaf in leaves:
+            slots[leaf] = slots[leaf]._replace(dtype=dtype)
+        other = Selection(self.reference._replace(slots=tuple(slots)), self.rules, self.links)
+        other.passed_over = self.passed_over
+        return other
+
     @cached_property
     def _blocks(self) -> list[Block]:
         blocks, coordinate, entry = [], 0, 0
@@ -90,7 +113,8 @@ class Selection:
             # By first entry, so that the order in which constraints were given leaves no trace.
             for place in which[np.sort(np.unique(which, return_index=True)[1])]:
                 family, at = rules.families[place], np.flatnonzero(which == place)
-                limits = limits_of(rules.limits[:, positions[at]], slot.dtype)
+                limits = rounded_limits(rules.limits[:, positions[at]], slot)
+                limits = limits_of(limits, slot.dtype)
                 eps = np.full(at.size, float(float_info(slot.dtype).eps))
                 block = Block(family, coordinate + at, entry + at, limits, eps)
                 if family.coordinates is not None:

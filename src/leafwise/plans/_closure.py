@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.programs import narrowed_copies, reachable, refresh_narrowed_copies, without_leaks
+from leafwise.programs import reachable, refresh_narrowed_copies, without_leaks
 from leafwise.tree import is_array, is_random_key, is_released
 
 # Every capture pays for the summary, so it reads only so much. Past that `audit` still sees a
@@ -22,7 +22,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 def tracing(fn: Any, statics: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
     """A context in which a trace of `fn` reads its closure afresh, and leaves no tracer in it."""
     reached = reachable(fn, statics.items())
-    refresh_narrowed_copies(narrowed_copies(reached))
+    refresh_narrowed_copies(reached)
     return without_leaks(reached)
 
 

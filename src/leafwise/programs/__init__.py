@@ -3,13 +3,14 @@
 from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, reachable
-from leafwise.programs._constants import hoist_constants, narrowed_copies, refresh_narrowed_copies
+from leafwise.programs._constants import hoist_constants, refresh_narrowed_copies
 from leafwise.programs._division import Divided, Trace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._identity import program_key, settings_key
 from leafwise.programs._iterates import Iterates
 from leafwise.programs._leaks import without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
+from leafwise.programs._precision import caller_has_x64, in_float64
 from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
@@ -48,16 +49,17 @@ __all__ = [
     "XlaStep",
     "absorbing_constant_zeros",
     "absorbing_zeros",
+    "caller_has_x64",
     "crosses_a_row",
     "divided",
     "entries_read",
     "has_corners",
     "hoist_constants",
+    "in_float64",
     "integer_range",
     "largest_array",
     "making_no_nan",
     "meeting_order",
-    "narrowed_copies",
     "overflows",
     "program_key",
     "reachable",

@@ -1,6 +1,7 @@
 """The arrays that a trace captures."""
 
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -20,13 +21,33 @@ def hoist_constants(closed: Any) -> Any:
     return closed.jaxpr.replace(constvars=[], invars=[first, *closed.jaxpr.constvars, *rest])
 
 
-def narrowed_copies(reached: Iterable[Reached]) -> list[tuple[Reached, Array]]:
-    """With x64 off, each 64-bit NumPy array and the 32-bit copy that traces hold in its place.
+def refresh_narrowed_copies(reached: Iterable[Reached]) -> None:
+    """With x64 off, make the next trace see what has been written to these 64-bit arrays.
 
-    JAX narrows an array once, and hands out that copy for as long as any trace keeps it alive.
+    JAX narrows an array once, and hands out that copy for as long as any trace keeps it alive. An
+    array that needs no narrowing needs nothing, since a trace holds a view of it.
     """
-    if jax.enable_x64.value:
-        return []
+    for source, copy in () if jax.enable_x64.value else _held(reached):
+        with np.errstate(over="ignore"):
+            np.copyto(np.asarray(copy), source.value, casting="unsafe")
+
+
+def forget_other_precision(reached: Iterable[Reached]) -> None:
+    """Make JAX convert these arrays afresh, if it last did so with x64 set the other way.
+
+    It remembers a conversion by the array's identity alone. Where a trace has kept one alive, as
+    that of a jitted function does, it would lose digits in one direction and crash in the other.
+    """
+    # The memory is weak on both sides, so it forgets when told that what it handed out has gone.
+    for source, held in _held(x for x in reached if weakref.getweakrefcount(x.value)):
+        if held.dtype != jax.dtypes.canonicalize_dtype(source.value.dtype):
+            for reference in weakref.getweakrefs(held):
+                if callback := getattr(reference, "__callback__", None):
+                    callback(reference)
+
+
+def _held(reached: Iterable[Reached]) -> list[tuple[Reached, Array]]:
+    """Each 64-bit NumPy array, and what a trace would hold for it."""
     wide = [x for x in reached if type(x.value) is np.ndarray and x.value.dtype in _NARROWED]
     if not wide:
         return []
@@ -35,13 +56,3 @@ def narrowed_copies(reached: Iterable[Reached]) -> list[tuple[Reached, Array]]:
     consts = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     held = (v.val if isinstance(v, core.Literal) else consts[v] for v in closed.jaxpr.outvars)
     return [(x, copy) for x, copy in zip(wide, held, strict=True) if isinstance(copy, np.ndarray)]
-
-
-def refresh_narrowed_copies(copies: Sequence[tuple[Reached, Array]]) -> None:
-    """Make the next trace see what has been written to these arrays since JAX narrowed them.
-
-    An array that needs no narrowing behaves so already, since a trace holds a view of it.
-    """
-    for source, copy in copies:
-        with np.errstate(over="ignore"):
-            np.copyto(np.asarray(copy), source.value, casting="unsafe")

@@ -8,6 +8,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
+from leafwise.fitting.results._scope import in_scope_of_fit
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import counted, faults, names, warn_of_faults
 
@@ -21,6 +22,7 @@ __all__ = [
     "compare",
     "counted",
     "faults",
+    "in_scope_of_fit",
     "names",
     "refit",
     "rounded",

@@ -12,6 +12,7 @@ from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.params import Selection, floating_dtype, is_data
+from leafwise.programs import caller_has_x64
 from leafwise.solvers import ABSENT, Array, Curvature, Status
 from leafwise.tree import plain_numpy
 
@@ -36,7 +37,7 @@ class FitRecord:
         evaluator: Which code evaluated the function, and why.
         doubts: Warnings of the call's model and data.
         unread: The paths of the free leaves that the function never reads.
-        is_x64: Whether x64 was on for the fit. It may not be when the result is read.
+        is_x64: Whether the fit ran with x64 on, as the methods of its result then do.
         history: The steps of a single or shared fit.
         priors: Those of the call. They may be code, so only their descriptions are kept.
         selection: What was free, constrained and tied; None if a file or a pickle lacks it.
@@ -184,9 +185,11 @@ class FitRecord:
     def model(self, values: dict[str, NDArray[Any]]) -> Any:
         """The fitted tree."""
         leaves = list(map(self.whole.leaf, range(len(self.leaves))))
-        with jax.enable_x64(True):  # the values already have the dtypes that the fit used
-            arrays = jax.device_put(list(values.values()))
-        for leaf, array in zip(self.whole.layout.varying, arrays, strict=True):
+        fitted = dict(zip(self.whole.layout.varying, values.values(), strict=True))
+        # With x64 off, JAX would narrow a float64 array of its own at the first operation.
+        kept = {i: x for i, x in fitted.items() if x.dtype == np.float64 and not caller_has_x64()}
+        fitted = jax.device_put({i: x for i, x in fitted.items() if i not in kept})
+        for leaf, array in (fitted | {i: x.copy()[()] for i, x in kept.items()}).items():
             leaves[leaf] = array
         return self.layout.reference.structure.unflatten(leaves)
 

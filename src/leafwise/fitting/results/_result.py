@@ -12,7 +12,6 @@ from leafwise.errors import (
     LeafwiseIndexError,
     LeafwiseTypeError,
     LeafwiseValueError,
-    _methods_ignoring_float_errors,
     _warn,
 )
 from leafwise.fitting.inference import Refitter, check_level, contour, profile_curve
@@ -23,16 +22,18 @@ from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._sample import sample
+from leafwise.fitting.results._scope import in_scope_of_fit
 from leafwise.fitting.results._shared import refuse_own_entries
 from leafwise.fitting.results._warnings import message, warn_of_faults
 from leafwise.params import Parameterization
+from leafwise.programs import caller_has_x64
 from leafwise.solvers import Array, Status
 from leafwise.tree import StoredClass, Table, register_stored
 
 T = TypeVar("T")
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class FitResult(Generic[T]):
     """The outcome of `fit` or `minimize`, by path and in physical units.
 
@@ -47,6 +48,11 @@ class FitResult(Generic[T]):
     def __init__(self, record: FitRecord, refitter: Refitter | None) -> None:
         self._record, self._refitter = record, refitter
 
+    def _code(self) -> list[Any]:
+        """The user's functions that a method may call, apart from those that it is passed."""
+        selection = self._record.batch.selection
+        return [link.function for link in selection.links] if selection else []
+
     def _per_fit(self, value: Any) -> Any:
         if value is None:
             return None
@@ -57,7 +63,10 @@ class FitResult(Generic[T]):
 
     @cached_property
     def model(self) -> T:
-        """The fitted tree, of the same classes, with ties applied."""
+        """The fitted tree, of the same classes, with ties applied.
+
+        Its fitted leaves are JAX arrays. With x64 off, float64 ones are NumPy's.
+        """
         return cast(T, self._record.model(self._record.values))
 
     @property
@@ -70,7 +79,7 @@ class FitResult(Generic[T]):
                 "bijector of your own, or release 0.2 saved it, or the model has changed since.\n"
                 "Build the Parameterization again, on result.model."
             )
-        return Parameterization._of(selection)
+        return Parameterization._of(selection if caller_has_x64() else selection.narrowed())
 
     @property
     def model_axes(self) -> Any:

@@ -139,7 +139,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             "evaluator": str(state["evaluator"]),
             "doubts": tuple(map(str, state["doubts"])),
             "unread": tuple(map(str, state["unread"])),
-            "is_x64": True,  # the leaves have the dtypes of the fit already
+            "is_x64": any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in leaves),
         }
 
     if not own:

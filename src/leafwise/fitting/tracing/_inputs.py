@@ -18,6 +18,7 @@ from leafwise.data import (
     labelled_leaves,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.programs import caller_has_x64, to_host
 from leafwise.tree import (
     Node,
     check_not_narrowed,
@@ -124,12 +125,21 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
     own = len(groups[0])
     for leaf in leaves[:own]:
         check_only_numbers(leaf.value, leaf.path)
+    if jax.enable_x64.value and not (caller_has_x64() or allows_tracers):
+        leaves[:own] = map(_in_float64, leaves[:own])
     structures = jax.tree.structure(model), jax.tree.structure(args)
     mapped = {leaf.path: leaf.axis for leaf in leaves if leaf.axis is not None}
     labelled = labelled_leaves(tuple(given), "args") | (labelled_leaves(model) if mapped else {})
     doubts = (*check_mapped_axes(labelled, mapped), *label_doubts(labelled, mapped))
     inputs = Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
     return inputs._replace(allows_tracers=allows_tracers)
+
+
+def _in_float64(leaf: Input) -> Input:
+    """With x64 off, a JAX array is float32 by no choice of the user's. It must not limit a fit."""
+    if isinstance(leaf.value, jax.Array) and leaf.value.dtype == np.float32:
+        return leaf._replace(value=to_host(leaf.value).astype(float))
+    return leaf
 
 
 def with_containers_read(inputs: Inputs) -> Inputs | None:

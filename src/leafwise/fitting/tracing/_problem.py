@@ -15,7 +15,7 @@ import numpy as np
 
 from leafwise.data import is_container
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.tracing._closures import captured, check_none_narrowed
+from leafwise.fitting.tracing._closures import captured
 from leafwise.fitting.tracing._hidden import cache_doubts
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.params import (
@@ -29,7 +29,6 @@ from leafwise.params import (
 )
 from leafwise.programs import (
     hoist_constants,
-    narrowed_copies,
     program_key,
     reachable,
     refresh_narrowed_copies,
@@ -101,7 +100,7 @@ def selection_of(function: Any, inputs: Inputs, params: Any) -> Selection:
             f"{kind_name(function)}.\nPass the function first, then the model."
         )
     if isinstance(params, Parameterization):
-        return params._selection
+        return params._selection.widened_for([x.value for x in inputs.model])
     return selection_for(inputs.one_model(), "**" if params is None else params)
 
 
@@ -143,15 +142,13 @@ def trace(function: Any, inputs: Inputs, selection: Selection, *, residuals: boo
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
     reached = reachable(function, ((x.path, x.value) for x in every if not x.is_traced))
-    copies = narrowed_copies(reached)
-    refresh_narrowed_copies(copies)
+    refresh_narrowed_copies(reached)
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     with without_leaks(reached):
         closed = jax.make_jaxpr(flat)(*shapes, *map(_abstract, of_priors))
         data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
         program = program_key(jaxpr, order=order, varying=1)
-    check_none_narrowed(reached, copies, closed.consts)
     data += [every[i] for i in traced] + of_priors
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
@@ -168,7 +165,7 @@ def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:
     if not written:
         return chart.key
     reached = reachable(None, (("", method) for c in written for method in (c.forward, c.inverse)))
-    refresh_narrowed_copies(narrowed_copies(reached))
+    refresh_narrowed_copies(reached)
 
     def both_ways(coordinates: jax.Array, entries: jax.Array) -> tuple[jax.Array, jax.Array]:
         return chart.forward(coordinates), chart.inverse(entries)
