@@ -15,6 +15,8 @@ from statsmodels.datasets import fertility
 
 import leafwise as lw
 
+jax.config.update("jax_enable_x64", True)  # for the sampler: the fit needs no switch
+
 
 @lw.model
 class Mixture:

@@ -2,6 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -19,7 +20,8 @@ def run(tmp_path, monkeypatch):
         assert plt.imread(f"output/{name}.png").std() > 0
         return names
 
-    yield run
+    with jax.enable_x64(False):  # as in a new process
+        yield run
     plt.close("all")
 
 
@@ -61,6 +63,7 @@ def test_the_shared_rates_are_the_true_ones(run):
 
 @pytest.mark.slow
 def test_the_mixtures_profile_and_posterior_agree(run, capsys):
-    assert run("mixture")["result"].success
+    with jax.enable_x64(True):  # as the script sets it
+        assert run("mixture")["result"].success
     intervals = re.findall(r"interval: (\S+) to (\S+)", capsys.readouterr().out)
     np.testing.assert_allclose(*np.array(intervals, float), atol=0.02)

@@ -126,5 +126,5 @@ def test_numpy_may_be_told_to_raise_in_shapes_and_the_other_fits():
         assert lw.fit(residuals, 2.0).success
         assert lw.Parameterization(1.0, {"": lw.Exp()}).to_vector(1.0) == 0
         with jax.enable_x64(False):
-            assert lw.ragged([[1e-60]]) == 0
+            assert lw.ragged([[1e-60]]) == 1e-60
         assert lw.minimize(lambda p: jnp.sum(residuals(p) ** 2), 2.0).success

@@ -146,10 +146,11 @@ def test_traced_data_are_refused():
 
 
 @pytest.mark.slow
-def test_float32_fits_what_it_can_hold_and_refuses_the_rest():
+def test_float32_fits_what_it_can_hold_and_leaves_the_rest_to_float64():
     with jax.enable_x64(False):
         assert_agrees(fit_line(X.astype("f4"), Y.astype("f4")), *with_scipy(), within=0.02)
-        refusal(lambda: fit_line((X + 2_459_000).tolist(), Y.tolist()), "jax_enable_x64")
+        late = fit_line(tuple((X + 2_459_000).tolist()), Y.astype("f4"))
+    assert late.values["line.center"].dtype == np.float64
 
 
 @pytest.mark.parametrize("rule", [lw.Bounds, lw.Sigmoid])

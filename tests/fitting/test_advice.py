@@ -42,11 +42,6 @@ def released():
     return array
 
 
-def narrow(dtype):
-    with jax.enable_x64(False):
-        return fit(X.astype(dtype), Y.astype(dtype))
-
-
 REFUSALS = [
     (
         "in_axes makes a batch",
@@ -93,7 +88,6 @@ REFUSALS = [
         lambda: lw.minimize(lambda m: line(m, X, Y) ** 2, 1.0),
         lambda: lw.minimize(lambda m: jnp.sum(line(m, X, Y) ** 2), 1.0),
     ),
-    ("cast it to float32", lambda: narrow("f8"), lambda: narrow("f4")),
     ("Pass a number, an array", lambda: bounded("0"), lambda: bounded(0)),
     ("not be NaN", lambda: bounded(0, np.nan), lambda: bounded(0, 5)),
     (

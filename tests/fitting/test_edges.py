@@ -110,7 +110,7 @@ def test_a_profile_says_when_the_function_ends_before_its_level():
 
 def test_a_profile_says_when_rounding_swamps_it():
     with jax.enable_x64(False):
-        result = lw.minimize(lambda m: (m - 1) ** 2 / 2 + 1e6, 0.0)
+        result = lw.minimize(lambda m: (m - 1) ** 2 / 2 + 1e6, np.float32(0))
         with pytest.warns(UserWarning, match="Rounding blurs"):
             result.profile("**")
 

@@ -164,19 +164,6 @@ def test_work_on_fixed_leaves_runs_once():
     assert len(calls) == 1
 
 
-def test_float64_is_never_narrowed():
-    times = np.array([2459000.123456, 2459000.2])
-    with jax.enable_x64(False):
-        with pytest.raises(ValueError, match=r"(?s)'args\[0\]' is float64.*jax_enable_x64.*cast"):
-            lw.fit(lambda p, t: p - t, 0.0, args=(times,))
-        with pytest.raises(ValueError, match="'times' is float64"):
-            lw.fit(lambda p: p - times, 0.0)
-        with pytest.raises(ValueError, match="'a' is float64"):
-            lw.minimize(lambda m: jnp.sum(m["a"] ** 2), {"a": times})
-        assert lw.fit(lambda p: p - times.astype("f4"), 0.0).success
-        assert lw.fit(lambda p, t: p - t, 0.0, args=([1.0, 2.0],)).model == pytest.approx(1.5)
-
-
 def test_a_function_with_only_a_reverse_derivative_fits():
     @jax.custom_vjp
     def decay(rate):
@@ -226,28 +213,24 @@ def test_bad_input_is_refused_with_its_cause(call, expected):
         call()
 
 
-def test_float64_is_found_in_frames_objects_slices_and_helpers():
-    table = np.array([[2459000.123456, 1], [2459000.2, np.nan]])
+def test_float64_is_kept_in_frames_objects_slices_and_helpers():
+    table = np.array([[2459000.125, 1], [2459000.2, np.nan]])
     frame, holder = pd.DataFrame({"t": table[:, 0]}), types.SimpleNamespace(t=table[:, 0].copy())
 
     def helper():
         return table[:, 0]
 
-    cases = {
-        "args[0].t": (lambda p, d: p - d.t.values, (frame,)),
-        "frame.t": (lambda p: p - frame["t"].to_numpy(), ()),
-        "holder.t": (lambda p: p - holder.t, ()),
-        "table": (lambda p: p - helper(), ()),
-    }
+    cases = [
+        (lambda p, d: p - d.t.values, (frame,)),
+        (lambda p: p - holder.t, ()),
+        (lambda p: p - helper(), ()),
+    ]
     with jax.enable_x64(False):
-        for name, (function, args) in cases.items():
-            with pytest.raises(ValueError, match="is float64") as refusal:
-                lw.fit(function, 0.0, args=args)
-            assert repr(name) in str(refusal.value)
+        for function, args in cases:
+            result = lw.fit(function, jnp.zeros(()), args=args)
+            assert result.model == pytest.approx(2459000.1625, rel=1e-12)
         frame["narrow"] = frame.t.astype("f4")
-        assert lw.fit(lambda p: p - frame.narrow.to_numpy(), 0.0).success
-        elapsed = lw.fit(lambda p: p - (frame.t - 2459000).to_numpy(), 0.0)
-    assert elapsed.model == pytest.approx(0.161728)
+        assert lw.fit(lambda p: p - frame.narrow.to_numpy(), 0.0).model.dtype == np.float32
 
 
 def test_a_closed_over_masked_array_is_sent_to_args():

@@ -14,7 +14,8 @@ NANOSECONDS = 1_700_000_000_000_000_001 + 1001 * K
 
 def mean_of(formula, *args, **options):
     """The mean of `formula(*args)`, found by fitting a constant to it."""
-    return lw.fit(lambda p, *data: p - formula(*data), 0.0, args=args, **options).values[""]
+    start = 0.0 if jax.enable_x64.value else np.float32(0)
+    return lw.fit(lambda p, *data: p - formula(*data), start, args=args, **options).values[""]
 
 
 def test_a_parabola_in_timestamps_fits():
@@ -106,12 +107,11 @@ def test_integers_too_long_for_a_float_stay_exact_or_are_refused(wide, times):
         assert mean_of(jnp.square, elapsed) == pytest.approx(np.mean(elapsed**2), rel=1e-5)
 
 
-def test_integers_that_jax_cannot_hold_are_refused_with_a_cast_that_does_not_wrap():
+def test_integers_beyond_32_bits_make_a_fit_float64():
     with jax.enable_x64(False):
-        with pytest.raises(ValueError, match=r"(?s)'args\[0\]'.*float32.*offset"):
-            mean_of(jnp.abs, MILLISECONDS)
-        found = mean_of(jnp.abs, (MILLISECONDS - MILLISECONDS[0]).astype("float32"))
-    assert found == pytest.approx(5.5 * 30 * 86_400_000)
+        given = lw.fit(lambda p, t: p - t, jnp.zeros(()), args=(MILLISECONDS,))
+        closed_over = lw.fit(lambda p: p - MILLISECONDS, jnp.zeros(()))
+    np.testing.assert_allclose([given.model, closed_over.model], MILLISECONDS.mean(), rtol=1e-9)
 
 
 def test_an_index_that_also_wraps_is_refused():

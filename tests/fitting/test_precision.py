@@ -17,6 +17,7 @@ EPOCH = 1e9 + 0.25  # float32 rounds it to 1e9, and its neighbours are 64 away
 T = EPOCH + np.linspace(-3, 3, 25)
 NOISE = np.random.default_rng(0).normal(0, 0.02, (3, 25))
 YS = 2 * np.exp(-((T - EPOCH) ** 2) / 2) + NOISE
+FRAME = pd.DataFrame({"t": T})
 SMALL = np.float32([1, 2, 6])
 
 
@@ -63,15 +64,15 @@ def test_a_fit_and_all_that_is_asked_of_it():
 def test_a_batch_of_curves_and_its_file(tmp_path):
     def answers():
         batch = lw.fit_curve(shapes.Gaussian(), T, YS)
-        lw.save(tmp_path / "fit", {"result": batch, "model": batch.model})
+        lw.save(tmp_path / "fit", {"result": batch, "row": batch[1], "model": batch.model})
         loaded = lw.load(tmp_path / "fit")
-        copies = batch[1], loaded["result"][1], pickle.loads(pickle.dumps(batch[1]))
+        copies = batch[1], loaded["result"][1], loaded["row"], pickle.loads(pickle.dumps(batch[1]))
         return loaded["model"], batch.residuals, copies[0].band(T), [x.model for x in copies]
 
     assert_as_with_x64_on(answers)
 
 
-@pytest.mark.parametrize("read", [lambda: T, lambda: T[:], lambda f=pd.DataFrame(T): f[0].values])
+@pytest.mark.parametrize("read", [lambda: T, lambda: T[:], lambda: FRAME.t.values])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_float64_in_a_closure_outweighs_float32_arguments(read, wrap):
     result = lw.fit(wrap(lambda p, w: w[0] * (p - read())), jnp.asarray(1e9), args=(SMALL,))
@@ -113,6 +114,17 @@ def test_a_jitted_function_works_before_during_and_after_a_fit():
     assert offsets(jnp.ones(25)).dtype == (jnp.ones(25) * times).dtype == np.float32
     np.testing.assert_allclose(result.propagate(offsets)[0], EPOCH - T, atol=1e-6)
     assert (jnp.ones(25) * times).dtype == np.float32
+
+
+def test_a_batch_is_profiled_after_the_user_has_traced_its_data():
+    def solved(p, t, y):  # linear algebra runs through XLA
+        return jnp.linalg.solve(jnp.eye(2), p * jnp.ones(2))[0] - (t - EPOCH) - y
+
+    times = T.copy()
+    batch = lw.fit(solved, 0.0, args=(times, YS), in_axes=(None, None, 0))
+    offsets = jax.jit(lambda p: p - times)
+    offsets(0.0)
+    np.testing.assert_allclose(np.mean(batch.profile("**"), axis=0), YS.mean(axis=1), atol=1e-3)
 
 
 def test_solve_follows_the_switch():

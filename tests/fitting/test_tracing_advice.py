@@ -1,10 +1,9 @@
 """Whoever does what a message about a fit's function says gets their fit."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from advice import follow, refusal
+from advice import follow
 
 import leafwise as lw
 
@@ -39,15 +38,3 @@ def test_a_list_is_passed_in_args():
         lw.fit(lambda m: m - Y.tolist(), 1.0)
     assert "if it is passed in args" in caught.value.__notes__[0]
     assert lw.fit(lambda m, y: m - y, 1.0, args=(Y.tolist(),)).model == pytest.approx(2)
-
-
-@pytest.mark.parametrize("rows", [slice(None), slice(1, None)])
-def test_wide_data_are_cast_before_the_fit(rows):
-    def fit(data):
-        return lw.fit(lambda m: m - (data if rows == slice(None) else data[rows]), 1.0).model
-
-    data = Y + 0.1
-    with jax.enable_x64(False):
-        refusal(lambda: fit(data), "'data' is float64")
-        found = follow(fit, "cast it to float32", data, data.astype("float32"))
-    assert found == pytest.approx(data[rows].mean())

@@ -188,8 +188,9 @@ def test_only_the_columns_that_are_used_need_be_plain(kind):
 
 def test_the_numbers_of_a_quantity_are_not_narrowed_either():
     x = X / 3 * u.km
-    with jax.enable_x64(False), pytest.raises(ValueError, match="'x' is float64"):
-        lw.fit(lambda m: m * x.value - 1, 1.0)
+    with jax.enable_x64(False):
+        result = lw.fit(lambda m: m - x.value, jnp.zeros(()))
+    assert result.model == pytest.approx(x.value.mean(), abs=1e-9)
 
 
 def test_a_table_keeps_its_masks():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Number
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -88,12 +89,9 @@ def confirm_float32(
 
 
 def _may_be_float32(model: Any, data: Sequence[Any], reached: Sequence[Reached]) -> bool:
-    given = []
-    for value in _leaves(model, data):
-        if _is_wide(value):
-            return False
-        given.append(value)
-    return any(_is_narrow(x) or _is_table(x) for x in [*given, *(x.value for x in reached)])
+    given = list(_leaves(model, data))
+    has_narrow = any(_is_narrow(x) or _is_table(x) for x in [*given, *(x.value for x in reached)])
+    return has_narrow and not any(map(_is_wide, given))
 
 
 def _reusable(argument: Any) -> Any:
@@ -108,16 +106,20 @@ def _leaves(model: Any, data: Sequence[Any]) -> Iterator[Any]:
     """What a call is given, with arrays for the data that do not tell their dtype."""
     yield from (leaf.value for leaf in walk(model).leaves())
     for tree in data:
-        for leaf in walk(tree, _is_float_list).leaves():
+        for leaf in walk(tree, _is_number_list).leaves():
             value = leaf.value
-            if _is_float_list(value) or (_dtype(value) is None and _is_column(value)):
+            if _is_number_list(value) or (_dtype(value) is None and _is_column(value)):
                 with contextlib.suppress(LeafwiseError):  # the fit itself says what is wrong
                     value = as_array(value, leaf.path)
             yield value
 
 
-def _is_float_list(value: Any) -> bool:
-    return type(value) is list and float in map(type, value) and all(map(np.isscalar, value))
+def _is_number_list(value: Any) -> bool:
+    return (
+        type(value) is list
+        and bool(value)
+        and all(issubclass(kind, Number) for kind in set(map(type, value)))
+    )
 
 
 def _is_column(value: Any) -> bool:

@@ -14,7 +14,7 @@ from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.params import Entries, Reference, Selection, rules_from_state, rules_state
 from leafwise.solvers import ABSENT
-from leafwise.tree import is_numeric, plain_numpy, quoted, walk
+from leafwise.tree import is_array, is_numeric, plain_numpy, quoted, walk
 
 VERSION = 2
 """Version 2 only adds keys. A key that a file lacks, of whatever version, reads as None."""
@@ -139,7 +139,7 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             "evaluator": str(state["evaluator"]),
             "doubts": tuple(map(str, state["doubts"])),
             "unread": tuple(map(str, state["unread"])),
-            "is_x64": any(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in leaves),
+            "is_x64": any(is_array(x) and x.dtype == np.float64 for x in leaves),
         }
 
     if not own:
@@ -199,7 +199,7 @@ def _misplaced(path: str, values: Any) -> LeafwiseValueError:
 
 
 def _holds(leaf: Any, positions: Any, values: Any) -> bool:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "fV":
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.kind not in "fV":
         return False
     if not leaf.size or not len(values):
         return not leaf.size and not len(values)

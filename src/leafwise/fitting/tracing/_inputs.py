@@ -126,7 +126,7 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
     for leaf in leaves[:own]:
         check_only_numbers(leaf.value, leaf.path)
     if jax.enable_x64.value and not (caller_has_x64() or allows_tracers):
-        leaves[:own] = map(_in_float64, leaves[:own])
+        leaves = [*map(_in_float64, leaves[:own]), *map(_as_view, leaves[own:])]
     structures = jax.tree.structure(model), jax.tree.structure(args)
     mapped = {leaf.path: leaf.axis for leaf in leaves if leaf.axis is not None}
     labelled = labelled_leaves(tuple(given), "args") | (labelled_leaves(model) if mapped else {})
@@ -139,7 +139,12 @@ def _in_float64(leaf: Input) -> Input:
     """With x64 off, a JAX array is float32 by no choice of the user's. It must not limit a fit."""
     if isinstance(leaf.value, jax.Array) and leaf.value.dtype == np.float32:
         return leaf._replace(value=to_host(leaf.value).astype(float))
-    return leaf
+    return _as_view(leaf)
+
+
+def _as_view(leaf: Input) -> Input:
+    """JAX knows an array by identity, and may narrow the user's while a result still needs it."""
+    return leaf._replace(value=leaf.value.view()) if type(leaf.value) is np.ndarray else leaf
 
 
 def with_containers_read(inputs: Inputs) -> Inputs | None:
