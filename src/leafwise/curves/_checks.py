@@ -105,14 +105,15 @@ def size(noise: Noise, p_values: Floats, factors: Floats) -> Iterator[str]:
         )
 
 
-def vague_noise(noise: Noise, dof: Floats) -> Iterator[str]:
+def vague_noise(noise: Noise, dof: Floats, entries: str) -> Iterator[str]:
     """A caution if the data cannot tell the parts of the fitted noise apart."""
     flags = dof < _FEW_DEGREES
     if len(noise.units) > 1 and flags.any():
         yield (
             f"The data say little of the noise{where(flags)}: it has {np.median(dof[flags]):.1f} "
-            "degrees of freedom, so intervals are rough, and wider than the errors. Take them "
-            "from to_pandas(level=0.95). More data, or rows that share the noise, would help."
+            f"degrees of freedom, so the intervals of {entries} are wider than the errors, and may "
+            "still not cover. Take them from profile. More data, or rows that share the noise, "
+            "would help."
         )
 
 

@@ -23,7 +23,7 @@ from leafwise.curves._shapes import Exponential, Function, Peak, Polynomial
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, term_values, terms, without_noise
 from leafwise.data import as_floats, unit_of
-from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
+from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting import FitResult
 from leafwise.fitting.inference import Refitter, check_level, errors_for
 from leafwise.fitting.results import (
@@ -32,6 +32,8 @@ from leafwise.fitting.results import (
     ModelFunction,
     SharedRecord,
     faults,
+    in_scope_of_fit,
+    listed,
     names,
     refit,
 )
@@ -120,7 +122,7 @@ def _on_host(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class CurveResult(FitResult[T]):
     """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
 
@@ -135,6 +137,9 @@ class CurveResult(FitResult[T]):
         super().__init__(_knowing_empty_rows(record, setting.points), refitter)
         self._unrestricted = unrestricted
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
+
+    def _code(self) -> list[Any]:
+        return [*super()._code(), *(term for _, term in terms(self._setting.like))]
 
     @cached_property
     def _plain(self) -> FitResult[Any]:
@@ -601,7 +606,9 @@ class CurveResult(FitResult[T]):
         yield from self._starved()
         yield from self._without_scatter()
         fits = self._record.rows(self._positions, with_factor=False)
-        yield from _checks.vague_noise(self._noise, fits.noise_dof[fits.began])
+        yield from _checks.vague_noise(
+            self._noise, fits.noise_dof[fits.began], listed(fits.layout, ~_of_noise(fits))
+        )
         converged = np.ravel(self.success)
         if self._test is not None:
             factors = np.sqrt(self._dispersion(*self._test[:2]))

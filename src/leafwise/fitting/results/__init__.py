@@ -9,6 +9,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._report import rounded
 from leafwise.fitting.results._result import FitResult
+from leafwise.fitting.results._scope import in_scope_of_fit
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import (
     MAX_NAMED,
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "counted",
     "faults",
+    "in_scope_of_fit",
     "listed",
     "names",
     "refit",
