@@ -155,7 +155,8 @@ def _is_wide(value: Any) -> bool:
 def _inner_constants(jaxpr: Any) -> Iterator[Any]:
     """Those of the jitted functions and the loops in a trace."""
     for equation in jaxpr.eqns:
-        yield from (v.val for v in equation.invars if isinstance(v, core.Literal) and v.aval.shape)
+        literals = (v.val for v in equation.invars if isinstance(v, core.Literal))
+        yield from filter(np.ndim, literals)
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else (value,):
                 yield from getattr(inner, "consts", ())
