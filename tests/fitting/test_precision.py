@@ -142,3 +142,10 @@ assert type(batch.model) is np.ndarray and not jax.config.jax_enable_x64
 """
     done = subprocess.run([sys.executable, "-Werror", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_model_of_python_floats_can_still_be_compiled_after_its_fit():
+    with jax.enable_x64(False):
+        model = lw.fit(lambda m, y: m["level"] - y, {"level": 0.0}, args=([1.0, 2.0],)).model
+        assert lw.compile_tree(lambda m: 2 * m["level"])(model) == 3
+        assert lw.Parameterization(model, "level").to_vector(model) == 1.5

@@ -85,10 +85,11 @@ def confirm_float32(
     reached = reachable(function, ((x.path, x.value) for x in given))
     # Constants that follow the dtype of a start must not pass for the user's data.
     probe = inputs._replace(model=list(map(_as_float32, inputs.model)), priors=None)
-    try:
-        with in_float64(reached):
-            problem = screened(function, probe, selection, residuals=residuals)
-    except Exception:  # it works only with x64 off, or the fit itself will say what is wrong
+    problem = None
+    # It may work only with x64 off, or else the fit itself will say what is wrong.
+    with contextlib.suppress(Exception), in_float64(reached):
+        problem = screened(function, probe, selection, residuals=residuals)
+    if problem is None or not problem.calls.is_all_jax:  # NumPy's arithmetic leaves no trace
         read = [x.value for x in reached if x.is_named]
         is_float32 = not any(map(_is_wide, read))
     else:

@@ -56,7 +56,12 @@ def check_only_numbers(value: Any, path: str) -> None:
 
 
 def check_not_narrowed(value: Any, path: str) -> None:
-    """Refuse a number or array that JAX would change on the way in. Python floats may narrow."""
+    """Refuse a number or array that JAX would change on the way in.
+
+    A Python float may narrow. So may NumPy's subclass of it, which a fit turns such a start into.
+    """
+    if isinstance(value, float):
+        return
     if isinstance(value, int):
         held = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
         if not np.iinfo(held).min <= value <= np.iinfo(held).max:

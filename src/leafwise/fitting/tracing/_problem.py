@@ -277,6 +277,13 @@ def call_traced(
     except (TypeError, ValueError, IndexError) as error:
         if "Tracer" in str(error) and (container := _container_at_fault(error)) is not None:
             raise _mixed_with_tracers(container) from error
+        if found := re.search(
+            r"(Series|DataFrame|DataArray)'> is not a valid JAX type", str(error)
+        ):
+            raise LeafwiseTypeError(
+                f"The function hands a {found[1]} to jax.numpy, which takes only arrays.\nPass "
+                "each column in args, where it becomes an array, or write the function with NumPy."
+            ) from error
         if not isinstance(error, LeafwiseError) and re.search(
             "list|Series|pyarrow|JAX type|JAX value|masked array", str(error)
         ):
