@@ -17,11 +17,12 @@ from leafwise.fitting.results import MAX_NAMED, FitRecord, FitResult, listed
 from leafwise.fitting.tracing import (
     Inputs,
     Problem,
-    is_within,
+    domain_of,
     retraced,
     row_value,
     screened,
     start_of,
+    starting_rows,
 )
 from leafwise.functions import Precision, Trust, holds, sampled
 from leafwise.params import Selection
@@ -91,15 +92,17 @@ def _tester(
 
 def _starts(problem: Problem) -> list[_Point]:
     inputs, selection = problem.inputs, problem.selection
-    rows = sampled(np.arange(1 if inputs.rows is None else inputs.rows))
-    points = (_Point(row, start_of(inputs, selection, row)) for row in rows.tolist())
-    return [point for point in points if is_within(selection, point.entries)]
+    every = np.arange(1 if inputs.rows is None else inputs.rows)
+    rows = sampled(every if inputs.where is None else every[inputs.where.value]).tolist()
+    return [
+        _Point(i, start_of(inputs, selection, i)) for i in starting_rows(inputs, selection, rows)
+    ]
 
 
 def _at_and_beside_starts(problem: Problem) -> list[_Point]:
     """Starts are often 0 or 1, where a term or a factor that a trace has lost would not show."""
-    lower, upper = problem.selection.solver_chart.domain
     for row, entries in (points := _starts(problem))[:1]:
+        lower, upper = domain_of(problem.inputs, problem.selection, row)
         step = NUDGE * or_one(np.abs(entries)) * (2 + np.sin(np.arange(len(entries))))
         back = np.minimum(step, (entries - lower) / 2)
         points.append(_Point(row, np.where(entries + step < upper, entries + step, entries - back)))

@@ -36,6 +36,7 @@ class Calls:
 
     Attributes:
         limits: Gives, by path, those of each leaf that has a free or tied entry.
+        row_limits: By path, a tracer of a row's own lower limits and then its upper ones.
         is_claim: Whether the trace has yet to be compared with what a function really does.
         is_all_jax: Whether every function took JAX's own tracers.
         differences: One for each call that could not be traced.
@@ -44,6 +45,7 @@ class Calls:
 
     limits: Callable[[], Mapping[str, Limits]] = dict
     trust: Trust = Trust.JAX_TRACERS
+    row_limits: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_claim: bool = False
     is_all_jax: bool = True
     differences: list[Differences] = dataclasses.field(default_factory=list)
@@ -63,6 +65,7 @@ def calling(calls: Calls) -> Iterator[Calls]:
     finally:
         _calls.reset(token)
         calls.known.clear()
+        calls.row_limits.clear()
 
 
 def knowing(pairs: Iterable[tuple[Any, Any]]) -> None:
@@ -131,7 +134,7 @@ def call(
             returns = really(jax.tree.leaves(tuple(example())))
     paths = [x.path for path, tree in arguments.items() for x in flatten(tree, path)[0]]
     known = [Argument(path, _known(x, calls)) for path, x in zip(paths, leaves, strict=True)]
-    found, differences = opaque_call(really, known, returns, calls.limits())
+    found, differences = opaque_call(really, known, returns, calls.limits(), calls.row_limits)
     differences.gaps = _gaps([*(x.value for x in known), *(x.value for x in reached if x.is_named)])
     calls.differences.append(differences)
     calls.why = calls.why or (

@@ -101,7 +101,7 @@ class _Line:
         self.leader = int(moved[sizes.argmin()])
         self.rate = abs(float(direction[self.leader]))
         self.longest = LONGEST * float((np.maximum(np.abs(x), 1) / np.abs(rates)).min())
-        ends = np.array([limit[moved] - x for limit in owner.limits]) / rates * share
+        ends = np.array([limit[moved] - x for limit in owner.limits(point)]) / rates * share
         self.ahead, self.behind = max(ends.max(axis=0).min(), 0), max(-ends.min(axis=0).max(), 0)
         self.blocked = moved[ends.max(axis=0) < SHORTEST * sizes]
 
@@ -178,7 +178,8 @@ class Differences:
     """A `HostFunction` for a function of one vector, which it never calls outside the limits.
 
     Args:
-        is_parameter: Which entries are not data. The function is not called if one is NaN.
+        limits: Those of the fit that a point belongs to.
+        parameters: Which entries are not data. The function is not called if one is NaN.
         name: Of the entry at a position.
 
     Attributes:
@@ -192,12 +193,12 @@ class Differences:
         self,
         function: Callable[[Vector], Vector],
         size: int,
-        limits: Limits,
-        is_parameter: NDArray[np.bool_],
+        limits: Callable[[Vector], Limits],
+        parameters: NDArray[np.intp],
         name: Callable[[int], str],
     ) -> None:
         self.function, self.size, self.limits = function, size, limits
-        self._is_parameter, self._name = is_parameter, name
+        self._parameters, self._name = parameters, name
         self.gaps = 0
         self.is_careful, self.goal = True, GOOD_ENOUGH
         self.measured: Precision | None = None
@@ -226,9 +227,9 @@ class Differences:
 
     def value(self, point: Vector) -> Vector:
         """The function itself."""
-        point = np.clip(point, *self.limits)  # rounding may have taken it just outside
+        point = np.clip(point, *self.limits(point))  # rounding may have taken it just outside
         if (key := point.tobytes()) not in self.memo:
-            if not np.isfinite(point[self._is_parameter]).all():
+            if not np.isfinite(point[self._parameters]).all():
                 return np.full(self.size, np.nan)
             try:
                 self.memo[key] = self.function(point)
@@ -262,7 +263,7 @@ class Differences:
         if self.measured is not None:
             self.measured = self.measured.worst(self._precision(value, lines.values()))
             noise = max((trial.noise for _, trial in lines.values()), default=0)
-            self._witness = np.clip(point, *self.limits), value, noise
+            self._witness = np.clip(point, *self.limits(point)), value, noise
         return found
 
     def _along(

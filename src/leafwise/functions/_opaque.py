@@ -112,12 +112,14 @@ def opaque_call(
     arguments: Sequence[Argument],
     returned: Any,
     limits: Mapping[str, Limits],
+    row_limits: Mapping[str, jax.Array],
 ) -> tuple[Any, Differences]:
     """Tracers for what a function of these leaves returns, and what differentiates it.
 
     Args:
         returned: Something that it has returned, or arrays of the same shapes.
         limits: Those of the parameters, by path.
+        row_limits: Narrower ones that are traced. They follow the arguments in the point.
     """
     traced = {i: x for i, x in enumerate(arguments) if isinstance(x.value, jax.core.Tracer)}
     constants = [None if i in traced else x.value for i, x in enumerate(arguments)]
@@ -152,12 +154,30 @@ def opaque_call(
         joined: Vector = _joined(np, list(same_kinds), float)
         return joined
 
-    ends = np.repeat([[-np.inf], [np.inf]], starts[-1], axis=1)
-    for path, start, end in zip(paths, starts, starts[1:], strict=False):
-        ends[:, start:end] = limits.get(path, ends[:, start:end])
-    differences = Differences(on_vector, sum(map(_length, outs)), Limits(*ends), is_parameter, name)
+    spans = {
+        path: np.arange(*pair) for path, pair in zip(paths, itertools.pairwise(starts), strict=True)
+    }
+    own = {path: x for path, x in row_limits.items() if path in spans}
+    narrowed = np.concatenate([np.zeros(0, int), *map(spans.__getitem__, own)])
+    ends = np.repeat([[-np.inf], [np.inf]], starts[-1] + 2 * len(narrowed), axis=1)
+    for path in limits.keys() & spans.keys():
+        ends[:, spans[path]] = limits[path]
+
+    def limits_at(point: Vector) -> Limits:
+        (lower, upper), (least, most) = ends.copy(), point[starts[-1] :].reshape(2, -1)
+        lower[narrowed], upper[narrowed] = (
+            np.fmax(lower[narrowed], least),
+            np.fmin(upper[narrowed], most),
+        )
+        return Limits(lower, upper)
+
+    parameters = np.flatnonzero(is_parameter)
+    differences = Differences(on_vector, sum(map(_length, outs)), limits_at, parameters, name)
+    tail = [x.reshape(2, -1)[side] for side in (0, 1) for x in own.values()]
     dtype = jax.dtypes.canonicalize_dtype(float)
-    found = host_call(differences, _joined(jnp, [x.value for x in traced.values()], dtype))
+    found = host_call(
+        differences, _joined(jnp, [*(x.value for x in traced.values()), *tail], dtype)
+    )
     return structure.unflatten(_parted(found, outs)), differences
 
 

@@ -14,6 +14,7 @@ class Status(enum.IntEnum):
         INVALID_START: A row of a batch starts outside its bounds or domain.
         SADDLE: The gradient vanishes, but the objective falls in some direction.
         WEAK_SIGNAL: Stopped early, because all that was left to gain is what noise could offer.
+        SKIPPED: A row of a batch is outside `where`, or has no points. That is no failure.
     """
 
     CONVERGED = 0
@@ -23,6 +24,7 @@ class Status(enum.IntEnum):
     INVALID_START = 4
     SADDLE = 5
     WEAK_SIGNAL = 6
+    SKIPPED = 7
 
 
 RUNNING, NEEDS_ACCURACY = -1, -2

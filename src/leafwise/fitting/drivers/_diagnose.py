@@ -35,33 +35,38 @@ def diagnose(task: Task, function: CostFunction, fits: Fits) -> Fits:
         leader[lanes] = _receding(task, function, take(fits, lanes))
     examine = functools.partial(_leftover, task, function, fits)
     state, culprit = verdict(
-        fits.state, fits.free_axes, task.geometry, tolerances, is_stationary, leader, examine
+        fits.state,
+        fits.free_axes,
+        function.geometry_of(fits.rows),
+        tolerances,
+        is_stationary,
+        leader,
+        examine,
     )
     return fits._replace(state=state, culprit=culprit)
 
 
 def pinned_coordinates(function: CostFunction, fits: Fits) -> Array:
     """Which lie on a bound, or have reached the edge of their bijector's domain."""
-    geometry = function.geometry
-    pinned = on_bound(fits.state.x, geometry)
+    pinned = on_bound(fits.state.x, function.geometry_of(fits.rows))
     if (lanes := np.flatnonzero(~fits.is_verified)).size:
-        state = take(fits.state, lanes)
+        state, geometry = take(fits.state, lanes), function.geometry_of(fits.rows[lanes])
         tolerances = function.tolerances(state)
         is_lost = run_off(state, geometry, tolerances)
         pinned[:, lanes] |= at_edge(state, geometry, tolerances) & ~is_lost
-    return pinned & ~geometry.held
+    return pinned & ~function.geometry.held
 
 
 def _receding(task: Task, function: CostFunction, fits: Fits) -> Array:
     def value(x: Array) -> Array:
-        return function.value(np.resize(fits.rows, x.shape[1]), function.inside(x))
+        return function.value(np.resize(fits.rows, x.shape[1]), function.inside(fits.rows, x))
 
     state, tolerances = fits.state, function.tolerances(fits.state)
     return receding(
         state,
         fits.start,
         fits.free_axes,
-        task.geometry,
+        function.geometry_of(fits.rows),
         tolerances,
         value,
         has_all_axes=not task.options.is_first_order,
@@ -83,9 +88,16 @@ def _has_idle_part(task: Task, function: CostFunction, fits: Fits) -> Array:
     state, scale = fits.state, function.block.residual_scale[fits.rows]
     chance = function.cost.kind.chance_gain(state)
     if not task.is_small:
-        return has_faint_coordinate(state, task.geometry, chance, ~task.idle)
+        return has_faint_coordinate(state, function.geometry_of(fits.rows), chance, ~task.idle)
 
     def bordered(x: Array) -> Array:
         return function.bordered(fits.rows, x) / scale / scale
 
-    return has_idle_part(state, task.geometry, chance, ~task.idle, bordered, function.inside)
+    return has_idle_part(
+        state,
+        function.geometry_of(fits.rows),
+        chance,
+        ~task.idle,
+        bordered,
+        functools.partial(function.inside, fits.rows),
+    )

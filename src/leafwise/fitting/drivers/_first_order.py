@@ -91,13 +91,13 @@ def _enough(function: CostFunction, state: State) -> Array:
     return np.maximum(function.criteria.tolerance**2 * tolerances.variance, tolerances.resolution)
 
 
-def _free(function: CostFunction, state: State) -> Array:
-    return ~(is_active(state, function.geometry) | function.geometry.held)
+def _free(function: CostFunction, rows: Array, state: State) -> Array:
+    return ~(is_active(state, function.geometry_of(rows)) | function.geometry.held)
 
 
 def _times(function: CostFunction, rows: Array, state: State, scale: Array) -> Times:
     """Products with `H` among the free coordinates, in units of `1 / scale`."""
-    free = _free(function, state)
+    free = _free(function, rows, state)
 
     def product(vector: Array) -> Array:
         function.check_cancelled()
@@ -118,7 +118,7 @@ def _judged(
     enough = np.where(is_spent, np.maximum(enough, function.tolerances(state).significant), enough)
 
     def finding(scale: Array, most: int) -> Array:
-        slope = np.where(_free(function, state), state.at.gradient / scale, 0)
+        slope = np.where(_free(function, rows, state), state.at.gradient / scale, 0)
         times = _times(function, rows, state, scale)
         return conjugate_gradients(times, slope, enough, task.criteria.eps**0.8, most)
 
@@ -146,7 +146,7 @@ def _examined(task: Task, function: CostFunction, fits: Fits) -> Fits:
     if task.ends_with_newton or not np.isin(state.status, (Status.CONVERGED, Status.STALLED)).any():
         return fits
     times = _times(function, fits.rows, state, state.at.scale)
-    free = _free(function, state)
+    free = _free(function, fits.rows, state)
     vector = np.where(free, signs(state.x, 0), 0)
     direction = way_down(times, vector, SADDLE_STEPS) / state.at.scale
     kinds = np.where(direction.any(axis=0), Curvature.DOWNHILL, Curvature.DETERMINED)

@@ -112,7 +112,7 @@ def coordinates(
         x = np.nan_to_num(x.astype(float), nan=np.nan, posinf=FAR, neginf=-FAR)
         inside = inside.copy()
         inside[task.chart.entry_of[task.held]] = True
-    geometry = task.geometry
+    geometry = function.geometry_of(rows)
     return x, everywhere(inside) & everywhere((geometry.lower <= x) & (x <= geometry.upper))
 
 

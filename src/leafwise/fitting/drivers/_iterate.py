@@ -73,7 +73,7 @@ def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pau
 
     Those that the normal equations cannot vouch for end as `NEEDS_ACCURACY`.
     """
-    rows, geometry = fits.rows, task.geometry
+    rows, geometry = fits.rows, function.geometry_of(fits.rows)
     observe = None if fits.history is None else functools.partial(fits.note, function)
     state = task.compiled_steps(function, rows, fits.state, pause, observe)
     axes, condition = Normal().axes(state.at)
@@ -90,7 +90,8 @@ def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pau
         some = take(state, lanes)
         tolerances = function.tolerances(some)
         is_sound[lanes] = ~tolerances.is_least
-        free_axes = put(axes, lanes, _normal_axes(some.at, movable(some, geometry, tolerances)))
+        free = movable(some, function.geometry_of(rows[lanes]), tolerances)
+        free_axes = put(axes, lanes, _normal_axes(some.at, free))
     status = np.where(is_sound | (fits.state.status != RUNNING), state.status, NEEDS_ACCURACY)
     state = _without_matrix(state._replace(status=status))
     return fits._replace(state=state, axes=axes, free_axes=free_axes, is_verified=is_verified)
@@ -105,14 +106,15 @@ def _normal_axes(at: Quadratic, free: Array) -> Eigenbasis:
 
 def iterate_accurately(function: CostFunction, fits: Fits, pause: Array) -> Fits:
     """The same in NumPy, by the cost's own algebra."""
-    geometry, criteria = function.geometry, function.criteria
+    geometry, criteria = function.geometry_of(fits.rows), function.criteria
     algebra = function.cost.algebra(function.slope_eps)
     solver = Solver(algebra, function.cost.kind)
     lanes, state, ended = np.arange(len(fits.rows)), resume(fits.state), None
     while lanes.size:
         trial = state.trial._replace(x=rounded(state.trial.x, function.block.dtype))
         found = function.quadratic(fits.rows[lanes], trial.x)
-        state = solver.advance(state._replace(trial=trial), found, geometry, criteria)
+        own = function.geometry_of(fits.rows[lanes])
+        state = solver.advance(state._replace(trial=trial), found, own, criteria)
         fits.note(function, lanes, state)
         going = (state.status == RUNNING) & (state.steps < pause[lanes])
         if not going.all():
@@ -151,7 +153,9 @@ def _is_borne_out(function: CostFunction, fits: Fits) -> Array:
     for axis, kind in zip(directions.swapaxes(0, 1), kinds, strict=True):
         # Each side on its own, since a gradient that has been rounded away would tilt them.
         for side in (-1, 1):
-            end = function.value(fits.rows, function.inside(state.x + side * distance * axis))
+            end = function.value(
+                fits.rows, function.inside(fits.rows, state.x + side * distance * axis)
+            )
             is_close = np.abs((end - state.at.cost) / distance**2 - 1) <= AGREEMENT
             is_right &= (kind != Curvature.DETERMINED) | is_close
     return is_right

@@ -38,8 +38,9 @@ def bundle(function: CostFunction, fits: Fits) -> Bundle:
         return function.slope(np.resize(rows, points.shape[1]), points)
 
     tolerances = function.tolerances(fits.state)
-    found = begin_bundle(fits.state, fits.free_axes, function.geometry, tolerances)
+    found = begin_bundle(fits.state, fits.free_axes, function.geometry_of(fits.rows), tolerances)
     while (lanes := np.flatnonzero(found.is_open)).size:
         at = functools.partial(slope, fits.rows[lanes])
-        found = put(found, lanes, extend_bundle(take(found, lanes), at, function.inside))
+        inside = functools.partial(function.inside, fits.rows[lanes])
+        found = put(found, lanes, extend_bundle(take(found, lanes), at, inside))
     return found

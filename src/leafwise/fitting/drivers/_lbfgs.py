@@ -33,7 +33,8 @@ class Lbfgs:
         from scipy import optimize
 
         function, scale = self._function, state.at.scale
-        lower, upper = (limit[:, 0] * scale for limit in function.geometry[:2])
+        row = self._rows[[lane]]
+        lower, upper = (limit[:, 0] * scale for limit in function.geometry_of(row)[:2])
         last = best = state.x * scale, float(state.at.cost), state.at.gradient / scale
         costs: list[float] = []
         aim = enough * CAUTION ** (self._rounds[lane] + 1.0)
@@ -67,5 +68,5 @@ class Lbfgs:
             callback=stop_when_near,
             options={"maxiter": most, "maxfun": 50 * most, "ftol": 0, "gtol": 0, "maxls": 50},
         )
-        x = function.inside((best[0] / scale)[:, None])[:, 0]
+        x = function.inside(row, (best[0] / scale)[:, None])[:, 0]
         return x, np.array(costs or [best[1]]), not best[1] < state.at.cost

@@ -31,7 +31,7 @@ def _design(size: int, count: int) -> Array:
 
 def _other_starts(task: Task, function: CostFunction, rows: Array, x: Array) -> Array:
     """Points of shape (coordinates, rows, other starts), around the user's own."""
-    geometry, x, count = task.geometry, x[..., None], task.options.starts - 1
+    geometry, x, count = function.geometry_of(rows), x[..., None], task.options.starts - 1
     lower, upper = geometry.lower[..., None], geometry.upper[..., None]
     share = _design(len(x), count)[:, None]
     swing, size = 2 * share - 1, np.abs(x)
@@ -84,7 +84,8 @@ def best_start(
     function.omit_gaps(rows[::starts], x)
     if starts == 1:
         return minimize(task, function, begin_fits(task, function, rows, x, is_valid)), None
-    others = function.inside(_other_starts(task, function, rows[::starts], x).reshape(len(x), -1))
+    others = _other_starts(task, function, rows[::starts], x).reshape(len(x), -1)
+    others = function.inside(rows[rows % starts > 0], others)
     x, is_valid = x.repeat(starts, axis=1), is_valid.repeat(starts)
     x[:, rows % starts > 0] = others
     function.omit_gaps(rows, x)

@@ -134,7 +134,7 @@ class OptaxSteps:
         self._state = function.block.run(Formula(_Init(self._optimizer)), rows, x)
 
     def round(self, lanes: Array, state: State, enough: Array) -> tuple[Array, list[Array], Array]:
-        function, geometry = self._function, self._function.geometry
+        function, geometry = self._function, self._function.geometry_of(self._rows[lanes])
         counts = np.minimum(ROUND, function.criteria.max_steps - state.steps).astype(np.int32)
         box = np.stack([np.where(geometry.held, state.x, limit) for limit in geometry[:2]])
         inputs = state.x, box, counts, *take(self._state, lanes)

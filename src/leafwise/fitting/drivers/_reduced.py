@@ -335,8 +335,7 @@ class InnerProblems:
             bordered = formula(function.block, lanes, x[:, lanes])
         is_steep = ~np.isfinite(bordered.sum(axis=(0, 1))) & fits.pinned[:, lanes].any(axis=0)
         if (steep := lanes[is_steep]).size:  # they rest on a bound where the slope is infinite
-            inside = just_inside(fits.x[:, steep], self._own.geometry, function.block.dtype)
-            inside = np.concatenate([inside, x[self.own_size :, steep]])
+            inside = just_inside(x[:, steep], function.geometry_of(steep), function.block.dtype)
             bordered = put(bordered, is_steep, formula(function.block, steep, inside))
         if not (is_finite := np.isfinite(bordered.sum(axis=(0, 1)))).all():
             lanes, bordered = take((lanes, bordered), is_finite)

@@ -81,7 +81,7 @@ def best_proposals(
         together, each = max(1, MAX_TRIAL_ENTRIES // origin.size), np.arange(len(lanes))
         for some in np.split(distances, range(together, len(distances), together)):
             points = origin[:, None] + direction[:, None] * some.reshape(len(some), -1)
-            points = function.inside(points.reshape(len(best), -1))
+            points = function.inside(fits.rows[lanes], points.reshape(len(best), -1))
             costs = function.value(np.tile(fits.rows[lanes], len(some)), points)
             ladder = costs.reshape(len(some), -1)
             least = ladder.min(axis=0)
@@ -104,7 +104,7 @@ def _lines(x: Array, *probes: Probe) -> Iterator[Line]:
 
 
 def _off_the_bounds(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    return _lines(fits.state.x, off_the_bounds(fits.state, task.geometry))
+    return _lines(fits.state.x, off_the_bounds(fits.state, function.geometry_of(fits.rows)))
 
 
 def _along_flat_axes(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
@@ -114,7 +114,7 @@ def _along_flat_axes(task: Task, function: CostFunction, fits: Fits) -> Iterator
 
 
 def _along_coordinates(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    state, geometry, x = fits.state, task.geometry, fits.state.x
+    state, geometry, x = fits.state, function.geometry_of(fits.rows), fits.state.x
     tolerances = function.tolerances(state)
     free = movable(state, geometry, tolerances) & is_at_rest(state, tolerances)
     doubtful = blind = free & inert(state, geometry, tolerances)
@@ -146,7 +146,9 @@ def _along_a_kink(task: Task, function: CostFunction, fits: Fits) -> Iterator[Li
 
 
 def _revived(task: Task, function: CostFunction, fits: Fits) -> Iterator[Line]:
-    x = revived(fits.state, fits.start, task.geometry, function.tolerances(fits.state))
+    x = revived(
+        fits.state, fits.start, function.geometry_of(fits.rows), function.tolerances(fits.state)
+    )
     if (lanes := np.flatnonzero((x != fits.state.x).any(axis=0))).size:
         yield Line.of_one_point(lanes, x[:, lanes])
 

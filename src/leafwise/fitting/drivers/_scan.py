@@ -1,5 +1,7 @@
 """Which fits are worth a scan for a better start, and that scan for some rows at a time."""
 
+import functools
+
 import numpy as np
 
 from leafwise.fitting.drivers._fits import Fits
@@ -29,7 +31,7 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
     state = fits.state
     tolerances = function.tolerances(state)
     is_flat = (fits.axes.kinds != Curvature.DETERMINED).sum(axis=0) > task.idle.sum()
-    is_flat |= detects_little(state, fits.free_axes, task.geometry, tolerances)
+    is_flat |= detects_little(state, fits.free_axes, function.geometry_of(fits.rows), tolerances)
     is_worth = is_lost(state, is_flat, task.criteria, tolerances) & task.is_small
     is_worth &= function.block.residual_scale[fits.rows] == 1
     if task.source.count > 1 and (lanes := np.flatnonzero(is_worth)).size:
@@ -41,7 +43,8 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
         effect = at_start.scale * or_one(task.geometry.size(start))
         is_blind = ~(effect**2 > NEGLIGIBLE * variance) & ~task.idle
         is_unknown = (left == Remainder.UNKNOWN) & is_blind.any(axis=0)
-        is_unknown &= ~on_bound(state.x, task.geometry).any(axis=0)  # which explains a flat place
+        # A bound explains a flat place.
+        is_unknown &= ~on_bound(state.x, function.geometry_of(fits.rows[lanes])).any(axis=0)
         is_worth[lanes] = (left == Remainder.SIGNAL) | is_unknown
     return is_worth
 
@@ -58,4 +61,6 @@ def _swept(task: Task, function: CostFunction, rows: Array, start: Array) -> Arr
         return function.bordered(np.resize(rows, points.shape[1]), points)
 
     places = task.abscissae(function, rows)
-    return Scan(bordered, function.inside, task.geometry, task.idle).best(start, places)
+    return Scan(bordered, functools.partial(function.inside, rows), task.geometry, task.idle).best(
+        start, places
+    )

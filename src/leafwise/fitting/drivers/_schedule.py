@@ -68,8 +68,8 @@ def in_chunks(
     return [found[number] for number in sorted(found)]
 
 
-def solve_rows(task: Task, finish: Finish) -> None:
-    """Fit every row of a task, and hand each to `finish` once."""
+def solve_rows(task: Task, rows: Array, finish: Finish) -> None:
+    """Fit some rows of a task, and hand each to `finish` once."""
 
     def fully(rows: Array, device: int) -> None:
         function, entries = task.read(rows, device, task.options.starts)
@@ -77,13 +77,12 @@ def solve_rows(task: Task, finish: Finish) -> None:
         fits, ends = best_start(task, function, *coordinates(task, function, firsts, entries))
         finish(rows, function, fits, entries, ends)
 
-    rows = np.arange(task.source.count)
-    if len(rows) <= BATCH_LANES or not task.is_small or task.options.starts > 1:
+    if task.source.count <= BATCH_LANES or not task.is_small or task.options.starts > 1:
         in_chunks(task, rows, fully, starts_short=True)
         return
     most = WAVE_CHUNKS * _chunk_rows(task) * max(_cores(), len(task.evaluators))
-    for wave in np.array_split(rows, -(-len(rows) // most)):
-        _in_two_passes(task, wave, finish)
+    for number, wave in enumerate(np.array_split(rows, -(-len(rows) // most))):
+        _in_two_passes(task, wave, finish, is_first=not number)
 
 
 class _Unverified(NamedTuple):
@@ -94,7 +93,7 @@ class _Unverified(NamedTuple):
     is_guarded: Array
 
 
-def _in_two_passes(task: Task, every: Array, finish: Finish) -> None:
+def _in_two_passes(task: Task, every: Array, finish: Finish, *, is_first: bool) -> None:
     """Most rows end in compiled code. The rest wait for each other.
 
     A step outside compiled code costs the same however few rows take it.
@@ -123,7 +122,7 @@ def _in_two_passes(task: Task, every: Array, finish: Finish) -> None:
         fits = refine(task, function, fits._replace(rows=lanes), np.full(len(rows), PATIENCE))
         finish(rows, function, review(task, function, fits, lanes), entries, None)
 
-    unverified = joined(in_chunks(task, every, first, starts_short=not every[0]))
+    unverified = joined(in_chunks(task, every, first, starts_short=is_first))
     in_chunks(task, np.arange(len(unverified.rows)), second)
 
 
@@ -154,6 +153,8 @@ def _chunk_rows(task: Task) -> int:
     data = sum(x.row_size * x.dtype.itemsize for x in task.problem.data if x.axis is not None)
     matrices = 4 * 8 * task.chart.size**2
     fits = min(CHUNK_ROWS, CHUNK_BYTES // (data + task.objective.terms + matrices))
+    if task.problem.is_opaque:  # they are slow, and progress is known only by the chunk
+        fits = min(fits, task.evaluators[0].width)
     return max(1, fits // task.options.starts)
 
 

@@ -146,7 +146,9 @@ class Task:
     def read(self, rows: Array, device: int = 0, repeats: int = 1) -> tuple[CostFunction, Array]:
         """The cost of some rows, each `repeats` times over, and the starting entries of each."""
         given, entries = self.source.read(rows, repeats)
-        block = Block(self.evaluators[device], given, repeats * len(rows), self.held)
+        lanes = rows.repeat(repeats)
+        own = self.source.wanted(lanes), self.source.domain(lanes)
+        block = Block(self.evaluators[device], given, self.held, *own)
         return self.cost_function(block), entries
 
     def abscissae(self, function: CostFunction, rows: Array) -> Array:

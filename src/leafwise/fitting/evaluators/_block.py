@@ -18,6 +18,8 @@ class Block:
     Args:
         given: The inputs that vary by row, with the rows first.
         held: Which coordinates count as having no effect.
+        is_wanted: Which rows are to be fitted. The others count as having no outputs.
+        domain: The limits of the entries, with the rows last, if they differ by row.
 
     Attributes:
         keep: Which residuals of each row count, if some may not.
@@ -28,8 +30,14 @@ class Block:
     """
 
     def __init__(
-        self, evaluator: Evaluator, given: list[NDArray[Any]], count: int, held: Array
+        self,
+        evaluator: Evaluator,
+        given: list[NDArray[Any]],
+        held: Array,
+        is_wanted: Array,
+        domain: Array | None,
     ) -> None:
+        self.is_wanted, self.domain, count = is_wanted, domain, len(is_wanted)
         self.evaluator, self.count, objective = evaluator, count, evaluator.objective
         self._own = given + evaluator.own_stage(given, count)
         self.keep = np.ones((count, objective.terms * objective.omits), bool)

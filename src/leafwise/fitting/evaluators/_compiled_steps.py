@@ -73,7 +73,8 @@ class CompiledSteps:
     ) -> State:
         """Step each lane until it stops, or its steps reach `pause`."""
         block = function.block
-        (packed, views), start = self._layout.pack(state, pause), self._layout.start
+        packed, views = self._layout.pack(state, function.geometry_of(rows), pause)
+        start = self._layout.start
         iterates = Iterates(
             states=packed,
             rows=np.ascontiguousarray(rows, np.int64),

@@ -59,6 +59,7 @@ class CostFunction:
     """Lane `i` of any argument is row `rows[i]` of the block.
 
     Attributes:
+        geometry: Its box encloses those of all the rows.
         is_small: Whether there is a compiled solver for the normal equations of this size.
         cancelled: Set by another thread to make the next evaluation give up.
         penalty: What draws some entries towards given values, for a profile.
@@ -79,10 +80,20 @@ class CostFunction:
 
     def used(self, rows: Array) -> Array:
         """How many of the function's outputs count."""
-        if self.cost.omits:
-            counts: Array = np.count_nonzero(self.block.keep[rows], axis=1)
-            return counts
-        return np.full(len(rows), self.cost.terms)
+        counts = (
+            np.count_nonzero(self.block.keep[rows], axis=1) if self.cost.omits else self.cost.terms
+        )
+        return np.where(self.block.is_wanted[rows], counts, 0)
+
+    def geometry_of(self, rows: Array) -> Geometry:
+        """With the box of each of these lanes, if rows have limits of their own."""
+        geometry, domain = self.geometry, self.block.domain
+        if domain is None:
+            return geometry
+        places = self.block.evaluator.problem.selection.solver_chart.nearest_entry
+        own = domain[:, places[:, None], rows].astype(self.block.dtype)
+        lower, upper = np.where(geometry.curved, [geometry.lower, geometry.upper], own)
+        return geometry._replace(lower=lower, upper=upper)
 
     def begin(self, rows: Array, x: Array) -> State:
         """The state of fits that start at `x`."""
@@ -92,9 +103,10 @@ class CostFunction:
         """The sizes of a change in cost that matter."""
         return self.cost.kind.tolerances(state, self.geometry, self.criteria)
 
-    def inside(self, x: Array) -> Array:
-        """The nearest point that the function can be given."""
-        return rounded(np.clip(x, self.geometry.lower, self.geometry.upper), self.block.dtype)
+    def inside(self, rows: Array, x: Array) -> Array:
+        """The nearest points that the function can be given. The rows repeat to match them."""
+        geometry = self.geometry_of(np.resize(rows, x.shape[1]))
+        return rounded(np.clip(x, geometry.lower, geometry.upper), self.block.dtype)
 
     def reported(self, rows: Array, cost: Array) -> Array:
         """A solver's cost as the user sees it."""
@@ -166,13 +178,13 @@ class CostFunction:
     ) -> T:
         """A formula at `x`, or from just inside a steep bound towards which the cost falls."""
         self.check_cancelled()
-        found, geometry = formula(self.block, rows, x), self.geometry
+        found = formula(self.block, rows, x)
         if self.block.was_finite:
             return found
         at = as_quadratic(found)
-        if not (lanes := np.flatnonzero(is_steep(at, x, geometry))).size:
+        if not (lanes := np.flatnonzero(is_steep(at, x, self.geometry_of(rows)))).size:
             return found
-        at, x = take((at, x), lanes)
+        (at, x), geometry = take((at, x), lanes), self.geometry_of(rows[lanes])
         inside = formula(self.block, rows[lanes], just_inside(x, geometry, self.block.dtype))
         is_resting = falls_to_bounds(at, as_quadratic(inside), x, geometry)
         return put(found, lanes[is_resting], take(inside, is_resting))
@@ -184,7 +196,7 @@ class CostFunction:
         which only a start with no slope at all stays on.
         """
         is_guarded, is_unmoved = self.block.is_guarded[rows], state.x == start
-        is_special = on_bound(state.x, self.geometry) & is_guarded
+        is_special = on_bound(state.x, self.geometry_of(rows)) & is_guarded
         is_special |= is_unmoved & (is_guarded | (state.at.gradient == 0))
         return is_special & ~self.geometry.held
 

@@ -41,7 +41,7 @@ _native = Cache[NativeIteration | Unsupported](4 * len(SIZES))
 
 
 class Layout:
-    """A state as the rows of one array, above a row for the steps at which each fit pauses.
+    """A state as the rows of one array, above each fit's box and the steps at which it pauses.
 
     Attributes:
         start: The first row of each part of the state.
@@ -57,15 +57,20 @@ class Layout:
         self._places = [slice(*pair) for pair in itertools.pairwise(ends)]
         self.size = size
         self.start: State = self._structure.unflatten(ends[:-1])
-        constants = len(Geometry._fields) * size + len(StoppingCriteria._fields)
-        self.lengths = ends[-1] + 1, (size + 1) ** 2, constants
+        self.settings = slice(ends[-1], ends[-1] + 2 * size + 1)
+        constants = (len(Geometry._fields) - 2) * size + len(StoppingCriteria._fields)
+        self.lengths = self.settings.stop, (size + 1) ** 2, constants
 
-    def pack(self, state: State, pause: Array | float) -> tuple[Array, State]:
-        """The array, and the state as views of it, without the padding."""
+    def pack(self, state: State, geometry: Geometry, pause: Array | float) -> tuple[Array, State]:
+        """The array, and the state as views of it, without the padding.
+
+        That is of coordinates that lie on both their bounds, at zero.
+        """
         packed, own = np.zeros((self.lengths[0], len(state.status))), slice(len(state.x))
         views = jax.tree.map(lambda x: x[(own,) * (x.ndim - 1)], self.unpack(packed))
         jax.tree.map(_copy, state, views, is_leaf=lambda x: x is None)
-        packed[-1] = pause
+        lower, upper = packed[self.settings][:-1].reshape(2, self.size, -1)
+        lower[own], upper[own], packed[-1] = geometry.lower, geometry.upper, pause
         return packed, views
 
     def unpack(self, packed: Array) -> State:
@@ -77,9 +82,9 @@ class Layout:
         return state
 
     def constants(self, geometry: Geometry, criteria: StoppingCriteria) -> Array:
-        """Both as one vector, padded with coordinates that lie on both their bounds, at zero."""
-        padded = np.zeros((len(geometry), self.size, 1))
-        padded[:, : len(geometry.lower)] = geometry
+        """Both as one vector, less the box."""
+        padded = np.zeros((len(geometry) - 2, self.size, 1))
+        padded[:, : len(geometry.lower)] = geometry[2:]
         return np.append(padded, criteria)
 
     def sources(self, held: Array) -> Array:
@@ -100,7 +105,9 @@ def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array
     """The next columns, whether each goes on, and whether what it found needs a second opinion."""
     packed, found, constants = map(from_jax, arrays)
     size, count = layout.size, len(StoppingCriteria._fields)
-    geometry = Geometry(*constants[:-count].reshape(-1, size, 1))
+    settings = packed[layout.settings]
+    box = settings[:size], settings[size:-1]
+    geometry = Geometry(*box, *constants[:-count].reshape(-1, size, 1))
     flags = ("held", "curved", "open_below", "open_above")
     geometry = geometry._replace(**{name: getattr(geometry, name) != 0 for name in flags})
     before, pause = layout.unpack(packed), packed[-1:].reshape(-1)
@@ -110,7 +117,7 @@ def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array
         before, at, geometry, StoppingCriteria(*constants[-count:])
     )
     goes_on = (state.status == RUNNING) & (state.steps < pause)
-    parts = *jax.tree.leaves(state), pause, goes_on, _may_be_mended(at, before.trial.x, geometry)
+    parts = *jax.tree.leaves(state), settings, goes_on, _may_be_mended(at, before.trial.x, geometry)
     return to_jax(jnp.concatenate([x.reshape(-1, *packed.shape[1:]).astype(float) for x in parts]))
 
 
@@ -165,7 +172,6 @@ def _rehearsal(kind: CostKind, layout: Layout) -> Rehearsal:
     # A start near zero has a small trust region, so its steps are damped.
     x = noise.uniform(1, 2, (size, 2)) * [1, 1e-3]
     x[0, 0] = 0
-    states = layout.pack(begin(x, points - size), np.inf)[0]
     expansions = noise.normal(size=(3, 2, size + 1, points))
     expansions[:, :, -1] *= np.array([1.0, 0.5, 2.0])[:, None, None]
     found = (expansions @ expansions.mT).reshape(3, 2, -1)
@@ -174,6 +180,7 @@ def _rehearsal(kind: CostKind, layout: Layout) -> Rehearsal:
     criteria = StoppingCriteria(
         tolerance=1e-8, max_steps=100, eps=limits.eps, underflow=limits.tiny, most_condition=1e9
     )
+    states = layout.pack(begin(x, points - size), geometry, np.inf)[0]
     return Rehearsal(trace, states, found, layout.constants(geometry, criteria))
 
 

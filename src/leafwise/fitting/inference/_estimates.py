@@ -1,6 +1,7 @@
 """From where solvers stopped to physical values, flags and errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -161,15 +162,25 @@ def described(
 
 
 def estimate_rows(
-    task: Task, advance: Callable[[int], None] = lambda count: None
+    task: Task,
+    report: Callable[[Array, Estimates], None] = lambda rows, found: None,
+    finished: Iterable[tuple[Array, Estimates]] = (),
 ) -> tuple[Estimates, dict[str, Array] | None]:
-    """Fit every row, and give a single fit's history too. One that cannot begin is refused."""
-    if not task.source.count:  # the shapes of the results come from a row that cannot begin
-        blank = Task(
-            task.problem, task.objective, task.options, task.source.blank(), held=task.held
-        )
-        return jax.tree.map(lambda array: array[:0], estimate_rows(blank)[0]), None
+    """Fit every row that is wanted, and give a single fit's history too.
+
+    A single fit that cannot begin is refused.
+
+    Args:
+        report: Is told of rows as they end, from any thread.
+        finished: Rows that need not be fitted again.
+    """
     found, histories = RowStore[Estimates](task.source.count), []
+    is_left = task.source.wanted(np.arange(task.source.count)).copy()
+    if not (is_left.all() and is_left.size):
+        found.store(np.flatnonzero(~is_left), _blank(task))
+    for rows, known in finished:
+        found.store(rows[is_left[rows]], jax.tree.map(itemgetter(is_left[rows]), known))
+        is_left[rows] = False
 
     def finish(
         rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: Ends | None
@@ -179,11 +190,27 @@ def estimate_rows(
                 is_dense = not task.options.is_first_order
                 raise refusal(function, task.objective, fits.start, is_dense=is_dense)
             histories.append(fits.history[0].table())
-        found.store(rows, compared(function.block, estimates(task, function, fits, entries), ends))
-        advance(len(rows))
+        new = compared(function.block, estimates(task, function, fits, entries), ends)
+        found.store(rows, new)
+        report(rows, new)
 
-    solve_rows(task, finish)
+    if is_left.any():
+        solve_rows(task, np.flatnonzero(is_left), finish)
     return found.every, next(iter(histories), None)
+
+
+def _blank(task: Task) -> Estimates:
+    """The estimates of one row that is not wanted, which also give every array its shape."""
+    blank = Task(task.problem, task.objective, task.options, task.source.blank(), held=task.held)
+    found = RowStore[Estimates](1)
+
+    def finish(
+        rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: Ends | None
+    ) -> None:
+        found.store(rows, estimates(blank, function, fits, entries))
+
+    solve_rows(blank, np.zeros(1, int), finish)
+    return found.every
 
 
 def estimates(task: Task, function: CostFunction, fits: Fits, given: Array) -> Estimates:

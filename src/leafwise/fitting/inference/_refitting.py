@@ -56,6 +56,13 @@ class ProfileSolver:
         self._start = coordinates(task, function, self._rows, entries)[0]
         function.omit_gaps(self._rows, self._start)
 
+    @property
+    def domain(self) -> Array:
+        """The lower and upper limits of the free entries, with the rows last."""
+        block, common = self._function.block, self._task.chart.domain
+        own = common[..., None] if block.domain is None else block.domain
+        return np.broadcast_to(own, (*common.shape, block.count))
+
     def extended(self, rows: Array, entries: Array) -> tuple[Array, Array]:
         """The entries and then any quantity, with the derivatives of those at our places."""
         slopes = np.arange(len(entries))[:, None] == self._places[:, None, None]
@@ -78,7 +85,7 @@ class ProfileSolver:
         task, function, exact = self._task, self._function, self._is_exact
         entries = near[: len(task.chart.domain[0])].copy()
         entries[self._places[exact]] = targets[exact]
-        x = function.inside(coordinates(task, function, rows, entries)[0])
+        x = function.inside(rows, coordinates(task, function, rows, entries)[0])
         if not exact.all():
             by_row = np.zeros((2, np.count_nonzero(~exact), function.block.count))
             by_row[..., rows] = targets[~exact], stiffness[~exact]

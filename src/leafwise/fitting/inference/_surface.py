@@ -116,8 +116,8 @@ class Surface:
         stand_in = np.where(self.best.at != 0, np.abs(self.best.at), 1) / 10
         self.widths = np.where((self.errors > 0) & np.isfinite(self.errors), self.errors, stand_in)
         is_own = np.isin(self._origins, chart.entry_of)
-        limits = chart.domain[:, np.where(is_own, self._origins, 0)]
-        self.limits = np.where(is_own, limits, [[-np.inf], [np.inf]])[..., None]
+        limits = solver.domain[:, np.where(is_own, self._origins, 0)]
+        self.limits = np.where(is_own[:, None], limits, [[[-np.inf]], [[np.inf]]])
         self.is_open = np.isin(self._origins, chart.entry_of[chart.curved])[:, None]
         self.warnings: dict[str, str] = {}
         self._lowest = 0.0
@@ -226,7 +226,8 @@ class _Ray:
         self.direction = direction
         self.rise = surface.rise[lanes]
         self.sense = np.where(start.rise < self.rise, 1, -1)
-        limit = np.where(direction < 0, *surface.limits)
+        self.limits = surface.limits[..., lanes]
+        limit = np.where(direction < 0, *self.limits)
         room = np.where(direction == 0, np.inf, (limit - start.at) / direction)
         self.reach = np.maximum(room.min(axis=0), 0)
         self.is_open = ((room == room.min(axis=0)) & surface.is_open).any(axis=0)
@@ -242,7 +243,9 @@ class _Ray:
     def _visit(self, some: Array, distance: Array, near: Points) -> _Stop:
         targets = self.start.at[:, some] + distance * self.direction[:, some]
         targets = np.where(
-            distance >= self.reach[some], self.end[:, some], np.clip(targets, *self.surface.limits)
+            distance >= self.reach[some],
+            self.end[:, some],
+            np.clip(targets, *self.limits[..., some]),
         )
         points = self.surface.at(self.lanes[some], targets, near)
         return _Stop(distance, self._excess(some, points.rise), points)

@@ -2,26 +2,49 @@
 
 from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, take_apart
 from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
-from leafwise.fitting.tracing._samples import check_start, is_within, row_value, start_of
+from leafwise.fitting.tracing._rows import (
+    ByRow,
+    RowBounds,
+    apart_by_row,
+    flags_of,
+    with_row_bounds,
+    with_where,
+)
+from leafwise.fitting.tracing._samples import (
+    by_entry,
+    check_start,
+    domain_of,
+    row_value,
+    start_of,
+    starting_rows,
+)
 from leafwise.fitting.tracing._screening import retraced, screened
 from leafwise.fitting.tracing._sharing import SHARED, SharedProblem, forget_divisions, with_shared
 
 __all__ = [
     "SHARED",
+    "ByRow",
     "Input",
     "Inputs",
     "Problem",
+    "RowBounds",
     "SharedProblem",
+    "apart_by_row",
+    "by_entry",
     "call_traced",
     "check_start",
+    "domain_of",
     "explaining_gaps",
+    "flags_of",
     "forget_divisions",
-    "is_within",
     "retraced",
     "row_value",
     "screened",
     "selection_of",
     "start_of",
+    "starting_rows",
     "take_apart",
+    "with_row_bounds",
     "with_shared",
+    "with_where",
 ]

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -87,7 +88,12 @@ class PriorTerms(Protocol):
 
 
 class Inputs(NamedTuple):
-    """A call, taken apart. `rows` is None unless it is a batch; `doubts` are warnings of it."""
+    """A call, taken apart. `rows` is None unless it is a batch; `doubts` are warnings of it.
+
+    Attributes:
+        where: Which rows are to be fitted, if not all.
+        limits: By the number of a leaf, each row's lower limits and then its upper ones.
+    """
 
     model: list[Input]
     model_structure: Any
@@ -97,6 +103,8 @@ class Inputs(NamedTuple):
     doubts: tuple[str, ...] = ()
     allows_tracers: bool = False
     priors: PriorTerms | None = None
+    where: Input | None = None
+    limits: Mapping[int, Input] = MappingProxyType({})
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""

@@ -21,10 +21,10 @@ from leafwise.fitting.tracing._hidden import cache_doubts
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.fitting.tracing._samples import (
     check_start,
-    first_valid_row,
     limits_by_path,
     row_value,
     start_of,
+    starting_rows,
 )
 from leafwise.functions import Calls, Trust, call, calling, knowing
 from leafwise.params import (
@@ -140,7 +140,7 @@ def trace(
     replaced = {e.leaf for e in selection.free if e.positions.size == slots[e.leaf].size}
     every = [*inputs.model, *inputs.args]
     traced = [i for i, leaf in enumerate(every) if leaf.is_traced and i not in replaced]
-    of_priors = inputs.priors.data if inputs.priors else []
+    more = [*inputs.limits.values(), *(inputs.priors.data if inputs.priors else [])]
     returned: dict[str, Any] = {}
 
     def build(entries: jax.Array, *data: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
@@ -153,7 +153,7 @@ def trace(
 
     def example() -> Any:
         check_start(inputs, selection, leaves, dtype)
-        row = first_valid_row(inputs, selection) or 0
+        row = next(starting_rows(inputs, selection, range(inputs.rows or 0)), 0)
         start = np.nan_to_num(start_of(inputs, selection, row), nan=1)
         start = start.clip(*selection.solver_chart.domain).astype(dtype)
         model, args, _ = build(start, *(row_value(every[i], row) for i in traced))
@@ -168,6 +168,8 @@ def trace(
             for i in traced
             if every[i].axis is None and i not in selection.varying
         )
+        own = {slots[i].path: x for i, x in zip(inputs.limits, data[len(traced) :], strict=False)}
+        calls.row_limits.update(own)
         result = call_traced(function, model, args, None if inputs.allows_tracers else example)
         named = (
             _residual_arrays(result) if residuals else {"": real_scalar(result, "The objective")}
@@ -175,7 +177,8 @@ def trace(
         returned.update({path: jax.typeof(array) for path, array in named.items()})
         outputs = _joined(list(named.values()), dtype)
         if inputs.priors:
-            outputs = [inputs.priors.appended(outputs[0], filled, data[len(traced) :], residuals)]
+            of_priors = data[len(traced) + len(own) :]
+            outputs = [inputs.priors.appended(outputs[0], filled, of_priors, residuals)]
         return outputs + _joined(tied, dtype)
 
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
@@ -185,11 +188,11 @@ def trace(
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     calls = Calls(functools.partial(limits_by_path, selection), trust)
     with without_leaks(reached), calling(calls):
-        closed = jax.make_jaxpr(flat)(*shapes, *map(_abstract, of_priors))
+        closed = jax.make_jaxpr(flat)(*shapes, *map(_abstract, more))
         data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
         program = program_key(jaxpr, order=order, varying=1)
-    data += [every[i] for i in traced] + of_priors
+    data += [every[i] for i in traced] + more
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
     caches: tuple[str, ...] = ()

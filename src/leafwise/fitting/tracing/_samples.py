@@ -1,13 +1,13 @@
 """One fit's numbers on the host, for when a user's function must really be called."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.functions import Limits
-from leafwise.params import Selection
+from leafwise.params import Entries, Selection
 from leafwise.programs import to_host
 from leafwise.tree import is_random_key, plain_numpy
 
@@ -32,16 +32,39 @@ def start_of(inputs: Inputs, selection: Selection, row: int) -> np.ndarray[Any, 
     return np.asarray(selection.gather(leaves))
 
 
-def is_within(selection: Selection, entries: np.ndarray[Any, Any]) -> bool:
-    """Whether the function may be called with these entries."""
-    lower, upper = selection.solver_chart.domain
-    return bool(np.all(np.isfinite(entries) & (lower <= entries) & (entries <= upper)))
+def domain_of(inputs: Inputs, selection: Selection, row: int) -> np.ndarray[Any, Any]:
+    """The lower and upper limits of one fit's free entries."""
+    own = {leaf: row_value(x, row)[None] for leaf, x in inputs.limits.items()}
+    return by_entry(selection.solver_chart.domain, selection.free, own)[..., 0]
 
 
-def first_valid_row(inputs: Inputs, selection: Selection) -> int | None:
-    """The first fit of a batch whose start is within its limits."""
-    rows = range(inputs.rows or 0)
-    return next((i for i in rows if is_within(selection, start_of(inputs, selection, i))), None)
+def by_entry(
+    domain: np.ndarray[Any, Any], free: Sequence[Entries], own: Mapping[int, Any]
+) -> np.ndarray[Any, Any]:
+    """The limits of the free entries, with the rows last, given some rows of `Inputs.limits`."""
+    found, start = domain[..., None].repeat(max(map(len, own.values()), default=1), axis=2), 0
+    for leaf, positions in free:
+        if leaf in own:
+            limits = own[leaf].reshape(len(own[leaf]), 2, own[leaf].shape[1] // 2)
+            (lower, upper), at = (
+                limits[..., positions].transpose(1, 2, 0),
+                slice(start, start + positions.size),
+            )
+            found[:, at] = np.maximum(found[0, at], lower), np.minimum(found[1, at], upper)
+        start += positions.size
+    return found
+
+
+def starting_rows(inputs: Inputs, selection: Selection, rows: Iterable[int]) -> Iterator[int]:
+    """Those of these fits that are wanted, and with whose starts the function may be called."""
+    for row in rows:
+        if inputs.where is None or inputs.where.value[row]:
+            start, (lower, upper) = (
+                start_of(inputs, selection, row),
+                domain_of(inputs, selection, row),
+            )
+            if np.all(np.isfinite(start) & (lower <= start) & (start <= upper)):
+                yield row
 
 
 def check_start(inputs: Inputs, selection: Selection, leaves: Sequence[Any], dtype: Any) -> None:

@@ -13,7 +13,7 @@ from leafwise.fitting.tracing._inputs import Input
 from leafwise.fitting.tracing._problem import Problem
 from leafwise.params import Selection, divide, with_extra_leaf
 from leafwise.programs import Cache, Divided, Trace, divided, to_host, unchecked
-from leafwise.tree import is_random_key
+from leafwise.tree import is_random_key, quoted
 
 SHARED = "(shared entries)"
 """The path of the datum by which the problems of a row are given the shared entries."""
@@ -74,6 +74,11 @@ def with_shared(whole: Problem, shared: str | Sequence[str]) -> SharedProblem:
         list(shared) if isinstance(shared, list | tuple | set | frozenset) else [shared]
     )
     division = divide(whole.selection, selectors, whole.leaves, mapped)
+    for leaf in inputs.limits.keys() & {*division.common.free_leaves} - {*division.own.free_leaves}:
+        raise LeafwiseValueError(
+            f"{quoted(inputs.model[leaf].path)} is shared, but its limits differ from row to row.\n"
+            "Give it one pair of limits."
+        )
     key = whole.key, division.is_shared.tobytes(), tuple(x.axis is None for x in whole.data)
     with unchecked():
         traces = _divisions.get(key, lambda: _divided(whole, division.is_shared))

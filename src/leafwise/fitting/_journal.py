@@ -1,0 +1,158 @@
+"""Keep the finished rows of a long run in a folder, from which the same call carries on.
+
+docs/checkpoint-format.md specifies the folder.
+"""
+
+import contextlib
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from leafwise.checkpoint import as_path, load, read_metadata, save
+from leafwise.errors import LeafwiseValueError
+from leafwise.solvers import Array
+from leafwise.tree import is_random_key, quoted
+
+VERSION = 1
+
+LEAST_INTERVAL, MOST_LOST = 1.0, 0.02
+"""Rows are written after this many seconds, or this share of the time so far if that is longer. So
+a kill loses little, and a long run makes few files."""
+
+SAME_FUNCTION = 1e-6
+"""Another processor, or another release of JAX, changes a cost and its slopes by less than this."""
+
+_BLOCK_WORDS = 2**12
+"""Words that are summed with one set of weights, which stays in a core's cache."""
+
+_WEIGHTS = np.cumprod(np.full(_BLOCK_WORDS, 0x9E3779B97F4A7C15, np.uint64))
+"""Odd and all different, so that neither changing a word nor swapping two leaves a sum as it was."""
+
+Rows = Mapping[str, Array | None]
+"""Arrays with an entry for each of some rows, whose numbers are under "rows"."""
+
+
+def digest(values: Iterable[Any]) -> str:
+    """Of some arrays. A hash of all their bytes would take as long as the fits themselves."""
+    found = hashlib.blake2b(digest_size=16)
+    for value in values:
+        value = jax.random.key_data(value) if is_random_key(value) else value
+        masks = [np.ma.getmaskarray(value)] if np.ma.is_masked(value) else []
+        for array in map(np.asarray, (value, *masks)):
+            found.update(repr((array.shape, array.dtype.str)).encode())
+            for piece in _pieces(array):
+                whole = len(piece) - len(piece) % _WEIGHTS.nbytes
+                found.update(piece[:whole].view(np.uint64).reshape(-1, _BLOCK_WORDS) @ _WEIGHTS)
+                found.update(piece[whole:])
+    return found.hexdigest()
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    """Its bytes in C order, a few megabytes at a time."""
+    rows = np.atleast_1d(array)
+    step = max(1, 2**22 * len(rows) // max(rows.nbytes, 1))
+    for start in range(0, len(rows), step):
+        yield np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8)
+
+
+class Journal:
+    """The folder of one call, which may go through its rows in several stages."""
+
+    def __init__(self, folder: Any) -> None:
+        self._folder, self._stages = as_path(folder), 0
+        if self._folder.exists() and not self._folder.is_dir():
+            raise LeafwiseValueError(
+                f"checkpoint is {str(folder)!r}, which is a file.\nName a folder for this run."
+            )
+
+    @classmethod
+    def of(cls, checkpoint: Any) -> "Journal | None":
+        """From the argument of that name."""
+        return checkpoint if checkpoint is None or isinstance(checkpoint, cls) else cls(checkpoint)
+
+    def stage(self, description: Mapping[str, str], witness: Array) -> "Stage":
+        """The next one. Refuses a folder that has other work for it.
+
+        Args:
+            description: Whatever must be the same, by what a message calls it.
+            witness: Numbers that the function gives, which must be the same but for rounding.
+        """
+        self._stages += 1
+        name = f"stage-{self._stages}-process-{jax.process_index()}"
+        path = self._folder / f"{name}.safetensors"
+        description = {**description, "number of processes": str(jax.process_count())}
+        if path.exists():
+            self._check(path, description, witness)
+        else:
+            if any(self._folder.glob(f"{name}-row-*.safetensors")):
+                raise self._refusal(f"rows without {path.name}, which says whose they are")
+            save(path, witness, metadata={"fit": VERSION, "description": description})
+        return Stage(self._folder, name)
+
+    def _check(self, path: Path, description: Mapping[str, str], witness: Array) -> None:
+        stored = read_metadata(path)
+        if stored.get("fit") != VERSION:
+            raise self._refusal(f"a file {path.name} that this release did not write")
+        before = stored["description"]
+        for name in (x for x in [*description, *before] if before.get(x) != description.get(x)):
+            raise self._refusal(f"the rows of another fit, which differs in its {name}")
+        known = load(path)
+        size = np.max(np.abs(known), axis=0, where=np.isfinite(known), initial=0)
+        if known.shape != witness.shape or not np.allclose(
+            witness, known, SAME_FUNCTION, SAME_FUNCTION**2 * size, equal_nan=True
+        ):
+            raise self._refusal("the rows of another fit, whose function gives other values")
+
+    def _refusal(self, contents: str) -> LeafwiseValueError:
+        return LeafwiseValueError(
+            f"The folder {quoted(str(self._folder))} holds {contents}.\n"
+            "Make the same call to carry on, or name another folder to begin again."
+        )
+
+
+class Stage:
+    """One pass over the rows."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._waiting: list[Rows] = []
+        self._lock = threading.Lock()
+        self._begun = self._written = time.monotonic()
+
+    def finished(self) -> Iterator[Rows]:
+        """What earlier calls have kept."""
+        for path in sorted(self._folder.glob(f"{self._name}-row-*.safetensors")):
+            yield load(path)
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[Callable[[Rows], None]]:
+        """A way for any thread to hand rows in. All are written by the end, even after Ctrl-C."""
+        try:
+            yield self._keep
+        finally:
+            self._write(self._taken())
+
+    def _keep(self, rows: Rows) -> None:
+        with self._lock:
+            self._waiting.append(rows)
+            now = time.monotonic()
+            if now - self._written < max(LEAST_INTERVAL, MOST_LOST * (now - self._begun)):
+                return
+            self._written = now
+        self._write(self._taken())
+
+    def _taken(self) -> list[Rows]:
+        with self._lock:
+            taken, self._waiting = self._waiting, []
+        return taken
+
+    def _write(self, pieces: list[Rows]) -> None:
+        if pieces:
+            joined = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
+            save(self._folder / f"{self._name}-row-{joined['rows'][0]}.safetensors", joined)

@@ -1,0 +1,112 @@
+"""What a call says of each row of a batch apart from its data: whether to fit it, and its limits."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leafwise.data import as_array
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting.tracing._inputs import Input, Inputs
+from leafwise.params import Bounds, Reference, Selection
+from leafwise.tree import in_unit, quoted, walk
+
+RowBounds = Mapping[str, NDArray[np.float64]]
+"""By selector, limits of the shape (rows, 2, *selected entries)."""
+
+
+class ByRow(NamedTuple):
+    """As the `params` of a fit: some whose `Bounds` enclose those of every row, and the rows'."""
+
+    params: Any
+    bounds: RowBounds
+
+
+def flags_of(where: Any) -> NDArray[np.bool_]:
+    """`where` as an array. What is masked or missing is not to be fitted."""
+    flags = np.ma.filled(as_array(where, "where"), 0)
+    flags = np.nan_to_num(flags) if flags.dtype.kind == "f" else flags
+    if not np.isin(flags, (0, 1)).all():
+        raise LeafwiseTypeError(
+            f"where holds {flags[~np.isin(flags, (0, 1))].flat[0]}, which is neither True nor "
+            "False.\nPass a mask that is True for the rows to fit, such as signal > threshold."
+        )
+    return np.asarray(flags, bool)
+
+
+def with_where(inputs: Inputs, where: Any) -> Inputs:
+    """The inputs of a call that fits only some of its rows."""
+    if where is None:
+        return inputs
+    if inputs.rows is None:
+        raise LeafwiseValueError(
+            "where chooses rows of a batch, but this is one fit.\nGive in_axes. To leave out "
+            "points, make them NaN and pass nan_policy='omit'."
+        )
+    if (flags := flags_of(where)).size != inputs.rows:
+        raise LeafwiseValueError(
+            f"where has shape {flags.shape}, but there are {inputs.rows:,} rows.\n"
+            "Give True or False for each row."
+        )
+    return inputs._replace(where=Input("where", flags.ravel(), 0))
+
+
+def apart_by_row(params: Any, model: Any, batch: tuple[int, ...]) -> ByRow:
+    """Take out the `Bounds` that have the batch's axes in front of their entries' own."""
+    if isinstance(params, ByRow):
+        return params
+    if not (batch and isinstance(params, Mapping)):
+        return ByRow(params, {})
+    params, by_row, rows = dict(params), {}, math.prod(batch)
+    for selector, rule in params.items():
+        if not (isinstance(rule, Bounds) and any(map(np.ndim, (rule.lower, rule.upper)))):
+            continue
+        root = walk(model)
+        reference = Reference.of(root)
+        named = reference.floating(root, selector, "free")
+        kinds = {(at.shape, reference.slots[leaf].unit) for leaf, at in named}
+        if len(kinds) != 1:
+            continue
+        (shape, unit), what = kinds.pop(), f"A limit of {selector!r}"
+        ends = [np.asarray(in_unit(x, unit, what), float) for x in (rule.lower, rule.upper)]
+        leads = [end.shape[: max(end.ndim - len(shape), 0)] for end in ends]
+        if not any(leads):
+            continue
+        try:
+            each = [np.broadcast_to(end, max(leads, key=len) + shape) for end in ends]
+            limits = np.stack([x.reshape(rows, *shape) for x in each], axis=1)
+        except ValueError:
+            raise LeafwiseValueError(
+                f"{what} has shape {max(ends, key=np.ndim).shape}.\nGive one number, or the shape "
+                f"{shape}, or {batch + shape} for each row its own."
+            ) from None
+        by_row[selector] = limits
+        least, most = np.fmin.reduce(limits[:, 0]), np.fmax.reduce(limits[:, 1])
+        params[selector] = Bounds(np.fmin(least, most), most) if rows else None
+    return ByRow(params, by_row)
+
+
+def with_row_bounds(inputs: Inputs, selection: Selection, bounds: RowBounds) -> Inputs:
+    """The inputs of a call whose rows have these limits."""
+    reference, found = selection.reference, dict[int, NDArray[np.float64]]()
+    for selector, limits in bounds.items():
+        for leaf, at in reference.floating(reference.skeleton(), selector, "free"):
+            if leaf not in selection.free_leaves:
+                continue
+            if leaf not in found:
+                found[leaf] = np.empty((len(limits), 2, reference.slots[leaf].size))
+                found[leaf][:, 0], found[leaf][:, 1] = -np.inf, np.inf
+            found[leaf][:, :, at.ravel()] = limits.reshape(len(limits), 2, at.size)
+    return inputs._replace(
+        limits={
+            leaf: Input(
+                f"(limits of {quoted(slot.path)})",
+                x.reshape(len(x), 2 * slot.size).astype(slot.dtype),
+                0,
+            )
+            for leaf, x in found.items()
+            for slot in [reference.slots[leaf]]
+        }
+    )
