@@ -10,7 +10,7 @@ import numpy as np
 
 from leafwise.curves import _data, _orthogonal
 from leafwise.curves._assigning import assigned
-from leafwise.curves._choosing import choose
+from leafwise.curves._choosing import check_suits, choose
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._fitted import Fitted
 from leafwise.curves._given import laid_out
@@ -22,8 +22,19 @@ from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, Pow
 from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, solve, with_fitted_noise
 from leafwise.curves._start import Draft, Start, entry_units, free_entries, in_units, named_leaves
 from leafwise.curves._storing import Setting
-from leafwise.curves._terms import NOISE, evaluate, names_noise, terms
-from leafwise.data import Grid, is_named, label_doubts, labelled_leaves, step_unit, unit_of
+from leafwise.curves._table import columns
+from leafwise.curves._terms import NOISE, evaluate, names_noise, takes_one_variable, terms
+from leafwise.curves._units import spelled_units
+from leafwise.data import (
+    Grid,
+    Labels,
+    is_by_label,
+    is_named,
+    label_doubts,
+    labelled_leaves,
+    step_unit,
+    unit_of,
+)
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
 from leafwise.fitting import Prior, check_options, check_size, fit, minimize
 from leafwise.fitting.drivers import MAX_DENSE
@@ -54,6 +65,8 @@ def fit_curve(
     x: Any,
     y: Any,
     *,
+    data: Any = None,
+    by: Any = None,
     sigma: Any = None,
     covariance: Any = None,
     noise: Literal["poisson", "proportional", "combined", "red"]
@@ -65,7 +78,7 @@ def fit_curve(
     tied: Mapping[str, str | Tie | Callable[[Any], Any]] | None = None,
     priors: Mapping[str, Prior] | None = None,
     shared: str | Iterable[str] = (),
-    axis: int = -1,
+    axis: int | str | tuple[int | str, ...] = -1,
     **options: Any,
 ) -> CurveResult[T]:
     """Fit a curve to points, guessing the fields that are None.
@@ -76,8 +89,12 @@ def fit_curve(
     Args:
         curve: A model that can be called with x, or a dict, list or tuple of curves, which add.
             Every floating leaf is free, and a Python int counts as a float.
-        x: One value for each point, or the shape of `y`.
-        y: The data. Axes other than `axis` make a batch of that shape.
+        x: One value for each point, or the shape of `y`. For several variables, a tuple of such,
+            which the curve gets as a tuple.
+        y: The data, real or complex. Axes other than `axis` make a batch of that shape.
+        data: A table, such as a pandas or Polars frame. `x`, `y`, `sigma`, `x_sigma` and `by` may
+            then be the names of its columns.
+        by: A column, or a list of them. Its groups, in sorted order, make a batch.
         sigma: Known standard deviations of `y`, which are not rescaled.
         covariance: A known covariance matrix of `y`.
         noise: `"poisson"` for counts. `"proportional"` fits a scatter of `noise.relative` times
@@ -91,8 +108,8 @@ def fit_curve(
         tied: As for `Parameterization`.
         priors: By selector, as for `fit`.
         shared: Selectors of entries that all the rows of a batch have in common.
-        axis: That of `y` along which the points lie. An x with a named dimension, as xarray and
-            netCDF give it, sets this itself.
+        axis: That of `y` along which the points lie, or a tuple of them for an image. An x with
+            named dimensions, as xarray and netCDF give it, sets this itself.
         **options: Passed to `fit`, or to `minimize` if `noise` is given.
 
     Returns:
@@ -102,16 +119,23 @@ def fit_curve(
     kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     _check_options(options, kind)
     _check_degrees(curve)
+    given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
+    table = columns(curve, given, data, by, axis, counts=noise == "poisson")
+    x, y, sigma, x_sigma, axis = *table[:4], -1 if table.groups else axis
     points, grid = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
+    points, labels = table.described(points), table.labels(grid.batch if points.batch else [])
+    check_suits(kind, points.form)
+    _check_variables(curve, points)
     if (shared := _listed(shared)) and not points.batch:
         raise LeafwiseValueError(
             "shared names what the rows of a batch have in common, but y is one row.\n"
-            "Give y a row for each data set, or use tied for entries that are equal."
+            "Give y a row for each data set, or name the groups of a table with by. For entries "
+            "that are equal, use tied."
         )
     if shared and not points.used.any():
         raise _data.every_point_left_out()
     _check_range(curve, points)
-    units = unit_of(x), unit_of(y)
+    units = _data.x_unit_of(x), unit_of(y)
     constraints = {} if constraints is None else constraints
     of_noise = {}
     if kind.units and isinstance(constraints, Mapping):
@@ -126,7 +150,7 @@ def fit_curve(
             "constraints, hold it with result.refit, or pass noise that is known as covariance."
         )
 
-    plain, rows = laid_out(curve, points, grid)
+    plain, rows = laid_out(curve, points, grid, labels or Labels.plain(points.batch))
     weighted = kind.weighted(points, None) if isinstance(kind, Fitted) else points
     draft = Draft(plain, weighted, units, rows)
     draft.check_given(fixed)
@@ -160,6 +184,8 @@ def fit_curve(
         guessed = turned(guessed, points, choices.free, fixed)
     start = draft.settled(guessed, common - held)
     names = {name: str(unit) for name, unit in own_units.items()}
+    if all(unit_of(each) is None for each in (*_data.variables_of(x).values(), y)):
+        names = spelled_units(draft.one, points.units, kind.units)
     setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
@@ -170,10 +196,26 @@ def fit_curve(
         result = with_fitted_noise(kind, start, choices, of_noise, setting, options)
     else:
         result = solve(kind, start, choices, setting, options)
-    labelled = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
-    if found := [*_label_doubts(labelled, curve, grid), *result._faults()]:
+    result = result._with_labels(labels)
+    given = _data.variables_of(x) | {"y": y, "sigma": sigma, "x_sigma": x_sigma}
+    doubts = _label_doubts(
+        given | {"covariance": covariance}, curve, grid, result._record.row_labels
+    )
+    if found := [*table.doubts, *doubts, *result._faults()]:
         _warn("\n".join(found))
     return result
+
+
+def _check_variables(curve: Any, points: _data.Points) -> None:
+    """Refuse a built-in shape that would be called with a tuple."""
+    for path, term in terms(curve) if points.form.is_tuple else ():
+        if takes_one_variable(term):
+            raise LeafwiseValueError(
+                f"{quoted(path) if path else 'The curve'} is a {type(term).__name__} of one "
+                f"variable, but x is a tuple of {len(points.variables)}.\nWrite a function or a "
+                "model that takes the tuple; Polynomial(0) adds a constant to it. If these are "
+                "the x of each row of a batch, pass a list."
+            )
 
 
 def _check_defined(start: Start, points: _data.Points) -> None:
@@ -181,8 +223,8 @@ def _check_defined(start: Start, points: _data.Points) -> None:
     for path, term in terms(start.one):
         if isinstance(term, PowerLaw):
             _data.refuse_where(
-                (points.x < 0) & points.used,
-                np.broadcast_to(points.x, points.y.shape),
+                (points.variables[0] < 0) & points.used,
+                np.broadcast_to(points.variables[0], points.y.shape),
                 "x",
                 f"{quoted(path) if path else 'The curve'} is a PowerLaw, which needs x from 0 up. "
                 "To leave a point out, make its y NaN.",
@@ -203,9 +245,10 @@ def _check_range(curve: Any, points: _data.Points) -> None:
             )
 
 
-def _label_doubts(data: Mapping[str, Any], curve: Any, grid: Grid) -> list[str]:
-    """Named dimensions have been paired. What only has an index is paired by position."""
-    labelled = labelled_leaves(curve) | dict(data)
+def _label_doubts(data: Mapping[str, Any], curve: Any, grid: Grid, labels: Labels) -> list[str]:
+    """Named dimensions and groups have been paired. Any other index is paired by position."""
+    leaves = labelled_leaves(curve).items()
+    labelled = {path: x for path, x in leaves if not is_by_label(x, labels)} | dict(data)
     unnamed = {name: value for name, value in labelled.items() if not is_named(value)}
     return [*grid.doubts, *label_doubts(unnamed, with_columns=True)]
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from leafwise.curves._data import Points, flat, float_dtype
+from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._start import Start
 from leafwise.curves._terms import evaluate
@@ -91,10 +90,7 @@ def _chosen(is_better: Any, new: Start, old: Start) -> Start:
 def _squares(start: Start, points: Points, changed: Callable[[Any], Any]) -> Floats:
     """Each row's weighted sum of squares about its changed curve; infinite if that has no value."""
     y = flat(points.y)
-    x, sigma = (
-        np.broadcast_to(flat(v), y.shape)
-        for v in (points.x, np.ones(y.shape[1]) if points.sigma is None else points.sigma)
-    )
+    sigma = np.broadcast_to(1.0 if points.sigma is None else flat(points.sigma), y.shape)
 
     def curve(rows: dict[str, Any], x: Any) -> Any:
         return evaluate(changed(Start(start.one, rows).model()), x)
@@ -103,6 +99,7 @@ def _squares(start: Start, points: Points, changed: Callable[[Any], Any]) -> Flo
     for at in (slice(first, first + step) for first in range(0, len(y), step)):
         with jax.debug_nans(False), np.errstate(all="ignore"):
             rows = {path: values[at] for path, values in start.rows.items()}
-            misses = y[at] - np.asarray(jax.vmap(curve)(rows, jnp.asarray(x[at], float_dtype())))
+            x = points.sites_of(np.arange(len(y))[at])
+            misses = y[at] - np.asarray(jax.vmap(curve)(rows, x))
             found.append(np.sum((misses / sigma[at]) ** 2, axis=1, where=~np.isnan(y[at])))
     return np.asarray(np.nan_to_num(np.concatenate(found), nan=np.inf, posinf=np.inf))

@@ -1,20 +1,38 @@
 """How far new data may lie from a fitted curve. The places are last, after any axes of a batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from leafwise.curves._data import Points, flat
+from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
 
 
-def between_points(points: Points, sizes: Floats, places: Floats) -> Floats:
-    """Stated errors at other places: interpolated, and beyond the data those of the last point."""
-    x, sizes = np.broadcast_arrays(points.x, sizes)
-    found = np.full((len(flat(x)), len(places)), np.nan)
-    for row, at, size in zip(found, flat(x), flat(sizes), strict=True):
-        if (kept := np.flatnonzero(np.isfinite(at + size))).size:
-            kept = kept[np.argsort(at[kept])]
-            row[:] = np.interp(places, at[kept], size[kept])
-    return found.reshape(*x.shape[:-1], len(places))
+def between_points(points: Points, sizes: Floats, places: Sequence[Floats]) -> Floats:
+    """Stated errors at other places, which have a row for each variable.
+
+    Along one variable they are interpolated, and beyond the data those of the last point. Among
+    several they are those of the nearest point, with each variable in units of its own range.
+    """
+    *variables, sizes = np.broadcast_arrays(*points.variables, sizes)
+    # The real and the imaginary parts each make a row here.
+    rows = np.stack([*variables, sizes], axis=-1).reshape(-1, points.form.size, len(variables) + 1)
+    wanted = np.stack(places, axis=-1)
+    found = np.full((len(rows), len(wanted)), np.nan)
+    for out, row in zip(found, rows, strict=True):
+        if len(row := row[np.isfinite(row).all(axis=1)]):
+            out[:] = _between(row[:, :-1], row[:, -1], wanted)
+    return found.reshape(*sizes.shape[:-1], len(wanted) * (1 + points.form.is_complex))
+
+
+def _between(known: Floats, sizes: Floats, wanted: Floats) -> Floats:
+    if known.shape[1] == 1:
+        order = np.argsort(known[:, 0])
+        return np.asarray(np.interp(wanted[:, 0], known[order, 0], sizes[order]))
+    from scipy.spatial import KDTree
+
+    ranges = np.where(np.ptp(known, axis=0), np.ptp(known, axis=0), 1)
+    return np.asarray(sizes[KDTree(known / ranges).query(np.nan_to_num(wanted / ranges))[1]])
 
 
 def of_counts(mean: Floats, error: Floats, level: float) -> tuple[Floats, Floats]:

@@ -49,7 +49,9 @@ def where(flags: NDArray[np.bool_]) -> str:
     return f" in {np.count_nonzero(flags):,} of {flags.size:,} fits" if flags.size > 1 else ""
 
 
-def correlation(noise: Noise, residuals: Floats, *, can_be_red: bool) -> Iterator[str]:
+def correlation(
+    noise: Noise, residuals: Floats, *, can_be_red: bool, is_along_x: bool
+) -> Iterator[str]:
     """A caution if neighbours in these rows are alike."""
     from scipy.special import ndtr
 
@@ -67,11 +69,12 @@ def correlation(noise: Noise, residuals: Floats, *, can_be_red: bool) -> Iterato
     if factor < (_TOLERABLE if isinstance(noise, Red) else MATTERS):
         return
     fix = "try noise='red'" if can_be_red else "fit with sigma and noise='red', or a covariance"
+    fix = fix if is_along_x else "pass their covariance"
     fix = "the noise is of some other kind" if isinstance(noise, Red) else fix
     yield (
-        f"The residuals are correlated along x{where(flags)} ({np.median(correlations[:, 1]):.2f} "
-        f"between neighbours), so the errors may be {factor:.1f} times too small. Either the curve "
-        f"misses something, or {fix}."
+        f"The residuals are correlated{' along x' * is_along_x}{where(flags)} "
+        f"({np.median(correlations[:, 1]):.2f} between neighbours), so the errors may be "
+        f"{factor:.1f} times too small. Either the curve misses something, or {fix}."
     )
 
 

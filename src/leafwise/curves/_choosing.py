@@ -3,6 +3,7 @@
 from typing import Any
 
 from leafwise.curves._fitted import Combined, Proportional, Red
+from leafwise.curves._form import Form
 from leafwise.curves._noise import BothAxes, Correlated, Known, Noise, Poisson, Written
 from leafwise.errors import LeafwiseValueError
 
@@ -12,6 +13,24 @@ NOISES = {
     noise.name: noise for noise in (Noise(), Known(), BothAxes(), Correlated(), Written(), *_NAMED)
 }
 """By the name that a result keeps."""
+
+
+def check_suits(kind: Noise, form: Form) -> None:
+    """Refuse noise that has no meaning for several variables, or for complex values."""
+    if isinstance(kind, Poisson) and form.is_complex:
+        raise LeafwiseValueError(
+            "noise='poisson' is for counts, but y is complex.\nPass sigma or covariance, or noise "
+            "that is 'proportional', 'combined' or a function."
+        )
+    if isinstance(kind, Red | BothAxes) and not form.is_along_x:
+        found = "x is a tuple of variables" if form.is_tuple else "y is complex"
+        what, fix = "noise='red' follows real values along one x", "Pass covariance for correlated"
+        if isinstance(kind, BothAxes):
+            what, fix = "x_sigma moves real values along one x", "Add its effect to sigma for such"
+        raise LeafwiseValueError(
+            f"{what}, but {found}.\n{fix} errors. Noise that is 'proportional', 'combined' or a "
+            "function works here too."
+        )
 
 
 def choose(noise: Any, **given: Any) -> Noise:

@@ -1,7 +1,9 @@
 """The x, y and errors of a curve, checked, as plain arrays with the points last."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -9,7 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._features import Floats
-from leafwise.data import Grid, as_floats, is_named, step_unit, unit_of
+from leafwise.curves._form import Form, as_parts
+from leafwise.data import (
+    PADDING,
+    Grid,
+    as_floats,
+    as_numbers,
+    axes_of,
+    is_named,
+    step_unit,
+    unit_of,
+    unit_text,
+)
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import check_not_narrowed
 
@@ -25,21 +38,25 @@ class Points:
     """What a curve is fitted to. An array has either `y`'s shape, or one row that serves all.
 
     Attributes:
-        x: Finite throughout: a missing one is replaced by another.
+        variables: Those of x, all of one shape. A missing value is replaced by a finite one.
         y: NaN at every point that is left out.
-        axis: Where the user's `y` has its points.
-        names: What the data call x and y.
+        form: How the user has the points, which here are always a row of real numbers.
+        names: What the data call each variable, and then y.
         units: Theirs, as text.
+        members: For groups, the row of the table that each point is, or `PADDING`.
+        table_length: How many rows that has, unless only some of its groups are here.
     """
 
-    x: Floats
+    variables: tuple[Floats, ...]
     y: Floats
     sigma: Floats | None
     x_sigma: Floats | None
     covariance: Floats | None
-    axis: int
-    names: tuple[str, str]
-    units: tuple[str, str]
+    form: Form
+    names: tuple[str, ...]
+    units: tuple[str, ...]
+    members: NDArray[np.intp] | None = None
+    table_length: int | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -49,15 +66,75 @@ class Points:
     def used(self) -> NDArray[np.bool_]:
         return ~np.isnan(self.y)
 
+    @cached_property
+    def x(self) -> Floats:
+        """The one variable. Where there is no such line to lie along, it only orders the points."""
+        if self.form.is_along_x:
+            return self.variables[0]
+        if self.form.is_tuple:
+            return np.arange(self.y.shape[-1], dtype=float)
+        ranks = np.argsort(np.argsort(self.variables[0][..., : self.form.size], kind="stable"))
+        return np.concatenate([ranks, ranks + self.form.size], axis=-1, dtype=float)
+
+    @property
+    def has_own_x(self) -> bool:
+        """Whether each row of a batch has its own."""
+        return self.variables[0].ndim > 1
+
+    @property
+    def sites(self) -> Any:
+        """What `evaluate` takes, with the batch's axes in front if each row has its own."""
+        return self._sites(self.variables)
+
+    def sites_of(self, rows: int | NDArray[np.intp]) -> Any:
+        """Those of the rows at these flat positions, in the dtype of the fit."""
+        at = rows * self.has_own_x
+
+        def rows_of(variable: Floats) -> Any:  # an empty batch has ones, to be traced with
+            return flat(variable) if variable.size else np.ones((1, variable.shape[-1]))
+
+        return self._sites([rows_of(v)[at].astype(float_dtype()) for v in self.variables])
+
+    def _sites(self, variables: Sequence[Floats]) -> Any:
+        size, shape = self.form.size, self.form.shape
+        return self.form.sites([v[..., :size].reshape(v.shape[:-1] + shape) for v in variables])
+
     def rows(self, positions: NDArray[np.intp]) -> "Points":
         """The rows at these flat positions, in their shape."""
-        arrays = {name: getattr(self, name) for name in ("x", "y", "sigma", "x_sigma")}
-        picked: dict[str, Any] = {
-            k: flat(v)[positions] for k, v in arrays.items() if v is not None and v.ndim > 1
-        }
+
+        def picked(array: Any) -> Any:
+            return array if array is None or array.ndim == 1 else flat(array)[positions]
+
+        form, is_whole = self.form, positions.size == math.prod(self.batch)
         return dataclasses.replace(
-            self, **picked, axis=self.axis if positions.shape == self.batch else -1
+            self,
+            **{name: picked(getattr(self, name)) for name in ("y", "sigma", "x_sigma", "members")},
+            variables=tuple(map(picked, self.variables)),
+            form=form
+            if positions.shape == self.batch
+            else dataclasses.replace(form, axes=form.last_axes),
+            table_length=self.table_length if is_whole and positions.ndim else None,
         )
+
+    def as_given(self, values: Floats) -> NDArray[Any]:
+        """An array over the points, laid out as the user's y was: for groups, as a column."""
+        shaped = np.moveaxis(self.form.shaped(values), self.form.last_axes, self.form.axes)
+        if self.members is None:
+            return np.asarray(shaped)
+        is_there = self.members != PADDING
+        rows, found = self.members[is_there], shaped[is_there]
+        if self.table_length is None:
+            return np.asarray(found[np.argsort(rows)])
+        whole = np.full(self.table_length, np.nan, found.dtype)
+        whole[rows] = found
+        return whole
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many points are used, and how many the user gave."""
+        used = self.used[..., : self.form.size]
+        given = used.size if self.members is None else np.count_nonzero(self.members != PADDING)
+        return int(np.count_nonzero(used)), int(given)
 
     def in_order(self, values: Any) -> Any:
         """Any array over the points as rows, by ascending x."""
@@ -96,17 +173,45 @@ def _check_precision(given: Any, values: Floats, name: str) -> None:
         check_not_narrowed(values, name)
 
 
-def _along(values: NDArray[Any], name: str, shape: tuple[int, ...], axis: int) -> NDArray[Any]:
+def _points_last(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
+    """An array of y's shape, with its points along one last axis."""
+    moved = np.moveaxis(values, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[: -len(axes)], -1)
+
+
+def _laid(
+    values: NDArray[Any], name: str, shape: tuple[int, ...], axes: tuple[int, ...]
+) -> NDArray[Any]:
     """One row for all, or `y`'s shape with the points last."""
+    if len(axes) == 1:
+        return _along(values, name, shape, axes[0])
+    points, others = tuple(shape[axis] for axis in axes), np.delete(range(len(shape)), axes)
+    if values.ndim == len(shape) and all(values.shape[axis] == 1 for axis in others):
+        values = values.squeeze(tuple(others))
+    # Fewer axes are not broadcast: on a square image, x and y would both run along the last.
+    if not values.ndim or _broadcasts(values.shape, points):
+        return np.broadcast_to(values, points).ravel()
+    if _broadcasts(values.shape, shape):
+        return _points_last(np.broadcast_to(values, shape), axes)
+    raise LeafwiseValueError(
+        f"{name} has shape {values.shape}, but y has shape {shape}, with its points in the shape "
+        f"{points}.\nGive {name} the axes of either, each of its length or of 1, as np.meshgrid "
+        "and np.ogrid do."
+    )
+
+
+def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return len(own) == len(shape) and all(a in (1, b) for a, b in zip(own, shape, strict=True))
+
+
+def _along(values: NDArray[Any], name: str, shape: tuple[int, ...], axis: int) -> NDArray[Any]:
     count = shape[axis]
     is_row = (
         values.size == count and (values.ndim == 1 or len(shape) == 1) and count in values.shape
     )
     if is_row or (values.ndim == 0 and name != "x"):
         return np.broadcast_to(values.ravel(), count)
-    if values.ndim == len(shape) and all(
-        a in (1, b) for a, b in zip(values.shape, shape, strict=True)
-    ):
+    if _broadcasts(values.shape, shape):
         if values.shape[axis] == count:
             return (
                 np.moveaxis(np.broadcast_to(values, shape), axis, -1)
@@ -120,9 +225,11 @@ def _along(values: NDArray[Any], name: str, shape: tuple[int, ...], axis: int) -
         fix = f"If the points lie along axis {shape.index(values.size)} of y, pass that as axis."
     elif name == "sigma" and values.shape == (count, count):
         fix = "Pass a covariance matrix as covariance=."
+    elif values.ndim > 1 and values.shape == shape[-values.ndim :]:
+        fix = f"If each fit is an image, pass axis={tuple(range(-values.ndim, 0))}."
     raise LeafwiseValueError(
         f"{name} has shape {values.shape}, but y has shape {shape}, with {count:,} points along "
-        f"axis {axis}.\n{fix}"
+        f"axis {axis - len(shape) if axis == len(shape) - 1 else axis}.\n{fix}"
     )
 
 
@@ -150,71 +257,105 @@ def _covariance(given: Any, unit: Any, used: NDArray[np.bool_], grid: Grid) -> F
     return matrix
 
 
-def _name(value: Any, default: str) -> str:
+def name_of(value: Any, default: str) -> str:
+    """That of a column or a DataArray."""
     name = getattr(value, "name", None)
     return name if isinstance(name, str) and name else default
 
 
 def _refuse_at_points(
-    is_bad: Any, values: Floats, name: str, is_there: NDArray[np.bool_], axis: int, fix: str
+    is_bad: Any, values: Floats, name: str, is_there: NDArray[np.bool_], form: Form, fix: str
 ) -> None:
     """Refuse a bad entry, unless every point that it serves is left out anyway.
 
     `is_there` has the shape of y, with the points last.
     """
     if np.any(is_bad):
-        shape = np.moveaxis(is_there, -1, axis).shape
-        entries = _along(np.arange(values.size).reshape(values.shape), name, shape, axis)
+        shaped = is_there.reshape(is_there.shape[:-1] + form.shape)
+        shape = np.moveaxis(shaped, form.last_axes, form.axes).shape
+        entries = _laid(np.arange(values.size).reshape(values.shape), name, shape, form.axes)
         serves = np.zeros(values.size, bool)
         serves[np.broadcast_to(entries, is_there.shape)[is_there]] = True
         refuse_where(is_bad & serves.reshape(values.shape), values, name, fix)
 
 
+def variables_of(x: Any) -> dict[str, Any]:
+    """Each variable, by what a message calls it."""
+    return {f"x[{i}]": each for i, each in enumerate(x)} if isinstance(x, tuple) else {"x": x}
+
+
+def x_unit_of(x: Any) -> Any:
+    """The unit of x, or the one that all its variables have; or None."""
+    first, *rest = map(unit_of, variables_of(x).values())
+    return first if all(unit == first for unit in rest) else None
+
+
+def _checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """One axis or several, each by its number or by the name of its dimension."""
+    dims = [own.name for own in axes_of(y)]
+    given = axis if isinstance(axis, tuple | list) else [axis]
+    axes = [dims.index(a) if isinstance(a, str) and a in dims else a for a in given]
+    are_there = all(isinstance(a, int | np.integer) and -len(shape) <= a < len(shape) for a in axes)
+    if not (are_there and all(shape) and len({a % len(shape) for a in axes}) == len(axes) > 0):
+        named = f" and the dimensions {tuple(dims)}" * is_named(y)
+        raise LeafwiseValueError(
+            f"y has shape {shape}{named}, with no points along axis {axis!r}.\n"
+            "Pass an array of points, and as axis the one along which they lie, or a tuple that "
+            "has each of several once."
+        )
+    return tuple(map(int, axes))
+
+
 def read(
-    x: Any, y: Any, sigma: Any, x_sigma: Any, covariance: Any, axis: int, *, counts: bool
+    x: Any, y: Any, sigma: Any, x_sigma: Any, covariance: Any, axis: Any, *, counts: bool
 ) -> tuple[Points, Grid]:
     """Check and convert the data of a call. The grid has the names and labels of their axes."""
-    x_unit, y_unit = unit_of(x), unit_of(y)
-    xs, ys = as_floats(x, "x", x_unit), as_floats(y, "y", y_unit)
-    _check_precision(x, xs, "x")
-    _check_precision(y, ys, "y")
-    is_column = ys.ndim == 2 and ys.shape[1] == 1 and xs.size == len(ys)
-    axis = 0 if is_column else axis
-    if not isinstance(axis, int | np.integer) or not -ys.ndim <= axis < ys.ndim or not ys.size:
-        raise LeafwiseValueError(
-            f"y has shape {ys.shape}, with no points along axis {axis!r}.\n"
-            "Pass an array of points, and as axis the one along which they lie."
-        )
-    grid = Grid(y, ys.shape, int(axis), x, (sigma, x_sigma))
-    if not is_named(x):
-        grid.check_coordinate(xs)
-    given = {"x": grid.laid(xs, x, "x")}
-    for name, value, unit, of in (("sigma", sigma, y_unit, "y"), ("x_sigma", x_sigma, x_unit, "x")):
+    variables, y_unit = variables_of(x), unit_of(y)
+    xs = {name: as_floats(each, name, unit_of(each)) for name, each in variables.items()}
+    ys = as_numbers(y, "y", y_unit)
+    is_complex = np.iscomplexobj(ys)
+    for name, each in variables.items():
+        _check_precision(each, xs[name], name)
+    _check_precision(y, as_parts(ys.ravel()) if is_complex else ys, "y")
+    is_column = ys.ndim == 2 and ys.shape[1] == 1 and {v.size for v in xs.values()} == {len(ys)}
+    grid = Grid(
+        y, ys.shape, _checked_axes(0 if is_column else axis, y, ys.shape), x, (sigma, x_sigma)
+    )
+    if "x" in xs and not is_named(x):
+        grid.check_coordinate(xs["x"])
+    given = {name: grid.laid(xs[name], each, name) for name, each in variables.items()}
+    for name, value, of in (("sigma", sigma, "y"), ("x_sigma", x_sigma, "x")):
         if value is not None:
-            given[name] = grid.laid(as_floats(value, name, step_unit(unit), of=of), value, name)
-    ys, axis = (ys[:, 0], -1) if is_column else (ys, grid.axis)
-    laid = {name: _along(values, name, ys.shape, axis) for name, values in given.items()}
-    is_there = ~np.isnan(np.moveaxis(ys, axis, -1))
+            convert = as_numbers if is_complex and of == "y" else as_floats
+            unit = step_unit(y_unit if of == "y" else x_unit_of(x))
+            given[name] = grid.laid(convert(value, name, unit, of=of), value, name)
+    ys, axes = (ys[:, 0], (0,)) if is_column else (ys, grid.axes)
+    form = Form(axes, tuple(ys.shape[a] for a in axes), grid.dims, isinstance(x, tuple), is_complex)
+    laid = {name: _laid(values, name, ys.shape, axes) for name, values in given.items()}
+    rows = np.ascontiguousarray(_points_last(ys, axes))
+    is_there = ~np.isnan(rows)
     for name, values in laid.items():
-        is_there &= ~np.isnan(values) if name == "x" else np.isfinite(values)
+        is_there &= ~np.isnan(values) if name in xs else np.isfinite(values)
     for name, values in (given | {"y": ys}).items():
         for is_bad, fix in _faults(name, values, counts):
-            _refuse_at_points(is_bad, values, name, is_there, axis, fix)
-    if not is_there.any() and ys.ndim == 1:
+            _refuse_at_points(is_bad, values, name, is_there, form, fix)
+    if not is_there.any() and rows.ndim == 1:
         raise every_point_left_out()
-    ys = np.ascontiguousarray(np.moveaxis(ys, axis, -1))
-    ys[~is_there] = np.nan
+    if is_complex:
+        laid = {k: as_parts(v) if np.iscomplexobj(v) else np.tile(v, 2) for k, v in laid.items()}
+        rows, is_there = as_parts(rows), np.tile(is_there, 2)
+    rows[~is_there] = np.nan
     used = flat(is_there).any(axis=0)
     sigmas, x_sigmas = laid.get("sigma"), laid.get("x_sigma")
     points = Points(
-        _finite(laid["x"]),
-        ys,
+        tuple(map(_finite, np.broadcast_arrays(*(laid[name] for name in xs)))),
+        rows,
         None if sigmas is None else np.where(np.isfinite(sigmas) & (sigmas > 0), sigmas, 1.0),
         None if x_sigmas is None else np.where(np.isfinite(x_sigmas), np.maximum(x_sigmas, 0), 0.0),
         None if covariance is None else _covariance(covariance, step_unit(y_unit), used, grid),
-        int(axis),
-        (_name(x, "x"), _name(y, "counts" if counts else "y")),
-        (str(x_unit or ""), str(y_unit or "")),
+        form,
+        (*(name_of(v, k) for k, v in variables.items()), name_of(y, "counts" if counts else "y")),
+        tuple(map(unit_text, (*variables.values(), y))),
     )
     return points, grid
 
@@ -231,12 +372,13 @@ def _faults(name: str, values: Floats, counts: bool) -> Iterator[tuple[Any, str]
     """Which entries no point can have, and what to do about them."""
     if name == "sigma":
         fix = "To leave a point out, make its sigma infinite; for counts, use noise='poisson'."
-        yield values <= 0, f"An error must be above zero. {fix}"
+        least = np.minimum(values.real, values.imag) if np.iscomplexobj(values) else values
+        yield least <= 0, f"An error must be above zero. {fix}"
     elif name == "x_sigma":
         yield values < 0, "An error cannot be negative; 0 is an exact x."
     else:
         yield np.isinf(values), "To leave a point out, make it NaN."
-    if name == "y" and counts:
+    if name == "y" and counts and not np.iscomplexobj(values):
         yield values < 0, "Counts cannot be negative. Fit a background; do not subtract it."
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from leafwise.curves import _red
 from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
+from leafwise.curves._form import Sites, other_parts
 from leafwise.curves._noise import Data, Likelihood
 from leafwise.curves._terms import evaluate
 from leafwise.params import Bounds
@@ -150,7 +151,7 @@ def _heights(points: Points) -> Floats:
     """The size of each y, never 0. It is the median with its neighbours, in case it is a fluke."""
     from scipy.ndimage import median_filter
 
-    sizes = points.in_order(np.abs(points.y))
+    sizes = points.in_order(points.form.moduli(points.y))
     sizes = median_filter(_above_zero(sizes), (1, 3), mode="nearest")
     places = np.argsort(np.argsort(flat(points.x), kind="stable"))
     return np.take_along_axis(sizes, places, axis=1).reshape(points.y.shape)
@@ -169,7 +170,7 @@ def _mean(values: Floats) -> Floats:
 
 
 class Proportional(Fitted):
-    """Independent noise of `relative` times the curve."""
+    """Independent noise of `relative` times the curve, or times its modulus if complex."""
 
     name, rounds = "proportional", 2
     units: ClassVar[Mapping[str, str]] = {"relative": ""}
@@ -183,11 +184,12 @@ class Proportional(Fitted):
         return np.hypot(np.hypot(noise.get("white", 0), known), noise["relative"] * fitted)
 
     def is_noiseless(self, points: Points, fitted: Any) -> Any:
-        return (fitted == 0) & (points.sigma is None)
+        return (points.form.moduli(fitted) == 0) & (points.sigma is None)
 
     def whitened(self, noise: Sizes, data: Data, fitted: Any, columns: Any) -> tuple[Any, Any]:
         is_used, unit = ~jnp.isnan(data["y"]), data["unit"]
         parts = [noise["relative"] * jnp.where(is_used, fitted, 0)]
+        parts += [other_parts(parts[0])] if Sites.of(data["x"]).is_complex else []
         parts += [part for part in (noise.get("white"), data.get("known")) if part is not None]
         variances = jnp.where(is_used, sum((part / unit) ** 2 for part in parts), 1)
         logs = jnp.log(variances) / 2 + jnp.where(is_used, jnp.log(unit), 0)
@@ -198,11 +200,11 @@ class Proportional(Fitted):
             return _heights(points)
         noise = {k: v.reshape(*points.batch, 1) for k, v in self.start(points, fitted).items()}
         known = 0 if points.sigma is None else points.sigma
-        return _above_zero(self.deviations(noise, fitted, known))
+        return _above_zero(self.deviations(noise, points.form.moduli(fitted), known))
 
     def start(self, points: Points, fitted: Floats) -> dict[str, Floats]:
         known = 0 if points.sigma is None else points.sigma
-        misses = flat((points.y - fitted) / np.hypot(fitted, known))
+        misses = flat((points.y - fitted) / np.hypot(points.form.moduli(fitted), known))
         return {"relative": np.sqrt(_mean(np.where(np.isinf(misses), np.nan, misses) ** 2))}
 
 
@@ -223,6 +225,7 @@ class Combined(Proportional):
 
     def start(self, points: Points, fitted: Floats) -> dict[str, Floats]:
         misses, heights = flat(points.y - fitted), flat(_heights(points))
+        fitted = points.form.moduli(fitted)
         crossovers = np.geomspace(heights.min(axis=1), heights.max(axis=1), _CROSSOVERS)
         sizes, costs = np.empty((2, *crossovers.shape))
         for i, crossover in enumerate(crossovers):

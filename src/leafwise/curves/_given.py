@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,26 @@ from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._shapes import Function
 from leafwise.curves._terms import term_values, terms
-from leafwise.data import Grid, as_floats, is_container, is_named, unit_of
+from leafwise.data import (
+    Grid,
+    Labels,
+    as_floats,
+    is_by_label,
+    is_container,
+    is_named,
+    per_row,
+    unit_of,
+)
 from leafwise.errors import LeafwiseValueError
 from leafwise.functions import Calls, calling
 from leafwise.tree import Node, quoted, walk
 
+Arranged = Callable[[Floats, Any, str], Floats | None]
+"""From a container's numbers, itself and its name, to those in the order of the batch; or None
+unless its labels say that they belong to the rows."""
 
-def laid_out(curve: Any, points: Points, grid: Grid) -> tuple[Any, dict[str, Any]]:
+
+def laid_out(curve: Any, points: Points, grid: Grid, labels: Labels) -> tuple[Any, dict[str, Any]]:
     """The curve with its values in the order of the batch, and those of its Functions' rows.
 
     A shape knows the size of its fields, so it keeps values for each row. A Function is left with
@@ -27,16 +40,25 @@ def laid_out(curve: Any, points: Points, grid: Grid) -> tuple[Any, dict[str, Any
     """
     rows: dict[str, Any] = {}
 
+    def arranged(values: Floats, given: Any, name: str) -> Floats | None:
+        if is_by_label(given, labels) and (labels.are_groups or not is_named(given)):
+            return per_row(given, labels, name, values)
+        return grid.for_rows(values, given, name)
+
     def visit(node: Node) -> Any:
+        if node.is_leaf and is_by_label(node.value, labels) and unit_of(node.value) is None:
+            values = _field(node, arranged).astype(float_dtype())
+            rows[node.path] = values.reshape(-1, *values.shape[len(points.batch) :])
+            return rows[node.path][0]
         if node.is_leaf:
             return node.value
         if isinstance(node.value, Function):
-            own = _rows_of_function(node, points, grid)
+            own = _rows_of_function(node, points, labels, arranged)
             rows.update(own)
             return _with_one_row(node, own)
         children = node.children.values()
         return node.layout.unflatten(
-            [_field(c, grid) if _is_data(c, node) else visit(c) for c in children]
+            [_field(c, arranged) if _is_data(c, node, labels) else visit(c) for c in children]
         )
 
     return visit(walk(_with_functions(curve))), rows
@@ -53,30 +75,32 @@ def _with_functions(curve: Any) -> Any:
 
 def values_by_row(term: Node, rows: Mapping[str, Any], points: Points) -> Floats:
     """A term at the points: one row if that serves all, and otherwise one for each fit."""
-    x, leaves = flat(points.x).astype(float_dtype()), term.leaves()
+    every, leaves = np.arange(len(flat(points.y))), term.leaves()
     own = {leaf.path: rows[leaf.path] for leaf in leaves if leaf.path in rows}
     if not own:
-        return np.array([term_values(term.path, term.value, row) for row in x], float)
+        each = map(points.sites_of, every if points.has_own_x else every[:1])
+        return np.array([term_values(term.path, term.value, x) for x in each], float)
 
     def one(x: Any, own: dict[str, Any]) -> Any:
         filled = term.rebuild({leaf.start: own.get(leaf.path, leaf.value) for leaf in leaves})
         return term_values(term.path, filled, x)
 
-    return np.array(jax.vmap(one)(np.broadcast_to(x, flat(points.y).shape), own), float)
+    return np.array(jax.vmap(one)(points.sites_of(every), own), float)
 
 
-def _is_data(field: Node, owner: Node) -> bool:
-    """Whether a shape's field has named dimensions, or is a list in a built-in shape."""
+def _is_data(field: Node, owner: Node, labels: Labels) -> bool:
+    """Whether a shape's field has named dimensions or rows, or is a list in a built-in shape."""
     if isinstance(field.value, list | tuple):
         return owner.kind.__module__ == Function.__module__
-    return callable(getattr(owner.value, "guess", None)) and is_named(field.value)
+    is_labelled = is_named(field.value) or is_by_label(field.value, labels)
+    return callable(getattr(owner.value, "guess", None)) and is_labelled
 
 
-def _field(node: Node, grid: Grid) -> Any:
+def _field(node: Node, arranged: Arranged) -> Any:
     unit, name = unit_of(node.value), quoted(node.path)
     values = as_floats(node.value, name, unit, of="the first of them")
-    if (arranged := grid.for_rows(values, node.value, name)) is not None:
-        values = arranged
+    if (by_row := arranged(values, node.value, name)) is not None:
+        values = by_row
     return values if unit is None else values * unit
 
 
@@ -87,7 +111,9 @@ def _with_one_row(function: Node, rows: dict[str, Any]) -> Any:
     )
 
 
-def _rows_of_function(function: Node, points: Points, grid: Grid) -> dict[str, Any]:
+def _rows_of_function(
+    function: Node, points: Points, labels: Labels, arranged: Arranged
+) -> dict[str, Any]:
     """The values that belong to the rows.
 
     One with the batch's axes in front may also be a vector that each row has whole, such as three
@@ -101,14 +127,15 @@ def _rows_of_function(function: Node, points: Points, grid: Grid) -> dict[str, A
             or unit_of(value) is not None
         ):
             continue
-        if not is_named(value) and getattr(value, "shape", batch)[: len(batch)] != batch:
+        is_labelled = is_named(value) or is_by_label(value, labels)
+        if not is_labelled and getattr(value, "shape", batch)[: len(batch)] != batch:
             continue
         try:
             values = as_floats(value, name)
         except TypeError:  # an object for the function to read, such as a table
             continue
-        arranged = grid.for_rows(values, value, name)
-        found, values = (unsure, values) if arranged is None else (sure, arranged)
+        in_order = arranged(values, value, name)
+        found, values = (unsure, values) if in_order is None else (sure, in_order)
         if values.shape[: len(batch)] == batch:
             by_row = values.reshape(math.prod(batch), *values.shape[len(batch) :])
             found[child.path] = by_row.astype(float_dtype())
@@ -116,7 +143,7 @@ def _rows_of_function(function: Node, points: Points, grid: Grid) -> dict[str, A
         return sure
     if not _is_curve(function, sure, points):
         return sure | unsure
-    if batch == points.y.shape[-1:]:
+    if batch == points.form.shape[-1:]:
         raise LeafwiseValueError(
             f"{quoted(next(iter(unsure)))} could have a value for each of the {batch[0]:,} rows, "
             f"or for each of the {batch[0]:,} points.\nFor the rows, give it the shape "
@@ -128,12 +155,12 @@ def _rows_of_function(function: Node, points: Points, grid: Grid) -> dict[str, A
 def _is_curve(function: Node, rows: dict[str, Any], points: Points) -> bool:
     """Whether the function gives a number for each point, when these values belong to the rows."""
     term = _with_one_row(function, rows)
-    x = jax.ShapeDtypeStruct(points.y.shape[-1:], float_dtype())
+    x = points.sites_of(0)
     try:
         with calling(Calls()) as calls:
             jax.eval_shape(lambda x: term_values(function.path, term, x), x)
         if calls.differences:  # only a real call shows what it returns
-            term_values(function.path, term, flat(points.x)[0].astype(float_dtype()))
+            term_values(function.path, term, x)
     except (TypeError, ValueError, IndexError, AttributeError):
         return False
     return True

@@ -265,12 +265,12 @@ class _Search(Separable):
         given = {name: own(values, self.positions) for name, values in part.given.items()}
         hints = given | ({part.linear: self.sign(part)} if part.linear else {})
         x, weights = part.own_x(self.x), self.weights
-        if "center" in part.limits:
+        if "center" in part.limits and part.sites is None:
             weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
         left = residuals / np.where(self.roots > 0, self.roots, np.inf)
         if isinstance(part.shape, Sine) and "frequency" in part.limits.keys() - given.keys():
             hints["frequency"] = frequency(x, left, weights, part.limits["frequency"])
-        offered = with_fields(part.shape, hints).guess(x, left, weights)
+        offered = part.offered(hints, x, left, weights, self.positions)
         offered = given | dict(offered) | {name: given[name] for name in part.held}
         for name in (name for name in part.searched if name not in offered):
             raise LeafwiseValueError(

@@ -10,6 +10,7 @@ import numpy as np
 from leafwise.curves import _counts, _orthogonal
 from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
+from leafwise.curves._form import Sites, from_parts
 from leafwise.curves._profiles import namespace
 from leafwise.curves._terms import evaluate
 from leafwise.errors import LeafwiseValueError
@@ -36,7 +37,7 @@ class Noise:
 
     def data(self, points: Points) -> dict[str, Any]:
         """The arrays that `residuals` reads. Those in the batch's shape vary by fit."""
-        return {"x": points.x, "y": points.y}
+        return {"x": points.sites, "y": points.y}
 
     def common(self, points: Points) -> dict[str, Any]:
         """More arrays, which all the fits share whatever their shape."""
@@ -61,7 +62,7 @@ class Known(Noise):
     name, statistic, is_known = "sigma", "Chi-square", True
 
     def data(self, points: Points) -> dict[str, Any]:
-        return {"x": points.x, "y": points.y, "sigma": points.sigma}
+        return {"x": points.sites, "y": points.y, "sigma": points.sigma}
 
     def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
         return (data["y"] - evaluate(curve, data["x"])) * (1 / data["sigma"])
@@ -77,7 +78,7 @@ class BothAxes(Known):
     name = "x_sigma"
 
     def data(self, points: Points) -> dict[str, Any]:
-        return super().data(points) | {"x_sigma": points.x_sigma}
+        return super().data(points) | {"x": points.x, "x_sigma": points.x_sigma}
 
     def residuals(self, curve: Any, noise: Any, data: Data) -> Any:
         frozen = jax.tree.map(
@@ -104,7 +105,7 @@ class Correlated(Noise):
     name, statistic, is_known = "covariance", "Chi-square", True
 
     def data(self, points: Points) -> dict[str, Any]:
-        data = {"x": points.x, "y": points.y}
+        data = {"x": points.sites, "y": points.y}
         if not self._has_one_mask(points):
             masks, which = np.unique(flat(points.used), axis=0, return_inverse=True)
             data["whitener"] = np.array([_whitener(points, mask) for mask in masks])[
@@ -201,7 +202,11 @@ class Written(Likelihood):
         fitted, is_used = evaluate(curve, data["x"]), ~jnp.isnan(data["y"])
         # Whatever the function makes of a missing point reaches neither value nor derivative.
         fitted = jnp.where(is_used, fitted, jax.lax.stop_gradient(fitted))
-        given, like = {"(y)": data["y"], "(curve)": fitted}, np.broadcast_to(0.0, fitted.shape)
+        sites, given = Sites.of(data["x"]), {"(y)": data["y"], "(curve)": fitted}
+        if sites.is_complex:
+            given, is_used = jax.tree.map(from_parts, given), jnp.split(is_used, 2)[0]
+        given = {name: given[name].reshape(sites.shape) for name in ("(y)", "(curve)")}
+        like, is_used = np.broadcast_to(0.0, sites.shape), is_used.reshape(sites.shape)
         terms = call(self._terms, given, returns=like, holds=self._log_prob)
         return -jnp.sum(jnp.where(is_used, terms, 0))
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from leafwise.curves._features import Floats
+from leafwise.curves._form import Sites, as_parts, from_parts
 from leafwise.curves._shapes import Fields, Sine, linear_shape, with_fields
+from leafwise.curves._terms import is_constant
 
 DETUNING = 1.25
 """A given frequency may be out by this factor, which stops short of its nearest harmonics."""
@@ -24,6 +26,7 @@ class Part:
         shared: Those that all the rows have in common.
         limits: The lower and upper limit of each constrained field.
         values: For a term with no guess of its own, what it is at the points.
+        sites: The variables as rows, in the order of the search, if its x is only that order.
     """
 
     path: str
@@ -34,6 +37,7 @@ class Part:
     limits: Mapping[str, tuple[float, float]]
     values: Floats | None = None
     shared: frozenset[str] = frozenset()
+    sites: Sites | None = None
 
     @property
     def linear(self) -> str | None:
@@ -90,6 +94,26 @@ class Part:
     def own_x(self, x: Floats) -> Floats:
         origin = self.origin(x)
         return x if origin is None else x - origin
+
+    def _variables(self, sites: Sites, rows: Any, axes: Any) -> Any:
+        each = tuple((v if len(v) == 1 else v[rows])[axes] for v in sites.variables)
+        return each if sites.is_tuple and not is_constant(self.shape) else each[0]
+
+    def at(self, fields: Fields, x: Floats, rows: Any) -> Floats:
+        """The shape with these fields, in some rows: by row, candidate and point."""
+        shape = with_fields(self.shape, fields)
+        if self.sites is None:
+            return np.asarray(shape(self.own_x(x)[:, None]))
+        values = np.asarray(shape(self._variables(self.sites, rows, np.s_[:, None])))
+        return np.asarray(as_parts(values)) if self.sites.is_complex else values
+
+    def offered(self, hints: Fields, x: Floats, y: Floats, weights: Floats, rows: Any) -> Any:
+        """What the shape's own `guess` makes of some rows."""
+        if self.sites is not None:
+            x = self._variables(self.sites, rows, np.s_[:])
+            if self.sites.is_complex:
+                y, weights = from_parts(y), np.split(weights, 2, axis=-1)[0]
+        return with_fields(self.shape, hints).guess(x, y, weights)
 
     @property
     def sign(self) -> Any:

@@ -40,12 +40,27 @@ def _cells(value: Any, error: Any, converged: NDArray[np.bool_]) -> dict[str, st
     return cells
 
 
+def _lines(
+    value: Any, error: Any, converged: NDArray[np.bool_], groups: Mapping[str, list[str]]
+) -> list[dict[str, str]]:
+    """Those of a property: one for each group if they are shown, unless the groups share it."""
+    cells = _cells(value, error, converged)
+    if not groups or "value" in cells:
+        return [cells]
+    return [
+        {heading: names[row] for heading, names in groups.items()}
+        | _cells(value[row], error[row], np.asarray(True))
+        for row in np.flatnonzero(np.isfinite(value))
+    ]
+
+
 def with_rows(
     table: Table,
     properties: Mapping[str, tuple[Any, Any]],
     converged: NDArray[np.bool_],
     units: Mapping[str, str],
     at_bound: Collection[str],
+    groups: Mapping[str, list[str]],
 ) -> Table:
     """With each shape's properties after its fields, with units, and with more entries flagged."""
     rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
@@ -53,9 +68,8 @@ def with_rows(
         owner = name.rpartition(".")[0]
         own = [i for i, row in enumerate(rows) if row["name"].rpartition(".")[0] == owner]
         if own and np.any(error != 0):
-            rows.insert(
-                own[-1] + 1, {"name": name, "note": "derived"} | _cells(value, error, converged)
-            )
+            lines = _lines(value, error, converged, groups)
+            rows[own[-1] + 1 : own[-1] + 1] = [{"name": name, "note": "derived"} | x for x in lines]
     for row in rows:
         row["unit"] = units.get(row["name"], "")
         if row["name"] in at_bound and "value" in row:
@@ -69,8 +83,9 @@ def with_rows(
 
 def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
     """What was left out, and whether red noise was looked for in vain."""
-    if left_out := np.count_nonzero(~points.used):
-        yield f"Left out as missing: {left_out:,} of {counted(points.y.size, 'point')}."
+    used, given = points.counts
+    if used < given:
+        yield f"Left out as missing: {given - used:,} of {counted(given, 'point')}."
     if is_white.any():
         where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
             is_white.size > 1

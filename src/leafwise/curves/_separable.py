@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from leafwise import solvers
 from leafwise.curves._features import Floats, span
 from leafwise.curves._parts import Part
-from leafwise.curves._shapes import Fields, linear_shape, with_fields
+from leafwise.curves._shapes import Fields, linear_shape
 
 _REDUNDANT = 1e-9
 """A candidate with less than this share of its squared length outside the others is rounding."""
@@ -122,7 +122,7 @@ class Separable:
             if part.linear:
                 is_vector = bool(linear_shape(part.shape))
                 values[part.linear] = np.eye(_width(part))[:, None] if is_vector else 1.0
-            found = np.asarray(with_fields(part.shape, values)(part.own_x(self.x)[:, None]))
+            found = part.at(values, self.x, self.positions)
         else:
             found = own(part.values, self.positions)[:, None]
         found = found * self.roots[:, None]

@@ -8,10 +8,11 @@ import numpy as np
 
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, flat, float_dtype, refuse_where
+from leafwise.curves._evaluation import arguments
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted, restriction
 from leafwise.curves._noise import Known, Likelihood, Noise
-from leafwise.curves._result import CurveResult, arguments
+from leafwise.curves._result import CurveResult
 from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise

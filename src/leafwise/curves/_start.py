@@ -10,6 +10,7 @@ import numpy as np
 
 from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import despiked
+from leafwise.curves._form import Sites
 from leafwise.curves._given import values_by_row
 from leafwise.curves._guessing import guess
 from leafwise.curves._parts import Part, like_parts
@@ -22,7 +23,7 @@ from leafwise.curves._shapes import (
     linear_shape,
     with_fields,
 )
-from leafwise.curves._terms import terms
+from leafwise.curves._terms import takes_one_variable, terms
 from leafwise.data import as_floats, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
@@ -229,7 +230,16 @@ class Draft:
             child.is_leaf and np.shape(child.value) == linear_shape(shape)
             for child in fields.values()
         )
-        if not is_simple:
+        form, sites = points.form, None
+        if not form.is_along_x:
+            ordered = (points.in_order(v)[:, : form.size] for v in points.variables)
+            sites = Sites(tuple(ordered), form.is_tuple, form.is_complex)
+            if takes_one_variable(shape) and missing:
+                raise LeafwiseValueError(
+                    f"{quoted(fields[missing[0]].path)} is None, but a {type(shape).__name__} is "
+                    "guessed only from real data, and y is complex.\nGive it a starting value."
+                )
+        if not is_simple or (takes_one_variable(shape) and not form.is_along_x):
             values = points.in_order(values_by_row(node, self._rows, points))
             return Part(node.path, shape, {}, (), frozenset(), {}, values)
         given = {
@@ -251,6 +261,7 @@ class Draft:
                 if child.path in limits and child.value.size == 1
             },
             shared=frozenset(name for name, child in fields.items() if child.path in shared),
+            sites=sites,
         )
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
+from leafwise.curves._form import Form
 from leafwise.fitting.results import FitRecord
 
 VERSION = 2
@@ -17,7 +18,7 @@ VERSION = 2
 MODELS, PATHS = ("start",), ("units",)
 """Where the state holds the curve and its paths, apart from in the fit beneath it."""
 
-_ARRAYS = "x", "y", "sigma", "x_sigma", "covariance"
+_ERRORS = "sigma", "x_sigma", "covariance"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,9 +54,16 @@ class Setting:
 
 def to_state(setting: Setting) -> dict[str, Any]:
     """docs/checkpoint-format.md specifies this state."""
-    points = setting.points
-    return {name: getattr(points, name) for name in _ARRAYS} | {
-        "axis": points.axis,
+    points, form = setting.points, setting.points.form
+    return {
+        "x": list(points.variables) if form.is_tuple else points.variables[0],
+        **{name: getattr(points, name) for name in ("y", *_ERRORS)},
+        "axis": form.axes[0] if len(form.axes) == 1 else list(form.axes),
+        "point_shape": list(form.shape),
+        "point_dims": list(form.dims),
+        "is_complex": form.is_complex,
+        "members": points.members,
+        "table_length": points.table_length,
         "labels": list(points.names),
         "data_units": list(points.units),
         "noise": setting.noise,
@@ -68,19 +76,32 @@ def to_state(setting: Setting) -> dict[str, Any]:
 
 def from_state(state: dict[str, Any], batch: tuple[int, ...]) -> Setting:
     """The setting whose state this is, for fits of this shape."""
-    x, y = (np.asarray(state[name], float) for name in _ARRAYS[:2])
+    is_tuple, y = isinstance(state["x"], list), np.asarray(state["y"], float)
+    variables = tuple(np.asarray(x, float) for x in (state["x"] if is_tuple else [state["x"]]))
     sigma, x_sigma, covariance = (
-        None if state[name] is None else np.asarray(state[name], float) for name in _ARRAYS[2:]
+        None if state[name] is None else np.asarray(state[name], float) for name in _ERRORS
     )
     if state["noise"] not in NOISES:
         raise ValueError(f"its noise is {state['noise']!r}")
-    shapes = {array.shape for array in (x, sigma, x_sigma) if array is not None}
+    shapes = {array.shape for array in (*variables, sigma, x_sigma) if array is not None}
     if not y.ndim or y.shape[:-1] != batch or not shapes <= {y.shape, y.shape[-1:]}:
         raise ValueError("its data do not have a row for each fit and a column for each point")
-    x_name, y_name = map(str, state["labels"])
-    x_unit, y_unit = map(str, state["data_units"])
+    form = Form(
+        tuple(map(int, np.ravel(state["axis"]))),
+        tuple(map(int, state.get("point_shape") or y.shape[-1:])),
+        tuple(map(str, state.get("point_dims") or ())),
+        is_tuple,
+        bool(state.get("is_complex")),
+    )
+    names, data_units = (tuple(map(str, state[key])) for key in ("labels", "data_units"))
+    is_whole = len(names) == len(data_units) == len(variables) + 1
+    if not is_whole or form.size * (1 + form.is_complex) != y.shape[-1]:
+        raise ValueError("its data do not have the form that it describes")
+    members, length = state.get("members"), state.get("table_length")
+    if members is not None:
+        members = np.asarray(members, np.intp).reshape(*batch, form.size)
     points = Points(
-        x, y, sigma, x_sigma, covariance, int(state["axis"]), (x_name, y_name), (x_unit, y_unit)
+        variables, y, sigma, x_sigma, covariance, form, names, data_units, members, length
     )
     units = {str(name): str(unit) for name, unit in state["units"].items()}
     surplus = None if state.get("surplus") is None else np.reshape(state["surplus"], batch)

@@ -1,5 +1,6 @@
 """A curve as the sum of its terms, and the model that carries fitted noise beside it."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.curves._form import Sites, as_parts
 from leafwise.curves._profiles import Values, namespace
-from leafwise.curves._shapes import Function
+from leafwise.curves._shapes import Function, Polynomial
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.functions import call
 from leafwise.tree import join, key_step, kind_name, quoted, walk
@@ -40,28 +42,56 @@ def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         )
 
 
-def term_values(path: str, term: Any, x: Values) -> Values:
-    """One term at the points."""
+def is_built_in(term: Any) -> bool:
+    """Whether this is one of the shapes that leafwise defines, each a real function of one x."""
+    return type(term).__module__ == Function.__module__ and not isinstance(term, Function)
+
+
+def is_constant(term: Any) -> bool:
+    """Whether this is a `Polynomial(0)`, which suits any x."""
+    return isinstance(term, Polynomial) and not term.degree
+
+
+def takes_one_variable(term: Any) -> bool:
+    """Whether a term is known not to take a tuple for x."""
+    return is_built_in(term) and not is_constant(term)
+
+
+def term_values(path: str, term: Any, x: Values | Sites) -> Values:
+    """One term at the points. For `Sites`, that is a row of real numbers."""
+    sites, is_row = Sites.of(x), not isinstance(x, Sites)
+    first, shape, is_complex = sites.variables[0], sites.shape, sites.is_complex
+
+    def at(term: Any, x: Any) -> Values:
+        values = _one_for_each(path, term(x), shape, is_complex)
+        values = values if is_row else values.reshape(-1)
+        return as_parts(values) if is_complex else values
+
+    returned = shape if is_row else (math.prod(shape) * (1 + is_complex),)
     return call(
-        lambda term, x: _one_for_each(path, term(x), x),
-        {path: term, "(x)": x},
-        returns=np.broadcast_to(np.zeros((), x.dtype), x.shape),
+        at,
+        {path: term, "(x)": sites.variables if sites.is_tuple and not is_constant(term) else first},
+        returns=np.broadcast_to(np.zeros((), first.dtype), returned),
         holds=term._function if isinstance(term, Function) else term,
     )
 
 
-def _one_for_each(path: str, values: Any, x: Values) -> Values:
+def _one_for_each(path: str, values: Any, shape: tuple[int, ...], is_complex: bool) -> Values:
     xp = namespace(values)
-    if values is None or xp.shape(values) not in ((), x.shape) or xp.iscomplexobj(values):
+    if (
+        values is None
+        or xp.shape(values) not in ((), shape)
+        or xp.iscomplexobj(values) > is_complex
+    ):
         raise LeafwiseValueError(
             f"{quoted(path) if path else 'The curve'} returns a {kind_name(values)} of shape "
-            f"{xp.shape(values)} for x of shape {x.shape}.\nReturn one real number for each point. "
-            "For anything else, write residuals for fit."
+            f"{xp.shape(values)} for x of shape {shape}.\nReturn one real number for each point, "
+            "or a complex one if y is complex. For anything else, write residuals for fit."
         )
-    return xp.broadcast_to(values, x.shape)
+    return xp.broadcast_to(values, shape)
 
 
-def evaluate(curve: Any, x: Values) -> Values:
+def evaluate(curve: Any, x: Values | Sites) -> Values:
     """The whole curve at the points."""
     first, *rest = (term_values(path, term, x) for path, term in terms(curve))
     return sum(rest, first)

@@ -10,7 +10,7 @@ from leafwise.data._axes import Axis, are_misplaced, axes_of, axes_of_rows, is_n
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import is_instance
 
-_SAME_LABEL = 1e-6
+SAME_LABEL = 1e-6
 """Coordinates this close, relative to their size, differ only by having been kept in float32."""
 
 
@@ -18,17 +18,18 @@ class Grid:
     """The axes of y, which are never rearranged: all else is laid along them.
 
     Attributes:
-        axis: The one along which the points lie. It follows x, if that names a dimension.
+        axes: Those along which the points lie. They follow x, if that names its dimensions.
         doubts: Warnings of whatever had to be paired by position despite its labels.
     """
 
     def __init__(
-        self, y: Any, shape: tuple[int, ...], axis: int, x: Any, others: Sequence[Any]
+        self, y: Any, shape: tuple[int, ...], axes: tuple[int, ...], x: Any, others: Sequence[Any]
     ) -> None:
+        """`x` is a tuple if there are several variables, and `axes` are as the user gave them."""
         self.doubts: list[str] = []
-        self.axis = axis
+        self.axes, axis = tuple(sorted(axis % len(shape) for axis in axes)), axes[-1]
         self._axes = list(axes_of(y) or (Axis(None, length) for length in shape))
-        along = axes_of(x) if is_named(x) else ()
+        along = axes_of(x) if is_named(x) and len(axes) == 1 else ()
         if not is_named(y):  # then the rest must at least agree among themselves
             whole = (v for v in (x, *others) if is_named(v) and v.shape == shape)
             own = self._of_rows(y) if along else ()
@@ -43,7 +44,21 @@ class Grid:
                     f"x lies along {along[0].name!r}, which is axis {place} of y, but axis is "
                     f"{axis}.\nLeave axis out."
                 )
-            self.axis = axis if place == axis % len(shape) else place
+            self.axes = (place,)
+        if isinstance(x, tuple) and axes == (-1,) and is_named(y) and all(map(is_named, x)):
+            places = {place for each in x for place in self._places(axes_of(each), "x")}
+            self.axes = tuple(sorted(places))
+
+    @property
+    def batch(self) -> list[int]:
+        """The other axes."""
+        return [axis for axis in range(len(self._axes)) if axis not in self.axes]
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the axes of the points, if they all have one."""
+        names = [self._axes[axis].name for axis in self.axes]
+        return () if None in names else tuple(map(str, names))
 
     def laid(self, values: NDArray[Any], given: Any, name: str) -> NDArray[Any]:
         """The `values` of a named container with y's axes, of length 1 for those that it lacks.
@@ -58,7 +73,7 @@ class Grid:
 
     def for_rows(self, values: NDArray[Any], given: Any, name: str) -> NDArray[Any] | None:
         """With the batch's axes first, if the container has any of them by name; or else None."""
-        batch = [i for i in range(len(self._axes)) if i != self.axis % len(self._axes)]
+        batch = self.batch
         places = {self._axes[i].name: i for i in batch if self._axes[i].name is not None}
         axes, shape = axes_of(given), tuple(self._axes[i].length for i in batch)
         if not any(axis.name in places for axis in axes):
@@ -69,17 +84,17 @@ class Grid:
                 )
             return None
         arranged = self._arranged(values, axes, [places.get(axis.name) for axis in axes], name)
-        arranged = arranged.squeeze(self.axis % len(self._axes))
+        arranged = arranged.squeeze(self.axes)
         return np.array(np.broadcast_to(arranged, shape + arranged.shape[len(shape) :]))
 
     def over_points(self, values: NDArray[Any], given: Any, name: str) -> NDArray[Any]:
         """A matrix each of whose axes runs over the points, in their order."""
-        axes = axes_of(given) if is_named(given) else ()
+        axes = axes_of(given) if is_named(given) and len(self.axes) == 1 else ()
         for place, axis in enumerate(axes):
             # Its second dimension cannot have the name of the first, nor always its coordinate.
             labels = axes[place - 1].labels if axis.labels is None else axis.labels
             if labels is not None and len(labels) == axis.length:
-                values = self._in_order(values, place, labels, self._axes[self.axis], name)
+                values = self._in_order(values, place, labels, self._axes[self.axes[0]], name)
         return values
 
     def check_coordinate(self, x: NDArray[Any]) -> None:
@@ -90,22 +105,26 @@ class Grid:
             if not is_instance(axis.labels, "pandas", "RangeIndex")
             and np.array_equal(axis.labels, x)
         ]
-        if holders and self.axis % len(self._axes) not in holders:
+        if holders and len(self.axes) == 1 and self.axes[0] not in holders:
             self._doubt(
                 f"x is the coordinate of axis {holders[0]} of y, but the points are taken along "
-                f"axis {self.axis}. If that is not meant, pass axis={holders[0]}."
+                f"axis {self.axes[0]}. If that is not meant, pass axis={holders[0]}."
             )
 
     def _check_index(self, given: Any, name: str) -> None:
         """Doubt errors that are taken for the points', but have the labels of the rows."""
-        if name == "x" or len(axes := axes_of(given)) != 1 or (labels := axes[0].labels) is None:
+        if (
+            name.partition("[")[0] == "x"
+            or len(axes := axes_of(given)) != 1
+            or (labels := axes[0].labels) is None
+        ):
             return
         holders = [i for i, own in enumerate(self._axes) if labels.equals(own.labels)]
         is_default = is_instance(labels, "pandas", "RangeIndex")
-        if holders and not is_default and self.axis % len(self._axes) not in holders:
+        if holders and not is_default and not set(self.axes) & set(holders):
             self._doubt(
                 f"{name} has the labels of axis {holders[0]} of y, but is paired with the points, "
-                f"along axis {self.axis}. For one value in each row, pass it with .to_frame()."
+                f"along axis {self.axes[-1]}. For one value in each row, pass it with .to_frame()."
             )
 
     def _of_rows(self, y: Any) -> tuple[Axis, ...]:
@@ -181,7 +200,7 @@ class Grid:
         if len(labels) not in (1, own.length):  # the caller refuses it
             return values
         is_real = labels.dtype.kind in "iuf" and own.labels.dtype.kind in "iuf"
-        if not (is_real and np.allclose(labels, own.labels, rtol=_SAME_LABEL, atol=0)):
+        if not (is_real and np.allclose(labels, own.labels, rtol=SAME_LABEL, atol=0)):
             self._doubt(
                 f"{name} and y have different coordinates along {own.name!r}, so they are paired "
                 f"by position. Align them, or pass {name} as .to_numpy() if position is meant."

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.data._axes import is_named
 from leafwise.data._containers import (
     SEQUENCES,
     bare_array,
@@ -30,6 +31,15 @@ def unit_of(value: Any) -> Any:
     return value.unit if has_own else astropy_unit(value)
 
 
+def unit_text(value: Any) -> str:
+    """Its Astropy unit, or else the `units` that xarray or netCDF keep as text; or nothing."""
+    if (unit := unit_of(value)) is not None:
+        return str(unit)
+    attributes = getattr(value, "attrs", None) if is_named(value) else {}
+    text = getattr(value, "units", "") if attributes is None else attributes.get("units")
+    return text if isinstance(text, str) else ""
+
+
 def step_unit(unit: Any) -> Any:
     """The unit of a difference of two values, which for magnitudes has no zero point."""
     return getattr(unit, "function_unit", unit)
@@ -37,6 +47,13 @@ def step_unit(unit: Any) -> Any:
 
 def as_floats(value: Any, name: str, unit: Any = None, *, of: str = "") -> NDArray[np.float64]:
     """A new array, with NaN for what is missing. A quantity is put in `unit`, that of `of`."""
+    if (array := as_numbers(value, name, unit, of=of)).dtype.kind == "c":
+        raise not_numbers(name, f"it is {getattr(value, 'dtype', array.dtype)}")
+    return array
+
+
+def as_numbers(value: Any, name: str, unit: Any = None, *, of: str = "") -> NDArray[Any]:
+    """As `as_floats`, but complex numbers stay so."""
     if isinstance(value, jax.core.Tracer):
         raise LeafwiseTypeError(
             f"{name} is being traced, but fit_curve cannot run under jit, vmap or grad.\n"
@@ -44,15 +61,15 @@ def as_floats(value: Any, name: str, unit: Any = None, *, of: str = "") -> NDArr
         )
     source, own, value = value, unit_of(value), unwrapped(value)
     if own is not None and isinstance(value, SEQUENCES):
-        rows = [as_floats(item, f"{name}[{i}]", unit, of=of) for i, item in enumerate(value)]
+        rows = [as_numbers(item, f"{name}[{i}]", unit, of=of) for i, item in enumerate(value)]
         return bare_array(rows, name)
     if own is None and (meaning := meaning_of(value)):
         raise meaning.refusal(name)
     array = bare_array(value.value if is_quantity(value) else value, name, reads_text=True)
-    if array.dtype.kind == "c" or array.dtype.names:
+    if array.dtype.names:
         raise not_numbers(name, f"it is {array.dtype}")
     array = with_fills_masked(array, source)
-    floats = np.array(array, float)
+    floats = np.array(array, complex if array.dtype.kind == "c" else float)
     if np.ma.is_masked(array):
         floats[np.ma.getmaskarray(array)] = np.nan
     if own is None or own == unit:

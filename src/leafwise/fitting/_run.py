@@ -159,6 +159,7 @@ def _record(
         doubts=inputs.doubts,
         unread=problem.unread if is_undetermined else (),
         selection=problem.selection,
+        labels=None if inputs.rows is None else inputs.labels,
         is_x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
     ).blanked()
 

@@ -14,11 +14,12 @@ from leafwise.fitting.objectives._objective import (
     Row,
     Rows,
 )
-from leafwise.fitting.objectives._penalized import PenalizedSquares
+from leafwise.fitting.objectives._penalized import NUMBERS, PenalizedSquares
 from leafwise.fitting.objectives._priors import Priors, Term, with_priors, with_units
 
 __all__ = [
     "LOSSES",
+    "NUMBERS",
     "Cost",
     "Derivatives",
     "Formula",

@@ -3,11 +3,12 @@
 from leafwise.fitting.results._comparison import compare
 from leafwise.fitting.results._evidence import Evidence
 from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.results._plots import literal
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._propagation import ModelFunction
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
-from leafwise.fitting.results._report import rounded
+from leafwise.fitting.results._report import MAX_GROUPS, few_groups, rounded
 from leafwise.fitting.results._result import FitResult
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import (
@@ -20,6 +21,7 @@ from leafwise.fitting.results._warnings import (
 )
 
 __all__ = [
+    "MAX_GROUPS",
     "MAX_NAMED",
     "EntryLayout",
     "Evidence",
@@ -31,7 +33,9 @@ __all__ = [
     "compare",
     "counted",
     "faults",
+    "few_groups",
     "listed",
+    "literal",
     "names",
     "refit",
     "rounded",

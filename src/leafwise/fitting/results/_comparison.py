@@ -14,6 +14,7 @@ from leafwise.errors import (
     _warn,
 )
 from leafwise.fitting.results._evidence import Evidence
+from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._result import FitResult
 from leafwise.solvers import Array, Status
 from leafwise.tree import kind_name
@@ -66,8 +67,16 @@ def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
     columns |= zip(("log_likelihood", "aic", "bic"), fields.reshape(3, -1), strict=True)
     index = pandas.Index(list(found), name="name", tupleize_cols=False)
     if not as_one:
-        index = pandas.MultiIndex.from_product([index, range(count)], names=["name", "fit"])
+        index = _with_rows(pandas, index, next(iter(results.values()))._record)
     return pandas.DataFrame(columns | {"p_value": p_values.ravel()}, index=index)
+
+
+def _with_rows(pandas: Any, names: Any, record: FitRecord) -> Any:
+    """An index over the results and then the fits of each."""
+    rows = record.labels.index(pandas) if record.labels else pandas.RangeIndex(record.count)
+    levels = [np.tile(rows.get_level_values(level), len(names)) for level in range(rows.nlevels)]
+    titles = ["name", *(rows.names if record.labels else ["fit"])]
+    return pandas.MultiIndex.from_arrays([names.repeat(len(rows)), *levels], names=titles)
 
 
 def _check(results: Any) -> None:

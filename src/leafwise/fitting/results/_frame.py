@@ -87,6 +87,8 @@ def _of_batch(pandas: Any, record: FitRecord, columns: dict[str, Array]) -> Any:
     # A parameter may be called cost too. No path holds a space, so this name is never taken.
     columns |= {f"fit {k}" if k in columns else k: v for k, v in overall.items() if v is not None}
     index = pandas.RangeIndex(record.count, name="fit")
-    if len(record.shape) > 1:
+    if record.labels:
+        index = record.labels.index(pandas)
+    elif len(record.shape) > 1:
         index = pandas.MultiIndex.from_product(list(map(range, record.shape)))
     return pandas.DataFrame(columns, index=index)

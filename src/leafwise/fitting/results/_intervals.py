@@ -58,7 +58,7 @@ def profile(
 
     whole = record
     if isinstance(record, SharedRecord) and (callable(what) or _is_own(record, what)):
-        record, refitter = _of_rows(record, refitter, what)
+        record, refitter = of_rows(record, refitter, what)
 
     def ends(target: Target) -> Array:
         fits = minima(whole, refitter, [target], level)
@@ -94,7 +94,7 @@ def _is_own(record: SharedRecord, name: str) -> bool:
     )
 
 
-def _of_rows(
+def of_rows(
     record: SharedRecord, refitter: Refitter | None, what: str | Callable[[Any], Any]
 ) -> tuple[FitRecord, Refitter]:
     """The whole rows of a shared fit as a batch, in which each is fitted among the others."""

@@ -12,23 +12,24 @@ from leafwise.fitting.results._layout import EntryLayout
 from leafwise.tree import printable
 
 
-def _axes(ax: Any) -> Any:
+def axes_or_new(ax: Any) -> Any:
+    """The given axes, or those of a new figure."""
     return ax or _require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Text that Matplotlib will not read as mathematics."""
     return printable(text).replace("$", r"\$")
 
 
 def correlation(matrix: Any, names: Sequence[str], ax: Any) -> Any:
     """A correlation matrix as coloured cells; grey where there is none."""
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     colours = _require("matplotlib", "plot").colormaps["RdBu_r"].with_extremes(bad="0.7")
     image = ax.imshow(matrix, cmap=colours, vmin=-1, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="correlation")
     ticks = range(0, len(names), math.ceil(len(names) / 25))
-    labels = [_literal(names[i]) for i in ticks]
+    labels = [literal(names[i]) for i in ticks]
     ax.set_xticks(ticks, labels, rotation=45, ha="right", rotation_mode="anchor")
     ax.set_yticks(ticks, labels)
     for (row, column), value in np.ndenumerate(matrix) if len(names) <= 12 else ():
@@ -41,14 +42,14 @@ def correlation(matrix: Any, names: Sequence[str], ax: Any) -> Any:
 
 def _label(layout: EntryLayout, place: int) -> str:
     name, unit = layout.name(place), layout.unit_name(place)
-    return _literal(f"{name} ({unit})" if unit else name)
+    return literal(f"{name} ({unit})" if unit else name)
 
 
 def profile(
     curve: ProfileCurve, layout: EntryLayout, place: int, level: float, rise: float, ax: Any
 ) -> Any:
     """A profile, its interval, and the parabola that the symmetric error assumes."""
-    ax, values = _axes(ax), curve.values
+    ax, values = axes_or_new(ax), curve.values
     (line,) = ax.plot(values, curve.rises, label="profile")
     if math.isfinite(curve.error):
         parabola = ((values - curve.best) / curve.error) ** 2
@@ -65,7 +66,7 @@ def contour(
     points: Any, best: Any, layout: EntryLayout, places: Sequence[int], level: float, ax: Any
 ) -> Any:
     """A region of confidence, and the best fit within it."""
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     (line,) = ax.plot(*points.T, label=f"{level:.1%}")
     ax.fill(*points.T, color=line.get_color(), alpha=0.15, lw=0)
     ax.plot(*best, "+", color="black")

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.data import Labels
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
@@ -42,6 +43,7 @@ class FitRecord:
         priors: Those of the call. They may be code, so only their descriptions are kept.
         selection: What was free, constrained and tied; None if a file or a pickle lacks it.
         given_noise_dof: `noise_dof`, where the objective cannot tell it.
+        labels: What the data call the rows. A shared fit has them in its `batch`.
     """
 
     layout: EntryLayout
@@ -59,6 +61,7 @@ class FitRecord:
     priors: tuple[PriorNote, ...] = dataclasses.field(default=(), kw_only=True)
     given_noise_dof: Array | None = dataclasses.field(default=None, kw_only=True)
     selection: Selection | None = dataclasses.field(default=None, kw_only=True)
+    labels: Labels | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def storable_selection(self) -> Selection | None:
@@ -72,6 +75,15 @@ class FitRecord:
     def count(self) -> int:
         """How many fits there are."""
         return len(self.estimates.status)
+
+    @property
+    def row_labels(self) -> Labels:
+        """Those of the data, or else default ones."""
+        return self.batch.labels or Labels.plain(self.batch.shape)
+
+    def with_labels(self, labels: Labels | None) -> "FitRecord":
+        """The same fits, whose rows go by these."""
+        return dataclasses.replace(self, labels=labels)
 
     @property
     def has_errors(self) -> bool:
@@ -161,7 +173,8 @@ class FitRecord:
 
     def reshaped(self, shape: tuple[int, ...]) -> "FitRecord":
         """The same batch in another shape."""
-        return dataclasses.replace(self, shape=shape)
+        labels = self.labels and self.labels.rows(np.arange(self.count).reshape(shape))
+        return dataclasses.replace(self, shape=shape, labels=labels)
 
     def by_path(self, vector: Array, *, over_model: bool = False) -> dict[str, NDArray[Any]]:
         """A vector's entries in the shapes of their leaves, over zeros or the starting model."""
@@ -231,5 +244,6 @@ class FitRecord:
                 self.estimates if with_factor else self.estimates._replace(factor=ABSENT),
             ),
             shape=positions.shape,
+            labels=self.labels and self.labels.rows(positions),
             given_noise_dof=None if self.given_noise_dof is None else self.given_noise_dof[at],
         )

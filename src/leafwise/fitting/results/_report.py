@@ -28,6 +28,9 @@ MAX_ROWS = 200
 
 HEADINGS = "name", "value", "error", "5%", "median", "95%", "median error", "unit", "note"
 
+MAX_GROUPS = 20
+"""Up to this many named rows are reported one by one. More are summed up by their quantiles."""
+
 WORST_ROWS = 3
 """How many of a shared fit's rows are named as fitting worst."""
 
@@ -80,7 +83,10 @@ def _notes(record: FitRecord) -> Iterator[str]:
             if record.shape
             else f"{said}."
         )
-    if (rows := record.batch) is not record:
+    if (rows := record.batch) is not record and rows.count <= WORST_ROWS and few_groups(record):
+        each = (f"{rows.cost[i]:.4g} in {row_name(rows, i)}" for i in np.flatnonzero(rows.began))
+        yield f"The cost is {', '.join(each)}."
+    elif rows is not record:
         cost = np.nan_to_num(rows.cost / np.maximum(rows.estimates.used, 1), nan=-np.inf)
         worst = [i for i in np.argsort(-cost)[:WORST_ROWS] if np.isfinite(cost[i])]
         named = ", ".join(f"{row_name(rows, i)} ({rows.cost[i]:.4g})" for i in worst)
@@ -163,16 +169,28 @@ def rounded(value: float, error: float) -> tuple[str, str]:
     return f"{round(value / 10.0**power, digits) + 0:.{digits}f}e{power:+03d}", f"{error:.1e}"
 
 
+def few_groups(record: FitRecord) -> dict[str, list[str]]:
+    """The names of the rows under their heading, if the report shows each row. Otherwise empty."""
+    rows, labels = record.batch, record.row_labels
+    is_short = rows.count <= MAX_GROUPS and rows.count * len(rows.layout.origins) <= MAX_ROWS
+    if not (labels.has_names and is_short):
+        return {}
+    heading = labels.heading + " (group)" * (labels.heading in HEADINGS)
+    return {heading: [labels.name(row) for row in range(rows.count)]}
+
+
 def table(record: FitRecord) -> Table:
     """The report that prints in a terminal and shows in a notebook."""
-    parts = [_columns(part) for part in dict.fromkeys((record, record.batch))]
-    headings = [name for name in HEADINGS if any(any(part.get(name, ())) for part in parts)]
+    groups = few_groups(record)
+    parts = [_columns(part, groups) for part in dict.fromkeys((record, record.batch))]
+    every = HEADINGS[0], *groups, *HEADINGS[1:]
+    headings = [name for name in every if any(any(part.get(name, ())) for part in parts)]
     columns = {
         name: [cell for part in parts for cell in part.get(name) or [""] * len(part["name"])]
         for name in headings
     }
-    numeric = [name for name in headings if name not in ("name", "unit", "note")]
-    rest = len(record.whole.layout.origins) - sum(len(part["name"]) for part in parts)
+    numeric = [name for name in headings if name not in ("name", *groups, "unit", "note")]
+    rest = len(record.whole.layout.origins) - sum(len(set(part["name"])) for part in parts)
     footer = [f"{rest:,} more entries are in values, errors and to_pandas()."] if rest else []
     footer += record.objective.footnotes(record.batch.estimates.used, record.has_errors)
     if record.evaluator.startswith("differences"):
@@ -188,12 +206,31 @@ def table(record: FitRecord) -> Table:
     )
 
 
-def _columns(record: FitRecord) -> dict[str, list[str]]:
+def _columns(record: FitRecord, groups: dict[str, list[str]]) -> dict[str, list[str]]:
+    if record.shape and groups:
+        return _group_columns(record, groups)
     layout = record.layout
     shown = foremost(layout, layout.in_model_order, MAX_ROWS)
     columns = _batch_columns(record, shown) if record.shape else _single_columns(record, shown)
     named = [layout.name(place) or "(root)" for place in shown]
     return columns | {"name": named, "unit": [layout.unit_name(place) for place in shown]}
+
+
+def _group_columns(record: FitRecord, groups: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A line for each entry and group. The groups of an entry are together, to be compared."""
+    each = [_columns(record.rows(np.array(row)), {}) for row in range(record.count)]
+    for row, own in enumerate(each):
+        own |= {heading: [names[row]] * len(own["name"]) for heading, names in groups.items()}
+        if (status := Status(record.estimates.status[row])) != Status.CONVERGED:
+            own["note"] = ["no points" if record.is_empty[row] else status.name] * len(own["name"])
+        if not record.began[row]:
+            own["value"] = own["error"] = [""] * len(own["name"])
+    return {
+        heading: [
+            cell for cells in zip(*(own[heading] for own in each), strict=True) for cell in cells
+        ]
+        for heading in each[0]
+    }
 
 
 def _single_columns(record: FitRecord, places: Array) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.data import as_array, is_container, is_named, unit_of
+from leafwise.data import as_array, is_by_label, is_container, is_named, located, per_row, unit_of
 from leafwise.errors import (
     LeafwiseIndexError,
     LeafwiseTypeError,
@@ -16,7 +16,16 @@ from leafwise.errors import (
     _warn,
 )
 from leafwise.fitting.inference import Refitter, check_level, contour, profile_curve
-from leafwise.fitting.results import _frame, _intervals, _plots, _report, _storing
+from leafwise.fitting.results import (
+    _across,
+    _dataset,
+    _frame,
+    _intervals,
+    _maps,
+    _plots,
+    _report,
+    _storing,
+)
 from leafwise.fitting.results._evidence import Evidence, evidence
 from leafwise.fitting.results._fixed import fixed_values
 from leafwise.fitting.results._propagation import propagate
@@ -38,7 +47,8 @@ class FitResult(Generic[T]):
 
     In a batch, whatever varies by fit has a leading axis, and `result[i]` is an ordinary result.
     With `errors=False`, `errors`, `undetermined`, `covariance` and `correlation` are None.
-    A row that never began has NaN for its values.
+    A row that never began has NaN for its values. The rows keep the labels that the data gave
+    them, so `result["label"]` is one fit too.
 
     With `shared` it is one fit, so `cost` and the like are scalars, and `names` are the shared
     entries. Only leaves with entries of each row's own have a leading axis.
@@ -208,16 +218,23 @@ class FitResult(Generic[T]):
                 np.clip(self.covariance / errors[..., None] / errors[..., None, :], -1, 1)
             )
 
-    def propagate(self, fn: Callable[[T], Any]) -> tuple[Any, Any]:
+    def propagate(self, fn: Callable[[T], Any], *, across: bool = False) -> tuple[Any, Any]:
         """`(value, error)` of any function of the model, to first order.
 
         `fn` may return an array, a quantity or any tree of them. A combination of undetermined
         entries has a finite error if the data determine it.
+
+        In a batch or a shared fit, `fn` is called for each row. With `across`, it is called once
+        with the whole of `model`, so it can combine rows, as in `m.center[0] / m.center[1]`.
         """
         self._needs_errors("propagate")
+        if across and self._record.batch.shape and callable(fn):
+            return _across.propagate(self._record, fn)
         return propagate(self._record, self._refitter, fn)
 
-    def profile(self, name: str | Callable[[T], Any], level: float = 0.6827) -> tuple[Any, Any]:
+    def profile(
+        self, name: str | Callable[[T], Any], level: float = 0.6827, *, across: bool = False
+    ) -> tuple[Any, Any]:
         """`(lower, upper)` for one entry or a function of the model, with the rest fitted again.
 
         The ends are where the cost has risen by the chi-square quantile of one degree of freedom,
@@ -226,7 +243,10 @@ class FitResult(Generic[T]):
 
         A function may return whatever `propagate` takes. A batch gives two arrays, with NaN for
         fits that never began. So does a shared fit, for a function or an entry of each row's own.
+        With `across`, a function is one of the whole `model` of a shared fit, as for `propagate`.
         """
+        if across and self._record.batch.shape:
+            return _across.profile(self._record, self._refitter, name, level)
         return _intervals.profile(self._record, self._refitter, name, level)
 
     def plot_profile(self, name: str, ax: Any = None, *, level: float = 0.6827) -> Any:
@@ -295,7 +315,8 @@ class FitResult(Generic[T]):
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
         """The fit with some free entries held at these values, and the rest fitted again from here.
 
-        The keys are selectors. In a batch, a value may have a row for each fit.
+        The keys are selectors. In a batch, a value may have a row for each fit. A DataArray or a
+        Series is matched to the rows by its labels.
         """
         if isinstance(held, Mapping):
             held = {name: self._held(name, value) for name, value in held.items()}
@@ -308,10 +329,13 @@ class FitResult(Generic[T]):
         return self._derived(record.blanked(), refitter, self._positions)
 
     def _held(self, name: str, value: Any) -> Any:
+        labels = self._record.row_labels
+        if self._record.shape and is_by_label(value, labels):
+            return per_row(value, labels, f"The value for {name!r}")
         if is_named(value) and self._record.shape:
             _warn(
-                f"The values for {name!r} are paired with the fits by position, since a result "
-                "keeps no names of dimensions. Put them in its order, and pass .to_numpy()."
+                f"The values for {name!r} are paired with the fits by position, since they have "
+                f"none of the dimensions {labels.dims}. Rename theirs, or pass .to_numpy()."
             )
         is_quantity = unit_of(value) is not None and hasattr(value, "value")
         is_data = is_container(value) or isinstance(value, list | tuple | np.ndarray)
@@ -365,6 +389,31 @@ class FitResult(Generic[T]):
 
         return _frame.data_frame(record, self._properties(), ends)
 
+    def to_xarray(self) -> Any:
+        """A Dataset on the coordinates of the data, ready for `to_netcdf`.
+
+        It has a variable for each of `values`, its `<name>_error`, and each row's `status` and
+        `cost`. A name is changed only as far as netCDF needs, and `long_name` keeps it whole.
+        """
+        return _dataset.dataset(self._variables(), self._record.row_labels)
+
+    def plot_map(self, name: str, ax: Any = None) -> Any:
+        """Draw a variable of `to_xarray` over the batch, on Matplotlib axes that are returned.
+
+        Two axes make an image and one a series of points. Fits that did not converge are blank,
+        except in `status` and `cost`, and the colours span the central 98% of the values.
+        """
+        rows = self._record.rows(self._positions, with_factor=False)
+        return _maps.draw(self._variables(), name, rows, ax)
+
+    def _variables(self) -> list[_dataset.Variable]:
+        rows = self._record.rows(self._positions, with_factor=False)
+        return _dataset.variables(self._record, rows, self._properties(), self._units())
+
+    def _units(self) -> Mapping[str, str]:
+        """Those that the model does not hold itself, by the name of the entry."""
+        return {}
+
     def _properties(self) -> dict[str, tuple[Array, Array]]:
         """The values and errors of what a table derives from the entries, for each fit."""
         return {}
@@ -394,16 +443,23 @@ class FitResult(Generic[T]):
         return True
 
     def __getitem__(self, index: Any) -> "FitResult[T]":
-        """One fit of a batch; or, for a slice, mask or list, a smaller batch."""
+        """One fit of a batch; or, for a slice, mask or list, a smaller batch.
+
+        Text picks rows by their labels. An integer is always a position.
+        """
         len(self)
+        places = located(index, self._record.row_labels)
         try:
-            positions = np.asarray(self._positions[index])
+            positions = np.asarray(self._positions[places])
         except IndexError:
             shape = " by ".join(map(str, self._record.batch.shape))
             raise LeafwiseIndexError(
                 f"{index!r} does not pick rows from a batch of {shape} fits.\n"
                 "Use a row number, slice or mask. For a parameter, use result.values[path]."
             ) from None
+        return self._picked(positions)
+
+    def _picked(self, positions: NDArray[np.intp]) -> "FitResult[T]":
         refitter = (
             self._refitter.rows(positions.ravel())
             if self._refitter and self._record.shape
@@ -425,7 +481,7 @@ class FitResult(Generic[T]):
         return np.arange(self._record.batch.count).reshape(self._record.batch.shape)
 
     def __iter__(self) -> Iterator["FitResult[T]"]:
-        return (self[row] for row in range(len(self)))
+        return (self._picked(np.asarray(self._positions[row])) for row in range(len(self)))
 
     def __reduce__(self) -> Any:
         return FitResult, (self._record, None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.data import Labels
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference import BY_ENTRY, Inheritance
 from leafwise.fitting.results._layout import EntryLayout
@@ -88,6 +89,9 @@ class SharedRecord(FitRecord):
 
     def blanked(self) -> FitRecord:
         return dataclasses.replace(self, own=self.own.blanked())
+
+    def with_labels(self, labels: Labels | None) -> FitRecord:
+        return dataclasses.replace(self, own=self.own.with_labels(labels))
 
     def reshaped(self, shape: tuple[int, ...]) -> FitRecord:
         return dataclasses.replace(self, own=self.own.reshaped(shape))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from leafwise.data import labels_from_state, labels_state
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import LOSSES, LeastSquares, Likelihood
@@ -48,6 +49,7 @@ def to_state(record: FitRecord) -> dict[str, Any]:
         ],
         "params": selection and rules_state(selection),
         "history": record.history,
+        "labels": record.batch.labels and labels_state(record.batch.labels),
         "fits": _fits(record, paths),
         "own": _fits(record.own_in_full(), paths) if isinstance(record, SharedRecord) else None,
     }
@@ -142,9 +144,9 @@ def from_state(state: dict[str, Any]) -> FitRecord:
             "is_x64": True,  # the leaves have the dtypes of the fit already
         }
 
-    if not own:
-        return FitRecord(**parts(fits, leaves, has_rows))
-    return SharedRecord(**parts(fits, one, set()), own=FitRecord(**parts(own, leaves, has_rows)))
+    labels = labels_from_state(state["labels"], shape) if state.get("labels") else None
+    rows = FitRecord(**parts(own or fits, leaves, has_rows), labels=labels)
+    return SharedRecord(**parts(fits, one, set()), own=rows) if own else rows
 
 
 def _selection(

@@ -45,6 +45,8 @@ def counted(number: int, noun: str) -> str:
 
 def row_name(record: FitRecord, position: int) -> str:
     """What indexes one fit of a batch."""
+    if record.labels and record.labels.has_names:
+        return repr(record.labels.name(position))
     index = tuple(map(int, np.unravel_index(position, record.shape)))
     return f"row {index[0] if len(index) == 1 else index}"
 

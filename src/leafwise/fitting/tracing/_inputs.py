@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from leafwise.data import (
+    Labels,
     as_array,
     as_data,
     check_mapped_axes,
@@ -16,6 +17,7 @@ from leafwise.data import (
     is_padded,
     label_doubts,
     labelled_leaves,
+    labels_of_mapped,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import (
@@ -96,6 +98,7 @@ class Inputs(NamedTuple):
     doubts: tuple[str, ...] = ()
     allows_tracers: bool = False
     priors: PriorTerms | None = None
+    labels: Labels | None = None
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""
@@ -129,7 +132,7 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
     labelled = labelled_leaves(tuple(given), "args") | (labelled_leaves(model) if mapped else {})
     doubts = (*check_mapped_axes(labelled, mapped), *label_doubts(labelled, mapped))
     inputs = Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
-    return inputs._replace(allows_tracers=allows_tracers)
+    return inputs._replace(allows_tracers=allows_tracers, labels=labels_of_mapped(labelled, mapped))
 
 
 def with_containers_read(inputs: Inputs) -> Inputs | None:

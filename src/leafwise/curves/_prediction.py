@@ -1,0 +1,172 @@
+"""A fitted curve at new places, with its errors and bands."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leafwise.curves import _bands
+from leafwise.curves._data import Points, float_dtype, variables_of
+from leafwise.curves._evaluation import EvaluatedCurve, known
+from leafwise.curves._features import Floats
+from leafwise.curves._fitted import Fitted
+from leafwise.curves._form import Form
+from leafwise.curves._noise import Poisson, Written
+from leafwise.curves._properties import peak_property
+from leafwise.curves._terms import evaluate
+from leafwise.data import as_floats, unit_of
+from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
+from leafwise.fitting.inference import check_level, errors_for
+from leafwise.tree import is_instance
+
+T = TypeVar("T")
+
+
+class Places(NamedTuple):
+    """Where a curve is asked for. The variables all have one shape."""
+
+    variables: tuple[Floats, ...]
+    form: Form
+
+    @classmethod
+    def of(cls, x: Any, points: Points) -> "Places":
+        """From a user's x, which is converted to the units of the fit's."""
+        form, count = points.form, len(points.variables)
+        if form.is_tuple and not (isinstance(x, tuple | list) and len(x) == count):
+            raise LeafwiseValueError(
+                f"This fit has {count} variables in x.\nPass a tuple with the values of each, in "
+                f"the order {', '.join(points.names[:-1])}."
+            )
+        given = variables_of(tuple(x)) if form.is_tuple else {"x": x}
+        if form.is_tuple and all(is_instance(each, "xarray", "DataArray") for each in x):
+            paired = _require("xarray", "xarray").broadcast(*x)
+            order = ..., *(dim for dim in form.dims if dim in paired[0].dims)
+            given = variables_of(tuple(each.transpose(*order) for each in paired))
+        each = [
+            as_floats(value, name, _unit(value, text), of="the x of the fit")
+            for (name, value), text in zip(given.items(), points.units, strict=False)
+        ]
+        try:
+            return cls(tuple(np.broadcast_arrays(*each)), form)
+        except ValueError:
+            raise LeafwiseValueError(
+                f"The variables have the shapes {', '.join(str(v.shape) for v in each)}, which do "
+                "not broadcast.\nGive them one shape, as np.meshgrid does."
+            ) from None
+
+    @property
+    def rows(self) -> list[Floats]:
+        return [variable.ravel() for variable in self.variables]
+
+    @property
+    def sites(self) -> Any:
+        given = self.rows if self.form.is_plain else self.variables
+        return self.form.sites([variable.astype(float_dtype()) for variable in given])
+
+    def shaped(self, row: Floats | None) -> Any:
+        """Values at the places in their shape, after any axes of a batch."""
+        return None if row is None else self.form.shaped(row, self.variables[0].shape)[()]
+
+
+def _unit(value: Any, text: str) -> Any:
+    """That of the fit's x, if there is a quantity to convert to it."""
+    if unit_of(value) is None or not text:
+        return None
+    return _require("astropy.units", "units").Unit(text, parse_strict="silent")
+
+
+def _slope(curve: Any, noise: Any, x: Any) -> Any:
+    return jax.jvp(partial(evaluate, curve), [jnp.asarray(x)], [jnp.ones_like(x)])[1]
+
+
+@_methods_ignoring_float_errors
+class PredictedCurve(EvaluatedCurve[T]):
+    """The part of a `CurveResult` that gives functions of the curve, and the curve itself."""
+
+    def propagate(self, fn: Callable[[T], Any], *, across: bool = False) -> tuple[Any, Any]:
+        """`(value, error)` of any function of the curve, to first order.
+
+        With `across`, it is a function of the whole `model`, which can combine rows.
+        """
+        return self._plain.propagate(self._of_curve(fn) if callable(fn) else fn, across=across)
+
+    def profile(
+        self, name: str | Callable[[T], Any], level: float = 0.6827, *, across: bool = False
+    ) -> tuple[Any, Any]:
+        """As for any fit. `name` may also be the `height` or `fwhm` of a peak."""
+        function = name if callable(name) else peak_property(self._setting.like, name)
+        if function is None or (across and not callable(name) and self._points.batch):
+            return self._plain.profile(name, level, across=across)
+        return self._plain.profile(self._of_curve(function), level, across=across)
+
+    def predict(self, x: Any) -> tuple[Any, Any]:
+        """The curve at `x` and its standard error, in the unit of y, after any axes of a batch.
+
+        The error is that of the curve, without the noise of a new point. It is None if the fit ran
+        with `errors=False`. For complex y, its two parts are the errors of the curve's two parts.
+        """
+        places = Places.of(x, self._points)
+        value, error = map(places.shaped, self._predicted(places))
+        return value, error
+
+    def _predicted(self, places: Places) -> tuple[Floats, Any]:
+        """Those as rows of real numbers."""
+        sites = places.sites
+        if self._record.has_errors:
+            return self.propagate(lambda curve: evaluate(curve, known(sites)))
+        return self._each(lambda curve, _, x: evaluate(curve, x), sites, None), None
+
+    def band(self, x: Any, level: float = 0.95, new_points: bool = False) -> tuple[Any, Any]:
+        """`(lower, upper)` at each `x`, laid out as `predict` gives the curve.
+
+        The band holds the true curve at any one x, or with `new_points` a new, independent
+        measurement there. Stated errors are interpolated to `x`.
+        """
+        self._needs_errors("band")
+        level, places = check_level(level), Places.of(x, self._points)
+        curve, error = self._predicted(places)
+        if new_points and isinstance(self._noise, Poisson):
+            ends = _bands.of_counts(curve, error, level)
+        else:
+            if new_points:
+                error = np.hypot(error, self._new_scatter(places.rows, curve, level))
+            reach = self._errors_for(level) * error
+            ends = curve - reach, curve + reach
+        lower, upper = map(places.shaped, ends)
+        return lower, upper
+
+    def _errors_for(self, level: float) -> Floats:
+        """How many errors an interval reaches, for each fit and with an axis for the places."""
+        return np.asarray(self._record.shaped(errors_for(level, self._record.noise_dof))[..., None])
+
+    def _new_scatter(self, places: list[Floats], curve: Floats, level: float) -> Floats:
+        """The standard deviation of new points; or under a robust loss, what serves for it."""
+        points, noise = self._points, self._noise
+        if isinstance(noise, Written):
+            raise LeafwiseValueError(
+                "A log_prob does not say what values new points can take.\nUse band(x) for the "
+                "curve, or draw new points from your distribution about it."
+            )
+        stated = points.sigma if points.covariance is None else self._error_bars()
+        sigma = None if stated is None else _bands.between_points(points, stated, places)
+        if isinstance(noise, Fitted):
+            return self._deviations(noise, curve, sigma)
+        scatter = np.ones(1) if sigma is None else sigma
+        if points.x_sigma is not None:
+            step = _bands.between_points(points, points.x_sigma, places)
+            slopes = self._each(_slope, places[0].astype(float_dtype()), None)
+            scatter = np.hypot(scatter, slopes * step)
+        if self._setting.is_robust:  # no distribution is claimed, so the residuals' own serves
+            bars = 1 if stated is None else self._residual_bars()
+            assert bars is not None
+            misses = np.abs((points.y - self._fitted) / bars).reshape(*np.shape(self.cost), -1)
+            # A row with no points has no curve either, so any number will do for it.
+            misses = np.where(np.isnan(misses).all(axis=-1, keepdims=True), 0, misses)
+            reach = np.nanquantile(misses, level, axis=-1, keepdims=True)
+            return np.asarray(scatter * reach / errors_for(level, np.full(1, np.inf)))
+        if self._record.objective.needs_scatter:
+            return np.asarray(scatter * np.sqrt(np.divide(self.cost, self.dof))[..., None])
+        return scatter
