@@ -39,6 +39,7 @@ nav:
       - curves.md
       - functions.md
       - data.md
+      - labelled.md
       - parameters.md
       - fitting.md
       - batches.md

@@ -59,6 +59,14 @@ def test_the_shared_rates_are_the_true_ones(run):
     assert names["gain"].min() > 0.8 * names["ROWS"] ** 0.5
 
 
+def test_the_potency_ratio_holds_the_true_one(run, capsys):
+    run("potency")
+    printed = capsys.readouterr().out
+    lower, upper = map(float, printed.split()[-2:])
+    assert 2.4 < lower < 3 < upper < 3.8
+    assert re.search(r"ed50 lower.*\nagent *\nBentazone .*\nGlyphosate ", printed)
+
+
 @pytest.mark.slow
 def test_the_mixtures_profile_and_posterior_agree(run, capsys):
     assert run("mixture")["result"].success

@@ -129,7 +129,7 @@ class CheckedCurve(EvaluatedCurve[T]):
             y = self._points.y
             if (is_starved := self._fitted < _counts.FLOOR * y).any():
                 at = ", ".join(
-                    map(str, np.argwhere(self._points.as_given(1.0 * is_starved) == 1)[0])
+                    map(str, np.argwhere(self._points.as_given(is_starved.astype(float)) == 1)[0])
                 )
                 yield (
                     f"The curve expects no counts, or fewer, at y[{at}] and "

@@ -71,7 +71,7 @@ def draw(points: Points, fitted: Floats, ax: Any) -> Any:
     both = np.append(y, fitted[points.used])
     reach = np.max(np.abs(misses), where=np.isfinite(misses), initial=0) or 1
     heights = {"vmin": np.nanmin(both), "vmax": np.nanmax(both)}
-    layers = {
+    layers: dict[str, tuple[Floats, dict[str, Any]]] = {
         "data": (y, heights),
         "fit": (fitted if is_mesh else np.where(points.used, fitted, np.nan), heights),
         "data − fit": (misses, {"vmin": -reach, "vmax": reach, "cmap": "RdBu_r"}),

@@ -63,7 +63,7 @@ def columns(
     x = given["x"]
     if isinstance(x, list) and x and all(isinstance(item, str) for item in x) and data is not None:
         x = tuple(x)
-    if isinstance(x, tuple) and not _are_variables(x, given["y"], curve):
+    if isinstance(x, tuple) and not _are_variables(x, given["y"], curve, axis):
         x = list(x)
     named = [*(x if isinstance(x, tuple) else [x]), given["y"]]
     names = tuple(value if isinstance(value, str) else "" for value in named)
@@ -101,12 +101,14 @@ def _key_name(key: Any) -> str:
     return key if isinstance(key, str) else _data.name_of(key, "group")
 
 
-def _are_variables(x: tuple[Any, ...], y: Any, curve: Any) -> bool:
+def _are_variables(x: tuple[Any, ...], y: Any, curve: Any, axis: Any) -> bool:
     """A tuple may also hold the points themselves, or the x of each row of a batch."""
     if any(map(_is_text, x)):
         return True
     if not any(isinstance(each, list | tuple) or getattr(each, "shape", ()) for each in x):
         return False
+    if isinstance(axis, tuple | list) and len(axis) > 1:
+        return True
     rows = [np.shape(row) for row in y] if isinstance(y, list | tuple) else None
     shape = getattr(y, "shape", ()) if rows is None else (len(rows), *max(rows, default=()))
     could_be_rows = len(shape) > 1 and [np.shape(each) for each in x] == [shape[1:]] * shape[0]
@@ -135,7 +137,7 @@ def _grouped(whole: Columns, keys: list[tuple[str, Any]], axis: Any, counts: boo
             return None
         values = as_numbers(value, name, unit := unit_of(value))
         if name in of_groups:
-            values = np.reshape(per_row(value, groups.labels, name, values), (-1, 1))
+            values = np.asarray(per_row(value, groups.labels, name, values))[:, None]
         else:
             values = grid.laid(values, value, name)
             values = groups.padded(np.broadcast_to(values.ravel(), groups.length))
@@ -162,4 +164,7 @@ def _grouped(whole: Columns, keys: list[tuple[str, Any]], axis: Any, counts: boo
 
 def _is_indexed_by(value: Any, groups: Groups) -> bool:
     """Whether errors are a Series with one for each group, and not one for each point."""
-    return is_instance(value, "pandas", "Series") and len(value) != groups.length
+    if not is_instance(value, "pandas", "Series") or len(value) == groups.length:
+        return False
+    keys = {key.name for key in groups.labels.keys(0)}
+    return set(value.index.names) <= keys or len(value) == len(groups.members)

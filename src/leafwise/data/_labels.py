@@ -212,7 +212,7 @@ def labels_of(value: Any, kept: Sequence[int]) -> Labels | None:
     names, coordinates = list[str](), list[Coordinate]()
     for new, (name, _, index) in enumerate(axes[axis] for axis in kept):
         dim = _default_dim(new, len(kept)) if name is None else str(name)
-        if index is not None and not is_default_index(index):
+        if index is not None and not _is_default_index(index):
             dim = unused(dim if index.name is None else str(index.name), names)
             for level, own in enumerate(index.names):
                 own = dim if index.nlevels == 1 else f"level_{level}" if own is None else str(own)
@@ -222,7 +222,7 @@ def labels_of(value: Any, kept: Sequence[int]) -> Labels | None:
     return Labels(shape, tuple(names), tuple(coordinates)) if is_labelled else None
 
 
-def is_default_index(index: Any) -> bool:
+def _is_default_index(index: Any) -> bool:
     """Whether pandas only numbered the rows."""
     is_range = is_instance(index, "pandas", "RangeIndex")
     return is_range and index.name is None and (index.start, index.step) == (0, 1)

@@ -17,7 +17,6 @@ from leafwise.data._labels import (
     Labels,
     Positions,
     frozen,
-    is_default_index,
     text_of,
     texts_of,
 )
@@ -53,8 +52,9 @@ def located(index: Any, labels: Labels) -> Any:
             found[axis] = _found([part], keys)
         elif isinstance(part, list) and part and all(map(_is_label, part)):
             found[axis] = np.hstack([_found([label], keys) for label in part])
-        elif labels.are_groups and isinstance(part, numbers.Integral):
-            _check_position(int(part), keys[0])
+        elif labels.are_groups:
+            for position in part if isinstance(part, list) else [part]:
+                _check_position(position, keys[0])
     return tuple(found)
 
 
@@ -62,8 +62,9 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, str | float | np.floating | np.datetime64 | datetime.date)
 
 
-def _check_position(position: int, key: Coordinate) -> None:
-    if key.values.dtype.kind not in "iuf":
+def _check_position(position: Any, key: Coordinate) -> None:
+    is_whole = isinstance(position, numbers.Integral) and not isinstance(position, bool)
+    if not is_whole or key.values.dtype.kind not in "iuf":
         return
     if (named := np.flatnonzero(key.values == position).tolist()) not in ([], [position]):
         raise LeafwiseIndexError(
@@ -167,7 +168,8 @@ def _paired_keys(
     if set(map(str, index.names)) <= by_name.keys():
         return [(by_name[str(k)], level) for k, level in zip(index.names, levels, strict=True)]
     # Row numbers that happen to include the groups' labels would pass for them.
-    is_numbered = is_default_index(index) and not np.array_equal(levels[0], keys[0].values)
+    is_numbered = index.names == [None] and index.dtype.kind in "iu"
+    is_numbered = is_numbered and not np.array_equal(np.sort(levels[0]), keys[0].values)
     if len(levels) != len(keys) or is_numbered:
         by = repr(keys[0].name) if len(keys) == 1 else str(list(by_name))
         raise LeafwiseValueError(

@@ -36,10 +36,8 @@ def _layers(found: Sequence[Variable], shape: tuple[int, ...]) -> dict[str, _Lay
     for x in found:
         own = x.values.shape[len(shape) * x.has_rows :]
         for entry, at in enumerate(np.ndindex(own)):
-            value, error = (
-                None if v is None else np.broadcast_to(v[..., *at], shape)
-                for v in (x.values, x.errors)
-            )
+            value = np.broadcast_to(x.values[..., *at], shape)
+            error = None if x.errors is None else np.broadcast_to(x.errors[..., *at], shape)
             unit = x.units[entry] if x.units else ""
             for name in {entry_name(x.name, own, entry), *[x.name] * (math.prod(own) == 1)}:
                 layers[name] = _Layer(x, value, error, unit)
@@ -61,7 +59,7 @@ def draw(found: Sequence[Variable], name: str, rows: FitRecord, ax: Any) -> Any:
         raise LeafwiseValueError(
             f"{name!r} is not one number in each fit.\n{nearest(str(name), list(layers))}"
         )
-    layer, ax = layers[name], axes_or_new(ax)
+    layer, ax = layers[name], axes_or_new(ax, "compressed")
     is_shown = rows.shaped(rows.estimates.status == Status.CONVERGED) | layer.variable.is_outcome
     layer = layer._replace(
         values=np.ma.masked_where(~is_shown | ~np.isfinite(layer.values), layer.values)

@@ -12,9 +12,9 @@ from leafwise.fitting.results._layout import EntryLayout
 from leafwise.tree import printable
 
 
-def axes_or_new(ax: Any) -> Any:
+def axes_or_new(ax: Any, layout: str = "constrained") -> Any:
     """The given axes, or those of a new figure."""
-    return ax or _require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+    return ax or _require("matplotlib.pyplot", "plot").subplots(layout=layout)[1]
 
 
 def literal(text: str) -> str:

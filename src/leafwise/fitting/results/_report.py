@@ -84,7 +84,8 @@ def _notes(record: FitRecord) -> Iterator[str]:
             else f"{said}."
         )
     if (rows := record.batch) is not record and rows.count <= WORST_ROWS and few_groups(record):
-        each = (f"{rows.cost[i]:.4g} in {row_name(rows, i)}" for i in np.flatnonzero(rows.began))
+        began = np.flatnonzero(rows.began).tolist()
+        each = (f"{rows.cost[i]:.4g} in {row_name(rows, i)}" for i in began)
         yield f"The cost is {', '.join(each)}."
     elif rows is not record:
         cost = np.nan_to_num(rows.cost / np.maximum(rows.estimates.used, 1), nan=-np.inf)

@@ -43,7 +43,7 @@ class JointProblem:
     ) -> None:
         self._whole, self._tail, chart = whole, tail, whole.selection.solver_chart
         box = chart.box.astype(whole.dtype)
-        self._x = np.clip(jax.vmap(chart.inverse)(entries.astype(whole.dtype)), *box)
+        self._x = np.clip(jax.vmap(chart.inverse)(jnp.asarray(entries, whole.dtype)), *box)
         common, own = is_shared & ~held, ~is_shared & ~held
         self._places = np.zeros(self._x.shape, int)
         self._places[:, common] = np.arange(common.sum())
