@@ -15,7 +15,7 @@ from statsmodels.datasets import fertility
 
 import leafwise as lw
 
-jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_x64", True)  # for the sampler: the fit needs no switch
 
 
 @lw.model

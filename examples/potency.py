@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -25,7 +24,6 @@ def simulated_trial():
     return frame
 
 
-jax.config.update("jax_enable_x64", True)
 Path("output").mkdir(exist_ok=True)
 frame = simulated_trial()
 

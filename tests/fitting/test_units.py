@@ -173,7 +173,7 @@ def test_a_function_may_take_the_numbers_out_of_a_quantity_itself(wide):
             lambda m: m * length.m_as("km") - y,
         ):
             assert lw.fit(residuals, 1.0).model == pytest.approx(2)
-        with pytest.raises(TypeError, match="incompatible shapes"):
+        with pytest.raises(ValueError, match="could not be broadcast"):
             lw.fit(lambda m: m * x.value - y[:3], 1.0)
 
 
@@ -188,8 +188,9 @@ def test_only_the_columns_that_are_used_need_be_plain(kind):
 
 def test_the_numbers_of_a_quantity_are_not_narrowed_either():
     x = X / 3 * u.km
-    with jax.enable_x64(False), pytest.raises(ValueError, match="'x' is float64"):
-        lw.fit(lambda m: m * x.value - 1, 1.0)
+    with jax.enable_x64(False):
+        result = lw.fit(lambda m: m - x.value, jnp.zeros(()))
+    assert result.model == pytest.approx(x.value.mean(), abs=1e-9)
 
 
 def test_a_table_keeps_its_masks():

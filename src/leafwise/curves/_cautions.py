@@ -16,11 +16,12 @@ from leafwise.curves._fitted import Proportional, Red
 from leafwise.curves._noise import Poisson, Written
 from leafwise.curves._shapes import Exponential, Polynomial
 from leafwise.curves._terms import terms
-from leafwise.errors import _methods_ignoring_float_errors
 from leafwise.fitting.results import (
     FitRecord,
     SharedRecord,
     faults,
+    in_scope_of_fit,
+    listed,
     names,
 )
 from leafwise.solvers import Status
@@ -45,7 +46,7 @@ def _without_flags_of_noise(record: FitRecord) -> FitRecord:
     return dataclasses.replace(record, estimates=record.estimates._replace(**kept))
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class CheckedCurve(EvaluatedCurve[T]):
     """The part of a `CurveResult` that judges the fit."""
 
@@ -152,7 +153,9 @@ class CheckedCurve(EvaluatedCurve[T]):
         yield from self._starved()
         yield from self._without_scatter()
         fits = self._record.rows(self._positions, with_factor=False)
-        yield from _checks.vague_noise(self._noise, fits.noise_dof[fits.began])
+        yield from _checks.vague_noise(
+            self._noise, fits.noise_dof[fits.began], listed(fits.layout, ~of_noise(fits))
+        )
         converged = np.ravel(self.success)
         if self._test is not None:
             factors = np.sqrt(self._dispersion(*self._test[:2]))

@@ -24,7 +24,7 @@ from leafwise.data import (
     unit_text,
 )
 from leafwise.errors import LeafwiseValueError
-from leafwise.tree import check_not_narrowed
+from leafwise.fitting import NeedsFloat64Error
 
 _NARROWING_LOSS = 1e-4
 """Rounding to float32 may move a point by this share of the data's range, but no more."""
@@ -164,13 +164,13 @@ def refuse_where(is_bad: Any, values: Floats, name: str, fix: str) -> None:
         raise LeafwiseValueError(f"{name}{where} is {values[at]:g}{others}.\n{fix}")
 
 
-def _check_precision(given: Any, values: Floats, name: str) -> None:
+def _check_precision(values: Floats) -> None:
+    """Integers and tuples have no floating dtype, but may have more digits than float32."""
     if float_dtype() == values.dtype or not (values := values[np.isfinite(values)]).size:
         return
     lost = np.max(np.abs(values.astype(float_dtype()) - values))
-    is_wide = getattr(getattr(given, "dtype", None), "kind", "") == "f" and given.dtype.itemsize > 4
-    if is_wide or lost > _NARROWING_LOSS * (np.ptp(values) or np.inf):
-        check_not_narrowed(values, name)
+    if lost > _NARROWING_LOSS * (np.ptp(values) or np.inf):
+        raise NeedsFloat64Error
 
 
 def _points_last(values: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
@@ -314,9 +314,8 @@ def read(
     xs = {name: as_floats(each, name, unit_of(each)) for name, each in variables.items()}
     ys = as_numbers(y, "y", y_unit)
     is_complex = np.iscomplexobj(ys)
-    for name, each in variables.items():
-        _check_precision(each, xs[name], name)
-    _check_precision(y, as_parts(ys.ravel()) if is_complex else ys, "y")
+    for values in (*xs.values(), as_parts(ys.ravel()) if is_complex else ys):
+        _check_precision(values)
     is_column = ys.ndim == 2 and ys.shape[1] == 1 and {v.size for v in xs.values()} == {len(ys)}
     grid = Grid(
         y, ys.shape, _checked_axes(0 if is_column else axis, y, ys.shape), x, (sigma, x_sigma)

@@ -18,12 +18,12 @@ from leafwise.curves._noise import BothAxes, Noise, Poisson, Written
 from leafwise.curves._shapes import Function
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, names_noise, terms, without_noise
-from leafwise.errors import _methods_ignoring_float_errors
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import (
     FitRecord,
     ModelFunction,
     SharedRecord,
+    in_scope_of_fit,
 )
 from leafwise.functions import Calls, calling, is_ours, knowing
 from leafwise.programs import jitted
@@ -88,13 +88,16 @@ def known(values: Any) -> Any:
     return arrays
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class EvaluatedCurve(FitResult[T]):
     """The part of a `CurveResult` that keeps the data, and evaluates the curve on them."""
 
     def __init__(self, record: FitRecord, refitter: Any, setting: Setting) -> None:
         super().__init__(_knowing_empty_rows(record, setting.points), refitter)
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
+
+    def _code(self) -> list[Any]:
+        return [*super()._code(), *(term for _, term in terms(self._setting.like))]
 
     @cached_property
     def _plain(self) -> FitResult[Any]:

@@ -18,8 +18,9 @@ from leafwise.curves._noise import Poisson, Written
 from leafwise.curves._properties import peak_property
 from leafwise.curves._terms import evaluate
 from leafwise.data import as_floats, unit_of
-from leafwise.errors import LeafwiseValueError, _methods_ignoring_float_errors, _require
+from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting.inference import check_level, errors_for
+from leafwise.fitting.results import in_scope_of_fit
 from leafwise.tree import is_instance
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ def _slope(curve: Any, noise: Any, x: Any) -> Any:
     return jax.jvp(partial(evaluate, curve), [jnp.asarray(x)], [jnp.ones_like(x)])[1]
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class PredictedCurve(EvaluatedCurve[T]):
     """The part of a `CurveResult` that gives functions of the curve, and the curve itself."""
 

@@ -24,7 +24,6 @@ from leafwise.curves._properties import peak_properties
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE
 from leafwise.data import Labels
-from leafwise.errors import _methods_ignoring_float_errors
 from leafwise.fitting import FitResult
 from leafwise.fitting.inference import Refitter
 from leafwise.fitting.results import (
@@ -32,6 +31,7 @@ from leafwise.fitting.results import (
     FitRecord,
     SharedRecord,
     few_groups,
+    in_scope_of_fit,
     refit,
 )
 from leafwise.params import Parameterization
@@ -40,7 +40,7 @@ from leafwise.tree import StoredClass, Table, register_stored
 T = TypeVar("T")
 
 
-@_methods_ignoring_float_errors
+@in_scope_of_fit
 class CurveResult(PredictedCurve[T], CheckedCurve[T]):
     """A `FitResult` whose `model` is the fitted curve, and which keeps the data."""
 

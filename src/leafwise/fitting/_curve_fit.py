@@ -20,6 +20,7 @@ from leafwise.errors import (
 )
 from leafwise.fitting import _scipy_arguments as arguments
 from leafwise.fitting._api import fit, without_warning
+from leafwise.fitting._precision import always_in_float64
 from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.results import FitResult, faults
 from leafwise.functions import call
@@ -31,6 +32,7 @@ FOUND, NOT_FOUND = 1, 5
 """MINPACK's values of `ier` for a cost that has settled, and for too many calls."""
 
 
+@always_in_float64
 @_ignoring_float_errors
 def curve_fit(
     f: Callable[..., Any],

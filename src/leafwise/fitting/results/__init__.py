@@ -10,6 +10,7 @@ from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
 from leafwise.fitting.results._report import MAX_GROUPS, few_groups, rounded
 from leafwise.fitting.results._result import FitResult
+from leafwise.fitting.results._scope import in_scope_of_fit
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import (
     MAX_NAMED,
@@ -34,6 +35,7 @@ __all__ = [
     "counted",
     "faults",
     "few_groups",
+    "in_scope_of_fit",
     "listed",
     "literal",
     "names",

@@ -16,7 +16,7 @@ import numpy as np
 
 from leafwise.data import is_container
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.tracing._closures import captured, check_none_narrowed
+from leafwise.fitting.tracing._closures import captured
 from leafwise.fitting.tracing._hidden import cache_doubts
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.fitting.tracing._samples import (
@@ -38,7 +38,6 @@ from leafwise.params import (
 )
 from leafwise.programs import (
     hoist_constants,
-    narrowed_copies,
     program_key,
     reachable,
     refresh_narrowed_copies,
@@ -119,7 +118,7 @@ def selection_of(function: Any, inputs: Inputs, params: Any) -> Selection:
             f"{kind_name(function)}.\nPass the function first, then the model."
         )
     if isinstance(params, Parameterization):
-        return params._selection
+        return params._selection.widened_for([x.value for x in inputs.model])
     return selection_for(inputs.one_model(), "**" if params is None else params)
 
 
@@ -182,8 +181,7 @@ def trace(
     shapes = [jax.ShapeDtypeStruct((sum(e.positions.size for e in selection.free),), dtype)]
     shapes += [_abstract(every[i]) for i in traced]
     reached = reachable(function, ((x.path, x.value) for x in every if not x.is_traced))
-    copies = narrowed_copies(reached)
-    refresh_narrowed_copies(copies)
+    refresh_narrowed_copies(reached)
     order = 1 if residuals else 2  # least squares needs a Jacobian, and a likelihood a Hessian
     calls = Calls(functools.partial(limits_by_path, selection), trust)
     with without_leaks(reached), calling(calls):
@@ -191,7 +189,6 @@ def trace(
         data = captured(closed.consts, inputs.allows_tracers)
         jaxpr = hoist_constants(closed)
         program = program_key(jaxpr, order=order, varying=1)
-    check_none_narrowed(reached, copies, closed.consts)
     data += [every[i] for i in traced] + of_priors
     eps = max(map(_precision, [dtype, *(array.dtype for array in returned.values())]))
     key = program, _chart_key(selection, dtype, order), residuals, eps
@@ -210,7 +207,7 @@ def _chart_key(selection: Selection, dtype: Any, order: int) -> Hashable:
     if not written:
         return chart.key
     reached = reachable(None, (("", method) for c in written for method in (c.forward, c.inverse)))
-    refresh_narrowed_copies(narrowed_copies(reached))
+    refresh_narrowed_copies(reached)
 
     def both_ways(coordinates: jax.Array, entries: jax.Array) -> tuple[jax.Array, jax.Array]:
         return chart.forward(coordinates), chart.inverse(entries)
@@ -277,9 +274,16 @@ def call_traced(
             "Use jax.numpy rather than numpy or math, and jnp.where rather than if. Floats and "
             "arrays in the model and in args are traced; ints, bools and strings are not."
         ) from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         if "Tracer" in str(error) and (container := _container_at_fault(error)) is not None:
             raise _mixed_with_tracers(container) from error
+        if found := re.search(
+            r"(Series|DataFrame|DataArray)'> is not a valid JAX type", str(error)
+        ):
+            raise LeafwiseTypeError(
+                f"The function hands a {found[1]} to jax.numpy, which takes only arrays.\nPass "
+                "each column in args, where it becomes an array, or write the function with NumPy."
+            ) from error
         if not isinstance(error, LeafwiseError) and re.search(
             "list|Series|pyarrow|JAX type|JAX value|masked array", str(error)
         ):
@@ -288,7 +292,7 @@ def call_traced(
                 "becomes a JAX array if it is passed in args. Use np.stack for a list of arrays, "
                 "NaN rather than None, and .filled(np.nan) on a masked column of a table."
             )
-        if "Indexer must have integer" in str(error):
+        if re.search("Indexer must have integer|indices must be of integer", str(error)):
             error.add_note(
                 "Masked or ragged integers reach the function as floats, with NaN for the gaps. "
                 "For indices, pass array.filled(0) instead."
