@@ -1,6 +1,7 @@
 """From a user's function to a problem on vectors."""
 
 from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, take_apart
+from leafwise.fitting.tracing._joining import JointProblem
 from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
 from leafwise.fitting.tracing._rows import (
     ByRow,
@@ -26,6 +27,7 @@ __all__ = [
     "ByRow",
     "Input",
     "Inputs",
+    "JointProblem",
     "Problem",
     "RowBounds",
     "SharedProblem",

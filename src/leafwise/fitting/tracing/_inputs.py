@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from leafwise.data import (
+    Labels,
     as_array,
     as_data,
     check_mapped_axes,
@@ -17,6 +18,7 @@ from leafwise.data import (
     is_padded,
     label_doubts,
     labelled_leaves,
+    labels_of_mapped,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.programs import caller_has_x64, to_host
@@ -105,6 +107,7 @@ class Inputs(NamedTuple):
     priors: PriorTerms | None = None
     where: Input | None = None
     limits: Mapping[int, Input] = MappingProxyType({})
+    labels: Labels | None = None
 
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""
@@ -140,7 +143,7 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
     labelled = labelled_leaves(tuple(given), "args") | (labelled_leaves(model) if mapped else {})
     doubts = (*check_mapped_axes(labelled, mapped), *label_doubts(labelled, mapped))
     inputs = Inputs(leaves[:own], structures[0], leaves[own:], structures[1], rows, doubts)
-    return inputs._replace(allows_tracers=allows_tracers)
+    return inputs._replace(allows_tracers=allows_tracers, labels=labels_of_mapped(labelled, mapped))
 
 
 def _in_float64(leaf: Input) -> Input:
