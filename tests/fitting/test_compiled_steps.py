@@ -49,7 +49,7 @@ def bordered(xp, x, y):
 
 
 def begun(pause=np.inf):
-    packed, state = LAYOUT.pack(begin(np.tile(START[:, None], LANES), len(T) - 3), pause)
+    packed, state = LAYOUT.pack(begin(np.tile(START[:, None], LANES), len(T) - 3), GEOMETRY, pause)
     point = slice(LAYOUT.start.trial.x, LAYOUT.start.trial.x + 3)
     constants, sources = LAYOUT.constants(GEOMETRY, CRITERIA), LAYOUT.sources(NO[:, 0])
     return Iterates(packed, np.arange(LANES), constants, point, packed.dtype, [], sources), state

@@ -10,7 +10,9 @@ import numpy as np
 
 from leafwise.curves import _data, _orthogonal
 from leafwise.curves._assigning import assigned
+from leafwise.curves._blocks import guessed_in_blocks
 from leafwise.curves._choosing import check_suits, choose
+from leafwise.curves._chunked import fit_chunks, is_chunked
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._fitted import Fitted
 from leafwise.curves._given import laid_out
@@ -36,8 +38,18 @@ from leafwise.data import (
     unit_of,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
-from leafwise.fitting import Prior, check_options, check_size, choosing_precision, fit, minimize
+from leafwise.fitting import (
+    Prior,
+    check_options,
+    check_size,
+    choosing_precision,
+    fit,
+    in_batch_order,
+    journal_of,
+    minimize,
+)
 from leafwise.fitting.drivers import MAX_DENSE
+from leafwise.fitting.tracing import apart_by_row, flags_of
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
 from leafwise.tree import is_array, nearest, quoted
 
@@ -59,7 +71,6 @@ _WIDEST = 1e18
 """Of x in float32, whose smallest normal number is 1e-38. This leaves digits for a peak's tails."""
 
 
-@choosing_precision("curve", "x", "y", "sigma", "x_sigma", "covariance")
 @_ignoring_float_errors
 def fit_curve(
     curve: T,
@@ -111,23 +122,68 @@ def fit_curve(
         shared: Selectors of entries that all the rows of a batch have in common.
         axis: That of `y` along which the points lie, or a tuple of them for an image. An x with
             named dimensions, as xarray and netCDF give it, sets this itself.
-        **options: Passed to `fit`, or to `minimize` if `noise` is given.
+        **options: Passed to `fit`, or to `minimize` if `noise` is given. Among them are `starts`,
+            `loss`, `where` and `checkpoint`.
 
     Returns:
         A `FitResult` whose `model` is the fitted curve. It also has `predict(x)`, `residuals`,
         `band(x, level=0.95, new_points=False)`, `p_value` and `plot(ax=None, *, level=0.6827)`.
     """
-    kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
-    _check_options(options, kind)
+    _check_options(options, choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma))
     _check_degrees(curve)
+    given = {"curve": curve, "x": x, "y": y, "data": data, "by": by, "axis": axis, **options}
+    given |= {"sigma": sigma, "x_sigma": x_sigma, "covariance": covariance, "noise": noise}
+    given |= {"constraints": constraints, "tied": tied, "priors": priors}
+    given |= {"fixed": _listed(fixed), "shared": _listed(shared)}
+    result = fit_chunks(_in_memory, given) if is_chunked(given) else _in_memory(**given)
+    if found := list(result._faults()):
+        _warn("\n".join(found))
+    return result
+
+
+@choosing_precision("curve", "x", "y", "sigma", "x_sigma", "covariance")
+@_ignoring_float_errors
+def _in_memory(
+    curve: T,
+    x: Any,
+    y: Any,
+    *,
+    data: Any,
+    by: Any,
+    sigma: Any,
+    covariance: Any,
+    noise: Any,
+    x_sigma: Any,
+    constraints: Any,
+    fixed: list[str],
+    tied: Any,
+    priors: Any,
+    shared: list[str],
+    axis: Any,
+    where: Any = None,
+    checkpoint: Any = None,
+    **options: Any,
+) -> CurveResult[T]:
+    """The work of `fit_curve`, which warns of nothing."""
+    kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
     table = columns(curve, given, data, by, axis, counts=noise == "poisson")
     x, y, sigma, x_sigma, axis = *table[:4], -1 if table.groups else axis
-    points, grid = _data.read(x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson")
+
+    def wanted(axes: list[int]) -> Any:
+        if where is None:
+            return True
+        return flags_of(
+            where, table.labels(axes) or Labels.plain(tuple(np.shape(y)[i] for i in axes))
+        )
+
+    points, grid = _data.read(
+        x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson", wanted=wanted
+    )
     points, labels = table.described(points), table.labels(grid.batch if points.batch else [])
     check_suits(kind, points.form)
     _check_variables(curve, points)
-    if (shared := _listed(shared)) and not points.batch:
+    if shared and not points.batch:
         raise LeafwiseValueError(
             "shared names what the rows of a batch have in common, but y is one row.\n"
             "Give y a row for each data set, or name the groups of a table with by. For entries "
@@ -137,21 +193,23 @@ def fit_curve(
         raise _data.every_point_left_out()
     _check_range(curve, points)
     units = _data.x_unit_of(x), unit_of(y)
-    constraints = {} if constraints is None else constraints
+    row_labels = labels or Labels.plain(points.batch)
+    constraints = in_batch_order({} if constraints is None else constraints, row_labels)
+    priors = in_batch_order(priors, row_labels)
+    options["checkpoint"] = journal = journal_of(checkpoint, bool(points.batch) and not shared)
     of_noise = {}
     if kind.units and isinstance(constraints, Mapping):
         of_noise = {k: rule for k, rule in constraints.items() if names_noise(k)}
         constraints = {k: rule for k, rule in constraints.items() if k not in of_noise}
     of_curve = [name for name in shared if not (kind.units and names_noise(name))]
 
-    fixed = _listed(fixed)
     for name in filter(names_noise, fixed if kind.units else ()):
         raise LeafwiseValueError(
             f"{name!r} is fixed, but fitted noise has no given value to hold.\nLimit it with "
             "constraints, hold it with result.refit, or pass noise that is known as covariance."
         )
 
-    plain, rows = laid_out(curve, points, grid, labels or Labels.plain(points.batch))
+    plain, rows = laid_out(curve, points, grid, row_labels)
     weighted = kind.weighted(points, None) if isinstance(kind, Fitted) else points
     draft = Draft(plain, weighted, units, rows)
     draft.check_given(fixed)
@@ -161,15 +219,16 @@ def fit_curve(
         own_units |= {f"{NOISE}.{k}": step_unit(v) for k, v in sizes.items() if str(v or "")}
         of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
     constraints = in_units(draft.one, constraints, own_units)
-    choices = Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve)
+    constraints, by_row = apart_by_row(constraints, draft.one, points.batch)
+    choices = Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve, by_row)
     _check_size(draft.one, choices, kind, options)
     held, common = (
         named_leaves(draft.one, choices.fixed, "fixed"),
         named_leaves(draft.one, of_curve, "shared"),
     )
     is_robust = options.get("loss", "linear") != "linear"
-    guessed = draft.guessed(
-        choices.free, held, common, is_robust=is_robust, counts=noise == "poisson"
+    guessed = guessed_in_blocks(
+        draft, choices, held, common, journal, is_robust=is_robust, counts=noise == "poisson"
     )
     _check_defined(guessed, points)
     if choices.tied and draft.alike:
@@ -197,14 +256,9 @@ def fit_curve(
         result = with_fitted_noise(kind, start, choices, of_noise, setting, options)
     else:
         result = solve(kind, start, choices, setting, options)
-    result = result._with_labels(labels)
     given = _data.variables_of(x) | {"y": y, "sigma": sigma, "x_sigma": x_sigma}
-    doubts = _label_doubts(
-        given | {"covariance": covariance}, curve, grid, result._record.row_labels
-    )
-    if found := [*table.doubts, *doubts, *result._faults()]:
-        _warn("\n".join(found))
-    return result
+    doubts = _label_doubts(given | {"covariance": covariance}, curve, grid, row_labels)
+    return result._described(labels, [*table.doubts, *doubts])
 
 
 def _check_variables(curve: Any, points: _data.Points) -> None:

@@ -101,6 +101,9 @@ class CheckedCurve(EvaluatedCurve[T]):
     def _faults(self) -> Iterator[str]:
         """What the call warns of."""
         yield from faults(self._excused)
+        yield from () if self._setting.is_deferred else self._faults_of_data()
+
+    def _faults_of_data(self) -> Iterator[str]:
         yield from self._far_from_zero()
         yield from self._starved()
         yield from self._without_scatter()
@@ -149,9 +152,7 @@ class CheckedCurve(EvaluatedCurve[T]):
             )
 
     def _cautions(self) -> Iterator[str]:
-        yield from self._far_from_zero()
-        yield from self._starved()
-        yield from self._without_scatter()
+        yield from self._faults_of_data()
         fits = self._record.rows(self._positions, with_factor=False)
         yield from _checks.vague_noise(
             self._noise, fits.noise_dof[fits.began], listed(fits.layout, ~of_noise(fits))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -306,10 +306,28 @@ def _checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, axes))
 
 
+def grid_of(given: Mapping[str, Any]) -> Grid:
+    """That of a call's arguments, whose y is an array. No data are read."""
+    x, y = given["x"], given["y"]
+    axes = _checked_axes(given["axis"], y, y.shape)
+    return Grid(y, y.shape, axes, x, (given["sigma"], given["x_sigma"]))
+
+
 def read(
-    x: Any, y: Any, sigma: Any, x_sigma: Any, covariance: Any, axis: Any, *, counts: bool
+    x: Any,
+    y: Any,
+    sigma: Any,
+    x_sigma: Any,
+    covariance: Any,
+    axis: Any,
+    *,
+    counts: bool,
+    wanted: Callable[[list[int]], Any] = lambda axes: True,
 ) -> tuple[Points, Grid]:
-    """Check and convert the data of a call. The grid has the names and labels of their axes."""
+    """Check and convert the data of a call. The grid has the names and labels of their axes.
+
+    `wanted` is given the axes of y that make the batch, and says which rows are to be fitted.
+    """
     variables, y_unit = variables_of(x), unit_of(y)
     xs = {name: as_floats(each, name, unit_of(each)) for name, each in variables.items()}
     ys = as_numbers(y, "y", y_unit)
@@ -332,7 +350,7 @@ def read(
     form = Form(axes, tuple(ys.shape[a] for a in axes), grid.dims, isinstance(x, tuple), is_complex)
     laid = {name: _laid(values, name, ys.shape, axes) for name, values in given.items()}
     rows = np.ascontiguousarray(_points_last(ys, axes))
-    is_there = ~np.isnan(rows)
+    is_there = ~np.isnan(rows) & np.expand_dims(wanted([] if is_column else grid.batch), -1)
     for name, values in laid.items():
         is_there &= ~np.isnan(values) if name in xs else np.isfinite(values)
     for name, values in (given | {"y": ys}).items():

@@ -1,6 +1,5 @@
 """A fitted curve at its own points, for every row of a batch."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
@@ -22,7 +21,6 @@ from leafwise.fitting import FitResult
 from leafwise.fitting.results import (
     FitRecord,
     ModelFunction,
-    SharedRecord,
     in_scope_of_fit,
 )
 from leafwise.functions import Calls, calling, is_ours, knowing
@@ -56,17 +54,6 @@ def arguments(
     return data, dict.fromkeys(data) | axes
 
 
-def _knowing_empty_rows(record: FitRecord, points: Points) -> FitRecord:
-    """A likelihood is one number, so its fit cannot tell a row with no points from a failure."""
-    rows, has_points = record.batch, np.ravel(points.used.any(axis=-1))
-    if has_points.all():
-        return record
-    found = rows.estimates
-    found = found._replace(used=found.used * has_points, lost=found.lost * has_points)
-    rows = dataclasses.replace(rows, estimates=found)
-    return dataclasses.replace(record, own=rows) if isinstance(record, SharedRecord) else rows
-
-
 def of_noise(record: FitRecord) -> NDArray[np.bool_]:
     """Which entries are those of fitted noise."""
     return np.array(
@@ -93,7 +80,7 @@ class EvaluatedCurve(FitResult[T]):
     """The part of a `CurveResult` that keeps the data, and evaluates the curve on them."""
 
     def __init__(self, record: FitRecord, refitter: Any, setting: Setting) -> None:
-        super().__init__(_knowing_empty_rows(record, setting.points), refitter)
+        super().__init__(record, refitter)
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
 
     def _code(self) -> list[Any]:

@@ -266,7 +266,8 @@ class _Search(Separable):
         hints = given | ({part.linear: self.sign(part)} if part.linear else {})
         x, weights = part.own_x(self.x), self.weights
         if "center" in part.limits and part.sites is None:
-            weights = weights * (x >= part.limits["center"][0]) * (x <= part.limits["center"][1])
+            lower, upper = part.limits_at("center", self.positions)
+            weights = weights * (x >= lower) * (x <= upper)
         left = residuals / np.where(self.roots > 0, self.roots, np.inf)
         if isinstance(part.shape, Sine) and "frequency" in part.limits.keys() - given.keys():
             hints["frequency"] = frequency(x, left, weights, part.limits["frequency"])
@@ -279,7 +280,11 @@ class _Search(Separable):
                 "Give it a starting value, or return candidates for it."
             )
         arrays = np.broadcast_arrays(*(np.array(offered[k], float, ndmin=2) for k in part.searched))
-        return part.limited(dict(zip(part.searched, arrays, strict=True)))
+        found = part.limited(dict(zip(part.searched, arrays, strict=True)))
+        for name in part.row_limits.keys() & found.keys():
+            lower, upper = part.limits_at(name, self.positions)
+            found[name] = np.fmin(np.fmax(found[name], lower), upper)
+        return dict(zip(found, np.broadcast_arrays(*found.values()), strict=True))
 
     def is_doubtful(self, found: Solution, part: Part) -> NDArray[np.bool_]:
         """Which rows have this part unclear, or residuals as alike as a missed feature leaves."""

@@ -25,6 +25,7 @@ class Part:
         held: Those given that the fit will not move.
         shared: Those that all the rows have in common.
         limits: The lower and upper limit of each constrained field.
+        row_limits: Narrower ones, as two columns with a row for each fit.
         values: For a term with no guess of its own, what it is at the points.
         sites: The variables as rows, in the order of the search, if its x is only that order.
     """
@@ -38,6 +39,15 @@ class Part:
     values: Floats | None = None
     shared: frozenset[str] = frozenset()
     sites: Sites | None = None
+    row_limits: Mapping[str, Floats] = dataclasses.field(default_factory=dict)
+
+    def limits_at(self, name: str, positions: Any) -> Floats:
+        """The lower and upper limits of a field in some rows, as two columns."""
+        if name in self.row_limits:
+            return np.asarray(self.row_limits[name][positions].T[..., None])
+        return np.full(
+            (2, len(positions), 1), np.reshape(self.limits.get(name, (-np.inf, np.inf)), (2, 1, 1))
+        )
 
     @property
     def linear(self) -> str | None:
@@ -131,7 +141,8 @@ def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
     groups: dict[Any, list[Part]] = {}
     for part in (part for part in parts if part.searched and part.missing):
         hints = tuple((name, values.tobytes()) for name, values in part.given.items())
-        key = type(part.shape), tuple(part.limits.items()), hints, part.held
+        own = tuple((name, limits.tobytes()) for name, limits in part.row_limits.items())
+        key = type(part.shape), tuple(part.limits.items()), own, hints, part.held
         groups.setdefault(key, []).append(part)
     return (group for group in groups.values() if len(group) > 1)
 

@@ -32,6 +32,7 @@ from leafwise.fitting.results import (
     SharedRecord,
     few_groups,
     in_scope_of_fit,
+    merged,
     refit,
 )
 from leafwise.params import Parameterization
@@ -55,9 +56,10 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
         super().__init__(record, refitter, setting)
         self._unrestricted = unrestricted
 
-    def _with_labels(self, labels: Labels | None) -> "CurveResult[T]":
-        """The same fits, whose rows go by these."""
+    def _described(self, labels: Labels | None, doubts: list[str]) -> "CurveResult[T]":
+        """The same fits, whose rows go by these labels, with more warnings of their data."""
         record = self._record.with_labels(labels)
+        record = dataclasses.replace(record, doubts=(*doubts, *record.doubts))
         return CurveResult(record, self._refitter, self._setting, self._unrestricted)
 
     @property
@@ -169,8 +171,14 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
                 record = record.with_noise_dof(np.inf)  # noise that is held is known
         return CurveResult(record.blanked(), refitter, setting, unrestricted)
 
+    def _merged(self, other: Any, is_other: NDArray[np.bool_]) -> "CurveResult[T]":
+        record = merged(self._record, other._record, is_other)
+        setting = self._setting.merged(other._setting, is_other)
+        refitters = (self._refitter_of(record, other, x) for x in ("_refitter", "_unrestricted"))
+        return CurveResult(record, next(refitters), setting, next(refitters))
+
     def __reduce__(self) -> Any:
-        return CurveResult, (self._record, None, self._setting)
+        return CurveResult, (self._record, None, self._setting.loaded())
 
     def _properties(self) -> dict[str, tuple[Floats, Floats]]:
         if not self._record.has_errors:
@@ -196,6 +204,9 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
             excused,
             few_groups(self._record),
         )
+        if self._setting.is_deferred:
+            note = "The data are in chunks, so the residuals were not examined. result[i] does so."
+            return dataclasses.replace(table, notes=[*table.notes, note])
         title = table.title
         if not np.ndim(self.cost):
             cost = self.cost * (2 if isinstance(self._noise, Likelihood) else 1)
@@ -227,7 +238,7 @@ register_stored(
         CurveResult,
         "leafwise.CurveResult",
         _storing.VERSION,
-        state=lambda result: {"fit": result._plain} | _storing.to_state(result._setting),
+        state=lambda result: {"fit": result._plain} | _storing.to_state(result._setting.loaded()),
         restore=_restored,
         models=_storing.MODELS,
         paths=_storing.PATHS,

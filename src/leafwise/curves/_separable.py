@@ -188,7 +188,8 @@ class Separable:
             return found
         # The coordinates are displacements, so that no step depends on where x has its zero.
         start = np.array([placed[part][name][:, 0] for part, name in free])
-        lower, upper = np.array([p.limits.get(k, (-np.inf, np.inf)) for p, k in free]).T[..., None]
+        lower, upper = np.stack([p.limits_at(k, self.positions)[..., 0] for p, k in free], axis=1)
+        lower, upper = np.fmin(lower, start), np.fmax(upper, start)
         lower = np.where(lower == 0, start / _MOST_SHRINKING, lower)
         no, zero, floats = np.zeros(start.shape, bool), np.zeros(start.shape), np.finfo(float)
         box = lower - start, upper - start

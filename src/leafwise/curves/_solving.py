@@ -13,12 +13,13 @@ from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted, restriction
 from leafwise.curves._noise import Known, Likelihood, Noise
 from leafwise.curves._result import CurveResult
-from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves
+from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves, within_rows
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting import fit, minimize, without_warning
 from leafwise.fitting.results import FitRecord, SharedRecord
+from leafwise.fitting.tracing import ByRow, RowBounds, apart_by_row
 from leafwise.params import Parameterization
 from leafwise.tree import walk
 
@@ -36,6 +37,7 @@ class Choices(NamedTuple):
     fixed: list[str]
     tied: Mapping[str, Any]
     shared: list[str]
+    by_row: RowBounds
 
 
 def solve(
@@ -51,10 +53,14 @@ def solve(
     `given` are the objective's data and their axes, if they are more than the points.
     """
     points, like = setting.points, setting.like
-    params = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
+    common = Parameterization(start.one, choices.free, fixed=choices.fixed, tied=choices.tied)
+    params: Any = ByRow(common, choices.by_row)
     data, axes = given or arguments(kind, points)
     in_axes = (start.axes(), axes) if points.batch else None
     options = {"args": (data,), "in_axes": in_axes, "shared": choices.shared, **options}
+    used = flat(points.used)
+    has_points = used.any(axis=1)
+    options["where"] = has_points if points.batch else None
     function = kind.checked if isinstance(kind, Likelihood) else kind.residuals
 
     def objective(model: Any, data: Any) -> Any:
@@ -66,7 +72,7 @@ def solve(
         found = without_warning(minimize)(objective, start.model(), params, **options)
     else:
         options.setdefault("scale_errors", not kind.is_known)
-        options["nan_policy"] = "raise" if points.used.all() else "omit"
+        options["nan_policy"] = "raise" if (used.all(axis=1) == has_points).all() else "omit"
         found = without_warning(fit)(objective, start.model(), params, **options)
     if len(points.batch) > 1:
         found = found.reshape(*points.batch)
@@ -93,6 +99,7 @@ def with_fitted_noise(
     points = setting.points
     of_curve = choices._replace(shared=[name for name in choices.shared if not names_noise(name)])
     rough = {"progress": False, "scale_errors": False, "starts": options.get("starts", 1)}
+    rough["checkpoint"] = options["checkpoint"]
     if isinstance(priors := options.get("priors"), Mapping):
         priors = {name: prior for name, prior in priors.items() if not names_noise(name)}
         # The weights are known only up to a factor, which matters once there is a prior.
@@ -118,6 +125,7 @@ def with_fitted_noise(
 
     natural = {f"{NOISE}.{name}": rule for name, rule in kind.domain(points).items()}
     ones = {NOISE: dict.fromkeys(kind.units, 1.0)}
+    constraints, by_row = apart_by_row(constraints, ones, points.batch)
     free = free_entries(ones, constraints, natural)
     limits = {path.partition(".")[2]: v for path, v in limits_of(walk(ones), free).items()}
     # The likelihood of an exact row has no maximum, so it is not begun.
@@ -125,9 +133,11 @@ def with_fitted_noise(
         name: np.where(is_exact, np.nan, inside(values, limits.get(name))).astype(float_dtype())
         for name, values in kind.start(points, first._fitted).items()
     }
-    start = _with_sizes(moved, sizes, choices.shared, points)
+    start = within_rows(_with_sizes(moved, sizes, choices.shared, points), by_row)
     tied = {k: _of_curve(t, setting.like) if callable(t) else t for k, t in choices.tied.items()}
-    choices = choices._replace(free={**choices.free, **free}, tied=tied)
+    choices = choices._replace(
+        free={**choices.free, **free}, tied=tied, by_row={**choices.by_row, **by_row}
+    )
 
     data, axes = given = arguments(kind, points, _restriction(kind, first, sizes, points))
     more = {name: array.astype(float_dtype()) for name, array in kind.within(limits).items()}

@@ -1,5 +1,6 @@
 """From the curve that the user wrote to a starting model, and what is free in it."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import despiked
@@ -26,6 +28,7 @@ from leafwise.curves._shapes import (
 from leafwise.curves._terms import takes_one_variable, terms
 from leafwise.data import as_floats, step_unit, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting.tracing import RowBounds, by_leaf
 from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
 from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
 
@@ -142,6 +145,26 @@ class Draft:
             )
         return values.astype(float_dtype())
 
+    @property
+    def points(self) -> Points:
+        return self._points
+
+    @property
+    def has_guesses(self) -> bool:
+        return bool(self._missing)
+
+    @property
+    def given(self) -> Start:
+        """With stand-ins for whatever is to be guessed."""
+        return Start(self.one, dict(self._rows))
+
+    def rows(self, positions: NDArray[np.intp]) -> "Draft":
+        """The same for some rows of a batch."""
+        some = copy.copy(self)
+        some._points = self._points.rows(positions)
+        some._rows = {path: values[positions] for path, values in self._rows.items()}
+        return some
+
     def check_given(self, fixed: Any) -> None:
         """Refuse to hold any entry at what would be only a guess."""
         for path in sorted(self._missing & _touched_leaves(self.one, fixed, "fixed")):
@@ -150,21 +173,22 @@ class Draft:
     def guessed(
         self,
         free: Mapping[str, Any],
+        by_row: RowBounds,
         fixed: set[str],
         shared: set[str],
         *,
         is_robust: bool,
         counts: bool,
-    ) -> Start:
-        """With every missing field guessed for each row. `fixed` and `shared` name leaves."""
-        root, rows = walk(self.one), dict(self._rows)
-        if self._missing:
-            limits = limits_of(root, free)
-            self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
-            nodes = {node.path: node for node in root.nodes()}
-            parts = [self._part(nodes[path], limits, fixed, shared) for path in self._order]
-            rows |= self._guesses(parts, limits, is_robust, counts)
-        return Start(self.one, rows)
+    ) -> dict[str, Any]:
+        """Each row's guesses, by path. `fixed` and `shared` name leaves."""
+        root = walk(self.one)
+        limits, own = limits_of(root, free), _row_limits(root, by_row)
+        self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
+        nodes = {node.path: node for node in root.nodes()}
+        parts = [self._part(nodes[path], limits, own, fixed, shared) for path in self._order]
+        return within_rows(
+            Start(self.one, self._guesses(parts, limits, is_robust, counts)), by_row
+        ).rows
 
     def settled(self, guessed: Start, shared: set[str]) -> Start:
         """With one value for each leaf that is shared, and for every leaf of a single fit."""
@@ -223,7 +247,14 @@ class Draft:
                     _check_in_range(path, found[path], x)
         return found
 
-    def _part(self, node: Node, limits: dict[str, Any], fixed: set[str], shared: set[str]) -> Part:
+    def _part(
+        self,
+        node: Node,
+        limits: dict[str, Any],
+        own: dict[str, Any],
+        fixed: set[str],
+        shared: set[str],
+    ) -> Part:
         shape, points, fields = node.value, self._points, dict(_fields(node))
         missing = tuple(name for name, child in fields.items() if child.path in self._missing)
         is_simple = _is_shape(shape) and all(
@@ -262,6 +293,11 @@ class Draft:
             },
             shared=frozenset(name for name, child in fields.items() if child.path in shared),
             sites=sites,
+            row_limits={
+                name: own[child.path][..., 0]
+                for name, child in fields.items()
+                if child.path in own and child.value.size == 1
+            },
         )
 
 
@@ -392,6 +428,22 @@ def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
             for row, end in zip(limits, ends, strict=True):
                 row[positions] = np.ravel(end)[positions] if np.size(end) == slot.size else end
     return found
+
+
+def _row_limits(root: Node, by_row: RowBounds) -> dict[str, Any]:
+    """By path, those of the shape (rows, 2, entries)."""
+    reference = Reference.of(root)
+    return {reference.slots[leaf].path: x for leaf, x in by_leaf(reference, by_row).items()}
+
+
+def within_rows(start: Start, by_row: RowBounds) -> Start:
+    """With the values that each row has of its own moved inside that row's limits."""
+    rows = dict(start.rows)
+    for path, limits in _row_limits(walk(start.one), by_row).items():
+        if path in rows:
+            moved = inside(rows[path].reshape(1, -1), limits.swapaxes(0, 1))
+            rows[path] = moved.reshape(rows[path].shape).astype(rows[path].dtype)
+    return Start(start.one, rows)
 
 
 def inside(values: Any, limits: Any) -> Any:

@@ -10,6 +10,8 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Form
+from leafwise.errors import LeafwiseValueError
+from leafwise.fitting import Deferred
 from leafwise.fitting.results import FitRecord
 
 VERSION = 2
@@ -41,6 +43,46 @@ class Setting:
     units: dict[str, str]
     surplus: Floats | None = None
 
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the points are those of a batch in chunks, and are read only if they must be."""
+        return isinstance(self.points, Deferred)
+
+    def loaded(self) -> "Setting":
+        """With the points in memory."""
+        points: Any = self.points
+        return (
+            dataclasses.replace(self, points=points.loaded())
+            if isinstance(points, Deferred)
+            else self
+        )
+
+    def merged(self, other: "Setting", is_other: NDArray[np.bool_]) -> "Setting":
+        """With the flagged rows of another, which must have the same data where both have any."""
+        is_other, surplus = is_other.reshape(self.points.batch), self.surplus
+        if surplus is not None and other.surplus is not None:
+            surplus = np.where(is_other, other.surplus, surplus)
+        if self.noise != other.noise:
+            raise _unlike("noise")
+        if self.is_deferred:  # its rows are fitted again from this call's own starts
+            raise LeafwiseValueError(
+                "merge compares the data of two results, but these are in chunks.\nMerge their "
+                "maps from to_xarray, with a.where(a.cost <= b.cost, b), or load the data first."
+            )
+        ours, theirs = self.points, other.points
+        both = np.asarray(ours.used.any(axis=-1) & theirs.used.any(axis=-1))
+        for name, a, b in zip(
+            ("y", "sigma", "x_sigma", *"x" * len(ours.variables)),
+            *((x.y, x.sigma, x.x_sigma, *x.variables) for x in (ours, theirs)),
+            strict=False,
+        ):
+            if (a is None) != (b is None) or (a is not None and a.shape[-1] != b.shape[-1]):
+                raise _unlike(name)
+            if a is not None and ((a != b) & ~(np.isnan(a) & np.isnan(b)) & both[..., None]).any():
+                raise _unlike(name)
+        points = dataclasses.replace(ours, y=np.where(is_other[..., None], theirs.y, ours.y))
+        return dataclasses.replace(self, points=points, surplus=surplus)
+
     def with_surplus(self, restricted: FitRecord, plain: FitRecord) -> "Setting":
         """That of a fit by the restricted likelihood, given the same fit by the plain one."""
         surplus = np.nan_to_num((restricted.batch.deviance - plain.batch.deviance) / 2)
@@ -49,7 +91,15 @@ class Setting:
     def rows(self, positions: NDArray[np.intp]) -> "Setting":
         """That of the rows at these flat positions, in their shape."""
         surplus = None if self.surplus is None else np.asarray(self.surplus.ravel()[positions])
-        return dataclasses.replace(self, points=self.points.rows(positions), surplus=surplus)
+        some = dataclasses.replace(self, points=self.points.rows(positions), surplus=surplus)
+        return some if positions.ndim else some.loaded()
+
+
+def _unlike(what: str) -> LeafwiseValueError:
+    return LeafwiseValueError(
+        f"The two results differ in their {what}, so their costs cannot be compared.\n"
+        "Fit the same data again, changing only the starts, the limits or where."
+    )
 
 
 def to_state(setting: Setting) -> dict[str, Any]:

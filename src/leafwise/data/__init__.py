@@ -2,7 +2,7 @@
 
 from leafwise.data._arguments import as_data, labelled_leaves
 from leafwise.data._axes import axes_of, is_named
-from leafwise.data._containers import as_array, is_container, may_hide_a_mask
+from leafwise.data._containers import as_array, is_container, is_lazy, may_hide_a_mask
 from leafwise.data._doubts import check_mapped_axes, label_doubts
 from leafwise.data._grid import Grid
 from leafwise.data._labels import (
@@ -35,6 +35,7 @@ __all__ = [
     "grouped",
     "is_by_label",
     "is_container",
+    "is_lazy",
     "is_named",
     "is_only_padded",
     "is_padded",

@@ -47,7 +47,7 @@ def may_hide_a_mask(value: Any) -> bool:
     if not is_container(value):
         return False
     has_mask = hasattr(type(value), "mask") and not callable(type(value).mask)
-    return has_mask or _is_lazy(value)
+    return has_mask or is_lazy(value)
 
 
 def _has_masked(value: Any) -> bool:
@@ -81,7 +81,7 @@ def with_fills_masked(array: NDArray[Any], source: Any) -> NDArray[Any]:
     return _masked(array, is_fill) if is_fill.any() else array
 
 
-def _is_lazy(value: Any) -> bool:
+def is_lazy(value: Any) -> bool:
     return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
 
 
@@ -108,7 +108,7 @@ def bare_array(value: Any, name: str, *, reads_text: bool = False, depth: int = 
     if _is_nddata(value):
         return _masked(bare_array(value.data, name), value.mask)
     inner = unwrapped(value)
-    if _is_lazy(inner):
+    if is_lazy(inner):
         inner = inner.compute()
     try:
         array: NDArray[Any] = np.asanyarray(inner)

@@ -55,6 +55,14 @@ class Labels:
         """Those of a batch that has none of its own."""
         return cls(shape, tuple(_default_dim(axis, len(shape)) for axis in range(len(shape))))
 
+    def are_same(self, other: "Labels") -> bool:
+        """Whether they have the same dimensions, and no key that differs."""
+        theirs = {x.name: x.values for x in other.coordinates}
+        keys = (x for x in self.coordinates if x.is_key and x.name in theirs)
+        return self.dims == other.dims and all(
+            np.array_equal(x.values, theirs[x.name]) for x in keys
+        )
+
     def keys(self, axis: int) -> list[Coordinate]:
         """The coordinates that name the places along an axis."""
         return [x for x in self.coordinates if x.is_key and x.axes == (axis,)]

@@ -10,8 +10,12 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 import numpy as np
 from jax.sharding import Mesh
 
+from leafwise.checkpoint import PathLike
 from leafwise.data import is_only_padded
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors
+from leafwise.fitting._by_row import in_batch_order
+from leafwise.fitting._journal import journal_of
+from leafwise.fitting._lazy import fit_chunks, may_be_chunked
 from leafwise.fitting._precision import choosing_precision, confirm_float32
 from leafwise.fitting._run import run, run_shared
 from leafwise.fitting._verifying import verified
@@ -27,9 +31,13 @@ from leafwise.fitting.objectives import (
 )
 from leafwise.fitting.results import FitResult, warn_of_faults
 from leafwise.fitting.tracing import (
+    Inputs,
     Problem,
+    apart_by_row,
     selection_of,
     take_apart,
+    with_row_bounds,
+    with_where,
 )
 from leafwise.params import Free, Parameterization, Selection
 from leafwise.tree import quoted
@@ -51,16 +59,27 @@ MAX_STARTS = 100_000
 """The ends of all the starts of one fit are held together, to be compared."""
 
 
-def _warning_once(entry: Callable[P, FitResult[T]]) -> Callable[P, FitResult[T]]:
-    """Give what is suspect about a fit as one warning, at the user's line."""
+def _entry_point(entry: Callable[P, FitResult[T]]) -> Callable[P, FitResult[T]]:
+    """Fit chunks where they lie, and give what is suspect as one warning, at the user's line."""
 
     @functools.wraps(entry)
     def call(*args: P.args, **kwargs: P.kwargs) -> FitResult[T]:
-        result = entry(*args, **kwargs)
-        warn_of_faults(result._record)
+        with np.errstate(all="ignore"):
+            result = None
+            if may_be_chunked(kwargs):
+                given = inspect.signature(entry).bind(*args, **kwargs).arguments
+                result = fit_chunks(functools.partial(_in_memory, call), given)
+            result = result or entry(*args, **kwargs)
+            warn_of_faults(result._record)
         return result
 
-    return _ignoring_float_errors(call)
+    return call
+
+
+@_ignoring_float_errors
+def _in_memory(entry_point: Any, /, **given: Any) -> Any:
+    """Only the entry point has a name, by which a worker can be told of it."""
+    return entry_point.__wrapped__(**given)
 
 
 def without_warning(entry: Callable[P, T]) -> Callable[P, T]:
@@ -68,8 +87,8 @@ def without_warning(entry: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], inspect.unwrap(entry))
 
 
+@_entry_point
 @choosing_precision("model", "args")
-@_warning_once
 def fit(
     residuals: Callable[..., Any],
     model: T,
@@ -89,6 +108,8 @@ def fit(
     progress: bool | None = None,
     starts: int = 1,
     shared: str | Sequence[str] = (),
+    where: Any = None,
+    checkpoint: PathLike | None = None,
 ) -> FitResult[T]:
     """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
 
@@ -122,14 +143,17 @@ def fit(
             the best. They fill finite bounds, and otherwise surround the start on its own scale.
         shared: A selector or a list of them, for entries that are common to all the rows of a
             batch. The rows then make one fit.
+        where: True for each row of a batch that is to be fitted. The others are `SKIPPED`.
+        checkpoint: A folder in which a batch keeps its finished rows. After an interruption, the
+            same call carries on from them.
     """
     check_options(loss=loss, loss_scale=loss_scale, nan_policy=nan_policy)
     check_options(max_steps=max_steps, tolerance=tolerance, starts=starts, mesh=mesh)
-    inputs = take_apart(model, args, in_axes)
-    selection = selection_of(residuals, inputs, params)
+    inputs, selection = _taken_apart(residuals, model, params, args, in_axes, where)
+    journal = journal_of(checkpoint, inputs.rows is not None and not _is_given(shared))
     check_size(selection, "fit forms their Jacobian", "Use minimize with errors=False.")
     confirm_float32(residuals, inputs, selection, residuals=True)
-    inputs = with_priors(inputs, selection, priors)
+    inputs = with_priors(inputs, selection, in_batch_order(priors, inputs.row_labels))
 
     def solved(problem: Problem) -> FitResult[T]:
         omits = nan_policy == "omit" or is_only_padded(leaf.value for leaf in problem.inputs.args)
@@ -138,13 +162,13 @@ def fit(
         options = _options(problem, max_steps, tolerance, errors, starts)
         if _is_given(shared):
             return run_shared(problem, shared, objective, options, mesh, progress)
-        return run(problem, objective, options, mesh, progress)
+        return run(problem, objective, options, mesh, progress, journal)
 
     return verified(residuals, inputs, selection, solved, residuals=True, order=1)
 
 
+@_entry_point
 @choosing_precision("model", "args")
-@_warning_once
 def minimize(
     negative_log_likelihood: Callable[..., Any],
     model: T,
@@ -161,6 +185,8 @@ def minimize(
     progress: bool | None = None,
     starts: int = 1,
     shared: str | Sequence[str] = (),
+    where: Any = None,
+    checkpoint: PathLike | None = None,
 ) -> FitResult[T]:
     """Minimise the real scalar `negative_log_likelihood(model, *args)`, within bounds.
 
@@ -178,14 +204,14 @@ def minimize(
     check_options(
         max_steps=max_steps, tolerance=tolerance, starts=starts, mesh=mesh, optimizer=optimizer
     )
-    inputs = take_apart(model, args, in_axes)
-    selection = selection_of(negative_log_likelihood, inputs, params)
+    inputs, selection = _taken_apart(negative_log_likelihood, model, params, args, in_axes, where)
+    journal = journal_of(checkpoint, inputs.rows is not None and not _is_given(shared))
     if errors:
         check_size(selection, "errors need their covariance", "Pass errors=False.")
     elif inputs.rows is not None and optimizer is None:
         check_size(selection, "a batch forms their Hessian", "Pass an optimizer, or loop.")
     confirm_float32(negative_log_likelihood, inputs, selection, residuals=False)
-    inputs = with_priors(inputs, selection, priors)
+    inputs = with_priors(inputs, selection, in_batch_order(priors, inputs.row_labels))
     if _is_given(shared) and optimizer is not None:
         raise LeafwiseValueError(
             "A shared fit takes Newton steps, so it can have no optimizer.\nLeave one of them out."
@@ -201,12 +227,22 @@ def minimize(
         if _is_given(shared):
             return run_shared(problem, shared, Likelihood(), options, mesh, progress)
         options = options._replace(is_first_order=is_first_order, optimizer=optimizer)
-        return run(problem, Likelihood(), options, mesh, progress)
+        return run(problem, Likelihood(), options, mesh, progress, journal)
 
     order = 1 if is_first_order and not errors else 2
     return verified(
         negative_log_likelihood, inputs, selection, solved, residuals=False, order=order
     )
+
+
+def _taken_apart(
+    function: Any, model: Any, params: Any, args: Any, in_axes: Any, where: Any
+) -> tuple[Inputs, Selection]:
+    inputs = with_where(take_apart(model, args, in_axes), where)
+    labels = inputs.row_labels
+    params, bounds = apart_by_row(in_batch_order(params, labels), inputs.one_model(), labels.shape)
+    selection = selection_of(function, inputs, params)
+    return with_row_bounds(inputs, selection, bounds), selection
 
 
 def _options(

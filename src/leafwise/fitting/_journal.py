@@ -32,24 +32,24 @@ _BLOCK_WORDS = 2**12
 """Words that are summed with one set of weights, which stays in a core's cache."""
 
 _WEIGHTS = np.cumprod(np.full(_BLOCK_WORDS, 0x9E3779B97F4A7C15, np.uint64))
-"""Odd and all different, so that neither changing a word nor swapping two leaves a sum as it was."""
+"""Odd and all different, so that changing a word changes the sum, as does swapping two."""
 
-Rows = Mapping[str, Array | None]
+Rows = dict[str, Any]
 """Arrays with an entry for each of some rows, whose numbers are under "rows"."""
 
 
 def digest(values: Iterable[Any]) -> str:
     """Of some arrays. A hash of all their bytes would take as long as the fits themselves."""
     found = hashlib.blake2b(digest_size=16)
-    for value in values:
-        value = jax.random.key_data(value) if is_random_key(value) else value
+    for given in values:
+        value: Any = jax.random.key_data(given) if is_random_key(given) else given
         masks = [np.ma.getmaskarray(value)] if np.ma.is_masked(value) else []
         for array in map(np.asarray, (value, *masks)):
             found.update(repr((array.shape, array.dtype.str)).encode())
             for piece in _pieces(array):
                 whole = len(piece) - len(piece) % _WEIGHTS.nbytes
-                found.update(piece[:whole].view(np.uint64).reshape(-1, _BLOCK_WORDS) @ _WEIGHTS)
-                found.update(piece[whole:])
+                sums = piece[:whole].view(np.uint64).reshape(-1, _BLOCK_WORDS) @ _WEIGHTS
+                found.update(sums.tobytes() + piece[whole:].tobytes())
     return found.hexdigest()
 
 
@@ -70,11 +70,6 @@ class Journal:
             raise LeafwiseValueError(
                 f"checkpoint is {str(folder)!r}, which is a file.\nName a folder for this run."
             )
-
-    @classmethod
-    def of(cls, checkpoint: Any) -> "Journal | None":
-        """From the argument of that name."""
-        return checkpoint if checkpoint is None or isinstance(checkpoint, cls) else cls(checkpoint)
 
     def stage(self, description: Mapping[str, str], witness: Array) -> "Stage":
         """The next one. Refuses a folder that has other work for it.
@@ -114,6 +109,18 @@ class Journal:
             f"The folder {quoted(str(self._folder))} holds {contents}.\n"
             "Make the same call to carry on, or name another folder to begin again."
         )
+
+
+def journal_of(checkpoint: Any, has_independent_rows: bool) -> Journal | None:
+    """From the argument of that name."""
+    if checkpoint is not None and not has_independent_rows:
+        raise LeafwiseValueError(
+            "checkpoint keeps the rows of a batch as they finish, but a single or shared fit ends "
+            "all at once.\nGive it max_steps, save the result, and carry on from its model."
+        )
+    return (
+        checkpoint if checkpoint is None or isinstance(checkpoint, Journal) else Journal(checkpoint)
+    )
 
 
 class Stage:

@@ -1,5 +1,6 @@
 """Hand a traced problem to the driver that suits it, and make the result."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from leafwise.fitting._identity import stage_of
+from leafwise.fitting._journal import Journal, Stage
 from leafwise.fitting._progress import progress_bar
 from leafwise.fitting.drivers import Options, Task
 from leafwise.fitting.evaluators import LocalRows, RowSource
@@ -29,7 +32,7 @@ from leafwise.fitting.tracing import (
     with_shared,
 )
 from leafwise.programs import to_host, unchecked
-from leafwise.solvers import Status
+from leafwise.solvers import Array, Status
 
 SAME_VARIANCE = 1e-5
 """A change by this share in the data's weight moves no value by a visible part of its error."""
@@ -44,6 +47,7 @@ def run(
     options: Options,
     mesh: Mesh | None,
     progress: bool | None,
+    journal: Journal | None,
 ) -> FitResult[Any]:
     """Solve a single fit or a batch. What is suspect about it is in the record."""
     _check_start(problem)
@@ -51,13 +55,9 @@ def run(
     if local is None:
         # The result may be profiled long after the caller has reused these arrays.
         problem = problem._replace(data=[x._replace(value=_copied(x.value)) for x in problem.data])
-    with (
-        unchecked(),
-        explaining_gaps(problem.inputs),
-        progress_bar(progress, local.rows if local else None) as advance,
-    ):
+    with unchecked(), explaining_gaps(problem.inputs):
         task = Task(problem, objective, options, RowSource(problem, local))
-        found, history = estimate_rows(task, advance)
+        found, history = _estimated(task, progress, stage_of(task, journal) if journal else None)
         found = jax.tree.map(local.collect, found) if local else found
     record = _record(problem, objective, options, found, task.description)
     record = dataclasses.replace(record, history=history)
@@ -66,6 +66,24 @@ def run(
         apart_from_priors(record, problem, objective, numbers),
         Refitter(problem, objective, objective, options, task.held, numbers, found.values),
     )
+
+
+def _estimated(
+    task: Task, progress: bool | None, stage: Stage | None
+) -> tuple[Estimates, dict[str, Array] | None]:
+    finished = [(x.pop("rows"), Estimates(**x)) for x in stage.finished()] if stage else []
+    wanted = int(task.source.wanted(np.arange(task.source.count)).sum())
+    left = max(wanted - sum(len(rows) for rows, _ in finished), 0)
+    with (
+        progress_bar(progress, left if task.is_batch else None) as advance,
+        stage.keeping() if stage else contextlib.nullcontext(lambda rows: None) as keep,
+    ):
+
+        def report(rows: Array, found: Estimates) -> None:
+            keep({"rows": rows, **found._asdict()})
+            advance(len(rows))
+
+        return estimate_rows(task, report, finished)
 
 
 def run_shared(
@@ -159,6 +177,7 @@ def _record(
         doubts=inputs.doubts,
         unread=problem.unread if is_undetermined else (),
         selection=problem.selection,
+        row_limits={} if inputs.rows is None else {i: x.value for i, x in inputs.limits.items()},
         labels=None if inputs.rows is None else inputs.labels,
         is_x64=jax.dtypes.canonicalize_dtype(float) == np.float64,
     ).blanked()

@@ -1,5 +1,6 @@
 """Closed boxes, and the limits that they share with `Sigmoid`."""
 
+import copy
 import math
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from leafwise.data import axes_of
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._values import ByValue
 from leafwise.tree import astropy_unit, in_unit, is_quantity, meaning_of
@@ -23,7 +25,8 @@ class Bounds(ByValue):
 
     Attributes:
         lower: A number, an array that broadcasts to the selected entries, or a quantity, from
-            unxt or Astropy, if the leaf is an unxt quantity.
+            unxt or Astropy, if the leaf is an unxt quantity. With the axes of a batch in front,
+            or with its labels, each row has its own.
         upper: The same.
     """
 
@@ -33,17 +36,34 @@ class Bounds(ByValue):
     def __post_init__(self) -> None:
         lower = -math.inf if self.lower is None else self.lower
         upper = math.inf if self.upper is None else self.upper
-        limits = checked_limits("Bounds", lower, upper)
+        if any(map(axes_of, (lower, upper))):  # they are paired once the rows are known
+            object.__setattr__(self, "_labelled", (copy.copy(lower), copy.copy(upper)))
+            limits = tuple(
+                real_constant(x, "The limits of Bounds", has_gaps=True) for x in (lower, upper)
+            )
+        else:
+            limits = checked_limits("Bounds", lower, upper, has_gaps=True)
         for name, limit in zip(("lower", "upper"), limits, strict=True):
             object.__setattr__(self, name, limit)
 
+    @property
+    def _given(self) -> tuple[Any, Any]:
+        """Both limits, with any labels that they came with."""
+        given: tuple[Any, Any] = vars(self).get("_labelled", (self.lower, self.upper))
+        return given
 
-def real_constant(value: Any, what: str) -> Any:
-    """A float, a read-only array of floats or a quantity: nothing that can change later."""
+
+def real_constant(value: Any, what: str, *, has_gaps: bool = False) -> Any:
+    """A float, a read-only array of floats or a quantity: nothing that can change later.
+
+    `has_gaps` allows NaN in an array, as a map of earlier fits has where it has no value.
+    """
     unit = astropy_unit(value)
     # Only a leaf that is an unxt quantity has a unit to convert to.
     if unit is not None and "unxt" in sys.modules:
-        return sys.modules["unxt"].Quantity(real_constant(value.value, what), unit)
+        return sys.modules["unxt"].Quantity(
+            real_constant(value.value, what, has_gaps=has_gaps), unit
+        )
     if meaning := meaning_of(value):
         raise meaning.refusal(f"{what} cannot be used: {value}")
     try:
@@ -55,7 +75,7 @@ def real_constant(value: Any, what: str) -> Any:
             f"{what} must be real numbers known before tracing, but got {value!r}.\n"
             "Pass a number, an array or a quantity."
         )
-    if np.isnan(array).any() or np.ma.is_masked(value):
+    if (np.isnan(array).any() and not (has_gaps and array.ndim)) or np.ma.is_masked(value):
         raise LeafwiseValueError(f"{what} must not be NaN, but got {value}.\nPass a number.")
     if is_quantity(value):
         return value
@@ -64,16 +84,18 @@ def real_constant(value: Any, what: str) -> Any:
     return array if array.ndim else float(array)
 
 
-def checked_limits(kind: str, lower: Any, upper: Any) -> tuple[Any, Any]:
+def checked_limits(kind: str, lower: Any, upper: Any, *, has_gaps: bool = False) -> tuple[Any, Any]:
     """Two limits as constants, refused unless `lower < upper` throughout."""
-    lower, upper = (real_constant(limit, f"The limits of {kind}") for limit in (lower, upper))
+    lower, upper = (
+        real_constant(limit, f"The limits of {kind}", has_gaps=has_gaps) for limit in (lower, upper)
+    )
     units = [limit.unit for limit in (lower, upper) if is_quantity(limit)]
     if len(units) == 1:
         return lower, upper  # the bare one takes the unit of its leaf, and is checked there
     unit = units[0] if units else None
     try:
         low, high = (np.asarray(in_unit(x, unit, f"A limit of {kind}")) for x in (lower, upper))
-        ordered = np.all(low < high)
+        ordered = not np.any(low >= high)
     except LeafwiseError:
         raise
     except ValueError:

@@ -84,6 +84,14 @@ class Chart:
             for b in self.blocks
         )
 
+    def within(self, domain: NDArray[np.float64]) -> "Chart":
+        """The same, with these lower and upper limits for the entries that are under `Bounds`."""
+        blocks = [
+            b._replace(limits=limits_of(domain[:, b.entries], float)) if b.family is BOX else b
+            for b in self.blocks
+        ]
+        return Chart(blocks, for_solver=self.for_solver)
+
     def _is_curved(self, block: Block) -> bool:
         if block.family is BOX:
             return not self.for_solver

@@ -29,7 +29,9 @@ def value_key(value: Any) -> Any:
     if isinstance(value, dict):
         return frozenset((name, value_key(item)) for name, item in value.items())
     if isinstance(value, ByValue):
-        return type(value), value_key(_attributes(value))
+        return type(value), value_key(
+            {k: x for k, x in _attributes(value).items() if k != "_labelled"}
+        )
     try:
         hash(value)
     except TypeError:

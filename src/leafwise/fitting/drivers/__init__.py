@@ -1,7 +1,7 @@
 """The loop between evaluators and solvers, and the arrangements that run it."""
 
 from leafwise.fitting.drivers._diagnose import pinned_coordinates
-from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._fits import NOT_BEGUN, Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._minimize import minimize
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends
 from leafwise.fitting.drivers._one_row import RowAmongOthers
@@ -19,6 +19,7 @@ from leafwise.fitting.drivers._traced import solve_traced
 
 __all__ = [
     "MAX_DENSE",
+    "NOT_BEGUN",
     "SAME_MINIMUM",
     "Eliminated",
     "Ends",

@@ -70,7 +70,7 @@ class Table:
         self._is_identity = chart.is_flat and problem.slots == problem.table_size
 
     def _run(self, formula: Formula, *inputs: Array) -> list[Array]:
-        block = Block(self._evaluator, [], 1, np.zeros(self._size, bool))
+        block = Block(self._evaluator, [], np.zeros(self._size, bool), np.ones(1, bool), None)
         found = block.run(formula, np.zeros(1, int), *(x[..., None] for x in inputs))
         return [array[..., 0] for array in found]
 

@@ -131,8 +131,8 @@ def _split(
     along = np.linalg.solve(root, chords[:, sides])
     outward = root @ [along[1], -along[0]] / 4
     is_blocked = (
-        (middles.at <= surface.limits[0]) & (outward < 0)
-        | (middles.at >= surface.limits[1]) & (outward > 0)
+        (middles.at <= surface.limits[0, :, :1]) & (outward < 0)
+        | (middles.at >= surface.limits[1, :, :1]) & (outward > 0)
     ).any(axis=0)
     if not (some := np.flatnonzero((np.abs(sag) > MAX_SAG) & ~(is_blocked & (sag < 0)))).size:
         return points, is_rough

@@ -64,7 +64,7 @@ def profile_curve(minima: Minima, target: Target) -> ProfileCurve:
     def work(fits: Array, solver: ProfileSolver) -> ProfileCurve:
         surface, lanes = Surface(minima, [target], fits, solver), np.zeros(1, int)
         ends, best, points = _ends(surface)[:, 0], surface.best.at.item(), [surface.best]
-        for side, end, limit in zip((-1, 1), ends, surface.limits.ravel(), strict=True):
+        for side, end, limit in zip((-1, 1), ends, surface.limits[:, 0, 0], strict=True):
             reach = 2 * abs(end - best) if math.isfinite(end) else 6 * surface.widths.item()
             reach = min(reach, abs(limit - best) * (0.999 if surface.is_open else 1))
             near = surface.best

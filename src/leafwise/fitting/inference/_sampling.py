@@ -103,12 +103,16 @@ def draw(
     """A chain for each key, from the free entries of the function's one row."""
     block, first = function.block, np.zeros(1, int)
     selection = block.evaluator.problem.selection
-    frame = _whitening(selection.chart, entries, covariance, block.held)
+    chart = (
+        selection.chart if block.domain is None else selection.chart.within(block.domain[..., 0])
+    )
+    frame = _whitening(chart, entries, covariance, block.held)
     frame = _Frame(*(x.astype(block.dtype) if x.dtype.kind == "f" else x for x in frame))
     is_guarded = objective.omits or bool(block.is_guarded[0])
     formulas = Formula(_LogPosterior(objective), is_guarded=is_guarded), Formula(_tied, Reads.TIES)
     chain = block.evaluator.cached(
-        (formulas, selection.key, draws), lambda: _chain(block, formulas, frame, draws)
+        (formulas, selection.key, chart.domain.tobytes(), draws),
+        lambda: _chain(block, chart, formulas, frame, draws),
     )
     data = [first_row_data(block, formula) for formula in formulas]
     used = function.used(first)[0].astype(block.dtype)
@@ -120,11 +124,10 @@ def draw(
 
 
 def _chain(
-    block: Block, formulas: tuple[Formula, Formula], like: _Frame, draws: int
+    block: Block, chart: Chart, formulas: tuple[Formula, Formula], like: _Frame, draws: int
 ) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """The program for one chain. It gives the draws, and how many of them diverged."""
     blackjax = _require("blackjax", "sample")
-    chart = block.evaluator.problem.selection.chart
     posterior, tied = (
         inlined(block, formulas[0], like.given, 0),
         inlined(block, formulas[1], like.given),

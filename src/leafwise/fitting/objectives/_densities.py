@@ -34,6 +34,8 @@ def _check(prior: "Normal | LogNormal", name: str, *, is_positive: bool) -> None
     if isinstance(given, jax.core.Tracer):
         return
     values = as_floats(given, what, unit_of(given))
+    # An array may be a map of earlier fits, with gaps. A row with NaN for a prior cannot begin.
+    values = values[~np.isnan(values)] if values.ndim else values
     for bad in values[~(np.isfinite(values) & (values > (0 if is_positive else -np.inf)))][:1]:
         fix = " To hold an entry at one value, fix it." * bool(name == "sigma" and bad == 0)
         raise LeafwiseValueError(

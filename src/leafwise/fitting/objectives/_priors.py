@@ -219,7 +219,11 @@ def _spread(value: Any, what: str, unit: Any, shape: tuple[int, ...], rows: int 
         raise LeafwiseValueError(
             f"{what} has shape {array.shape}.\nGive one number, or the shape {shape}{batch}."
         ) from None
-    return spread if math.prod(lead) == rows and lead else spread[0]
+    if math.prod(lead) == rows and lead:
+        return spread
+    if np.isnan(spread).any():
+        raise LeafwiseValueError(f"{what} has NaN in it.\nGive a finite number for each entry.")
+    return np.asarray(spread[0])
 
 
 def _shown(values: Array) -> str:
@@ -277,7 +281,7 @@ def _check_start(
         start = start[None] if given.axis is None else np.moveaxis(start, given.axis, 0)
         values = start.reshape(len(start), given.row_size)[:, term.positions].astype(dtype)
         costs = term.density.costs(values, *term.settings)
-        is_excluded = ~np.isfinite(costs) & np.isfinite(values)
+        is_excluded = ~np.isfinite(costs) & np.isfinite(sum(term.settings, values))
         if is_excluded.size and is_excluded.any(axis=1).all():
             entry = int(is_excluded[0].argmax())
             name, value = _name(selection, term, entry), values[0, entry]

@@ -2,6 +2,7 @@
 
 from leafwise.fitting.results._comparison import compare
 from leafwise.fitting.results._evidence import Evidence
+from leafwise.fitting.results._gathering import gathered, merged, scattered
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._plots import literal
 from leafwise.fitting.results._priors import apart_from_priors
@@ -35,11 +36,14 @@ __all__ = [
     "counted",
     "faults",
     "few_groups",
+    "gathered",
     "in_scope_of_fit",
     "listed",
     "literal",
+    "merged",
     "names",
     "refit",
     "rounded",
+    "scattered",
     "warn_of_faults",
 ]

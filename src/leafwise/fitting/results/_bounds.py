@@ -16,7 +16,7 @@ def _room(record: FitRecord) -> Array:
     found, count = record.estimates, record.layout.free_count
     room = np.full(found.values.shape, np.inf)
     if record.has_errors:
-        lower, upper = record.layout.domain
+        lower, upper = record.domain
         values, errors = found.values[:, :count], found.errors[:, :count]
         with np.errstate(all="ignore"):
             distance = np.minimum(values - lower, upper - values) / errors

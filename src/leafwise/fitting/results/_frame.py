@@ -31,6 +31,7 @@ Ends = Callable[[Column], Array]
 def _columns(record: FitRecord, derived: Mapping[str, tuple[Array, Array]]) -> list[Column]:
     """The entries in the model's order, with what is derived after the last field of its owner."""
     found, layout, columns = record.estimates, record.layout, []
+    domain = record.domain
     fields = found.values, found.errors, found.at_bound, found.undetermined
     for place in layout.in_model_order:
         values, errors, at_bound, undetermined = (x if x is None else x[:, place] for x in fields)
@@ -38,7 +39,7 @@ def _columns(record: FitRecord, derived: Mapping[str, tuple[Array, Array]]) -> l
         column = Column(layout.name(place), values, errors, at_bound, undetermined, is_tied, unit)
         if found.prior_share is not None:
             column = column._replace(prior_share=found.prior_share[:, place])
-        columns.append(column if is_tied else column._replace(limits=layout.domain[:, place]))
+        columns.append(column if is_tied else column._replace(limits=domain[..., place]))
     for name, (values, errors) in derived.items():
         owner = name.rpartition(".")[0]
         own = [i for i, column in enumerate(columns) if column.name.rpartition(".")[0] == owner]

@@ -106,7 +106,7 @@ def propagate(
     whole, shape = record.whole, record.batch.shape
     layout, quantities = whole.layout, ModelFunction(record, function)
     slots, count = layout.reference.slots, len(layout.origins)
-    links = refitter.problem.selection.links if refitter and whole is record else ()
+    links = record.selection.links if refitter and record.selection and whole is record else ()
 
     def one(row: Any) -> Any:
         entries, own, spread = row

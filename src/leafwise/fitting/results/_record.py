@@ -1,6 +1,7 @@
 """A fit's numbers, with the names, shapes and units of the model put back."""
 
 import dataclasses
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.data import Labels
+from leafwise.fitting.drivers import NOT_BEGUN
 from leafwise.fitting.inference import Estimates
 from leafwise.fitting.objectives import Objective
 from leafwise.fitting.results._layout import EntryLayout
+from leafwise.fitting.tracing import by_entry
 from leafwise.functions import Limits
 from leafwise.params import Selection, floating_dtype, is_data
 from leafwise.programs import caller_has_x64
@@ -44,6 +47,7 @@ class FitRecord:
         priors: Those of the call. They may be code, so only their descriptions are kept.
         selection: What was free, constrained and tied; None if a file or a pickle lacks it.
         given_noise_dof: `noise_dof`, where the objective cannot tell it.
+        row_limits: By the number of a leaf, each row's own, as `Inputs.limits` has them.
         labels: What the data call the rows. A shared fit has them in its `batch`.
     """
 
@@ -62,6 +66,7 @@ class FitRecord:
     priors: tuple[PriorNote, ...] = dataclasses.field(default=(), kw_only=True)
     given_noise_dof: Array | None = dataclasses.field(default=None, kw_only=True)
     selection: Selection | None = dataclasses.field(default=None, kw_only=True)
+    row_limits: Mapping[int, Array] = dataclasses.field(default_factory=dict, kw_only=True)
     labels: Labels | None = dataclasses.field(default=None, kw_only=True)
 
     @property
@@ -93,7 +98,7 @@ class FitRecord:
     @property
     def began(self) -> NDArray[np.bool_]:
         """Which fits got as far as a first step."""
-        return ~np.isin(self.estimates.status, (Status.NON_FINITE, Status.INVALID_START))
+        return ~np.isin(self.estimates.status, (*NOT_BEGUN, Status.SKIPPED))
 
     @property
     def is_empty(self) -> NDArray[np.bool_]:
@@ -101,11 +106,33 @@ class FitRecord:
         return np.asarray(~self.began & (self.estimates.used == 0) & (self.estimates.lost == 0))
 
     def blanked(self) -> "FitRecord":
-        """With NaN for the values of fits that never began, whose starts would pass for results."""
+        """With NaN for the values of fits that never began, whose starts would pass for results.
+
+        Those that had nothing to fit get their status here.
+        """
         if self.began.all():
             return self
         values = np.where(self.began[:, None], self.estimates.values, np.nan)
-        return dataclasses.replace(self, estimates=self.estimates._replace(values=values))
+        status = self.estimates.status.copy()
+        status[self.is_empty] = Status.SKIPPED
+        found = self.estimates._replace(values=values, status=status)
+        return dataclasses.replace(self, estimates=found)
+
+    @property
+    def domain(self) -> Array:
+        """The lower and upper limits of the free entries: for each fit, or one row for all."""
+        layout = self.layout
+        return np.moveaxis(by_entry(layout.domain, layout.free, self.row_limits), -1, 1)
+
+    def limits_by_leaf(self) -> dict[int, Array]:
+        """The same in the form of `row_limits`, for every leaf with a free entry."""
+        found, slots, domain = dict[int, Array](), self.layout.reference.slots, self.domain
+        for (leaf, positions), places in self.layout.groups[: len(self.layout.free)]:
+            ends = np.empty((self.count, 2, slots[leaf].size))
+            ends[:, 0], ends[:, 1] = -np.inf, np.inf
+            ends[..., positions] = domain[..., places].swapaxes(0, 1)
+            found[leaf] = ends.reshape(self.count, 2 * slots[leaf].size)
+        return found
 
     @property
     def cost(self) -> Array:
@@ -247,6 +274,7 @@ class FitRecord:
                 self.estimates if with_factor else self.estimates._replace(factor=ABSENT),
             ),
             shape=positions.shape,
+            row_limits={leaf: limits[at] for leaf, limits in self.row_limits.items()},
             labels=self.labels and self.labels.rows(positions),
             given_noise_dof=None if self.given_noise_dof is None else self.given_noise_dof[at],
         )

@@ -27,7 +27,8 @@ def refit(
         )
     if refitter is None:
         raise LeafwiseValueError(
-            "A saved or pickled result holds neither function nor data, so it cannot be refitted.\n"
+            "A saved or pickled result holds neither function nor data, so it cannot be refitted; "
+            "nor can one merged from results that each lack rows or limits of the other.\n"
             "Fit again, starting from result.model."
         )
     layout, values = record.layout, record.estimates.values.copy()
@@ -50,8 +51,8 @@ def refit(
                 array.reshape(-1, *array.shape[len(record.shape) :]) if record.shape else array
             )
     mapped = record.mapped | changed if record.shape else record.mapped
-    assert record.batch.selection is not None  # only a file loses it, and with it the refitter
-    selection = Parameterization._of(record.batch.selection).fix(*held)._selection
+    selection = record.batch.selection
+    selection = selection and Parameterization._of(selection).fix(*held)._selection
     held_record = dataclasses.replace(
         record, layout=smaller, leaves=leaves, mapped=mapped, selection=selection
     )
@@ -113,13 +114,12 @@ def _targets(record: FitRecord, name: str, places: Array, value: Any) -> Array:
             f"{shape}."
         ) from None
     targets = targets.reshape(record.count, places.size)
-    lower, upper = layout.domain[:, places.ravel()]
-    for row, column in np.argwhere(
-        ~((lower <= targets) & (targets <= upper) & np.isfinite(targets))
-    )[:1]:
+    lower, upper = np.broadcast_to(record.domain[..., places.ravel()], (2, *targets.shape))
+    is_valid = (lower <= targets) & (targets <= upper) & np.isfinite(targets)
+    for row, column in np.argwhere(~is_valid & ~record.is_empty[:, None])[:1]:
         raise LeafwiseValueError(
             f"{quoted(layout.name(places.flat[column]))} cannot be held at "
-            f"{targets[row, column]}, outside its limits [{lower[column]:.15g}, "
-            f"{upper[column]:.15g}].\nHold it inside them, or fit again with wider ones."
+            f"{targets[row, column]}, outside its limits [{lower[row, column]:.15g}, "
+            f"{upper[row, column]:.15g}].\nHold it inside them, or fit again with wider ones."
         )
     return targets

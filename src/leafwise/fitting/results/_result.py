@@ -27,6 +27,7 @@ from leafwise.fitting.results import (
 )
 from leafwise.fitting.results._evidence import Evidence, evidence
 from leafwise.fitting.results._fixed import fixed_values
+from leafwise.fitting.results._gathering import is_better, merged
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
@@ -37,7 +38,7 @@ from leafwise.fitting.results._warnings import message, warn_of_faults
 from leafwise.params import Parameterization
 from leafwise.programs import caller_has_x64
 from leafwise.solvers import Array, Status
-from leafwise.tree import StoredClass, Table, register_stored
+from leafwise.tree import StoredClass, Table, kind_name, register_stored
 
 T = TypeVar("T")
 
@@ -82,6 +83,11 @@ class FitResult(Generic[T]):
     @property
     def params(self) -> Parameterization:
         """What was free, constrained and tied. With `model`, it carries a saved fit on."""
+        if self._record.batch.row_limits:
+            raise LeafwiseValueError(
+                "The rows of this fit had limits of their own, which a Parameterization cannot "
+                "hold.\nPass the same Bounds again, in a dict."
+            )
         # None would not do: as the params of a fit, it frees everything.
         if (selection := self._record.batch.selection) is None:
             raise LeafwiseValueError(
@@ -172,7 +178,7 @@ class FitResult(Generic[T]):
 
     @property
     def evaluator(self) -> str:
-        """`"native"`, or `"XLA, because ..."`: which code evaluated the function."""
+        """Which code evaluated the function: `"native"`, or why XLA or differences did."""
         return self._record.evaluator
 
     @cached_property
@@ -332,6 +338,36 @@ class FitResult(Generic[T]):
         result = self._refitted(held)
         warn_of_faults(result._record)
         return result
+
+    def merge(self, other: "FitResult[T]") -> "FitResult[T]":
+        """For each row of a batch, the better of this fit and that in `other`.
+
+        They must be of the same data and model. The better has the lower cost, or if the costs are
+        equal has converged. So `result.merge(again)` takes in a second call, which had more starts
+        and `where=~result.success`.
+        """
+        if not isinstance(other, FitResult) or type(other) is not type(self):
+            raise LeafwiseTypeError(
+                f"merge takes another {type(self).__name__}, but got a {kind_name(other)}.\n"
+                "Pass the result of the same call, made again with other starts."
+            )
+        return self._merged(other, is_better(self._record, other._record))
+
+    def _merged(self, other: Any, is_other: Array) -> "FitResult[T]":
+        record = merged(self._record, other._record, is_other)
+        return FitResult(record, self._refitter_of(record, other, "_refitter"))
+
+    def _refitter_of(self, record: FitRecord, other: "FitResult[T]", name: str) -> Any:
+        """That of either result, at the merged values, if it has all the rows and their limits."""
+        for result in (self, other):
+            own, refitter = result._record, getattr(result, name)
+            is_whole = not (own.is_empty & record.began).any() and own.selection is not None
+            is_same = np.allclose(own.domain, record.domain, 0, 0, equal_nan=True)
+            if isinstance(refitter, Refitter) and is_whole and is_same:
+                values = refitter.values.copy()
+                values[:, record.layout.origins] = record.estimates.values
+                return refitter._replace(values=values)
+        return None
 
     def _refitted(self, held: Mapping[str, Any]) -> "FitResult[T]":
         record, refitter = refit(self._record, self._refitter, held)

@@ -23,6 +23,7 @@ VERSION = 2
 MODELS = ("model",)
 PATHS = (
     *("with_rows.*", "unread.*", "*.free.*.path", "*.tied.*.path", "priors.*.path"),
+    "row_limits.*.path",
     *("params.leaves", "params.ties", "params.ties.*.*.source"),
 )
 """Where the state names the model's leaves."""
@@ -49,6 +50,10 @@ def to_state(record: FitRecord) -> dict[str, Any]:
         ],
         "params": selection and rules_state(selection),
         "history": record.history,
+        "row_limits": [
+            {"path": paths[leaf], "limits": limits}
+            for leaf, limits in record.batch.row_limits.items()
+        ],
         "labels": record.batch.labels and labels_state(record.batch.labels),
         "fits": _fits(record, paths),
         "own": _fits(record.own_in_full(), paths) if isinstance(record, SharedRecord) else None,
@@ -145,7 +150,12 @@ def from_state(state: dict[str, Any]) -> FitRecord:
         }
 
     labels = labels_from_state(state["labels"], shape) if state.get("labels") else None
-    rows = FitRecord(**parts(own or fits, leaves, has_rows), labels=labels)
+    limits = {
+        numbers[x["path"]]: np.asarray(x["limits"])
+        for x in state.get("row_limits") or ()
+        if x["path"] in numbers
+    }
+    rows = FitRecord(**parts(own or fits, leaves, has_rows), labels=labels, row_limits=limits)
     return SharedRecord(**parts(fits, one, set()), own=rows) if own else rows
 
 

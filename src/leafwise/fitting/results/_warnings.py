@@ -134,7 +134,7 @@ def faults(record: FitRecord) -> Iterator[str]:
     elif record.count and record.is_empty.all():
         yield (
             "Every point is left out, so nothing was fitted. If that is a surprise, check that a "
-            "mask is True for the points to leave out."
+            "mask is True for the points to leave out, and where for the rows to fit."
         )
     if found.lost.any():
         yield (

@@ -109,6 +109,13 @@ class Inputs(NamedTuple):
     limits: Mapping[int, Input] = MappingProxyType({})
     labels: Labels | None = None
 
+    @property
+    def row_labels(self) -> Labels:
+        """Those of the data, or else default ones. A single fit has no axes."""
+        if self.rows is None:
+            return Labels.plain(())
+        return self.labels or Labels.plain((self.rows,))
+
     def one_model(self) -> Any:
         """The model, with a stand-in of one fit's shape for each mapped leaf."""
         return self.model_structure.unflatten(

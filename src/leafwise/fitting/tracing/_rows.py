@@ -1,4 +1,4 @@
-"""What a call says of each row of a batch apart from its data: whether to fit it, and its limits."""
+"""What a call says of each row of a batch, beside its data: whether to fit it, and its limits."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.data import as_array
+from leafwise.data import Labels, as_array, per_row
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.params import Bounds, Reference, Selection
@@ -24,9 +24,23 @@ class ByRow(NamedTuple):
     bounds: RowBounds
 
 
-def flags_of(where: Any) -> NDArray[np.bool_]:
-    """`where` as an array. What is masked or missing is not to be fitted."""
-    flags = np.ma.filled(as_array(where, "where"), 0)
+def flags_of(where: Any, labels: Labels) -> NDArray[np.bool_]:
+    """`where` in the shape of the batch. What is masked or missing is not to be fitted."""
+    if not labels.shape:
+        raise LeafwiseValueError(
+            "where chooses rows of a batch, but this is one fit.\nTo leave out points, make them "
+            "NaN or mask them."
+        )
+    given = as_array(where, "where")
+    flags = per_row(where, labels, "where", given)
+    if flags is None and len(labels.shape) == 1 and given.size == labels.shape[0]:
+        flags = given.ravel()  # a map, for pixels that have been flattened
+    if flags is None or flags.shape != labels.shape:
+        raise LeafwiseValueError(
+            f"where has shape {given.shape}, but the batch has shape {labels.shape}.\n"
+            "Give True or False for each row. To leave out points, make them NaN or mask them."
+        )
+    flags = np.ma.filled(flags, 0)
     flags = np.nan_to_num(flags) if flags.dtype.kind == "f" else flags
     if not np.isin(flags, (0, 1)).all():
         raise LeafwiseTypeError(
@@ -40,17 +54,7 @@ def with_where(inputs: Inputs, where: Any) -> Inputs:
     """The inputs of a call that fits only some of its rows."""
     if where is None:
         return inputs
-    if inputs.rows is None:
-        raise LeafwiseValueError(
-            "where chooses rows of a batch, but this is one fit.\nGive in_axes. To leave out "
-            "points, make them NaN and pass nan_policy='omit'."
-        )
-    if (flags := flags_of(where)).size != inputs.rows:
-        raise LeafwiseValueError(
-            f"where has shape {flags.shape}, but there are {inputs.rows:,} rows.\n"
-            "Give True or False for each row."
-        )
-    return inputs._replace(where=Input("where", flags.ravel(), 0))
+    return inputs._replace(where=Input("where", flags_of(where, inputs.row_labels), 0))
 
 
 def apart_by_row(params: Any, model: Any, batch: tuple[int, ...]) -> ByRow:
@@ -83,30 +87,33 @@ def apart_by_row(params: Any, model: Any, batch: tuple[int, ...]) -> ByRow:
                 f"{shape}, or {batch + shape} for each row its own."
             ) from None
         by_row[selector] = limits
-        least, most = np.fmin.reduce(limits[:, 0]), np.fmax.reduce(limits[:, 1])
-        params[selector] = Bounds(np.fmin(least, most), most) if rows else None
+        least = np.fmin.reduce(limits[:, 0], initial=np.inf)
+        most = np.fmax.reduce(limits[:, 1], initial=-np.inf)
+        is_known = least < most  # it is not, if no row has any
+        params[selector] = Bounds(
+            np.where(is_known, least, -np.inf), np.where(is_known, most, np.inf)
+        )
     return ByRow(params, by_row)
 
 
-def with_row_bounds(inputs: Inputs, selection: Selection, bounds: RowBounds) -> Inputs:
-    """The inputs of a call whose rows have these limits."""
-    reference, found = selection.reference, dict[int, NDArray[np.float64]]()
+def by_leaf(reference: Reference, bounds: RowBounds) -> dict[int, NDArray[np.float64]]:
+    """The limits of all the entries of each leaf that has any, of the shape (rows, 2, entries)."""
+    found = dict[int, NDArray[np.float64]]()
     for selector, limits in bounds.items():
         for leaf, at in reference.floating(reference.skeleton(), selector, "free"):
-            if leaf not in selection.free_leaves:
-                continue
             if leaf not in found:
                 found[leaf] = np.empty((len(limits), 2, reference.slots[leaf].size))
                 found[leaf][:, 0], found[leaf][:, 1] = -np.inf, np.inf
             found[leaf][:, :, at.ravel()] = limits.reshape(len(limits), 2, at.size)
-    return inputs._replace(
-        limits={
-            leaf: Input(
-                f"(limits of {quoted(slot.path)})",
-                x.reshape(len(x), 2 * slot.size).astype(slot.dtype),
-                0,
-            )
-            for leaf, x in found.items()
-            for slot in [reference.slots[leaf]]
-        }
-    )
+    return found
+
+
+def with_row_bounds(inputs: Inputs, selection: Selection, bounds: RowBounds) -> Inputs:
+    """The inputs of a call whose rows have these limits."""
+    limits = {}
+    for leaf, each in by_leaf(selection.reference, bounds).items():
+        if leaf in selection.free_leaves:
+            slot = selection.reference.slots[leaf]
+            rows = each.reshape(len(each), 2 * slot.size).astype(slot.dtype)
+            limits[leaf] = Input(f"(limits of {quoted(slot.path)})", rows, 0)
+    return inputs._replace(limits=limits)

@@ -42,7 +42,7 @@ def by_entry(
     domain: np.ndarray[Any, Any], free: Sequence[Entries], own: Mapping[int, Any]
 ) -> np.ndarray[Any, Any]:
     """The limits of the free entries, with the rows last, given some rows of `Inputs.limits`."""
-    found, start = domain[..., None].repeat(max(map(len, own.values()), default=1), axis=2), 0
+    found, start = domain[..., None].repeat(next(map(len, own.values()), 1), axis=2), 0
     for leaf, positions in free:
         if leaf in own:
             limits = own[leaf].reshape(len(own[leaf]), 2, own[leaf].shape[1] // 2)
