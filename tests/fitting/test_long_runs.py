@@ -1,8 +1,8 @@
 """A run that is interrupted, or spread over chunks, ends as a plain one does."""
 
+import os
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
@@ -124,7 +124,9 @@ np.savez(sys.argv[1], result.status, result.cost, result.covariance, *result.val
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, kills=4):
+def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path):
+    kills = int(os.environ.get("LEAFWISE_KILLS", "4"))
+
     def started(*arguments):
         command = [sys.executable, "-W", "ignore", "-c", KILLED, *arguments]
         process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE)
@@ -205,7 +207,8 @@ if __name__ == "__main__":
     count = 10 * LIMIT // (8 * POINTS * ROWS) + 1
     cube = da.map_blocks(spectra, chunks=((ROWS,) * count, (POINTS,)), meta=np.zeros((0, 0)))
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, memory_limit=LIMIT, **options) as cluster, Client(cluster) as client:
+    cluster = LocalCluster(n_workers=2, memory_limit=LIMIT, **options)
+    with cluster, Client(cluster) as client:
         before = client.run(os.getpid)
 
         def kill_midway():
@@ -213,8 +216,9 @@ if __name__ == "__main__":
                 time.sleep(0.2)
             os.kill(next(iter(before.values())), signal.SIGKILL)
 
+        batch = {"args": (cube,), "in_axes": (None, 0)}
         threading.Thread(target=kill_midway, daemon=True).start()
-        result = lw.fit(lambda m, y: m[0] + m[1] * x - y, (0.0, 0.0), args=(cube,), in_axes=(None, 0))
+        result = lw.fit(lambda m, y: m[0] + m[1] * x - y, (0.0, 0.0), **batch)
         assert len(set(before.values()) & set(client.run(os.getpid).values())) == 1
     assert result.success.all()
     np.testing.assert_allclose(result.values["[0]"], np.arange(len(cube)), atol=1e-4)
@@ -223,6 +227,6 @@ if __name__ == "__main__":
 
 @pytest.mark.slow
 def test_a_cluster_fits_ten_times_a_workers_memory_and_survives_losing_one(tmp_path):
-    (script := tmp_path / "cluster.py").write_text(textwrap.dedent(CLUSTER))
+    (script := tmp_path / "cluster.py").write_text(CLUSTER)
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -166,4 +166,4 @@ def test_merge_keeps_what_each_row_was_held_at_and_limited_to():
 
     result = fitted(3.0, 1.0, WHERE).merge(fitted(3.1, 1.5, ~WHERE))
     np.testing.assert_array_equal(result.model.size, np.where(WHERE, 3.0, 3.1))
-    assert result.to_pandas(0.95)["rate upper"][3:].tolist() == [1.0, 1.5, 1.0]
+    np.testing.assert_array_equal(result._record.domain[1, :, 0], np.where(WHERE, 1.0, 1.5))

@@ -119,3 +119,9 @@ def test_masked_points_are_left_out():
     hidden = np.ma.array(np.where(X > 3, 99, Y), mask=X > 3)
     expected = optimize.curve_fit(decay, X[X <= 3], Y[X <= 3])[0]
     np.testing.assert_allclose(lw.curve_fit(decay, X, hidden)[0], expected, rtol=1e-5)
+
+
+def test_a_parameter_on_its_bound_has_a_finite_covariance():
+    popt, pcov = lw.curve_fit(decay, X, Y - 1.2, bounds=(0, np.inf))
+    assert popt[2] == 0
+    assert (np.linalg.eigvalsh(pcov) > 0).all()

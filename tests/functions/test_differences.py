@@ -170,3 +170,20 @@ def test_a_result_refuses_what_its_function_can_no_longer_give():
     y += 1
     with pytest.raises(lw.LeafwiseError, match="has changed"):
         result.profile("")
+
+
+@pytest.mark.parametrize("origin", [1800, 2000, 59_000])
+def test_a_parabola_far_from_zero_reaches_its_minimum(origin):
+    def parabola(x, a, b, c):
+        return np.polyval(np.array([a, b, c], float), x)
+
+    popt, pcov = lw.curve_fit(parabola, 2.5 * X + origin, Y[0])
+    expected, covariance = np.polyfit(2.5 * X, Y[0], 2, cov=True)
+    np.testing.assert_allclose([popt[0], pcov[0, 0]], [expected[0], covariance[0, 0]], rtol=1e-3)
+
+
+def test_a_likelihood_far_from_zero_has_the_right_error():
+    result = lw.minimize(
+        lambda m: np.sum((float(m[0]) * (X + 2e4) + m[1] - Y[0]) ** 2) / 2, [0.0] * 2
+    )
+    assert result.errors["[0]"] == pytest.approx(1 / (5 * X.std()), rel=0.01)

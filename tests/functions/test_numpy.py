@@ -141,3 +141,44 @@ def test_models_in_common_idioms_fit_as_well_as_in_scipy():
             assert np.isinf(pcov).all()
         else:
             np.testing.assert_allclose(np.diag(pcov), np.diag(theirs[1]), 0.01, err_msg=case.name)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, a, b: a * pd.Series(np.sqrt(b + 0.3 * x)).fillna(0).to_numpy(),
+        lambda x, a, b: np.round(a * np.exp(b * x), 6),
+    ],
+    ids=["NaN that pandas fills", "rounded"],
+)
+def test_a_trace_that_would_mislead_the_solver_is_not_used(f):
+    with np.errstate(invalid="ignore"):
+        y = f(X, 3, -0.1) + NOISE
+        expected = optimize.curve_fit(f, X, y, [3, -0.1], epsfcn=1e-6)[0]
+    np.testing.assert_allclose(lw.curve_fit(f, X, y, [1, 0.3])[0], expected, rtol=1e-3)
+
+
+def test_a_missing_x_changes_no_integral_and_is_warned_of_where_it_does_matter():
+    def normalised(x, a, b):
+        return a * np.exp(-b * x) / np.trapezoid(np.exp(-b * x), x)
+
+    x, y, kept = np.where(X[7] == X, np.nan, X), normalised(X, 3, 1) + NOISE, X[7] != X
+    expected = optimize.curve_fit(normalised, X[kept], y[kept])[0]
+    assert lw.fit_curve(normalised, x, y).values["a"] == pytest.approx(expected[0])
+    with pytest.warns(lw.LeafwiseWarning, match="uses x as a whole"):
+        lw.fit_curve(lambda x, a, b: a + b * (x - x.mean()), x, y)
+    with pytest.warns(optimize.OptimizeWarning, match="uses xdata as a whole"):
+        rows = [y, np.where(X < 1, np.nan, y)]
+        lw.curve_fit(lambda x, a, b: a * np.exp(b * (x[0] - x)), X, rows, nan_policy="omit")
+
+
+def test_a_curve_that_depends_on_its_grid_is_drawn_on_the_datas():
+    def blurred(x, a, b):
+        return np.convolve(a * np.exp(-b * x), np.ones(5) / 5, "same")
+
+    result = lw.fit_curve(blurred, X, blurred(X, 3, 1) + NOISE)
+    fitted = blurred(X, **result.values)
+    assert any(np.array_equal(x.get_ydata().round(9), fitted.round(9)) for x in result.plot().lines)
+    np.testing.assert_allclose(result.predict(X)[0], fitted)
+    with pytest.warns(lw.LeafwiseWarning, match="not the curve that was fitted"):
+        result.predict(np.linspace(0.1, 5, 100))

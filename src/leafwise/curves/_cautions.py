@@ -107,6 +107,29 @@ class CheckedCurve(EvaluatedCurve[T]):
         yield from self._far_from_zero()
         yield from self._starved()
         yield from self._without_scatter()
+        yield from self._misled_by_gaps()
+
+    def _misled_by_gaps(self) -> Iterator[str]:
+        """A missing x, or the padding of a short row, reaches the curve as a repeated one."""
+        points, size = self._points, self._points.form.size
+        if (
+            not self._may_read_whole_x
+            or (is_unused := ~flat(points.used)[:, :size]).all(axis=1).all()
+        ):
+            return
+        x = flat(points.variables[0])[:, :size]
+        repeats = np.pad(x[:, 1:] == x[:, :-1], ((0, 0), (1, 1)))
+        is_filled = (
+            is_unused & (repeats[:, :-1] | repeats[:, 1:]) & self._record.batch.began[:, None]
+        )
+        if is_filled.any() and self._changes_without(
+            is_filled[row := int(is_filled.sum(axis=1).argmax())], row
+        ):
+            yield (
+                "The curve uses x as a whole, as with x.mean(), and a missing x or the end of a "
+                "short row reaches it as a repeat of its neighbour. So the result is wrong. Drop "
+                "those points and fit such rows one at a time, or compute that from x beforehand."
+            )
 
     def _far_from_zero(self) -> Iterator[str]:
         x, undetermined = self._points.x, self.undetermined or {}

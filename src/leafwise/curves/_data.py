@@ -400,10 +400,9 @@ def _faults(name: str, values: Floats, counts: bool) -> Iterator[tuple[Any, str]
 
 
 def _finite(x: Floats) -> Floats:
-    """A copy with the largest x of its row, or of any, in place of each that is missing."""
+    """A copy in which each missing x repeats its neighbour, which changes no integral over x."""
     if (is_finite := np.isfinite(x)).all():
         return np.array(x)
-    last = np.fmax.reduce(np.where(is_finite, x, np.nan), axis=-1, keepdims=True)
-    return np.where(
-        is_finite, x, np.nan_to_num(last, nan=np.nanmax(last) if is_finite.any() else 1)
-    )
+    places = np.where(is_finite, np.arange(x.shape[-1]), is_finite.argmax(axis=-1)[..., None])
+    filled = np.take_along_axis(x, np.maximum.accumulate(places, axis=-1), -1)
+    return np.where(np.isfinite(filled), filled, x[is_finite].max() if is_finite.any() else 1)

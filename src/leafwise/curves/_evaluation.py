@@ -13,6 +13,7 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted
+from leafwise.curves._grids import changes_without
 from leafwise.curves._noise import BothAxes, Noise, Poisson, Written
 from leafwise.curves._shapes import Function
 from leafwise.curves._storing import Setting
@@ -136,10 +137,42 @@ class EvaluatedCurve(FitResult[T]):
     @cached_property
     def _calls(self) -> Callable[[], Calls]:
         """How the curve's own functions can be traced, as judged at the first row's points."""
-        if all(is_ours(x) and not isinstance(x, Function) for _, x in terms(self._setting.like)):
+        if self._is_built_in:
             return Calls
         row = self._points.sites_of(0)
         return ModelFunction(self._record, lambda m: evaluate(self._curve(m), known(row))).calls
+
+    @property
+    def _is_built_in(self) -> bool:
+        return all(is_ours(x) and not isinstance(x, Function) for _, x in terms(self._setting.like))
+
+    def _changes_without(self, dropped: NDArray[np.bool_], row: int) -> bool:
+        """Whether one row's curve changes at its other points, if these are dropped from x."""
+        fits = (
+            self._record.rows(np.asarray(row), with_factor=False)
+            if self._points.batch
+            else self._record
+        )
+        variables = [np.ravel(x) for x in jax.tree.leaves(self._points.sites_of(row))]
+        curve = self._curve(fits.model(fits.values))
+        return changes_without(curve, self._calls(), variables, self._points.form, dropped)
+
+    @property
+    def _may_read_whole_x(self) -> bool:
+        """Whether the curve is a user's own, and its points are a row."""
+        return not self._is_built_in and len(self._points.form.shape) == 1
+
+    def _depends_on(self, part: slice) -> bool:
+        """Whether the curve at other points depends on those in this part of the data's x."""
+        if not (self._may_read_whole_x and (began := self._record.batch.began).any()):
+            return False
+        dropped = np.zeros(self._points.form.size, bool)
+        dropped[part] = True
+        return self._changes_without(dropped, int(began.argmax()))
+
+    @cached_property
+    def _depends_on_spacing(self) -> bool:
+        return self._depends_on(slice(1, -1, 2))
 
     def _along(self, function: Callable[[Any, Any, Any], Any], data: Any, axes: Any) -> Floats:
         """The slopes of a `function` for `_each`, per error along each axis of the covariance.

@@ -48,14 +48,21 @@ def _has_line(result: PredictedCurve[Any]) -> bool:
     return len(form.shape) == 1 and not form.is_tuple
 
 
+def _on_grid(result: PredictedCurve[Any], grid: Floats) -> tuple[Any, Any] | None:
+    """The curve and its error, unless it can be drawn only at the data's own x."""
+    places = Places((grid,), result._points.form)
+    try:
+        return None if result._is_another_curve(places) else result._predicted(places)
+    except (TypeError, ValueError):  # the curve holds an array with a value for each point
+        return None
+
+
 def _drawing(result: PredictedCurve[Any], level: float) -> _figure.Drawing:
     points, grid = result._points, _figure.grid_for(result._points)
     order: slice | NDArray[np.intp] = slice(None)
-    try:
-        curve, error = result.predict(grid)
-    except (TypeError, ValueError):  # the curve holds an array with a value for each point
+    if (found := _on_grid(result, grid)) is None:
         grid, order = points.x, np.argsort(points.x)
-        curve, error = result.predict(grid)
+    curve, error = found or result._predicted(Places((grid,), points.form))
     return _figure.Drawing(
         points,
         result._error_bars(),
@@ -74,11 +81,8 @@ def _curves(result: PredictedCurve[Any], x: Floats, level: float) -> tuple[Any, 
     points = result._points
     if _has_line(result):
         grid = _figure.grid_for(points)
-        try:
-            curve, error = result._predicted(Places((grid,), points.form))
-        except (TypeError, ValueError):  # the curve holds an array with a value for each point
-            pass
-        else:
+        if found := _on_grid(result, grid):
+            curve, error = found
             band = np.nan if error is None else error * result._errors_for(level)
             return np.tile(grid, 1 + points.form.is_complex), curve, band
     return x, result._fitted, np.nan

@@ -18,7 +18,7 @@ from leafwise.curves._noise import Poisson, Written
 from leafwise.curves._properties import peak_property
 from leafwise.curves._terms import evaluate
 from leafwise.data import as_floats, unit_of
-from leafwise.errors import LeafwiseValueError, _require
+from leafwise.errors import LeafwiseValueError, _require, _warn
 from leafwise.fitting.inference import check_level, errors_for
 from leafwise.fitting.results import in_scope_of_fit
 from leafwise.tree import is_instance
@@ -35,7 +35,7 @@ class Places(NamedTuple):
     @classmethod
     def of(cls, x: Any, points: Points) -> "Places":
         """From a user's x, which is converted to the units of the fit's."""
-        form, count = points.form, len(points.variables)
+        form, count = points.form, len(points.names) - 1
         if form.is_tuple and not (isinstance(x, tuple | list) and len(x) == count):
             raise LeafwiseValueError(
                 f"This fit has {count} variables in x.\nPass a tuple with the values of each, in "
@@ -109,9 +109,36 @@ class PredictedCurve(EvaluatedCurve[T]):
         The error is that of the curve, without the noise of a new point. It is None if the fit ran
         with `errors=False`. For complex y, its two parts are the errors of the curve's two parts.
         """
-        places = Places.of(x, self._points)
+        places = self._asked(x)
         value, error = map(places.shaped, self._predicted(places))
         return value, error
+
+    def _asked(self, x: Any) -> Places:
+        """A user's places, with a warning if the function would give another curve there."""
+        places = Places.of(x, self._points)
+        if self._is_another_curve(places):
+            _warn(
+                "This curve's value at one x depends on the others, as with a convolution or "
+                "x.mean(), so on other points it is not the curve that was fitted. Predict at the "
+                "x of the fit, and interpolate."
+            )
+        return places
+
+    def _is_another_curve(self, places: Places) -> bool:
+        if not (self._may_read_whole_x and places.rows[0].size and self._record.batch.count):
+            return False
+        row = int(self._record.batch.began.argmax())
+        own, asked = (
+            jax.tree.leaves(self._points.sites_of(row))[0],
+            jax.tree.leaves(places.sites)[0].ravel(),
+        )
+        if np.array_equal(own, asked):
+            return False
+        third = len(own) // 3
+        ends = (0, slice(third)), (-1, slice(len(own) - third, None))
+        return self._depends_on_spacing or any(
+            asked[end] != own[end] and self._depends_on(part) for end, part in ends
+        )
 
     def _predicted(self, places: Places) -> tuple[Floats, Any]:
         """Those as rows of real numbers."""
@@ -127,7 +154,7 @@ class PredictedCurve(EvaluatedCurve[T]):
         measurement there. Stated errors are interpolated to `x`.
         """
         self._needs_errors("band")
-        level, places = check_level(level), Places.of(x, self._points)
+        level, places = check_level(level), self._asked(x)
         curve, error = self._predicted(places)
         if new_points and isinstance(self._noise, Poisson):
             ends = _bands.of_counts(curve, error, level)

@@ -1,5 +1,6 @@
 """`curve_fit`, with SciPy's signature and returns."""
 
+import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable
@@ -23,9 +24,9 @@ from leafwise.fitting._api import fit, without_warning
 from leafwise.fitting._precision import always_in_float64
 from leafwise.fitting.objectives import LeastSquares
 from leafwise.fitting.results import FitResult, faults
-from leafwise.functions import call
+from leafwise.functions import SAME_CURVE, call
 from leafwise.params import Bounds
-from leafwise.solvers import Array, Status
+from leafwise.solvers import Array, Curvature, Status
 from leafwise.tree import kind_name
 
 FOUND, NOT_FOUND = 1, 5
@@ -66,6 +67,7 @@ def curve_fit(
     if not callable(f):
         raise LeafwiseTypeError(f"f is a {kind_name(f)}.\nPass a function of (x, *parameters).")
     start = None if p0 is None else np.atleast_1d(np.asarray(p0, float))
+    start = start.ravel() if start is not None and np.ndim(ydata) == 1 else start
     names = arguments.names_of(f, start)
     limits = arguments.limits_of(bounds, len(names))
     start = arguments.feasible_start(limits) if start is None else start
@@ -95,7 +97,7 @@ def curve_fit(
     }
     options |= {"scale_errors": not absolute_sigma, "nan_policy": "omit" if omits else "raise"}
     result = _fitted(f, data, batch, start, free, options)
-    popt, pcov, is_found = _outcome(result, batch)
+    popt, pcov, is_found = _outcome(result, batch, _misled_by_gaps(f, data, result))
     if not full_output:
         return popt, pcov
     information = {"nfev": result.steps + 1, "fvec": _misses(f, data, popt)}
@@ -180,7 +182,7 @@ def _check_returned(values: Any, shape: tuple[int, ...]) -> None:
 
 
 def _outcome(
-    result: FitResult[Any], batch: tuple[int, ...]
+    result: FitResult[Any], batch: tuple[int, ...], doubts: list[str]
 ) -> tuple[Array, Array, NDArray[np.bool_]]:
     """`popt`, `pcov` and which fits ended on a solution. Raises and warns as SciPy would."""
     record = result._record
@@ -190,16 +192,48 @@ def _outcome(
     is_found |= (found.status == Status.STALLED) & (found.culprit >= 0)
     if not batch and not is_found.all():
         raise LeafwiseRuntimeError(f"Optimal parameters not found: {result.message}")
-    popt, pcov = np.where(is_found[:, None], found.values, np.nan), record.covariance()
-    is_unknown = ~np.isfinite(pcov).all(axis=(1, 2)) & is_found
+    # As in SciPy, an entry on a bound has a variance too.
+    factor = np.where(found.kinds[:, None] == Curvature.DETERMINED, found.factor, 0)
+    popt, pcov = np.where(is_found[:, None], found.values, np.nan), factor @ factor.mT
+    is_lacking = ~np.isfinite(pcov).all(axis=(1, 2)) | (
+        found.undetermined | found.switched_off
+    ).any(axis=1)
+    is_unknown = is_lacking & is_found
     pcov[is_unknown], pcov[~is_found] = np.inf, np.nan
-    doubts = ["Covariance of the parameters could not be estimated."] * bool(is_unknown.any())
-    if doubts := [*doubts, *faults(record)]:
+    first = ["Covariance of the parameters could not be estimated."] * bool(is_unknown.any())
+    if doubts := [*first, *faults(record), *doubts]:
         from scipy.optimize import OptimizeWarning  # slow to import
 
         both = type("OptimizeWarning", (OptimizeWarning, LeafwiseWarning), {})
         _warn("\n".join(doubts), category=both)
     return record.shaped(popt), record.shaped(pcov), record.shaped(is_found)
+
+
+def _misled_by_gaps(
+    f: Callable[..., Any], data: arguments.Data, result: FitResult[Any]
+) -> list[str]:
+    """SciPy would drop the x of a row's missing points, but the rows of a batch share theirs."""
+    record = result._record
+    if not (
+        data.omits
+        and np.shape(data.x)[-1:] == data.y.shape[-1:]
+        and data.y.shape[:-1] == record.shape
+    ):
+        return []
+    gaps = np.isnan(data.y).reshape(record.count, -1) & record.began[:, None]
+    for row in {int(x.argmax()) for x in (gaps[:, 0], gaps[:, -1], gaps.sum(axis=1)) if x.any()}:
+        values, kept = record.estimates.values[row], ~gaps[row]
+        whole = np.broadcast_to(_values(f, data.x, values), kept.shape)[kept]
+        with contextlib.suppress(TypeError, ValueError):  # it cannot do without them
+            if np.abs(_values(f, data.x[..., kept], values) - whole).max() > SAME_CURVE * np.ptp(
+                whole
+            ):
+                return [
+                    "f uses xdata as a whole, as with x[0] or x.mean(). In a batch it still sees "
+                    "the x of a row's missing points, so such rows differ from SciPy's. Fit them "
+                    "alone."
+                ]
+    return []
 
 
 def _misses(f: Callable[..., Any], data: arguments.Data, popt: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from leafwise.fitting.results import MAX_NAMED, FitRecord, FitResult, listed
+from leafwise.fitting.results import MAX_NAMED, FitRecord, FitResult, faults, listed
 from leafwise.fitting.tracing import (
     Inputs,
     Problem,
@@ -41,17 +41,19 @@ more than the second number, it would take well determined directions for flat o
 NUDGE = 1e-4
 """A share of each entry that is far above rounding, and too small to leave a function's domain."""
 
-NOISIER = 100
-"""A fit is repeated if the function is this many times noisier at the answer than was allowed."""
+NOISIER, MAX_FITS = 100, 2
+"""A fit is repeated if the precision at its answer is this many times what was assumed, or if it is
+in doubt and the precision is that much better."""
 
 Solve = Callable[[Problem], FitResult[Any]]
 
 
 class _Point(NamedTuple):
-    """One fit's row and free entries."""
+    """One fit's row and free entries. Beside where the fit went, the function may be undefined."""
 
     row: int
     entries: Array
+    is_beside: bool = False
 
     def inputs(self, problem: Problem) -> list[Any]:
         """Those of the problem's trace."""
@@ -73,7 +75,7 @@ def verified(
         is_right = _tester(function, problem)
         if is_right(functools.partial(_at_and_beside_starts, problem)):
             result = _by_differences(problem, solve, order) if problem.is_opaque else solve(problem)
-            if is_right(functools.partial(_answers, result._record)):
+            if is_right(functools.partial(_at_and_beside_answers, result._record)):
                 break
     return result
 
@@ -85,9 +87,13 @@ def _tester(
     if not problem.calls.is_claim:
         return lambda points: True
     real = retraced(function, problem, problem.inputs, Trust.NONE)
-    return lambda points: all(
-        holds(problem.jaxpr, real.jaxpr, x.inputs(problem), x.inputs(real)) for x in points()
-    )
+
+    def is_right(point: _Point) -> bool:
+        with contextlib.suppress(*(ArithmeticError, ValueError) * point.is_beside):
+            return holds(problem.jaxpr, real.jaxpr, point.inputs(problem), point.inputs(real))
+        return True
+
+    return lambda points: all(map(is_right, points()))
 
 
 def _starts(problem: Problem) -> list[_Point]:
@@ -101,11 +107,31 @@ def _starts(problem: Problem) -> list[_Point]:
 
 def _at_and_beside_starts(problem: Problem) -> list[_Point]:
     """Starts are often 0 or 1, where a term or a factor that a trace has lost would not show."""
-    for row, entries in (points := _starts(problem))[:1]:
+    for row, entries, _ in (points := _starts(problem))[:1]:
         lower, upper = domain_of(problem.inputs, problem.selection, row)
         step = NUDGE * or_one(np.abs(entries)) * (2 + np.sin(np.arange(len(entries))))
         back = np.minimum(step, (entries - lower) / 2)
-        points.append(_Point(row, np.where(entries + step < upper, entries + step, entries - back)))
+        nudged = np.where(entries + step < upper, entries + step, entries - back)
+        points.append(_Point(row, nudged, is_beside=True))
+    return points
+
+
+def _at_and_beside_answers(record: FitRecord) -> list[_Point]:
+    """A fit may have stopped at an edge beyond which its trace is NaN and the function is not.
+
+    So the rows that failed matter most.
+    """
+    points, batch = _answers(record), record.batch
+    failed = np.flatnonzero(batch.began & (batch.estimates.status != Status.CONVERGED))
+    for row in dict.fromkeys([*sampled(failed).tolist(), *(point.row for point in points)]):
+        fit = record.rows(np.array([row]), with_factor=False)
+        entries, errors = fit.estimates.values[0, : fit.layout.free_count], fit.estimates.errors
+        step = NUDGE * np.maximum(np.abs(entries), 1)
+        if errors is not None:
+            step = np.where(errors[0, : len(step)] < np.inf, errors[0, : len(step)], step)
+        lower, upper = (fit.domain[:, 0] + entries) / 2
+        sides = (np.clip(entries + side * step, lower, upper) for side in (-1, 1))
+        points += (_Point(row, x, is_beside=True) for x in sides)
     return points
 
 
@@ -119,22 +145,29 @@ def _answers(record: FitRecord) -> list[_Point]:
 def _by_differences(problem: Problem, solve: Solve, order: int) -> FitResult[Any]:
     """A single sum of squares first tries one call for each slope. Most need no more."""
     try:
-        first, points = None, _starts(problem)
+        result, points = None, _starts(problem)
         if problem.outputs is not None and problem.inputs.rows is None:
             with _forward(problem):
-                first = solve(_knowing(problem, _measured(problem, points, order, False)))
-            if _needs_no_more(first._record, problem):
-                return first
-            points = _answers(first._record)
-            problem = _starting_from(problem, first._record)
-        allowed = _measured(problem, points, order, True)
-        result = solve(_knowing(problem, allowed))
-        found = _measured(problem, _answers(result._record), order, True)
-        if found.value > NOISIER * max(allowed.value, problem.eps):
-            result = solve(_knowing(problem, found))
-        record = result._record if first is None else _continued(first._record, result._record)
-        doubts = (*record.doubts, *_doubts(record, found, order))
-        return FitResult(dataclasses.replace(record, doubts=doubts), result._refitter)
+                allowed = _measured(problem, points, order, False)
+                result = solve(_knowing(problem, allowed))
+                if _needs_no_more(result._record, problem, allowed):
+                    return result
+            points = _answers(result._record)
+        found = _measured(problem, points, order, True)
+        for _ in range(MAX_FITS):
+            allowed, result = found, _carried_on(_knowing(problem, found), solve, result)
+            found = _measured(problem, _answers(record := result._record), order, True)
+            doubts = list(_doubts(record, allowed.worst(found), order))
+            is_noisier = found.value > NOISIER * max(allowed.value, problem.eps)
+            has_changed = (
+                not 1 / NOISIER
+                < (found.derivative + problem.eps) / (allowed.derivative + problem.eps)
+                < NOISIER
+            )
+            if not (is_noisier or (has_changed and (doubts or any(faults(record))))):
+                break
+        record = dataclasses.replace(record, doubts=(*record.doubts, *doubts))
+        return FitResult(record, result._refitter)
     finally:
         for differences in problem.calls.differences:
             differences.memo.clear()
@@ -179,7 +212,7 @@ def _knowing(problem: Problem, precision: Precision) -> Problem:
     return problem._replace(eps=max(problem.eps, precision.value), slope_eps=slope_eps)
 
 
-def _needs_no_more(record: FitRecord, problem: Problem) -> bool:
+def _needs_no_more(record: FitRecord, problem: Problem, allowed: Precision) -> bool:
     found = record.estimates
     if found.status[0] == Status.MAX_STEPS:
         return True
@@ -187,14 +220,19 @@ def _needs_no_more(record: FitRecord, problem: Problem) -> bool:
         return False
     if found.is_exact[0] or found.undetermined.any():
         return False
-    with _forward(problem):
-        precision = _measured(problem, _answers(record), 1, False)
-    return not precision.unresolved and precision.derivative * _inflation(record).max() <= UNSPOILT
+    precision = _measured(problem, _answers(record), 1, False)
+    error = max(precision.derivative, allowed.derivative) * _inflation(record).max()
+    return not precision.unresolved and error <= UNSPOILT
 
 
-def _starting_from(problem: Problem, record: FitRecord) -> Problem:
+def _carried_on(problem: Problem, solve: Solve, last: FitResult[Any] | None) -> FitResult[Any]:
+    """A single fit goes on from where it last ended. A batch begins again."""
+    if last is None or problem.inputs.rows is not None:
+        return solve(problem)
     paths = (slot.path for slot in problem.selection.reference.slots)
-    return problem._replace(leaves=list(map(record.values.get, paths, problem.leaves)))
+    leaves = list(map(last._record.values.get, paths, problem.leaves))
+    result = solve(problem._replace(leaves=leaves))
+    return FitResult(_continued(last._record, result._record), result._refitter)
 
 
 def _continued(first: FitRecord, second: FitRecord) -> FitRecord:

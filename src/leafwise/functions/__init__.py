@@ -7,11 +7,12 @@ JAX is a claim, which `_claims` tests.
 """
 
 from leafwise.functions._calling import Calls, Trust, call, calling, knowing
-from leafwise.functions._claims import holds, sampled, trusted_calls
+from leafwise.functions._claims import SAME_CURVE, holds, sampled, trusted_calls
 from leafwise.functions._differences import Differences, Limits, Precision
 from leafwise.functions._origins import is_ours
 
 __all__ = [
+    "SAME_CURVE",
     "Calls",
     "Differences",
     "Limits",

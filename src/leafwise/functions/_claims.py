@@ -18,6 +18,10 @@ SAME_DIGITS = 0.55
 """JAX's special functions and SciPy's share this much of their digits: 9 of float64's."""
 
 
+SAME_CURVE = 1e-4
+"""As a share of a curve's range. An adaptive integrator moves by less when its points change."""
+
+
 def sampled(rows: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A few of these rows, evenly spread."""
     return rows.take(np.linspace(0, len(rows) - 1, min(len(rows), SAMPLED_ROWS)).astype(int))

@@ -30,8 +30,9 @@ SHORTEST, LONGEST = 2.0**-46, 2.0**-4
 GOOD_ENOUGH = 1e-4
 """A slope that is off by this share changes no error that is not itself flagged."""
 
-BEST = 1e-8
-"""No search for a step goes on once it has this precision."""
+BEST = 1e-12
+"""No search for a step goes on once it has this precision. A linear term reaches it, and needs it
+if its x is far from zero."""
 
 USABLE = 0.03
 """Differences that disagree by more are of a kink, or of a change that is lost in the noise."""
@@ -209,12 +210,14 @@ class Differences:
 
     @contextlib.contextmanager
     def measuring(self, *, is_thorough: bool) -> Iterator[None]:
-        """Gather the precision in this block. If thorough, seek the best steps as well."""
+        """Gather the precision in this block. If thorough, seek the best steps now and after."""
         self.measured, self.goal = Precision(), BEST if is_thorough else GOOD_ENOUGH
         try:
             yield
         finally:
-            self.measured, self.goal = None, GOOD_ENOUGH
+            if is_thorough and self.measured:
+                self.goal = min(max(4 * self.measured.derivative, BEST), GOOD_ENOUGH)
+            self.measured = None
 
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:

@@ -61,6 +61,8 @@ def for_ufunc(ufunc: np.ufunc) -> Callable[..., Any] | None:
 
 def for_function(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """JAX's counterpart of a function that is not a ufunc."""
+    if function in (np.round, np.around):  # which has no slope, though what it rounds has
+        return None
     if function is np.polyval:
         return _horner
     return getattr(_MODULES.get(function.__module__), function.__name__, None)

@@ -20,6 +20,9 @@ MAX_RUNS = 256
 MAX_CONDITIONS = 16
 """A run that asks more is in a loop that ends by its values, and may never end without them."""
 
+MAX_SCALAR_STEPS = 500
+"""More operations on single numbers are a loop over the points, which takes seconds to record."""
+
 
 class Untraceable(Exception):
     """The function needs the value of something that depends on a parameter."""
@@ -54,7 +57,7 @@ class Recording:
         self._made: dict[Hashable, Any] = {}
         self._script: Sequence[bool] = ()
         self._answers: dict[Node, bool] = {}
-        self._runs = 0
+        self._runs = self._scalar_steps = 0
         self._refusal: Untraceable | None = None
 
     def refuse(self, reason: str) -> NoReturn:
@@ -85,6 +88,9 @@ class Recording:
         if key not in self._made:
             args, kwargs = recipe[1].unflatten(map(as_operand, operands))
             found = recipe[0](*args, **kwargs)
+            self._scalar_steps += getattr(found, "shape", None) == ()
+            if self._scalar_steps > MAX_SCALAR_STEPS:
+                self.refuse("it works through the points one at a time")
             self._made[key] = (
                 Node(found, recipe, tuple(operands))
                 if isinstance(found, jax.core.Tracer)

@@ -105,7 +105,7 @@ def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array
     """The next columns, whether each goes on, and whether what it found needs a second opinion."""
     packed, found, constants = map(from_jax, arrays)
     size, count = layout.size, len(StoppingCriteria._fields)
-    settings = packed[layout.settings]
+    settings = packed[layout.settings].reshape(2 * size + 1, -1)
     box = settings[:size], settings[size:-1]
     geometry = Geometry(*box, *constants[:-count].reshape(-1, size, 1))
     flags = ("held", "curved", "open_below", "open_above")
