@@ -129,7 +129,7 @@ REFUSED = {
     "y[35] is inf": {"y": np.where(np.arange(80) == 35, np.inf, Y)},
     "x has shape (79,), but y has shape (80,)": {"x": X[1:]},
     "lie along axis 0": {"y": np.c_[Y, Y]},
-    "y is not an array of real numbers": {"y": Y + 1j},
+    "sigma is not an array of real numbers": {"sigma": 1 + 1j},
     "leafwise.ragged": {"y": [Y, Y[1:]]},
     "with no points": {"x": [], "y": []},
     "Every point is left out": {"y": Y * np.nan},

@@ -76,8 +76,8 @@ def test_given_axes_make_room_for_the_residuals():
     assert right.get_position().bounds == place
 
 
-def test_a_batch_is_drawn_by_row():
-    y = noisy(3)
+def test_a_large_batch_is_drawn_by_row():
+    y = noisy(21)
     result = fit_line(y=y)
     refusal(result.plot, "result[i].plot()")
     np.testing.assert_allclose(points(result[2].plot())[1], y[2])

@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -71,6 +72,14 @@ def test_any_table_gives_its_groups_in_sorted_order(table):
     assert (frame.index.name, list(frame.index)) == ("state", ["treated", "untreated"])
     assert list(frame.loc["treated", ["vm", "vm error"]]) == pytest.approx([212.684, 6.947], 1e-4)
     assert list(frame["dof"]) == [10, 9]
+
+
+def test_the_columns_that_are_read_choose_the_precision():
+    narrow = FRAME.astype({"conc": "float32"}).assign(unread=1.0)
+    with jax.enable_x64(False):
+        wide = fitted(pl.from_pandas(FRAME), shared="k")
+        assert wide.propagate(ratio, across=True)[1].dtype == np.float64
+        assert fitted(narrow).values["k"].dtype == np.float32
 
 
 def test_ordered_categories_keep_their_order():
@@ -153,6 +162,10 @@ def test_groups_are_reported_and_drawn_by_name(shared, tmp_path):
     assert (below.get_xlabel(), top.get_ylabel()) == ("conc", "rate")
     x, y = next(line for line in top.lines if len(line.get_xdata()) > 100).get_data()
     np.testing.assert_allclose(y, enzyme(x, 208.630, 0.057972), rtol=1e-4)
+
+
+def test_a_selection_of_no_groups_prints(apart):
+    assert "0 of 0 fits" in str(apart[~apart.success])
 
 
 def test_labels_stay_text():

@@ -107,7 +107,7 @@ class CheckedCurve(EvaluatedCurve[T]):
 
     def _far_from_zero(self) -> Iterator[str]:
         x, undetermined = self._points.x, self.undetermined or {}
-        if np.abs(x).min() <= _FAR * np.ptp(x):
+        if not x.size or np.abs(x).min() <= _FAR * np.ptp(x):
             return
         for path, term in terms(self._setting.like):
             if isinstance(term, Exponential) or (isinstance(term, Polynomial) and term.degree):

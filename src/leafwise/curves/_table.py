@@ -21,6 +21,7 @@ from leafwise.data import (
     unit_of,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.fitting import confirm_columns
 from leafwise.tree import is_instance
 
 
@@ -79,6 +80,8 @@ def columns(
     x = tuple(found(each, "x") for each in x) if isinstance(x, tuple) else found(x, "x")
     y, sigma, x_sigma = (found(given[use], use) for use in ("y", "sigma", "x_sigma"))
     whole = Columns(x, y, sigma, x_sigma, names)
+    if data is not None:
+        confirm_columns(whole[:4])
     if by is None:
         return whole
     if given["covariance"] is not None:

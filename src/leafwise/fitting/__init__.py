@@ -3,7 +3,7 @@
 from leafwise.data import ragged
 from leafwise.fitting._api import check_options, check_size, fit, minimize, without_warning
 from leafwise.fitting._curve_fit import curve_fit
-from leafwise.fitting._precision import NeedsFloat64Error, choosing_precision
+from leafwise.fitting._precision import NeedsFloat64Error, choosing_precision, confirm_columns
 from leafwise.fitting._solve import solve
 from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
 from leafwise.fitting.results import FitResult, compare
@@ -20,6 +20,7 @@ __all__ = [
     "check_size",
     "choosing_precision",
     "compare",
+    "confirm_columns",
     "curve_fit",
     "fit",
     "minimize",

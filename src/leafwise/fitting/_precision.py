@@ -103,6 +103,12 @@ def confirm_float32(
         raise NeedsFloat64Error
 
 
+def confirm_columns(columns: Sequence[Any]) -> None:
+    """With x64 off, send the call to float64 unless what it reads of a table is float32."""
+    if not (jax.enable_x64.value or _may_be_float32(None, columns, ())):
+        raise NeedsFloat64Error
+
+
 def _may_be_float32(model: Any, data: Sequence[Any], reached: Sequence[Reached]) -> bool:
     given = list(_leaves(model, data))
     has_narrow = any(_is_narrow(x) or _is_table(x) for x in [*given, *(x.value for x in reached)])

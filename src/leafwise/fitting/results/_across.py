@@ -37,8 +37,13 @@ class _OfAllRows:
 
     def __init__(self, record: FitRecord, function: Callable[[Any], Any]) -> None:
         self._record, count = record, record.batch.count
-        self.rows = rows = record.rows(np.arange(count))
-        layout, first = rows.layout, np.argmax(rows.began)
+        rows = record.rows(np.arange(count))
+        layout, first, found = rows.layout, np.argmax(rows.began), rows.estimates
+        # Differences are not taken at a point with NaN in it, so the gaps are put back inside.
+        found = found._replace(
+            values=np.where(rows.began[:, None], found.values, found.values[first])
+        )
+        self.rows = rows = dataclasses.replace(rows, estimates=found)
         groups, sources = [], [np.zeros(0, int)]
         for (leaf, positions), places in layout.groups:
             has_rows = record.axes[leaf] is not None
@@ -61,7 +66,7 @@ class _OfAllRows:
                 values=rows.estimates.values.ravel()[None, self._sources]
             ),
         )
-        self._function = ModelFunction(whole, function)
+        self._function = ModelFunction(whole, _with_gaps(function, record))
         self.returned = jax.eval_shape(self._tree, rows.estimates.values)
 
     def _tree(self, entries: jax.Array) -> Any:
@@ -99,6 +104,20 @@ class _OfAllRows:
             np.hstack([common.factor, *own.factor]), np.append(kinds, own.kinds), common.at_bound
         )
         return values, np.where(np.isnan(values), np.nan, both.errors())
+
+
+def _with_gaps(function: Callable[[Any], Any], record: FitRecord) -> Callable[[Any], Any]:
+    """The function, given NaN wherever the fitted model has it: in the rows that never began."""
+    each = zip(record.whole.layout.varying, record.values.values(), strict=True)
+    gaps = {leaf: 0 * values for leaf, values in each if np.isnan(values).any()}
+
+    @functools.wraps(function, updated=())
+    def with_gaps(model: Any) -> Any:
+        leaves, structure = jax.tree.flatten(model)
+        leaves = [x + gaps[i] if i in gaps else x for i, x in enumerate(leaves)]
+        return function(jax.tree.unflatten(structure, leaves))
+
+    return with_gaps if gaps else function
 
 
 def _with_slopes(function: Callable[..., jax.Array]) -> Callable[..., tuple[jax.Array, jax.Array]]:
