@@ -43,6 +43,7 @@ nav:
       - parameters.md
       - fitting.md
       - batches.md
+      - long-runs.md
       - shared.md
       - uncertainty.md
       - speed.md

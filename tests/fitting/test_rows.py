@@ -92,6 +92,9 @@ def test_a_shared_fit_takes_limits_and_where():
     )
     np.testing.assert_allclose(found.values["rate"][WHERE], expected.values["rate"], rtol=1e-6)
     assert (found.dof, found[1].status) == (expected.dof, lw.Status.SKIPPED)
+    assert found.profile(lambda m: m["rate"][2] + m["rate"][5], across=True)[1] == pytest.approx(
+        2.9, abs=1e-3
+    )
     with pytest.raises(lw.LeafwiseError, match="'rate' is shared, but its limits differ"):
         batch(rate=lw.Bounds(LOWER, UPPER), shared="rate")
 

@@ -167,8 +167,8 @@ def test_a_missing_x_changes_no_integral_and_is_warned_of_where_it_does_matter()
     assert lw.fit_curve(normalised, x, y).values["a"] == pytest.approx(expected[0])
     with pytest.warns(lw.LeafwiseWarning, match="uses x as a whole"):
         lw.fit_curve(lambda x, a, b: a + b * (x - x.mean()), x, y)
+    rows = [y, np.where(X < 1, np.nan, y)]
     with pytest.warns(optimize.OptimizeWarning, match="uses xdata as a whole"):
-        rows = [y, np.where(X < 1, np.nan, y)]
         lw.curve_fit(lambda x, a, b: a * np.exp(b * (x[0] - x)), X, rows, nan_policy="omit")
 
 

@@ -6,7 +6,7 @@ from leafwise.fitting._by_row import in_batch_order
 from leafwise.fitting._chunks import Box, Chunked, Deferred, Rerun, boxes_of, cut, cutter
 from leafwise.fitting._curve_fit import curve_fit
 from leafwise.fitting._journal import Journal, digest, journal_of
-from leafwise.fitting._precision import NeedsFloat64Error, choosing_precision
+from leafwise.fitting._precision import NeedsFloat64Error, choosing_precision, confirm_columns
 from leafwise.fitting._solve import solve
 from leafwise.fitting.objectives import LogNormal, Normal, Prior, with_units
 from leafwise.fitting.results import FitResult, compare
@@ -29,6 +29,7 @@ __all__ = [
     "check_size",
     "choosing_precision",
     "compare",
+    "confirm_columns",
     "curve_fit",
     "cut",
     "cutter",

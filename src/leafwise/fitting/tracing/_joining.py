@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from leafwise.fitting.tracing._inputs import take_apart
 from leafwise.fitting.tracing._problem import Problem, trace
-from leafwise.fitting.tracing._samples import row_value
+from leafwise.fitting.tracing._samples import domain_of, row_value
 from leafwise.params import Bounds, selection_for
 from leafwise.tree import is_random_key
 
@@ -42,7 +42,12 @@ class JointProblem:
         tail: int,
     ) -> None:
         self._whole, self._tail, chart = whole, tail, whole.selection.solver_chart
-        box = chart.box.astype(whole.dtype)
+        limits = [
+            domain_of(whole.inputs, whole.selection, row)[:, chart.nearest_entry] for row in rows
+        ]
+        box = np.where(chart.curved, chart.box[:, None], np.stack(limits, axis=1)).astype(
+            whole.dtype
+        )
         self._x = np.clip(jax.vmap(chart.inverse)(jnp.asarray(entries, whole.dtype)), *box)
         common, own = is_shared & ~held, ~is_shared & ~held
         self._places = np.zeros(self._x.shape, int)
@@ -52,7 +57,7 @@ class JointProblem:
         )
         self._held = held
         self.start = np.concatenate([self._x[0, common], self._x[:, own].ravel()])
-        self._box = np.concatenate([box[:, common], np.tile(box[:, own], len(rows))], axis=1)
+        self._box = np.concatenate([box[:, 0, common], box[..., own].reshape(2, -1)], axis=1)
         self._axes = [None if leaf.axis is None else 0 for leaf in whole.data]
         self.data = [
             leaf.value
