@@ -89,7 +89,9 @@ def test_bad_rows_get_their_own_status_and_change_no_other():
 
 def test_a_row_with_nothing_left_after_omitting_is_no_failure():
     batch = fit_peaks(np.stack([YS[0], YS[1] * np.nan]), nan_policy="omit")
-    assert batch.message == "1 of 2 fits converged. 1 row had no points to fit."
+    assert (
+        batch.message == "1 of 2 fits converged. 1 row had no points to fit, or lay outside where."
+    )
     assert batch.success.tolist() == [True, False]
 
 

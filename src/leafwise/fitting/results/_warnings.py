@@ -59,7 +59,7 @@ def message(record: FitRecord) -> str:
         sentences = [f"{converged:,} of {record.count:,} fits converged."]
         is_empty = record.is_empty
         if empty := int(np.count_nonzero(is_empty)):
-            sentences.append(f"{counted(empty, 'row')} had no points to fit.")
+            sentences.append(f"{counted(empty, 'row')} had no points to fit, or lay outside where.")
         for status in (Status.WEAK_SIGNAL, *(s for s in ADVICE if s != Status.WEAK_SIGNAL)):
             if (rows := np.flatnonzero((found.status == status) & ~is_empty)).size:
                 how = "found nothing there and ended" if status == Status.WEAK_SIGNAL else "ended"
