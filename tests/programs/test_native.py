@@ -333,8 +333,7 @@ def test_rearrangements_agree_with_xla_even_at_indices_out_of_range(name):
     [
         (jnp.sort, "uses sort"),
         (lambda x: jnp.fft.fft(x).real, "uses"),
-        (lambda x: jnp.convolve(x, x[:5]), "uses conv"),
-        (jnp.cumsum, "along a long axis"),
+        (jnp.cumprod, "along a long axis"),
         (lambda x: lax.while_loop(lambda x: x[0] < 9, lambda x: x + 1, x), "uses while"),
         (lambda x: x.astype(jnp.bfloat16), "type bfloat16"),
         (lambda x: jax.debug.print("{}", x) or x, "side effects"),

@@ -4,6 +4,7 @@ from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, is_library, reachable
 from leafwise.programs._constants import hoist_constants, refresh_narrowed_copies
+from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs._division import Divided, Trace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._host import InterpretedProgram, host_call, interpreted, jitted
@@ -83,5 +84,6 @@ __all__ = [
     "used_inputs",
     "used_pieces",
     "varies_with",
+    "with_fast_convolutions",
     "without_leaks",
 ]

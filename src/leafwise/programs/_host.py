@@ -136,7 +136,7 @@ class InterpretedProgram(XlaProgram):
 
     loops_over_blocks = False
 
-    def _prepared(self, jaxpr: core.Jaxpr) -> Any:
+    def _prepared(self, jaxpr: core.Jaxpr, is_cpu: bool) -> Any:
         return jaxpr
 
     def _runnable(self, traced: jax.stages.Traced, options: dict[str, Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Which primitive an equation applies. Any library can make one, and call it what it likes."""
 
+import jax
 from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
@@ -24,3 +25,12 @@ def primitive_name(eqn: core.JaxprEqn) -> str:
     if name == "call_hi_primitive":
         name = next((type(inner).__name__ for inner in eqn.params.values()), name)
     return f"the primitive {name}"
+
+
+def expanded_search(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The steps of a `searchsorted`, in a version of JAX where that is one equation."""
+    if primitive_name(eqn) != "the primitive SearchSorted":
+        return None
+    # Whoever made it, `expand` is what JAX itself would compile.
+    expand = getattr(next(iter(eqn.params.values()), None), "expand", None)
+    return expand and jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars))

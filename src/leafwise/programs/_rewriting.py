@@ -66,21 +66,32 @@ def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
 
 
 def with_exact_division(jaxpr: Any) -> Any:
-    """The same trace, or parameter of an equation, with quotients that XLA rounds as NumPy does.
+    """The same trace, with quotients that XLA rounds as NumPy does.
 
     XLA multiplies by the reciprocal of a divisor that is constant or broadcast. Then `1 - T / Tc`
     is 1e-16 at `Tc`, and its eighth root is 0.01.
     """
+
+    def rule_for(eqn: Any) -> Rule | None:
+        is_quotient = primitive_name(eqn) == "div"
+        is_real = is_quotient and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
+        return _exact_quotient if is_real else None
+
+    return with_rules(jaxpr, rule_for)
+
+
+def with_rules(jaxpr: Any, rule_for: Callable[[Any], Rule | None]) -> Any:
+    """The same trace, or parameter of an equation, with a rule for each equation that has one."""
     if type(jaxpr) is tuple:
-        return tuple(map(with_exact_division, jaxpr))
+        return tuple(with_rules(item, rule_for) for item in jaxpr)
     if not _is_trace(jaxpr):
         return jaxpr
     if (body := getattr(jaxpr, "jaxpr", jaxpr)) is not jaxpr:
-        return jaxpr.replace(jaxpr=with_exact_division(body))
+        return jaxpr.replace(jaxpr=with_rules(body, rule_for))
     eqns = [
-        _under_rule(eqn, _exact_quotient)
-        if primitive_name(eqn) == "div" and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
-        else eqn.replace(params={name: with_exact_division(x) for name, x in eqn.params.items()})
+        _under_rule(eqn, rule)
+        if (rule := rule_for(eqn))
+        else eqn.replace(params={name: with_rules(x, rule_for) for name, x in eqn.params.items()})
         for eqn in jaxpr.eqns
     ]
     return jaxpr.replace(eqns=eqns)

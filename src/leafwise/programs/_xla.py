@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import NDArray
 
+from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs._rewriting import with_exact_division
 from leafwise.programs._roles import Role
 
@@ -168,7 +169,7 @@ class XlaProgram:
         # A trace may add up in float64 although the user has x64 off.
         self._is_x64 = bool(jax.enable_x64.value) or any(aval.dtype == np.float64 for aval in own)
         with jax.enable_x64(self._is_x64):
-            jaxpr = self._prepared(closed.jaxpr)
+            jaxpr = self._prepared(closed.jaxpr, is_cpu)
 
         def one(shared: Any, rows: Any, lanes: Any) -> Any:
             given = {Role.SHARED: iter(shared), Role.ROW: iter(rows), Role.LANE: iter(lanes)}
@@ -196,8 +197,8 @@ class XlaProgram:
             options = CPU_OPTIONS | (BATCH_OPTIONS if lead else {})
             self._compiled = self._runnable(traced, options if is_cpu else {})
 
-    def _prepared(self, jaxpr: core.Jaxpr) -> Any:
-        return with_exact_division(jaxpr)
+    def _prepared(self, jaxpr: core.Jaxpr, is_cpu: bool) -> Any:
+        return with_exact_division(with_fast_convolutions(jaxpr) if is_cpu else jaxpr)
 
     def _runnable(self, traced: jax.stages.Traced, options: dict[str, Any]) -> Callable[..., Any]:
         return compile_for(traced.lower(), options)

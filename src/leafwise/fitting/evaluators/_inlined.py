@@ -9,7 +9,7 @@ import numpy as np
 from leafwise.fitting.evaluators._block import Block
 from leafwise.fitting.evaluators._tracing import traced
 from leafwise.fitting.objectives import Formula
-from leafwise.programs import Role
+from leafwise.programs import Role, with_fast_convolutions
 
 
 def first_row_data(block: Block, formula: Formula) -> list[Any]:
@@ -23,10 +23,11 @@ def inlined(block: Block, formula: Formula, *like: Any) -> Callable[..., list[ja
     evaluator, problem = block.evaluator, block.evaluator.problem
     shapes = [jax.ShapeDtypeStruct(np.shape(x), problem.dtype) for x in like]
     closed, roles = traced(formula, problem, evaluator.objective, evaluator.part(formula), shapes)
+    jaxpr = with_fast_convolutions(closed.jaxpr)
     size = problem.selection.solver_chart.size
     identity = [np.eye(size, dtype=problem.dtype) for role in roles if role is Role.IDENTITY]
 
     def call(data: Sequence[Any], *inputs: Any) -> list[jax.Array]:
-        return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *data, *identity, *inputs))
+        return list(jax.core.eval_jaxpr(jaxpr, closed.consts, *data, *identity, *inputs))
 
     return call

@@ -43,7 +43,7 @@ def _exp_coefficients(count: int) -> list[float]:
     return list(series[:count])
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     """Estrin's scheme, whose chains of dependent operations are shorter than Horner's."""
     terms = [x.like(coefficient) for coefficient in coefficients]
     while len(terms) > 1:
@@ -67,7 +67,7 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
     shifted = x.like(shifter).plus(x * (1 / math.log(2)))
     k = shifted - shifter
     r = x.plus(k * -head).plus(k * -tail)
-    m = r.plus(r * r * _polynomial(r, _exp_coefficients(_EXP_TERMS[x.dtype.itemsize])))
+    m = r.plus(r * r * polynomial(r, _exp_coefficients(_EXP_TERMS[x.dtype.itemsize])))
     both = shifted.view(_integers(x.dtype))
     half = both.apply("lshr", 1)
     a, b = (exponent.apply("shl", info.nmant).view(x.dtype) for exponent in (half, both - half))
@@ -102,7 +102,7 @@ def log(x: Node) -> Node:
     exponent = (bits - smallest).apply("ashr", info.nmant)
     f = (bits - exponent.apply("shl", info.nmant)).view(x.dtype) - 1
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * n + 3) for n in range(_LOG_TERMS[x.dtype.itemsize])])
+    series = polynomial(s * s, [2 / (2 * n + 3) for n in range(_LOG_TERMS[x.dtype.itemsize])])
     k = exponent.astype(INT32).astype(x.dtype)
     # 2 s = f - s f, and f is exact, so only the correction carries the error of the division.
     result = (f - (k * -tail).plus(s * f.plus(-(s * s) * series))).plus(k * head)

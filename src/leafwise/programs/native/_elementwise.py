@@ -9,6 +9,7 @@ from jax import lax
 
 from leafwise.programs._roles import Unsupported
 from leafwise.programs.native import _elementary as elementary
+from leafwise.programs.native import _special as special
 from leafwise.programs.native._expressions import BOOL, FLOAT64, Node, neutral
 from leafwise.programs.native._values import Value
 
@@ -103,6 +104,20 @@ def _round(value: Value, x: Node) -> Node:
     return x.apply("roundeven" if to_even else "round")
 
 
+def _polygamma(order: Node, x: Node) -> Node:
+    if not order.is_always(1):
+        raise Unsupported("the function uses polygamma of an order other than 1")
+    return special.trigamma(x)
+
+
+def _sort_key(x: Node) -> Node:
+    """An integer in the total order of floats, which `searchsorted` compares by."""
+    if x.dtype.kind != "f":
+        return x
+    bits = x.view(np.dtype(f"i{x.dtype.itemsize}"))
+    return bits.apply("xor", bits.apply("ashr", 8 * x.dtype.itemsize - 1).apply("lshr", 1))
+
+
 def _horner(x: Node, *coefficients: Node) -> Node:
     return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
@@ -135,6 +150,12 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "log": _function(elementary.log),
     "log1p": _function(elementary.log1p),
     "tanh": _function(elementary.tanh),
+    "digamma": _function(special.digamma),
+    "polygamma": _function(_polygamma),
+    "bessel_i0e": lambda _, x: special.scaled_bessel(0, x),
+    "bessel_i1e": lambda _, x: special.scaled_bessel(1, x),
+    "lt_to": lambda _, x, y: _sort_key(x) < _sort_key(y),
+    "le_to": lambda _, x, y: _sort_key(x) <= _sort_key(y),
     "logistic": lambda _, x: 1 / (elementary.exp(-x) + 1),
     "sign": _function(_sign),
     "round": _round,

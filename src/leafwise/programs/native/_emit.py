@@ -1,6 +1,6 @@
 """Expressions as one LLVM function: a loop over lanes, and in it the loops over points.
 
-    i64 kernel(i64 lanes, (environment, rows, *lane_inputs, *outputs))
+    i64 kernel(i64 lanes, (environment, rows, [scratch,] *lane_inputs, *outputs))
 
 It is given a tuple of NumPy arrays. It returns 0, or 1 at a row that is out of range. The
 environment holds 64-bit words: the number of rows, an address for each input, and then lengths,
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._calls import write_calls
 from leafwise.programs.native._compile import Kernel, Processor, object_layout
 from leafwise.programs.native._expressions import Array, Node
 from leafwise.programs.native._lane import MAX_INSTRUCTIONS, Lane, needed
@@ -31,31 +32,58 @@ class Source(NamedTuple):
         words: The end of the environment, which follows the addresses of the inputs.
         held: What those words point to, which must be kept alive.
         libm: The functions that it calls in C's library.
+        scratch: How many bytes of zeros it needs for its buffers.
     """
 
     text: str
     words: list[int]
     held: list[Array | Kernel]
     libm: frozenset[str]
+    scratch: int
+
+
+def _with_buffers(stores: Sequence[Store]) -> list[Node]:
+    """All that these stores need, with the buffers that they read and all that those need."""
+    found: set[Node] = set()
+    roots = [store.node for store in stores]
+    while more := needed(roots, found):
+        found.update(more)
+        roots = [node.detail for node in more if node.op == "read"]
+    return sorted(found, key=lambda node: node.serial)
 
 
 def _write(lane: Lane, stores: Sequence[Store]) -> None:
     """One loop for each length, and again for the work that needs its results."""
-    nodes = needed(store.node for store in stores)
+    nodes = _with_buffers(stores)
     if len(nodes) > MAX_INSTRUCTIONS:
         raise Unsupported(TOO_LARGE)
+    buffers = [node for node in nodes if node.op == "buffer" and node.operands]
+    results = [node for node in buffers if node.detail.maker != "loop"]
+    fills = [
+        Store(node, 0, turns, piece)
+        for node in buffers
+        if node.detail.maker == "loop"
+        for turns, piece in zip(node.detail.settings, node.operands, strict=True)
+    ]
     loops: dict[tuple[int, int], tuple[list[Node], list[Store]]] = {}
     for node in nodes:
         if node.op == "reduce":
             loops.setdefault((node.depth - 1, node.detail[1]), ([], []))[0].append(node)
-    for store in stores:
+    for store in (*stores, *fills):
         if isinstance(store.turns, Node):
             loops.setdefault((store.node.depth, store.turns.length), ([], []))[1].append(store)
-    for (_, length), (reductions, looped) in sorted(loops.items(), key=lambda item: item[0][0]):
-        Loop(lane, length).write(reductions, looped)
+    for depth in range(max((node.depth for node in nodes), default=0) + 1):
+        write_calls(lane, [node for node in results if node.depth == depth], nodes)
+        for (its_depth, length), (reductions, looped) in loops.items():
+            if its_depth == depth:
+                Loop(lane, length).write(reductions, looped)
+        for store in fills:
+            if store.node.depth == depth and not isinstance(store.turns, Node):
+                lane.store(store)
     for output, group in itertools.groupby(stores, lambda store: store.output):
         rest = [store for store in group if not isinstance(store.turns, Node)]
         if len(rest) >= MIN_COPIED and rest[0].turns is None and rest[0].node.dtype.kind == "f":
+            assert isinstance(output, int)
             lane.copy_out(output, [store.node for store in rest])
         else:
             for store in rest:
@@ -68,7 +96,7 @@ def emit(
     """The kernel that makes these stores."""
     lane = Lane(inputs, outputs, processor)
     _write(lane, stores)
-    arrays = ["%environment", "%rows"]
+    arrays = ["%environment", "%rows", *["%scratch"] * bool(lane.scratch)]
     arrays += [f"%in{k}" for k, value in enumerate(inputs) if value.params["role"] is Role.LANE]
     arrays += [f"%out{k}" for k in range(len(outputs))]
     parameters = ", ".join(["i64 %lanes", *(f"ptr noalias {name}" for name in arrays)])
@@ -121,4 +149,4 @@ ret i64 %status
 {processor.flush.declarations}
 {callees}
 """
-    return Source(text, lane.words, lane.held, frozenset(lane.writer.libm))
+    return Source(text, lane.words, lane.held, frozenset(lane.writer.libm), lane.scratch)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from leafwise.programs._roles import Role, Unsupported
+from leafwise.programs.native._buffers import filled, read
 from leafwise.programs.native._expressions import BOOL, INT64, Node, neutral
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
@@ -23,6 +24,9 @@ from leafwise.programs.native._positions import (
 from leafwise.programs.native._reductions import combine
 from leafwise.programs.native._values import MAX_UNROLLED, Shape, Value
 
+MAX_COMPARED = 16
+"""In a loop, an element of a longer table is read from memory rather than chosen by comparisons."""
+
 _Nodes = Generator[tuple[Value, Index], Node, list[Node]]
 
 
@@ -31,12 +35,12 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
     unknown = [axis for axis, node in enumerate(at) if node.value is None]
     known = [to_position(node) for node in at if node.value is not None]
     if unknown and operand.params.get("role") in (Role.SHARED, Role.ROW):
-        flat = positions.node(0)
-        for node, size in zip(at, operand.shape, strict=True):
-            flat = flat * positions.graph.constant(size, INT64) + node
+        flat = _flat(positions, at, operand.shape)
         return positions.graph.apply("load", operand.dtype, (flat,), (operand.params["number"], 0))
-    if math.prod(operand.shape[axis] for axis in unknown) > MAX_UNROLLED:
-        raise Unsupported("the function indexes a long array at positions that it computes")
+    choices = math.prod(operand.shape[axis] for axis in unknown)
+    is_table = positions.has_loops and not operand.tangent and any(node.length for node in at)
+    if choices > (MAX_COMPARED if is_table else MAX_UNROLLED):
+        return (yield from _look_up(positions, value, operand, at))
     result = None
     # Of the choices that do not exceed the index on any axis, the last is the index itself.
     for choice in itertools.product(*(range(operand.shape[axis]) for axis in unknown)):
@@ -45,6 +49,26 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
         result = node if result is None else node.where(reached, result)
     assert result is not None
     return result
+
+
+def _look_up(positions: Positions, value: Value, operand: Value, at: Sequence[Node]) -> Element:
+    """The same, from a buffer that holds the array along the axes where the index varies."""
+    axes = [axis for axis, node in enumerate(at) if node.value is None or node.length]
+    others = [to_position(node) for axis, node in enumerate(at) if axis not in axes]
+    shape = tuple(operand.shape[axis] for axis in axes)
+
+    def element(inner: Index) -> Element:
+        return take_over(value, operand, merged(len(at), axes, inner, others))
+
+    table = yield from filled(positions, shape, operand.dtype, element)
+    return read(table, _flat(positions, [at[axis] for axis in axes], shape))
+
+
+def _flat(positions: Positions, at: Sequence[Node], shape: Shape) -> Node:
+    flat = positions.node(0)
+    for node, size in zip(at, shape, strict=True):
+        flat = flat * positions.graph.constant(size, INT64) + node
+    return flat
 
 
 def _all(positions: Positions, conditions: Sequence[Node]) -> Node:
@@ -63,7 +87,7 @@ def _placed(
     return moved, _all(positions, [a.apply("eq", b) for a, b in zip(starts, moved, strict=True)])
 
 
-def _as_index(node: Node) -> Node:
+def as_index(node: Node) -> Node:
     """An index in 64 signed bits. An unsigned one that does not fit is beyond the end."""
     if node.dtype == np.uint64:
         node = node.apply("min", np.iinfo(INT64).max)
@@ -73,7 +97,7 @@ def _as_index(node: Node) -> Node:
 def _scalar_starts(operands: Sequence[Value]) -> _Nodes:
     starts = []
     for operand in operands:
-        starts.append(_as_index((yield operand, ())))
+        starts.append(as_index((yield operand, ())))
     return starts
 
 
@@ -88,7 +112,7 @@ def _vector_starts(
     operand, indices = value.operands[:2]
     starts = [positions.node(0)] * len(operand.shape)
     for component, axis in enumerate(axes):
-        starts[axis] = _as_index((yield indices, (*point, component)))
+        starts[axis] = as_index((yield indices, (*point, component)))
     for axis, point_axis in batching:
         starts[axis] = positions.node(point[point_axis])
     return starts

@@ -9,11 +9,15 @@ from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._compile import Kernel, Processor
 from leafwise.programs.native._expressions import BOOL, FLOAT64, INT64, Array, DType, Node
 from leafwise.programs.native._instructions import Register, Type, Writer, constant
+from leafwise.programs.native._routines import MARGIN
 from leafwise.programs.native._scalarise import Store
 from leafwise.programs.native._values import TOO_LARGE, Value
 
 MAX_INSTRUCTIONS = 10_000
 """LLVM takes about a second over this many, and then XLA is no slower to compile."""
+
+CACHE_LINE = 64
+"""Buffers start at multiples of this many bytes, as `%scratch` does."""
 
 WORD, _BYTE = Type(INT64), np.dtype("u1")
 
@@ -30,7 +34,7 @@ def needed(roots: Iterable[Node], *done: Container[Node]) -> list[Node]:
         if (node := pending.pop()) not in found and not any(node in each for each in done):
             found.add(node)
             # A load at known positions reads those itself, and only if it must.
-            if node.op != "load" or node.operands[0].value is None:
+            if node.op not in ("load", "read") or node.operands[0].value is None:
                 pending += node.operands
     return sorted(found, key=lambda node: node.serial)
 
@@ -43,6 +47,7 @@ class Lane:
         held: What those words point to.
         stack: The bytes of stack that loops need, by the name of their address.
         totals: The places of the numbers that are kept on the stack, in `%totals`.
+        scratch: How many bytes of `%scratch` its buffers take, with their margins.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Lane:
         self.totals: dict[Node, int] = {}
         self.scalars: dict[Node, Register] = {}
         self.block = "%start"
+        self.scratch = 0
+        self._buffers: dict[Node, int] = {}
 
     def begin(self, label: str) -> None:
         """Start a basic block."""
@@ -98,7 +105,28 @@ class Lane:
             address = self.in_row(address, value, "%row")
         return self.advance(address, value.dtype, self.word(offset))
 
-    def long_output(self, number: int, offset: int) -> str:
+    def buffer(self, node: Node, offset: int = 0) -> str:
+        """The address of an element of a buffer. Each has its own room, which starts as zeros."""
+        if node.detail.maker == "input":
+            number, first = node.detail.settings
+            return self.input(number, first + offset)
+        if node not in self._buffers:
+            margin = MARGIN * FLOAT64.itemsize
+            self._buffers[node] = self.scratch or margin
+            size = node.detail.size * node.dtype.itemsize
+            self.scratch = self._buffers[node] + size + -size % CACHE_LINE + margin
+        place = self._buffers[node] + offset * node.dtype.itemsize
+        return self.advance("%scratch", _BYTE, self.word(place))
+
+    def source(self, node: Node, offset: int) -> str:
+        """The address of an element of what a `load` or a `read` takes from."""
+        if node.op == "read":
+            return self.buffer(node.detail, offset)
+        return self.input(node.detail[0], node.detail[1] + offset)
+
+    def long_output(self, number: int | Node, offset: int) -> str:
+        if isinstance(number, Node):
+            return self.buffer(number, offset)
         value = self.outputs[number]
         address = self.in_row(f"%out{number}", value, "%lane")
         return self.advance(address, value.dtype, self.word(offset))
@@ -180,12 +208,12 @@ class Lane:
             return constant(node.value.item(), of)
         if node.op == "lane":
             address = self.across_lanes(f"%in{node.detail[0]}", node.dtype, node.detail[1])
-        elif node.op != "load":
+        elif node.op not in ("load", "read"):
             return self.writer.compute(node, [self.scalar(operand) for operand in node.operands])
         elif (at := node.operands[0]).value is not None:
-            address = self.input(node.detail[0], node.detail[1] + int(at.value))
+            address = self.source(node, int(at.value))
         else:
-            address = self.advance(self.input(*node.detail), node.dtype, self.scalar(at).name)
+            address = self.advance(self.source(node, 0), node.dtype, self.scalar(at).name)
         stored = in_memory(node.dtype)
         return self.from_memory(
             self.writer.write(stored, f"load {stored}, ptr {address}"), node.dtype

@@ -100,9 +100,9 @@ class Loop:
         for node in varying:
             if node.op == "table":
                 self.addresses[node] = self.lane.table(known(node)), None
-            elif node.op == "load":
+            elif node.op in ("load", "read"):
                 first, at = self.locate(node.operands[0])
-                self.addresses[node] = self.lane.input(node.detail[0], node.detail[1] + first), at
+                self.addresses[node] = self.lane.source(node, first), at
         for store in stores:
             assert isinstance(store.turns, Node)
             first, at = self.locate(store.turns)
@@ -129,7 +129,7 @@ class Loop:
         return f"<{self.width} x ptr> {self.writer.assign(each)}", False
 
     def vector(self, node: Node) -> Register:
-        if node.op not in ("table", "load"):
+        if node.op not in ("table", "load", "read"):
             return self.writer.compute(node, [self.vectors[operand] for operand in node.operands])
         of = Type(in_memory(node.dtype).dtype, self.width)
         pointers, is_run = self.pointers(node, node.dtype)

@@ -13,6 +13,7 @@ from leafwise.programs._roles import Role
 from leafwise.programs.native._compile import compile_kernel, find_processor
 from leafwise.programs.native._emit import emit
 from leafwise.programs.native._expressions import INT64, Array, DType, Graph
+from leafwise.programs.native._lane import CACHE_LINE
 from leafwise.programs.native._scalarise import scalarise
 from leafwise.programs.native._values import Shape, check_dtype, inline
 
@@ -73,10 +74,11 @@ class NativeProgram:
         try:
             stores = scalarise(graph, outputs, long_outputs)
             processor = find_processor(cpu)
-            text, self._words, self._held, libm = emit(inputs, outputs, stores, processor)
+            source = emit(inputs, outputs, stores, processor)
         finally:
             graph.nodes.clear()  # Nodes refer to their graph, and their tables can be large.
-        self._kernel = compile_kernel(text, libm, processor)
+        self._words, self._held, self._scratch = source.words, source.held, source.scratch
+        self._kernel = compile_kernel(source.text, source.libm, processor)
         self._function = _SIGNATURE(self._kernel.address)
 
     def _having(self, *roles: Role) -> list[_Slot]:
@@ -124,7 +126,7 @@ class BoundProgram:
             raise LeafwiseIndexError(
                 f"rows run from {rows.min()} to {rows.max()}.\nGive rows {allowed}."
             )
-        return list(arguments[2 + len(lane_arrays) :])
+        return list(arguments[len(arguments) - len(program._outputs) :])
 
     def arguments(self, rows: ArrayLike, *lane_arrays: ArrayLike) -> tuple[Array, ...]:
         """The environment, these arrays, copied only if they must be, and room for the outputs."""
@@ -135,6 +137,9 @@ class BoundProgram:
             _check_count("lane_arrays", len(lane_arrays), len(program._lane_inputs))
         lanes = rows.shape
         inputs = [self._environment, rows]
+        if program._scratch:  # one for each call, so that threads share none
+            room = np.zeros(program._scratch + CACHE_LINE, np.uint8)
+            inputs.append(room[-room.ctypes.data % CACHE_LINE :])
         for array, slot in zip(lane_arrays, program._lane_inputs):  # noqa: B905 (counted above)
             if not _is_ready(array, slot.dtype) or array.shape != slot.shape + lanes:
                 array = _checked(np.asarray(array), slot, slot.shape + lanes)

@@ -14,6 +14,7 @@ from leafwise.programs.native._elementwise import ELEMENTWISE
 from leafwise.programs.native._expressions import Graph, Node
 from leafwise.programs.native._indexing import INDEXING
 from leafwise.programs.native._layout import LAYOUT
+from leafwise.programs.native._linear import LINEAR
 from leafwise.programs.native._positions import (
     Element,
     Index,
@@ -31,13 +32,16 @@ T = TypeVar("T")
 MAX_WORK = 200_000
 """The most requests for elements. They take about a second, even if few lead to any code."""
 
-_RULES = LAYOUT | REDUCTIONS | INDEXING
+_RULES = LAYOUT | REDUCTIONS | INDEXING | LINEAR
 
 
 class Store(NamedTuple):
-    """Elements of an output, at `offset` in C order, plus the `turns` of a loop if it is long."""
+    """Elements of an output, at `offset` in C order, plus the `turns` of a loop if it is long.
 
-    output: int
+    In place of the number of an output there may be a buffer.
+    """
+
+    output: int | Node
     offset: int
     turns: Position | None
     node: Node

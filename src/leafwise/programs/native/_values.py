@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from leafwise.programs._primitives import primitive_name
+from leafwise.programs._primitives import expanded_search, primitive_name
 from leafwise.programs._roles import Role, Unsupported
 
 Shape = tuple[int, ...]
@@ -132,6 +132,8 @@ class _Inliner:
             return operands
         if name in _CALLS:
             return self.call(params[_CALLS[name]], operands)
+        if (expanded := expanded_search(eqn)) is not None:
+            return self.call(expanded, operands)
         if name == "cond":
             branches = [self.call(branch, operands[1:]) for branch in params["branches"]]
             return [

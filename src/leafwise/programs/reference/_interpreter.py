@@ -18,7 +18,8 @@ NOISE_ULPS = 16
 """Several times the error of any function in NumPy, in C's library or in native code."""
 
 _CALLS = frozenset({"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"})
-_SUMS = frozenset({"dot_general", "reduce_sum", "cumsum", "scatter-add"})
+_BILINEAR = frozenset({"dot_general", "conv_general_dilated"})
+_SUMS = _BILINEAR | frozenset({"reduce_sum", "cumsum", "scatter-add"})
 _REPRODUCIBLE = frozenset(
     """abs add add_any broadcast_in_dim ceil clamp concatenate convert_element_type copy div
     dynamic_slice dynamic_update_slice floor gather iota max min mul neg optimization_barrier pad
@@ -102,6 +103,8 @@ class Interpreter:
             if rule and name in _SUMS:
                 sizes = (np.abs(x) if x.dtype.kind == "f" else x for x in operands)
                 terms = max(x.size for x in operands) / max(found.size, 1)
+                if name == "conv_general_dilated":
+                    terms = min(x.size for x in operands)
                 # The errors of a long sum add up as a random walk, but it is taken in float64.
                 growth = math.sqrt(terms) if found.dtype == np.float64 else 1
                 scale = np.fmax(scale, rule(*sizes) * growth)
@@ -150,7 +153,7 @@ def _absorbed(name: str, rule: Rule, operands: list[Array], found: Array) -> Arr
         return np.where((operands[0] == 0) | (operands[1] == 0), 0, found)
     if name == "div":
         return np.where(operands[0] == 0, 0, found)
-    if name != "dot_general":
+    if name not in _BILINEAR:
         return found
     a, b = ([(x != 0).astype(x.dtype), (~np.isfinite(x)).astype(x.dtype)] for x in operands)
     is_spoilt = rule(a[0], b[1]) + rule(a[1], b[0]) > 0

@@ -92,6 +92,51 @@ def _dot_general(
     return (stacks[0] @ stacks[1].mT).reshape([*(b.shape[axis] for axis in batch), *kept])
 
 
+def _convolution(
+    lhs: Array,
+    rhs: Array,
+    *,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+    preferred_element_type: Any,
+) -> Any:
+    """Along one axis, and of one channel."""
+    x, kernels = lhs.transpose(dimension_numbers[0]), rhs.transpose(dimension_numbers[1])
+    is_plain = (*lhs_dilation, *rhs_dilation) == (1, 1) and kernels.shape[1] == 1
+    is_same = lhs.dtype == rhs.dtype == (preferred_element_type or lhs.dtype)
+    if not (is_plain and is_same and isinstance(precision, tuple | None) and x.size and rhs.size):
+        return NotImplemented
+    signals = [
+        channel[:, 0]
+        for group in np.split(x, batch_group_count)
+        for channel in np.split(group, feature_group_count, axis=1)
+    ]
+    full = np.array(
+        [
+            [np.correlate(row, kernel[0], "full") for row in rows]
+            for rows, group in zip(signals, np.split(kernels, len(signals)), strict=True)
+            for kernel in group
+        ]
+    )
+    low, high = (margin - (kernels.shape[-1] - 1) for margin in padding[0])
+    found = _pad(full, np.zeros((), x.dtype), padding_config=[(0, 0, 0)] * 2 + [(low, high, 0)])
+    return found[..., :: window_strides[0]].swapaxes(0, 1).transpose(np.argsort(dimension_numbers[2]))
+
+
+def _sort_key(x: Array) -> Array:
+    """A number in the total order of floats: by sign, and then by the other bits."""
+    if x.dtype.kind != "f":
+        return x
+    size = np.abs(x).view(f"i{x.dtype.itemsize}")
+    return np.where(np.signbit(x), -1 - size, size)
+
+
 def _reduction(function: np.ufunc) -> Rule:
     return lambda x, *, axes: function.reduce(x, tuple(axes), x.dtype) if x.size else NotImplemented
 
@@ -135,6 +180,12 @@ RULES: dict[str, Rule] = {
     "erf": _special("erf"),
     "erfc": _special("erfc"),
     "lgamma": _special("gammaln"),
+    "digamma": _special("psi"),
+    "bessel_i0e": _special("i0e"),
+    "bessel_i1e": _special("i1e"),
+    "lt_to": lambda x, y: _sort_key(x) < _sort_key(y),
+    "le_to": lambda x, y: _sort_key(x) <= _sort_key(y),
+    "conv_general_dilated": _convolution,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "one_minus_square": lambda x: (1 - x) * (1 + x),
