@@ -18,7 +18,7 @@ import lineax
 import lmfit
 import numpy as np
 import optimistix as optx
-from harness import peak_memory, race, rates, report, with_xla
+from harness import compiled, peak_memory, race, rates, report, with_xla
 from peaks import ONE, TWO
 
 import leafwise as lw
@@ -50,20 +50,10 @@ def optimistix(case, linear_solver):
 
 def tiny_solver():
     """A function that fits `TWO` on every core, or None without g++ and Ceres's headers."""
-    flags = "-O3 -march=native -mprefer-vector-width=512 -ffast-math -fPIC -I/usr/include/eigen3"
-    source = Path(__file__).with_name("tiny_solver.cc")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            # Linked apart, or -ffast-math would change the rounding of the whole process.
-            for command in (
-                ["g++", *flags.split(), "-DNDEBUG", "-c", source, "-o", "tiny.o"],
-                ["g++", "-shared", "tiny.o", "-o", "tiny.so", "-lmvec", "-lm"],
-            ):
-                subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
-            print("against TinySolver: not measured, for want of g++ or libceres-dev")
-            return None
-        solve = ctypes.CDLL(f"{folder}/tiny.so").fit
+    if (library := compiled("tiny_solver.cc")) is None:
+        print("against TinySolver: not measured, for want of g++ or libceres-dev")
+        return None
+    solve = library.fit
     solve.argtypes = [ctypes.c_long, *[np.ctypeslib.ndpointer(float, flags="C")] * 4]
 
     def fit(data):

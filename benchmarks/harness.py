@@ -1,7 +1,10 @@
 """Timing and reporting that every benchmark shares."""
 
+import ctypes
 import os
 import statistics
+import subprocess
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -40,6 +43,23 @@ def _repeat(function, calls):
 def with_xla(function):
     """The same call without the native evaluator."""
     return mock.patch.dict(os.environ, LEAFWISE_NATIVE="off")(lambda: function())
+
+
+def compiled(name):
+    """A C++ file in this folder as a library, or None without g++ and the headers that it needs."""
+    flags = "-O3 -march=native -mprefer-vector-width=512 -ffast-math -fPIC -I/usr/include/eigen3"
+    source = Path(__file__).resolve().with_name(name)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            # Linked apart, or -ffast-math would change the rounding of the whole process.
+            for command in (
+                ["g++", *flags.split(), "-DNDEBUG", "-c", source, "-o", "peer.o"],
+                ["g++", "-shared", "peer.o", "-o", "peer.so", "-lmvec", "-lm"],
+            ):
+                subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            return None
+        return ctypes.CDLL(f"{folder}/peer.so")
 
 
 def peak_memory(function):

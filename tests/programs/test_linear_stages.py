@@ -118,7 +118,7 @@ def test_xla_convolves_images_each_with_its_own_kernel(side):
 @pytest.mark.parametrize(("cpu", "dtype"), [(None, "f4"), ("haswell", "f8"), ("x86-64", "f8")])
 def test_other_widths_give_the_same(cpu, dtype):
     def function(xp, x, matrix):
-        return xp.convolve(xp.cumsum(matrix @ x), x[:30]) [:67] @ matrix
+        return xp.convolve(xp.cumsum(matrix @ x), x[:30])[:67] @ matrix
 
     arrays = T.astype(dtype), MATRIX[:67].astype(dtype)
     try:
@@ -173,6 +173,16 @@ def test_special_functions_are_scipys(ours, theirs):
 def test_what_xla_does_better_is_left_to_it_with_a_reason(function, reason):
     with pytest.raises(Unsupported, match=reason):
         native(function, np.ones(3000))
+
+
+def test_a_solution_with_a_convolution_can_be_differentiated():
+    def solution(y):
+        return lw.solve(lambda p, y: jnp.convolve(p * T, T)[:101] - y, 1.0, args=(y,)).model
+
+    column = np.convolve(T, T)[:101]
+    traced = jax.jit(jax.grad(solution)).lower(2 * column)
+    assert "stablehlo.convolution" not in traced.as_text()
+    np.testing.assert_allclose(traced.compile()(2 * column), column / (column @ column), atol=1e-14)
 
 
 @pytest.mark.parametrize("setting", ["on", "off"])

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from leafwise.programs._primitives import primitive_name
 from leafwise.programs._rewriting import with_rules
@@ -34,7 +35,13 @@ BLOCK = 16
 
 def with_fast_convolutions(jaxpr: Any) -> Any:
     """The same trace, with direct sums, a matrix product or FFTs for each convolution."""
+    if not _has_slow(jaxpr):  # a copy would miss JAX's caches
+        return jaxpr
     return with_rules(jaxpr, lambda eqn: _convolution if _is_slow(eqn) else None)
+
+
+def _has_slow(jaxpr: Any) -> bool:
+    return any(map(_is_slow, jaxpr.eqns)) or any(map(_has_slow, core.subjaxprs(jaxpr)))
 
 
 def _is_slow(eqn: Any) -> bool:
@@ -95,10 +102,16 @@ def _padded(x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
 def _reached(flags: jax.Array, taps: Sequence[int]) -> jax.Array:
     """Which outputs of a convolution with this many taps read a flagged point."""
     for axis, count in enumerate(taps, flags.ndim - len(taps)):
-        margins = [(0, count - 1) if k == axis else (0, 0) for k in range(flags.ndim)]
-        flags = jnp.pad(flags, margins)
-        places = lax.broadcasted_iota(np.int32, flags.shape, axis)
-        flags = places - lax.cummax(jnp.where(flags, places, -count), axis) < count
+        length, wider = flags.shape[axis], list(flags.shape)
+        wider[axis] += count - 1
+        own, places = (lax.broadcasted_iota(np.int32, x, axis) for x in (flags.shape, wider))
+        flagged = jnp.where(flags, own, -count)
+        if length <= count:  # then those outputs are one run, which is far quicker to compile
+            first = jnp.where(flags, own, wider[axis]).min(axis, keepdims=True)
+            flags = (places >= first) & (places < flagged.max(axis, keepdims=True) + count)
+        else:
+            margins = [(0, (count - 1) * (k == axis), 0) for k in range(flags.ndim)]
+            flags = places - lax.cummax(lax.pad(flagged, np.int32(-count), margins), axis) < count
     return flags
 
 

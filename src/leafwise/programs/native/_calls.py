@@ -38,7 +38,9 @@ def _integers(result: Node, nodes: Sequence[Node]) -> Sequence[int]:
 
 def _wanted(result: Node, nodes: Sequence[Node]) -> tuple[int, int]:
     """The range of a buffer that is read. Most models drop half of a full convolution."""
-    places = [node.operands[0].value for node in nodes if node.op == "read" and node.detail is result]
+    places = [
+        node.operands[0].value for node in nodes if node.op == "read" and node.detail is result
+    ]
     known = [at for at in places if at is not None]
     if len(known) < len(places):
         return 0, result.detail.size
@@ -51,5 +53,7 @@ def _call(lane: Lane, result: Node, buffers: Sequence[Node], integers: Sequence[
     lane.held.append(kernel)
     arguments = [f"ptr {lane.buffer(node)}" for node in buffers]
     arguments += [f"i64 {lane.word(number)}" for number in integers]
-    lane.writer.lines.append(f"call void {lane.word(kernel.address, 'ptr')}({', '.join(arguments)})")
+    lane.writer.lines.append(
+        f"call void {lane.word(kernel.address, 'ptr')}({', '.join(arguments)})"
+    )
     lane.check_size()

@@ -18,6 +18,7 @@ from leafwise.programs.native._compile import Kernel, Processor, object_layout
 from leafwise.programs.native._expressions import Array, Node
 from leafwise.programs.native._lane import MAX_INSTRUCTIONS, Lane, needed
 from leafwise.programs.native._loop import Loop
+from leafwise.programs.native._passes import keep_costly_values, passes
 from leafwise.programs.native._scalarise import Store
 from leafwise.programs.native._values import TOO_LARGE, Value
 
@@ -53,7 +54,7 @@ def _with_buffers(stores: Sequence[Store]) -> list[Node]:
 
 
 def _write(lane: Lane, stores: Sequence[Store]) -> None:
-    """One loop for each length, and again for the work that needs its results."""
+    """At each depth the routines run, and then the loops that read their results."""
     nodes = _with_buffers(stores)
     if len(nodes) > MAX_INSTRUCTIONS:
         raise Unsupported(TOO_LARGE)
@@ -65,18 +66,14 @@ def _write(lane: Lane, stores: Sequence[Store]) -> None:
         if node.detail.maker == "loop"
         for turns, piece in zip(node.detail.settings, node.operands, strict=True)
     ]
-    loops: dict[tuple[int, int], tuple[list[Node], list[Store]]] = {}
-    for node in nodes:
-        if node.op == "reduce":
-            loops.setdefault((node.depth - 1, node.detail[1]), ([], []))[0].append(node)
-    for store in (*stores, *fills):
-        if isinstance(store.turns, Node):
-            loops.setdefault((store.node.depth, store.turns.length), ([], []))[1].append(store)
+    loops = passes(nodes, [*stores, *fills])
+    if buffers:
+        keep_costly_values(loops, nodes)
     for depth in range(max((node.depth for node in nodes), default=0) + 1):
         write_calls(lane, [node for node in results if node.depth == depth], nodes)
-        for (its_depth, length), (reductions, looped) in loops.items():
-            if its_depth == depth:
-                Loop(lane, length).write(reductions, looped)
+        for loop in loops:
+            if loop.depth == depth:
+                Loop(lane, loop).write(loop.reductions, loop.stores)
         for store in fills:
             if store.node.depth == depth and not isinstance(store.turns, Node):
                 lane.store(store)

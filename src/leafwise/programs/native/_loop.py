@@ -9,6 +9,7 @@ from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Node, ne
 from leafwise.programs.native._gram import Gram, find_grams, routine
 from leafwise.programs.native._instructions import Register, Type, constant
 from leafwise.programs.native._lane import WORD, Lane, in_memory, needed
+from leafwise.programs.native._passes import Pass
 from leafwise.programs.native._positions import known
 from leafwise.programs.native._scalarise import Store
 
@@ -29,9 +30,10 @@ def _first_of_run(node: Node) -> int | None:
 class Loop:
     """A loop that takes a vector of points at a time. A mask covers those beyond the last."""
 
-    def __init__(self, lane: Lane, length: int) -> None:
-        self.lane, self.writer, self.width = lane, lane.writer, lane.processor.width
-        self.length = lane.word(length)
+    def __init__(self, lane: Lane, work: Pass) -> None:
+        self.lane, self.writer, self.recalled = lane, lane.writer, work.recalled
+        self.width = lane.processor.width
+        self.length = lane.word(work.length)
         self.turn = self.writer.name()
         self.mask = Register(Type(BOOL, self.width), self.writer.name())
         self.vectors: dict[Node, Register] = {}
@@ -45,8 +47,9 @@ class Loop:
         reductions = [node for node in reductions if not any(node in g.places for g in grams)]
         roots = [node.operands[0] for node in reductions] + [store.node for store in stores]
         roots += [factor for gram in grams for factor in gram.factors]
-        varying = [node for node in needed(roots, lane.scalars, lane.totals) if node.length]
+        varying = [x for x in needed(roots, lane.scalars, lane.totals, self.recalled) if x.length]
         self.prepare(varying, roots, stores)
+        self.addresses |= {node: (lane.buffer(kept), None) for node, kept in self.recalled.items()}
         block = _Block(lane, grams) if grams else None
 
         before, body, latch, after, following = lane.block, *(writer.name() for _ in range(4))
@@ -56,7 +59,7 @@ class Loop:
         steps = ", ".join(f"i64 {k}" for k in range(self.width))
         lines.append(f"{self.mask.name} = icmp sgt {left}, <{steps}>")
         totals = {}
-        for node in sorted([*varying, *reductions], key=lambda node: node.serial):
+        for node in sorted([*self.recalled, *varying, *reductions], key=lambda node: node.serial):
             if node.op != "reduce":
                 self.vectors[node] = self.vector(node)
                 continue
@@ -129,7 +132,7 @@ class Loop:
         return f"<{self.width} x ptr> {self.writer.assign(each)}", False
 
     def vector(self, node: Node) -> Register:
-        if node.op not in ("table", "load", "read"):
+        if node.op not in ("table", "load", "read") and node not in self.recalled:
             return self.writer.compute(node, [self.vectors[operand] for operand in node.operands])
         of = Type(in_memory(node.dtype).dtype, self.width)
         pointers, is_run = self.pointers(node, node.dtype)

@@ -42,6 +42,9 @@ class _Routine(Writer):
     def integer(self, op: str, *operands: Integer) -> Register:
         return functools.reduce(functools.partial(self.operation, op), map(_word, operands))
 
+    def choose(self, condition: Register, chosen: Integer, other: Integer) -> Register:
+        return self.operation("select", condition, _word(chosen), _word(other))
+
     def begin(self, label: str) -> None:
         self.lines.append(f"{label[1:]}:")
         self.block = label
@@ -103,19 +106,23 @@ class _Routine(Writer):
     def plus_product(self, total: Register, a: Register, b: Register) -> Register:
         return self.operation("fusing_add", total, self.operation("mul", a, b))
 
-    def support(self, array: str, size: Register) -> tuple[Register, Register]:
-        """The first place that does not hold 0, and the one after the last."""
+    def support(self, array: str, size: Register, matters: Register) -> list[Register]:
+        """The first place that does not hold 0 and the one after the last, or else 0 and `size`."""
         width = self.vector.width
         of, zero = Type(INT64, width), constant(0, self.vector)
         steps = Register(of, f"<{', '.join(f'i64 {k}' for k in range(width))}>")
         ends = [self.splat(size, width), constant(-1, of), steps]
-        with self.loop(0, size, width, ends) as at:
+        with self.loop(0, self.choose(matters, size, 0), width, ends) as at:
             first, last, places = ends
             counts = self.operation("ne", self.load(self.vector, array, at), zero)
             ends[0] = self.operation("select", counts, self.operation("min", first, places), first)
             ends[1] = self.operation("select", counts, places, last)
             ends[2] = self.operation("add", places, constant(width, of))
-        return self.across("min", ends[0]), self.integer("add", self.across("max", ends[1]), 1)
+        first, end = (
+            self.across("min", ends[0]),
+            self.integer("add", self.across("max", ends[1]), 1),
+        )
+        return [self.choose(matters, first, 0), self.choose(matters, end, size)]
 
 
 def _correlate(width: int, _: DType) -> _Routine:
@@ -127,7 +134,9 @@ def _correlate(width: int, _: DType) -> _Routine:
     r = _Routine(width, ["out", "x", "taps"], "points count low start stop")
     points, count, low, start, stop = r.integers
     vectors = 8 if width == MARGIN // 8 else 6  # twice as many must fit in the registers
-    (x_first, x_end), (first_tap, end_tap) = r.support("x", points), r.support("taps", count)
+    is_long = r.integer("lt", MARGIN, count)  # or else the search costs more than it can save
+    x_first, x_end = r.support("x", points, is_long)
+    first_tap, end_tap = r.support("taps", count, is_long)
     zero = constant(0, r.vector)
     doubt = [zero]
     with r.loop(start, stop, vectors * width, doubt) as i:
@@ -147,28 +156,27 @@ def _correlate(width: int, _: DType) -> _Routine:
         for v, total in enumerate(sums):
             at = r.integer("add", i, v * width)
             r.store(total, "out", at, r.below(at, stop))
-        doubt[0] = r.plus_product(doubt[0], functools.reduce(_adding(r), sums), zero)
+        together = functools.reduce(functools.partial(r.operation, "add"), sums)
+        doubt[0] = r.plus_product(doubt[0], together, zero)
     # A tap that is not finite has met the margins too, so each sum is then taken again without.
     spoilt = r.across("add", doubt[0])
-    with r.loop(start, r.operation("select", r.operation("ne", spoilt, spoilt), stop, start)) as i:
+    with r.loop(start, r.choose(r.operation("ne", spoilt, spoilt), stop, start)) as i:
         origin, exact = r.integer("sub", i, low), [constant(0, _NUMBER)]
         first = r.integer("max", 0, r.integer("sub", 0, origin))
-        with r.loop(first, r.integer("min", count, r.integer("sub", points, origin)), 1, exact) as k:
+        with r.loop(
+            first, r.integer("min", count, r.integer("sub", points, origin)), 1, exact
+        ) as k:
             x = r.load(_NUMBER, "x", r.integer("add", origin, k))
             exact[0] = r.plus_product(exact[0], x, r.load(_NUMBER, "taps", k))
         r.store(exact[0], "out", i)
     return r
 
 
-def _adding(r: _Routine) -> Callable[[Register, Register], Register]:
-    return functools.partial(r.operation, "add")
-
-
 def _accumulate(width: int, _: DType) -> _Routine:
     """Running sums, forwards if `step` is 1 and backwards if it is -1."""
     r = _Routine(width, ["out", "x"], "count step")
     count, step = r.integers
-    first = r.operation("select", r.integer("lt", step, 0), r.integer("sub", count, 1), _word(0))
+    first = r.choose(r.integer("lt", step, 0), r.integer("sub", count, 1), 0)
     carried = [first, constant(0, _NUMBER)]
     with r.loop(0, count, 1, carried):
         at, total = carried

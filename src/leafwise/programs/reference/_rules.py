@@ -33,10 +33,10 @@ def _on_floats(function: Rule) -> Rule:
 
 
 def _special(name: str) -> Rule:
-    def rule(x: Array) -> Any:
+    def rule(*operands: Array) -> Any:
         import scipy.special
 
-        return getattr(scipy.special, name)(x)
+        return getattr(scipy.special, name)(*operands)
 
     return rule
 
@@ -126,7 +126,9 @@ def _convolution(
     )
     low, high = (margin - (kernels.shape[-1] - 1) for margin in padding[0])
     found = _pad(full, np.zeros((), x.dtype), padding_config=[(0, 0, 0)] * 2 + [(low, high, 0)])
-    return found[..., :: window_strides[0]].swapaxes(0, 1).transpose(np.argsort(dimension_numbers[2]))
+    return (
+        found[..., :: window_strides[0]].swapaxes(0, 1).transpose(np.argsort(dimension_numbers[2]))
+    )
 
 
 def _sort_key(x: Array) -> Array:
@@ -181,6 +183,7 @@ RULES: dict[str, Rule] = {
     "erfc": _special("erfc"),
     "lgamma": _special("gammaln"),
     "digamma": _special("psi"),
+    "polygamma": _special("polygamma"),
     "bessel_i0e": _special("i0e"),
     "bessel_i1e": _special("i1e"),
     "lt_to": lambda x, y: _sort_key(x) < _sort_key(y),
