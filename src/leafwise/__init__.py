@@ -50,7 +50,7 @@ from leafwise.tree import (
 # Fitting is half of the package, so it loads on first use.
 if _typing.TYPE_CHECKING:
     from leafwise import shapes
-    from leafwise.curves import fit_curve
+    from leafwise.curves import Bins, fit_curve
     from leafwise.exports import export, load_export
     from leafwise.fitting import (
         FitResult,
@@ -70,7 +70,7 @@ else:
         **dict.fromkeys(("LogNormal", "Normal"), "fitting"),
         **dict.fromkeys(("export", "load_export"), "exports"),
         **dict.fromkeys(("compare", "curve_fit"), "fitting"),
-        "fit_curve": "curves",
+        **dict.fromkeys(("Bins", "fit_curve"), "curves"),
         "shapes": "shapes",
     }
 
@@ -88,6 +88,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AbstractBijector",
+    "Bins",
     "Bounds",
     "CheckpointSeries",
     "CompiledFunction",

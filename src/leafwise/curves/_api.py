@@ -1,6 +1,7 @@
 """`fit_curve`."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from leafwise.curves import _data, _orthogonal
 from leafwise.curves._assigning import assigned
+from leafwise.curves._bins import bins_in, unbinned
 from leafwise.curves._blocks import guessed_in_blocks
 from leafwise.curves._choosing import check_suits, choose
 from leafwise.curves._chunked import fit_chunks, is_chunked
@@ -19,17 +21,38 @@ from leafwise.curves._given import laid_out
 from leafwise.curves._lines import turned
 from leafwise.curves._noise import BothAxes, Likelihood, Noise
 from leafwise.curves._priors import priors_in_units
+from leafwise.curves._redundant import Held, causal_domains, redundant
 from leafwise.curves._result import CurveResult
-from leafwise.curves._shapes import Exponential, Logistic, Peak, Polynomial, PowerLaw
+from leafwise.curves._shapes import Exponential, Logistic, Polynomial, PowerLaw, is_peak
 from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, solve, with_fitted_noise
-from leafwise.curves._start import Draft, Start, entry_units, free_entries, in_units, named_leaves
+from leafwise.curves._spots import Gaussian2D
+from leafwise.curves._start import (
+    Draft,
+    Start,
+    entry_units,
+    free_entries,
+    in_units,
+    named_leaves,
+    touched_leaves,
+)
+from leafwise.curves._steps import Hill, Step
 from leafwise.curves._storing import Setting
 from leafwise.curves._table import columns
-from leafwise.curves._terms import NOISE, evaluate, names_noise, takes_one_variable, terms
+from leafwise.curves._terms import (
+    NOISE,
+    Composite,
+    evaluate,
+    every_term,
+    names_noise,
+    takes_one_variable,
+    terms,
+)
 from leafwise.curves._units import spelled_units
 from leafwise.data import (
     Grid,
     Labels,
+    as_numbers,
+    column,
     is_by_label,
     is_named,
     label_doubts,
@@ -102,7 +125,7 @@ def fit_curve(
         curve: A model that can be called with x, or a dict, list or tuple of curves, which add.
             Every floating leaf is free, and a Python int counts as a float.
         x: One value for each point, or the shape of `y`. For several variables, a tuple of such,
-            which the curve gets as a tuple.
+            which the curve gets as a tuple. Or `Bins`, over each of which the curve is integrated.
         y: The data, real or complex. Axes other than `axis` make a batch of that shape.
         data: A table, such as a pandas or Polars frame. `x`, `y`, `sigma`, `x_sigma` and `by` may
             then be the names of its columns.
@@ -131,6 +154,8 @@ def fit_curve(
     """
     _check_options(options, choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma))
     _check_degrees(curve)
+    if len(bins := bins_in(x)) > 1 and axis == -1:
+        axis = tuple(range(-len(bins), 0))
     given = {"curve": curve, "x": x, "y": y, "data": data, "by": by, "axis": axis, **options}
     given |= {"sigma": sigma, "x_sigma": x_sigma, "covariance": covariance, "noise": noise}
     given |= {"constraints": constraints, "tied": tied, "priors": priors}
@@ -166,6 +191,7 @@ def _in_memory(
 ) -> CurveResult[T]:
     """The work of `fit_curve`, which warns of nothing."""
     kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
+    x, widths = _middles(x, y, axis, data, by, x_sigma) if bins_in(x) else (x, [])
     given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
     table = columns(curve, given, data, by, axis, counts=noise == "poisson")
     x, y, sigma, x_sigma, axis = *table[:4], -1 if table.groups else axis
@@ -181,6 +207,7 @@ def _in_memory(
         x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson", wanted=wanted
     )
     points, labels = table.described(points), table.labels(grid.batch if points.batch else [])
+    points = points.in_bins(widths)
     check_suits(kind, points.form)
     _check_variables(curve, points)
     if shared and not points.batch:
@@ -211,16 +238,20 @@ def _in_memory(
 
     plain, rows = laid_out(curve, points, grid, row_labels)
     weighted = kind.weighted(points, None) if isinstance(kind, Fitted) else points
-    draft = Draft(plain, weighted, units, rows)
+    curve_units = units[0], _density_unit(x, units[1]) if widths else units[1]
+    draft = Draft(plain, weighted, curve_units, rows)
     draft.check_given(fixed)
-    own_units = entry_units(draft.one, units)
+    unasked = _redundant(draft.one, fixed, tied, constraints, priors)
+    draft.hold(unasked.defaults)
+    own_units = entry_units(draft.one, curve_units, unasked.bare)
     if kind.units:
         sizes = {name: {"x": units[0], "y": units[1]}.get(of) for name, of in kind.units.items()}
         own_units |= {f"{NOISE}.{k}": step_unit(v) for k, v in sizes.items() if str(v or "")}
         of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
     constraints = in_units(draft.one, constraints, own_units)
     constraints, by_row = apart_by_row(constraints, draft.one, points.batch)
-    choices = Choices(free_entries(draft.one, constraints, {}), fixed, tied or {}, of_curve, by_row)
+    free = free_entries(draft.one, constraints, causal_domains(draft.one))
+    choices = Choices(free, [*fixed, *unasked.entries], tied or {}, of_curve, by_row)
     _check_size(draft.one, choices, kind, options)
     held, common = (
         named_leaves(draft.one, choices.fixed, "fixed"),
@@ -245,7 +276,9 @@ def _in_memory(
     start = draft.settled(guessed, common - held)
     names = {name: str(unit) for name, unit in own_units.items()}
     if all(unit_of(each) is None for each in (*_data.variables_of(x).values(), y)):
-        names = spelled_units(draft.one, points.units, kind.units)
+        names = spelled_units(
+            draft.one, points.units, kind.units, unasked.bare, is_binned=bool(widths)
+        )
     setting = Setting(points, kind.name, start.one, is_robust, names)
     if isinstance(kind, BothAxes):
         row = jnp.asarray(flat(points.x)[0], float_dtype())
@@ -261,8 +294,49 @@ def _in_memory(
     return result._described(labels, [*table.doubts, *doubts])
 
 
+def _middles(x: Any, y: Any, axis: Any, data: Any, by: Any, x_sigma: Any) -> tuple[Any, list[Any]]:
+    """Those of bins, to stand for x, and their widths."""
+    if by is not None or x_sigma is not None:
+        raise LeafwiseValueError(
+            "x is Bins, which are exact and the same for every row.\n"
+            + (
+                "Leave out x_sigma."
+                if by is None
+                else "Leave out by, and give y a row for each group."
+            )
+        )
+    y = column(data, y, "y") if isinstance(y, str) else y
+    shape = y.shape if hasattr(y, "shape") else as_numbers(y, "y", unit_of(y)).shape
+    axes = sorted(each % len(shape) for each in _data.checked_axes(axis, y, shape))
+    return unbinned(x, tuple(shape[each] for each in axes), axis)
+
+
+def _density_unit(x: Any, y_unit: Any) -> Any:
+    """That of a curve whose integral over the variables is in the unit of y."""
+    units = [step_unit(unit_of(each)) for each in _data.variables_of(x).values()]
+    powers = [unit**-1 for unit in units if unit is not None]
+    powers += [] if y_unit is None else [y_unit]
+    return math.prod(powers[1:], start=powers[0]) if powers else None
+
+
+def _redundant(one: Any, fixed: list[str], tied: Any, *rules: Any) -> Held:
+    """What to hold beside that. An entry with a constraint or a prior of its own may be freed."""
+    if not any(isinstance(term, Composite | Gaussian2D) for _, term in every_term(one)):
+        return Held([], {}, [])
+    tied = tied if isinstance(tied, Mapping) else {}
+    pinned = touched_leaves(one, fixed, "fixed") | touched_leaves(one, list(tied), "tied")
+    named = {name for each in rules if isinstance(each, Mapping) for name in each}
+    return redundant(one, pinned, named, tied)
+
+
 def _check_variables(curve: Any, points: _data.Points) -> None:
     """Refuse a built-in shape that would be called with a tuple."""
+    for path, term in every_term(curve):
+        if isinstance(term, Gaussian2D) and len(points.variables) != 2:
+            raise LeafwiseValueError(
+                f"{quoted(path) if path else 'The curve'} is a Gaussian2D, which takes two "
+                "variables.\nPass x as (X, Y), with axis=(-2, -1) for images, or as two Bins."
+            )
     for path, term in terms(curve) if points.form.is_tuple else ():
         if takes_one_variable(term):
             raise LeafwiseValueError(
@@ -276,13 +350,13 @@ def _check_variables(curve: Any, points: _data.Points) -> None:
 def _check_defined(start: Start, points: _data.Points) -> None:
     """Refuse points at which a power law has no value, before they are taken for missing ones."""
     for path, term in terms(start.one):
-        if isinstance(term, PowerLaw):
+        if isinstance(term, PowerLaw | Hill):
             _data.refuse_where(
                 (points.variables[0] < 0) & points.used,
                 np.broadcast_to(points.variables[0], points.y.shape),
                 "x",
-                f"{quoted(path) if path else 'The curve'} is a PowerLaw, which needs x from 0 up. "
-                "To leave a point out, make its y NaN.",
+                f"{quoted(path) if path else 'The curve'} is a {type(term).__name__}, which needs "
+                "x from 0 up. To leave a point out, make its y NaN.",
             )
 
 
@@ -291,7 +365,7 @@ def _check_range(curve: Any, points: _data.Points) -> None:
     if float_dtype() != np.float32 or not (span := np.ptp(points.x)):
         return
     for path, term in terms(curve) if not 1 / _WIDEST <= span <= _WIDEST else ():
-        if isinstance(term, Peak | Exponential | Logistic):
+        if isinstance(term, Exponential | Logistic | Step) or is_peak(term):
             raise LeafwiseValueError(
                 f"x spans {span:.2g}, so the derivatives of "
                 f"{quoted(path) if path else 'the curve'} are beyond the range of float32.\n"

@@ -70,7 +70,7 @@ def _description(draft: Draft, choices: Choices, is_robust: bool, counts: bool) 
     points, leaves = draft.points, walk(draft.given.model()).leaves()
     errors = [x for x in (points.sigma, points.covariance) if x is not None]
     return {
-        "data": digest([*points.variables, points.y, *errors]),
+        "data": digest([*points.variables, *points.widths, points.y, *errors]),
         "curve": ", ".join(leaf.path for leaf in leaves),
         "starts": digest(leaf.value for leaf in leaves if is_numeric(leaf.value)),
         "limits": f"{choices.free} {digest(choices.by_row.values())}",

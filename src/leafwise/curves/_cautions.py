@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves import _checks, _counts, _red, _scatter
+from leafwise.curves import _accuracy, _checks, _counts, _red, _scatter
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._evaluation import EvaluatedCurve, arguments, of_noise
 from leafwise.curves._features import Floats
@@ -108,6 +108,26 @@ class CheckedCurve(EvaluatedCurve[T]):
         yield from self._starved()
         yield from self._without_scatter()
         yield from self._misled_by_gaps()
+        yield from self._inexact
+
+    @cached_property
+    def _inexact(self) -> list[str]:
+        """Integrals that finer ones contradict, at the fitted values."""
+        points, fits = self._points, self._record.batch
+        if not (points.widths or _accuracy.has_convolution(self._setting.like)):
+            return []
+        worst: dict[tuple[str, bool], tuple[float, int]] = {}
+        for row in _accuracy.rows_to_check(fits.estimates.values, fits.began).tolist():
+            given = self._curve_of_row(row), points.sites_of(row), flat(points.used)[row]
+            for path, is_bins, error in _accuracy.errors(*given):
+                if error > worst.get((path, is_bins), (_accuracy.TOLERANCE,))[0]:
+                    worst[path, is_bins] = error, row
+
+        def where(row: int) -> str:
+            at = ", ".join(map(str, np.unravel_index(row, points.batch))) if points.batch else ""
+            return f" in row [{at}], the worst of those checked" if at else ""
+
+        return [_accuracy.caution(*key, error, where(row)) for key, (error, row) in worst.items()]
 
     def _misled_by_gaps(self) -> Iterator[str]:
         """A missing x, or the padding of a short row, reaches the curve as a repeated one."""

@@ -79,7 +79,7 @@ def fit_chunks(entry: Callable[..., CurveResult[Any]], given: dict[str, Any]) ->
 
 def _without_data(first: Points) -> dict[str, Any]:
     """What one row tells of them all: enough to predict, and to label a map."""
-    return {name: getattr(first, name) for name in ("form", "names", "units", "sites_of")}
+    return {name: getattr(first, name) for name in ("form", "names", "units", "widths", "sites_of")}
 
 
 def _first_doubts(boxes: list[Box], kept: list[_Kept]) -> Iterator[str]:

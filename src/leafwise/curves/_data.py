@@ -45,6 +45,7 @@ class Points:
         units: Theirs, as text.
         members: For groups, the row of the table that each point is, or `PADDING`.
         table_length: How many rows that has, unless only some of its groups are here.
+        widths: For bins, their widths along each variable, as one row. Those are their middles.
     """
 
     variables: tuple[Floats, ...]
@@ -57,6 +58,7 @@ class Points:
     units: tuple[str, ...]
     members: NDArray[np.intp] | None = None
     table_length: int | None = None
+    widths: tuple[Floats, ...] = ()
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -84,7 +86,7 @@ class Points:
     @property
     def sites(self) -> Any:
         """What `evaluate` takes, with the batch's axes in front if each row has its own."""
-        return self._sites(self.variables)
+        return self._sites(self.variables, self.widths)
 
     def sites_of(self, rows: int | NDArray[np.intp]) -> Any:
         """Those of the rows at these flat positions, in the dtype of the fit."""
@@ -93,11 +95,19 @@ class Points:
         def rows_of(variable: Floats) -> Any:  # an empty batch has ones, to be traced with
             return flat(variable) if variable.size else np.ones((1, variable.shape[-1]))
 
-        return self._sites([rows_of(v)[at].astype(float_dtype()) for v in self.variables])
+        both = self.variables, self.widths
+        return self._sites(*([rows_of(v)[at].astype(float_dtype()) for v in vs] for vs in both))
 
-    def _sites(self, variables: Sequence[Floats]) -> Any:
+    def _sites(self, *both: Sequence[Floats]) -> Any:
         size, shape = self.form.size, self.form.shape
-        return self.form.sites([v[..., :size].reshape(v.shape[:-1] + shape) for v in variables])
+        return self.form.sites(
+            *([v[..., :size].reshape(v.shape[:-1] + shape) for v in each] for each in both)
+        )
+
+    def in_bins(self, widths: Sequence[Floats]) -> "Points":
+        """With its variables as the middles of bins, which have these widths."""
+        rows = (np.tile(width.ravel(), 1 + self.form.is_complex) for width in widths)
+        return dataclasses.replace(self, widths=tuple(rows))
 
     def rows(self, positions: NDArray[np.intp]) -> "Points":
         """The rows at these flat positions, in their shape."""
@@ -290,7 +300,7 @@ def x_unit_of(x: Any) -> Any:
     return first if all(unit == first for unit in rest) else None
 
 
-def _checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """One axis or several, each by its number or by the name of its dimension."""
     dims = [own.name for own in axes_of(y)]
     given = axis if isinstance(axis, tuple | list) else [axis]
@@ -309,7 +319,7 @@ def _checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 def grid_of(given: Mapping[str, Any]) -> Grid:
     """That of a call's arguments, whose y is an array. No data are read."""
     x, y = given["x"], given["y"]
-    axes = _checked_axes(given["axis"], y, y.shape)
+    axes = checked_axes(given["axis"], y, y.shape)
     return Grid(y, y.shape, axes, x, (given["sigma"], given["x_sigma"]))
 
 
@@ -336,7 +346,7 @@ def read(
         _check_precision(values)
     is_column = ys.ndim == 2 and ys.shape[1] == 1 and {v.size for v in xs.values()} == {len(ys)}
     grid = Grid(
-        y, ys.shape, _checked_axes(0 if is_column else axis, y, ys.shape), x, (sigma, x_sigma)
+        y, ys.shape, checked_axes(0 if is_column else axis, y, ys.shape), x, (sigma, x_sigma)
     )
     if "x" in xs and not is_named(x):
         grid.check_coordinate(xs["x"])

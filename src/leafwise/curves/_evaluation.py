@@ -13,18 +13,19 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted
+from leafwise.curves._form import Sites
 from leafwise.curves._grids import changes_without
 from leafwise.curves._noise import BothAxes, Noise, Poisson, Written
-from leafwise.curves._shapes import Function
+from leafwise.curves._shapes import is_built_in
 from leafwise.curves._storing import Setting
-from leafwise.curves._terms import NOISE, evaluate, names_noise, terms, without_noise
+from leafwise.curves._terms import NOISE, evaluate, every_term, names_noise, without_noise
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import (
     FitRecord,
     ModelFunction,
     in_scope_of_fit,
 )
-from leafwise.functions import Calls, calling, is_ours, knowing
+from leafwise.functions import Calls, calling, knowing
 from leafwise.programs import jitted
 from leafwise.solvers import Curvature
 from leafwise.tree import is_array, walk
@@ -85,7 +86,7 @@ class EvaluatedCurve(FitResult[T]):
         self._setting, self._points, self._noise = setting, setting.points, NOISES[setting.noise]
 
     def _code(self) -> list[Any]:
-        return [*super()._code(), *(term for _, term in terms(self._setting.like))]
+        return [*super()._code(), *(term for _, term in every_term(self._setting.like))]
 
     @cached_property
     def _plain(self) -> FitResult[Any]:
@@ -144,18 +145,21 @@ class EvaluatedCurve(FitResult[T]):
 
     @property
     def _is_built_in(self) -> bool:
-        return all(is_ours(x) and not isinstance(x, Function) for _, x in terms(self._setting.like))
+        return all(is_built_in(term) for _, term in every_term(self._setting.like))
 
     def _changes_without(self, dropped: NDArray[np.bool_], row: int) -> bool:
         """Whether one row's curve changes at its other points, if these are dropped from x."""
+        variables = [np.ravel(x) for x in Sites.of(self._points.sites_of(row)).variables]
+        curve = self._curve_of_row(row)
+        return changes_without(curve, self._calls(), variables, self._points.form, dropped)
+
+    def _curve_of_row(self, row: int) -> Any:
         fits = (
             self._record.rows(np.asarray(row), with_factor=False)
             if self._points.batch
             else self._record
         )
-        variables = [np.ravel(x) for x in jax.tree.leaves(self._points.sites_of(row))]
-        curve = self._curve(fits.model(fits.values))
-        return changes_without(curve, self._calls(), variables, self._points.form, dropped)
+        return self._curve(fits.model(fits.values))
 
     @property
     def _may_read_whole_x(self) -> bool:

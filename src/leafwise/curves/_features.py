@@ -102,7 +102,7 @@ def _prominence(sums: Floats, totals: Floats, first: NDArray[np.intp], length: i
     return np.asarray(np.fmax(least, 0) + np.fmin(most, 0))
 
 
-def _noise(y: Floats, weights: Floats) -> Floats:
+def noise(y: Floats, weights: Floats) -> Floats:
     """That of a point of unit weight, from the steps between neighbours, as a column."""
     steps = np.abs(np.diff(y)) * np.sqrt(np.minimum(weights[:, 1:], weights[:, :-1]))
     ascending = np.sort(np.pad(steps, ((0, 0), (1, 0))))
@@ -149,7 +149,7 @@ def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[
     if near is None:
         best = np.argsort(-contrasts, axis=1)[:, :_BEST_WIDTHS]
     else:
-        best = _narrowest_clear(contrasts, _noise(y, weights))
+        best = _narrowest_clear(contrasts, noise(y, weights))
     firsts, sizes = np.take_along_axis(starts, best, 1), np.array(lengths)[best]
     low, high = _at(x, firsts), _at(x, firsts + sizes - 1)
     widths = np.where(high > low, (high - low) * sizes / np.maximum(sizes - 1, 1), span(x) / count)

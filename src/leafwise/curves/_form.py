@@ -22,11 +22,13 @@ class Sites:
 
     Attributes:
         variables: All of one shape, in which the curve gets them.
+        widths: For bins, that of each along each variable. The variables are then their middles.
     """
 
     variables: tuple[Values, ...]
     is_tuple: bool = dataclasses.field(metadata={"static": True})
     is_complex: bool = dataclasses.field(metadata={"static": True})
+    widths: tuple[Values, ...] = ()
 
     @classmethod
     def of(cls, x: Any) -> "Sites":
@@ -96,11 +98,11 @@ class Form:
     def last_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.shape), 0))
 
-    def sites(self, variables: Sequence[Values]) -> Any:
+    def sites(self, variables: Sequence[Values], widths: Sequence[Values] = ()) -> Any:
         """What `evaluate` takes for these arrays."""
-        if self.is_plain:
+        if self.is_plain and not widths:
             return variables[0]
-        return Sites(tuple(variables), self.is_tuple, self.is_complex)
+        return Sites(tuple(variables), self.is_tuple, self.is_complex, tuple(widths))
 
     def shaped(self, row: Any, shape: tuple[int, ...] | None = None) -> Any:
         """A row in the shape of the points, or another, after any axes of a batch."""

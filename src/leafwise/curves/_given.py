@@ -11,8 +11,8 @@ import numpy as np
 
 from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
-from leafwise.curves._shapes import Function
-from leafwise.curves._terms import term_values, terms
+from leafwise.curves._shapes import Function, is_built_in
+from leafwise.curves._terms import Composite, term_values, terms
 from leafwise.data import (
     Grid,
     Labels,
@@ -91,7 +91,7 @@ def values_by_row(term: Node, rows: Mapping[str, Any], points: Points) -> Floats
 def _is_data(field: Node, owner: Node, labels: Labels) -> bool:
     """Whether a shape's field has named dimensions or rows, or is a list in a built-in shape."""
     if isinstance(field.value, list | tuple):
-        return owner.kind.__module__ == Function.__module__
+        return is_built_in(owner.value) and not isinstance(owner.value, Composite)
     is_labelled = is_named(field.value) or is_by_label(field.value, labels)
     return callable(getattr(owner.value, "guess", None)) and is_labelled
 

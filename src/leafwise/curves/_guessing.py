@@ -17,14 +17,15 @@ from numpy.typing import NDArray
 from leafwise import solvers
 from leafwise.curves._features import Floats, frequency, span
 from leafwise.curves._parts import DETUNING, Part, like_parts, sort_like_parts
+from leafwise.curves._responses import mean_row
 from leafwise.curves._separable import Placed, Rows, Separable, Solution, own
 from leafwise.curves._shapes import (
+    Basis,
     Exponential,
     Fields,
-    Peak,
-    Polynomial,
     PowerLaw,
     Sine,
+    is_peak,
     linear_shape,
     with_fields,
 )
@@ -77,10 +78,13 @@ def guess(
     parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, *, counts: bool
 ) -> list[Fields]:
     """Each part's fields, with a row for each row of `y`. Missing points have no weight."""
-    found = _guess_apart(parts, x, y, weights, counts)
+    if len(x) == 1 < len(y) and any(part.lens for part in parts) and all(map(_is_common, parts)):
+        found = _guess_apart(parts, x, *mean_row(x, y, weights), counts=False)
+    else:
+        found = _guess_apart(parts, x, y, weights, counts)
     each = zip(parts, found.fields, found.gains.T, strict=True)
     shared = [_shared_fields(part, fields, gains) for part, fields, gains in each]
-    if not any(shared):
+    if not any(shared) and len(found.cost) == len(y):
         return found.fields
     # The other fields are guessed again to suit those. Like parts keep the features they had.
     alike, held = [part for group in like_parts(parts) for part in group], []
@@ -92,6 +96,17 @@ def guess(
         fields | {name: value.repeat(len(y)) for name, value in common.items()}
         for fields, common in zip(again, shared, strict=True)
     ]
+
+
+def _is_common(part: Part) -> bool:
+    """Whether a part differs between the rows only in its scale.
+
+    It is then best found in their mean, since one row may have too few counts to show two decays.
+    """
+    by_row = [*part.given.values(), *(part.lens.by_row.values() if part.lens else ())]
+    by_row += [] if part.values is None else [part.values]
+    is_alike = not part.row_limits and all(len(values) == 1 for values in by_row)
+    return is_alike and set(part.searched) <= part.shared | part.held
 
 
 def _shared_fields(part: Part, fields: Fields, gains: Floats) -> Fields:
@@ -152,7 +167,7 @@ def _is_on_sidelobe(parts: Sequence[Part], hinted: Guess, detuned: Guess) -> NDA
 
 
 def _is_peak(part: Part) -> bool:
-    return isinstance(part.shape, Peak)
+    return is_peak(part.shape)
 
 
 class _Search(Separable):
@@ -321,15 +336,17 @@ class _Search(Separable):
         return (self.y - found.residuals) / self.roots
 
     def lifted(self, found: Solution) -> Solution:
-        """With any polynomial raised until the curve is nowhere under one count in the whole row.
+        """With any background raised until the curve is nowhere under one count in the whole row.
 
         Least squares often takes a faint background below zero, where counts have no likelihood.
         """
         for part, at in found.places().items():
-            if isinstance(part.shape, Polynomial) and part.linear in part.guessed:
+            if isinstance(part.shape, Basis) and part.linear in part.guessed:
                 lowest = np.min(self.curve(found), axis=1, where=self.roots > 0, initial=np.inf)
                 coefficients = found.coefficients.copy()
-                coefficients[:, at.start] += np.maximum(1 / self.y.shape[1] - lowest, 0)
+                lift = np.maximum(1 / self.y.shape[1] - lowest, 0)[:, None]
+                least = 1 if part.sizes is None else part.sizes.min()
+                coefficients[:, at] += lift / least * part.shape._level()
                 return found._replace(coefficients=coefficients)
         return found
 
@@ -344,7 +361,7 @@ class _Search(Separable):
             each[part] = {
                 name: values.reshape(-1, *linear_shape(part.shape))
                 for name, values in fields.items()
-                if name not in part.held
+                if name in part.guessed
             }
         sort_like_parts(each)
         gains, is_clear = self.clarity(found)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from leafwise.curves._factors import Factors
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites, as_parts, from_parts
+from leafwise.curves._responses import Lens
 from leafwise.curves._shapes import Fields, Sine, linear_shape, with_fields
 from leafwise.curves._terms import is_constant
 
@@ -28,6 +30,8 @@ class Part:
         row_limits: Narrower ones, as two columns with a row for each fit.
         values: For a term with no guess of its own, what it is at the points.
         sites: The variables as rows, in the order of the search, if its x is only that order.
+        lens: The response through which it is seen, if it is a term within a `Convolved`.
+        sizes: Those of the bins, as a row in the order of the search.
     """
 
     path: str
@@ -40,6 +44,8 @@ class Part:
     shared: frozenset[str] = frozenset()
     sites: Sites | None = None
     row_limits: Mapping[str, Floats] = dataclasses.field(default_factory=dict)
+    lens: Lens | None = None
+    sizes: Floats | None = None
 
     def limits_at(self, name: str, positions: Any) -> Floats:
         """The lower and upper limits of a field in some rows, as two columns."""
@@ -48,6 +54,11 @@ class Part:
         return np.full(
             (2, len(positions), 1), np.reshape(self.limits.get(name, (-np.inf, np.inf)), (2, 1, 1))
         )
+
+    @property
+    def kind(self) -> Any:
+        """What two parts must have in common to be exchanged. Two products never can be."""
+        return self if isinstance(self.shape, Factors) else (type(self.shape), self.lens)
 
     @property
     def linear(self) -> str | None:
@@ -98,7 +109,7 @@ class Part:
 
     def origin(self, x: Floats) -> Floats | None:
         """Where x is measured from while it is guessed, if not from 0."""
-        is_moved = self.values is None and hasattr(self.shape, "_origin")
+        is_moved = self.values is None and not self.lens and hasattr(self.shape, "_origin")
         return self.shape._origin(x) if is_moved else None
 
     def own_x(self, x: Floats) -> Floats:
@@ -112,13 +123,21 @@ class Part:
     def at(self, fields: Fields, x: Floats, rows: Any) -> Floats:
         """The shape with these fields, in some rows: by row, candidate and point."""
         shape = with_fields(self.shape, fields)
-        if self.sites is None:
-            return np.asarray(shape(self.own_x(x)[:, None]))
-        values = np.asarray(shape(self._variables(self.sites, rows, np.s_[:, None])))
-        return np.asarray(as_parts(values)) if self.sites.is_complex else values
+        if self.lens:
+            values = self.lens.seen(shape, x[:, None], rows)
+        elif self.sites is None:
+            values = np.asarray(shape(self.own_x(x)[:, None]))
+        else:
+            values = np.asarray(shape(self._variables(self.sites, rows, np.s_[:, None])))
+            values = np.asarray(as_parts(values)) if self.sites.is_complex else values
+        return values if self.sizes is None else values * self.sizes
 
     def offered(self, hints: Fields, x: Floats, y: Floats, weights: Floats, rows: Any) -> Any:
         """What the shape's own `guess` makes of some rows."""
+        if self.sizes is not None and np.ptp(self.sizes):
+            y, weights = y / self.sizes, weights * (self.sizes / self.sizes.mean()) ** 2
+        if self.lens:
+            x = x - self.lens.lag(rows)
         if self.sites is not None:
             x = self._variables(self.sites, rows, np.s_[:])
             if self.sites.is_complex:
@@ -142,7 +161,7 @@ def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
     for part in (part for part in parts if part.searched and part.missing):
         hints = tuple((name, values.tobytes()) for name, values in part.given.items())
         own = tuple((name, limits.tobytes()) for name, limits in part.row_limits.items())
-        key = type(part.shape), tuple(part.limits.items()), own, hints, part.held
+        key = part.kind, tuple(part.limits.items()), own, hints, part.held
         groups.setdefault(key, []).append(part)
     return (group for group in groups.values() if len(group) > 1)
 

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves import _figure, _images
-from leafwise.curves._data import flat, float_dtype
+from leafwise.curves._composites import Convolved
+from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._prediction import Places, PredictedCurve
-from leafwise.curves._shapes import Peak, Polynomial
+from leafwise.curves._shapes import Basis, is_peak
 from leafwise.curves._terms import term_values, terms
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.results import MAX_GROUPS
@@ -48,9 +49,16 @@ def _has_line(result: PredictedCurve[Any]) -> bool:
     return len(form.shape) == 1 and not form.is_tuple
 
 
+def _places(points: Points, grid: Floats) -> Places:
+    """For bins, the curve is drawn as its integral over a bin that slides from each to the next."""
+    x, order = points.variables[0], np.argsort(points.variables[0])
+    widths = (np.interp(grid, x[order], width[order]) for width in points.widths)
+    return Places((grid,), points.form, tuple(widths))
+
+
 def _on_grid(result: PredictedCurve[Any], grid: Floats) -> tuple[Any, Any] | None:
     """The curve and its error, unless it can be drawn only at the data's own x."""
-    places = Places((grid,), result._points.form)
+    places = _places(result._points, grid)
     try:
         return None if result._is_another_curve(places) else result._predicted(places)
     except (TypeError, ValueError):  # the curve holds an array with a value for each point
@@ -62,7 +70,7 @@ def _drawing(result: PredictedCurve[Any], level: float) -> _figure.Drawing:
     order: slice | NDArray[np.intp] = slice(None)
     if (found := _on_grid(result, grid)) is None:
         grid, order = points.x, np.argsort(points.x)
-    curve, error = found or result._predicted(Places((grid,), points.form))
+    curve, error = found or result._predicted(_places(points, grid))
     return _figure.Drawing(
         points,
         result._error_bars(),
@@ -117,12 +125,19 @@ def _on_host(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
+def _is_line(term: Any) -> bool:
+    """Whether this is a peak, even if seen through a response."""
+    own = term.curve if isinstance(term, Convolved) else term
+    return any(is_peak(each) for _, each in terms(own))
+
+
 def _components(result: PredictedCurve[Any], grid: Floats) -> dict[str, Floats]:
-    """Each term, standing on the background: what is not a peak, or else the polynomials."""
+    """Each term, standing on the background: what is not a peak, or else each `Basis`."""
     each = dict(terms(jax.tree.map(_on_host, result.model)))
-    values = {k: np.asarray(term_values(k, v, grid.astype(float_dtype()))) for k, v in each.items()}
-    above = [path for path, term in each.items() if isinstance(term, Peak)]
-    above = above or [path for path, term in each.items() if not isinstance(term, Polynomial)]
+    sites = _places(result._points, grid).sites
+    values = {k: np.asarray(term_values(k, v, sites)) for k, v in each.items()}
+    above = [path for path, term in each.items() if _is_line(term)]
+    above = above or [path for path, term in each.items() if not isinstance(term, Basis)]
     background = sum(v for path, v in values.items() if path not in above)
     # A lone term on its background is the fit itself.
     shown = [path for path in each if len(each) > 1 and [path] != above]

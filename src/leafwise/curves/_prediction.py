@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.curves import _bands
+from leafwise.curves._bins import bins_in, middles_and_widths
 from leafwise.curves._data import Points, float_dtype, variables_of
 from leafwise.curves._evaluation import EvaluatedCurve, known
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Fitted
-from leafwise.curves._form import Form
+from leafwise.curves._form import Form, Sites
 from leafwise.curves._noise import Poisson, Written
 from leafwise.curves._properties import peak_property
 from leafwise.curves._terms import evaluate
@@ -31,6 +32,7 @@ class Places(NamedTuple):
 
     variables: tuple[Floats, ...]
     form: Form
+    widths: tuple[Floats, ...] = ()
 
     @classmethod
     def of(cls, x: Any, points: Points) -> "Places":
@@ -41,6 +43,15 @@ class Places(NamedTuple):
                 f"This fit has {count} variables in x.\nPass a tuple with the values of each, in "
                 f"the order {', '.join(points.names[:-1])}."
             )
+        if bins := bins_in(x):
+            if len(bins) != count:
+                raise LeafwiseValueError("This fit has one variable in x.\nPass one Bins.")
+            edges = [
+                as_floats(each.edges, "edges", _unit(each.edges, text), of="the x of the fit")
+                for each, text in zip(bins, points.units, strict=False)
+            ]
+            middles, widths = middles_and_widths(edges)
+            return cls(tuple(middles), form, tuple(widths))
         given = variables_of(tuple(x)) if form.is_tuple else {"x": x}
         if form.is_tuple and all(is_instance(each, "xarray", "DataArray") for each in x):
             paired = _require("xarray", "xarray").broadcast(*x)
@@ -65,7 +76,9 @@ class Places(NamedTuple):
     @property
     def sites(self) -> Any:
         given = self.rows if self.form.is_plain else self.variables
-        return self.form.sites([variable.astype(float_dtype()) for variable in given])
+        return self.form.sites(
+            *([v.astype(float_dtype()) for v in each] for each in (given, self.widths))
+        )
 
     def shaped(self, row: Floats | None) -> Any:
         """Values at the places in their shape, after any axes of a batch."""
@@ -108,6 +121,7 @@ class PredictedCurve(EvaluatedCurve[T]):
 
         The error is that of the curve, without the noise of a new point. It is None if the fit ran
         with `errors=False`. For complex y, its two parts are the errors of the curve's two parts.
+        `Bins` give the integral over each; other x give the curve itself, even after a fit to bins.
         """
         places = self._asked(x)
         value, error = map(places.shaped, self._predicted(places))
@@ -129,8 +143,8 @@ class PredictedCurve(EvaluatedCurve[T]):
             return False
         row = int(self._record.batch.began.argmax())
         own, asked = (
-            jax.tree.leaves(self._points.sites_of(row))[0],
-            jax.tree.leaves(places.sites)[0].ravel(),
+            Sites.of(self._points.sites_of(row)).variables[0],
+            Sites.of(places.sites).variables[0].ravel(),
         )
         if np.array_equal(own, asked):
             return False
@@ -155,6 +169,12 @@ class PredictedCurve(EvaluatedCurve[T]):
         """
         self._needs_errors("band")
         level, places = check_level(level), self._asked(x)
+        if new_points and bool(places.widths) != bool(self._points.widths):
+            kind = "Bins" if self._points.widths else "points"
+            raise LeafwiseValueError(
+                f"The data of this fit were in {kind}, so its noise is only that of {kind}.\n"
+                f"Pass {kind} as x, or leave out new_points."
+            )
         curve, error = self._predicted(places)
         if new_points and isinstance(self._noise, Poisson):
             ends = _bands.of_counts(curve, error, level)

@@ -98,11 +98,11 @@ def exp_gaussian(offset: Values, sigma: Values, rate: Values) -> Values:
     fraction = far = xp.where(is_far, u, _FRACTION_FROM)
     for k in range(_FRACTION_DEPTH, 0, -1):
         fraction = far + (k / 2) / fraction
-    factor = xp.where(is_far, 1 / (math.sqrt(math.pi) * fraction), _erfc(u))
+    factor = xp.where(is_far, 1 / (math.sqrt(math.pi) * fraction), erfc(u))
     return 0.5 * rate * factor * xp.exp(exponent)
 
 
-def _erfc(u: Values) -> Values:
+def erfc(u: Values) -> Values:
     if isinstance(u, jax.Array):
         return jax.lax.erfc(u)
     from scipy.special import erfc

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from leafwise.curves._features import Floats
-from leafwise.curves._shapes import Peak, Voigt, with_fields
+from leafwise.curves._shapes import Voigt, is_peak, with_fields
 from leafwise.fitting.inference import CovarianceFactor
 from leafwise.fitting.results import FitRecord
 from leafwise.tree import get, join, walk
@@ -25,7 +25,7 @@ def peak_properties(
     """Values and errors by name, with a row for each fit. `like` is the curve of one."""
     found, properties = fits.estimates, {}
     places = {fits.layout.name(place): place for place in range(found.values.shape[1])}
-    for node in (node for node in walk(like).nodes() if isinstance(node.value, Peak)):
+    for node in (node for node in walk(like).nodes() if is_peak(node.value)):
         if not all(child.is_leaf and not np.ndim(child.value) for child in node.children.values()):
             continue
         paths = {step[1:]: child.path for step, child in node.children.items()}
@@ -51,14 +51,14 @@ def peak_properties(
 
 def peak_property(like: Any, name: str) -> Callable[[Any], Any] | None:
     """The function of a curve that gives a peak's property of this name, if it is one."""
-    for node in (node for node in walk(like).nodes() if isinstance(node.value, Peak)):
+    for node in (node for node in walk(like).nodes() if is_peak(node.value)):
         for field in node.value._reported:
             if join(node.path, f".{field}") == name:
                 return lambda curve: getattr(get(curve, node.path), field)
     return None
 
 
-def _slope(peak: Peak, name: str, field: str) -> Floats:
+def _slope(peak: Any, name: str, field: str) -> Floats:
     value = getattr(peak, field)
     # Either width of a Voigt may be negligible beside the other.
     size = peak._rough_fwhm() if isinstance(peak, Voigt) and field != "area" else abs(value)

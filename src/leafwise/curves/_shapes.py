@@ -32,13 +32,13 @@ Fields = dict[str, Any]
 Domain = Mapping[str, AbstractBijector | Bounds]
 Units = Mapping[str, tuple[int, int]]
 
-_X, _Y, _PER_X, _AREA = (1, 0), (0, 1), (-1, 0), (1, 1)
+OF_X, OF_Y, PER_X, AREA = (1, 0), (0, 1), (-1, 0), (1, 1)
 
 _MODE_REACH = 12.0
 """An `ExpGaussian` peaks within this many sigmas, unless its decay is over 1e30 of them long."""
 
 
-def _ready(shape: Any, x: Values) -> Values:
+def ready(shape: Any, x: Values) -> Values:
     """`x` as an array, if the shape has all its values."""
     for field in dataclasses.fields(shape):
         if getattr(shape, field.name) is None:
@@ -46,12 +46,17 @@ def _ready(shape: Any, x: Values) -> Values:
                 f"This {type(shape).__name__} has no {field.name!r}, so it cannot be evaluated.\n"
                 "Give it one, or let fit_curve guess it and call result.model."
             )
+    return as_x(x)
+
+
+def as_x(x: Values) -> Values:
+    """Any container as an array of floats."""
     if isinstance(x, jax.Array):
         return x
     return plain_numpy(as_array(x, "'x'")) * 1.0
 
 
-def _listed(values: Any, name: str) -> Values:
+def listed(values: Any, name: str) -> Values:
     """A number or a list of them as an array of floats, with NaN for what is masked."""
     if any(map(is_quantity, values if isinstance(values, list | tuple) else ())):
         raise LeafwiseTypeError(
@@ -70,12 +75,12 @@ class Peak:
 
     linear: ClassVar[str] = "area"
     _reported: ClassVar[tuple[str, ...]] = ("height", "fwhm")
-    units: ClassVar[Units] = {"area": _AREA, "height": _Y, "rate": _PER_X} | dict.fromkeys(
-        ("center", "sigma", "gamma", "fwhm"), _X
+    units: ClassVar[Units] = {"area": AREA, "height": OF_Y, "rate": PER_X} | dict.fromkeys(
+        ("center", "sigma", "gamma", "fwhm"), OF_X
     )
 
     def __call__(self, x: Values) -> Values:
-        return self.area * self._profile(_ready(self, x) - self.center)
+        return self.area * self._profile(ready(self, x) - self.center)
 
     @property
     def height(self) -> Values:
@@ -262,10 +267,10 @@ class Exponential:
     decay: Values = None
 
     linear: ClassVar[str] = "amplitude"
-    units: ClassVar[Units] = {"amplitude": _Y, "decay": _X}
+    units: ClassVar[Units] = {"amplitude": OF_Y, "decay": OF_X}
 
     def __call__(self, x: Values) -> Values:
-        exponent = -_ready(self, x) / self.decay
+        exponent = -ready(self, x) / self.decay
         return self.amplitude * namespace(exponent).exp(exponent)
 
     def guess(self, x: Floats, y: Floats, weights: Floats) -> Fields:
@@ -300,7 +305,7 @@ class PowerLaw:
     linear: ClassVar[str] = "amplitude"
 
     def __call__(self, x: Values) -> Values:
-        x = _ready(self, x)
+        x = ready(self, x)
         xp = namespace(x, self.exponent)
         power = xp.exp(self.exponent * xp.log(xp.where(x <= 0, 1, x)))
         values = self.amplitude * xp.where((x == 0) & (self.exponent > 0), 0, power)
@@ -327,10 +332,10 @@ class Logistic:
 
     linear: ClassVar[str] = "amplitude"
     domain: ClassVar[Domain] = {"width": Exp()}
-    units: ClassVar[Units] = {"amplitude": _Y, "center": _X, "width": _X}
+    units: ClassVar[Units] = {"amplitude": OF_Y, "center": OF_X, "width": OF_X}
 
     def __call__(self, x: Values) -> Values:
-        z = (_ready(self, x) - self.center) / self.width
+        z = (ready(self, x) - self.center) / self.width
         xp = namespace(z)
         small = xp.exp(xp.where(z > 0, -z, z))
         return self.amplitude * xp.where(z > 0, 1, small) / (1 + small)
@@ -353,10 +358,10 @@ class Sine:
 
     linear: ClassVar[str] = "amplitude"
     domain: ClassVar[Domain] = {"frequency": Bounds(0)}
-    units: ClassVar[Units] = {"amplitude": _Y, "frequency": _PER_X}
+    units: ClassVar[Units] = {"amplitude": OF_Y, "frequency": PER_X}
 
     def __call__(self, x: Values) -> Values:
-        angle = (2 * math.pi) * _ready(self, x) * self.frequency + self.phase
+        angle = (2 * math.pi) * ready(self, x) * self.frequency + self.phase
         return self.amplitude * namespace(angle).sin(angle)
 
     def guess(self, x: Floats, y: Floats, weights: Floats) -> Fields:
@@ -375,9 +380,21 @@ class Sine:
         return {"phase": (phase + math.pi) % (2 * math.pi) - math.pi}
 
 
+class Basis:
+    """A shape that is a sum of fixed functions, each times one of its coefficients."""
+
+    @property
+    def _size(self) -> int:
+        raise NotImplementedError
+
+    def _level(self) -> Floats:
+        """The coefficients that make it 1 everywhere."""
+        raise NotImplementedError
+
+
 @model(name="leafwise.shapes.Polynomial")
 @_methods_ignoring_float_errors
-class Polynomial:
+class Polynomial(Basis):
     """The sum of `coefficients[k] * x**k`, for k up to `degree`."""
 
     degree: int = static()
@@ -393,7 +410,7 @@ class Polynomial:
             )
         object.__setattr__(self, "degree", int(self.degree))
         if isinstance(self.coefficients, list | tuple | numbers.Real):
-            object.__setattr__(self, "coefficients", _listed(self.coefficients, "'coefficients'"))
+            object.__setattr__(self, "coefficients", listed(self.coefficients, "'coefficients'"))
         if self.coefficients is not None and np.shape(self.coefficients)[-1:] != (self.degree + 1,):
             raise LeafwiseValueError(
                 f"A Polynomial of degree {self.degree} has {self.degree + 1} coefficients, but got "
@@ -401,7 +418,7 @@ class Polynomial:
             )
 
     def __call__(self, x: Values) -> Values:
-        x = _ready(self, x)
+        x = ready(self, x)
         total = self.coefficients[..., self.degree] * namespace(x).ones_like(x)
         for power in reversed(range(self.degree)):
             total = total * x + self.coefficients[..., power]
@@ -410,6 +427,13 @@ class Polynomial:
     def guess(self, x: Floats, y: Floats, weights: Floats) -> Fields:
         """Nothing: its one field is linear."""
         return {}
+
+    @property
+    def _size(self) -> int:
+        return self.degree + 1
+
+    def _level(self) -> Floats:
+        return np.eye(1, self._size).ravel()
 
     def _origin(self, x: Floats) -> Floats:
         """The x about which to guess: there, the powers differ most from each other."""
@@ -446,7 +470,7 @@ class Function:
             )
         start = start or _default_starts(f)
         _check_keywords(f, start)
-        arrays = {k: _listed(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
+        arrays = {k: listed(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
         vars(self).update(_function=f, _values=start | arrays)
 
     def __call__(self, x: Values) -> Values:
@@ -509,11 +533,24 @@ def _check_keywords(f: Callable[..., Values], start: Fields) -> None:
 
 def linear_shape(shape: Any) -> tuple[int, ...]:
     """The shape of a shape's linear field in one fit."""
-    return (shape.degree + 1,) if isinstance(shape, Polynomial) else ()
+    return (shape._size,) if isinstance(shape, Basis) else ()
+
+
+def is_built_in(term: Any) -> bool:
+    """Whether this is one of the shapes that leafwise defines, other than a `Function`."""
+    is_ours = type(term).__module__.startswith("leafwise.curves.")
+    return is_ours and not isinstance(term, Function)
+
+
+def is_peak(term: Any) -> bool:
+    """Whether this is a shape with a height, which is reported."""
+    return isinstance(term, Peak) or (is_built_in(term) and hasattr(term, "_reported"))
 
 
 def with_fields(shape: Any, fields: Mapping[str, Any]) -> Any:
     """A copy of a dataclass with other values, which are not checked."""
+    if hasattr(shape, "_with_fields"):
+        return shape._with_fields(fields)
     changed = object.__new__(type(shape))
     for field in dataclasses.fields(shape):
         object.__setattr__(changed, field.name, fields.get(field.name, getattr(shape, field.name)))

@@ -3,25 +3,30 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from leafwise.curves._composites import Convolved, Product
 from leafwise.curves._data import Points, float_dtype
-from leafwise.curves._features import despiked
+from leafwise.curves._factors import SCALE, Factors
+from leafwise.curves._features import Floats, despiked
 from leafwise.curves._form import Sites
 from leafwise.curves._given import values_by_row
 from leafwise.curves._guessing import guess
 from leafwise.curves._parts import Part, like_parts
+from leafwise.curves._responses import Lens, response_starts
 from leafwise.curves._shapes import (
+    Basis,
     Exponential,
     Function,
-    Peak,
     Polynomial,
     Sine,
+    is_built_in,
+    is_peak,
     linear_shape,
     with_fields,
 )
@@ -80,15 +85,19 @@ def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) ->
     return math.prod(factors[1:], start=factors[0]) if factors else None
 
 
-def entry_units(one: Any, units: tuple[Any, Any]) -> dict[str, Any]:
-    """The unit of each entry, and of each reported property, that has one."""
+def entry_units(one: Any, units: tuple[Any, Any], bare: Sequence[str] = ()) -> dict[str, Any]:
+    """The unit of each entry, and of each reported property, that has one.
+
+    The curves at the `bare` paths are pure numbers, and not in the unit of y.
+    """
     found = {}
     for node in walk(one).nodes() if units != (None, None) else ():
         names = {name: np.shape(child.value) for name, child in _fields(node) if child.is_leaf}
-        derived = node.value._reported if isinstance(node.value, Peak) else ()
+        derived = node.value._reported if is_peak(node.value) else ()
+        is_bare = any(f"{node.path}.".startswith((f"{path}.", f"{path}[")) for path in bare)
         for name, shape in (names | dict.fromkeys(derived, ())).items():
             for entry in range(math.prod(shape)):
-                unit = field_unit(node.value, name, units, entry)
+                unit = field_unit(node.value, name, (units[0], None) if is_bare else units, entry)
                 found[entry_name(join(node.path, f".{name}"), shape, entry)] = unit
     return {name: unit for name, unit in found.items() if str(unit or "")}
 
@@ -138,7 +147,7 @@ class Draft:
         if values.shape == self._points.batch + own != own:
             self._rows[node.path] = values.reshape(-1, *own).astype(float_dtype())
             return self._rows[node.path][0]
-        if values.shape != own and type(shape).__module__ == Polynomial.__module__:
+        if values.shape != own and is_built_in(shape):
             raise LeafwiseValueError(
                 f"{quoted(node.path)} has shape {values.shape}, but the batch has shape "
                 f"{self._points.batch}.\nGive one value, or one for each fit."
@@ -167,8 +176,14 @@ class Draft:
 
     def check_given(self, fixed: Any) -> None:
         """Refuse to hold any entry at what would be only a guess."""
-        for path in sorted(self._missing & _touched_leaves(self.one, fixed, "fixed")):
+        for path in sorted(self._missing & touched_leaves(self.one, fixed, "fixed")):
             raise LeafwiseValueError(f"{quoted(path)} is fixed, but has no value.\nGive it one.")
+
+    def hold(self, defaults: Mapping[str, Any]) -> None:
+        """Give these leaves their values, by path, in place of guesses."""
+        paths = self._missing & defaults.keys()
+        values = {path: np.asarray(defaults[path], float_dtype()) for path in paths}
+        self.one, self._missing = Start(self.one, values).model(), self._missing - paths
 
     def guessed(
         self,
@@ -185,10 +200,15 @@ class Draft:
         limits, own = limits_of(root, free), _row_limits(root, by_row)
         self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
         nodes = {node.path: node for node in root.nodes()}
-        parts = [self._part(nodes[path], limits, own, fixed, shared) for path in self._order]
-        return within_rows(
-            Start(self.one, self._guesses(parts, limits, is_robust, counts)), by_row
-        ).rows
+        x, y, weights = self._ordered(is_robust, counts)
+        responses = self._responses(nodes, limits, shared, x, y, weights)
+        parts = [
+            self._part(node, limits, own, fixed, shared, lens)
+            for node, lens in self._terms(nodes, responses)
+        ]
+        found = self._guesses(parts, limits, (x, y, weights), counts, set(responses))
+        found |= {path: np.broadcast_to(v, len(y)) for path, v in responses.items()}
+        return within_rows(Start(self.one, found), by_row).rows
 
     def settled(self, guessed: Start, shared: set[str]) -> Start:
         """With one value for each leaf that is shared, and for every leaf of a single fit."""
@@ -213,16 +233,9 @@ class Draft:
                         "out to have it guessed, or change them with constraints."
                     )
 
-    def _guesses(
-        self, parts: list[Part], limits: dict[str, Any], is_robust: bool, counts: bool
-    ) -> dict[str, Any]:
+    def _ordered(self, is_robust: bool, counts: bool) -> tuple[Floats, Floats, Floats]:
+        """x, y and the weights, as rows by ascending x."""
         points = self._points
-        covered = {join(part.path, f".{name}") for part in parts for name in part.missing}
-        for path in sorted(self._missing - covered):
-            raise LeafwiseValueError(
-                f"{quoted(path)} is None, but only the terms of a sum are guessed.\n"
-                "Give it a starting value, or put the shapes in a dict or list."
-            )
         x, y = points.in_order(points.x), points.in_order(points.y)
         sigma = points.sigma if points.covariance is None else np.sqrt(np.diag(points.covariance))
         weights = np.ones((1, y.shape[1]))
@@ -233,6 +246,54 @@ class Draft:
         y = despiked(y) if is_robust else y
         if (is_missing := np.isnan(y)).any():
             weights, y = weights * ~is_missing, np.where(is_missing, 0, y)
+        return x, y, weights
+
+    def _responses(
+        self, nodes: dict[str, Node], limits: dict[str, Any], shared: set[str], *data: Floats
+    ) -> dict[str, Floats]:
+        """The guesses for the response of each `Convolved`, which precede the rest."""
+        (x, y, weights), found = data, {}
+        for path in self._order if self._points.form.is_along_x else ():
+            if isinstance(shape := nodes[path].value, Convolved):
+                density = y if self._sizes is None else y / self._sizes
+                found |= response_starts(path, shape, self._missing, x, density, weights)
+        found |= {k: np.median(v, keepdims=True) for k, v in found.items() if k in shared}
+        return {k: inside(v, limits.get(k)).astype(float_dtype()) for k, v in found.items()}
+
+    @property
+    def _sizes(self) -> Floats | None:
+        """Those of the bins, by ascending x."""
+        points = self._points
+        return points.in_order(math.prod(points.widths)) if points.widths else None
+
+    def _terms(
+        self, nodes: dict[str, Node], responses: dict[str, Floats]
+    ) -> Iterator[tuple[Node, Lens | None]]:
+        """Those of the sum, with the terms within each `Convolved` in its place."""
+        for path in self._order:
+            if isinstance(shape := nodes[path].value, Convolved) and self._points.form.is_along_x:
+                prefix, given = join(path, ".response"), self._rows | responses
+                lens = Lens(path, shape, {k: v for k, v in given.items() if k.startswith(prefix)})
+                yield from ((nodes[p], lens) for p, _ in terms(shape.curve, join(path, ".curve")))
+            else:
+                yield nodes[path], None
+
+    def _guesses(
+        self,
+        parts: list[Part],
+        limits: dict[str, Any],
+        data: tuple[Floats, Floats, Floats],
+        counts: bool,
+        covered: set[str],
+    ) -> dict[str, Any]:
+        x, y, weights = data
+        covered = covered | {join(part.path, f".{name}") for part in parts for name in part.missing}
+        for path in sorted(self._missing - covered):
+            raise LeafwiseValueError(
+                f"{quoted(path)} is None, but only the terms of a sum are guessed, and the shapes "
+                "directly within a Convolved or a Product.\n"
+                "Give it a starting value, or put the shapes in a dict or list."
+            )
         self.alike = [
             [[join(part.path, f".{name}") for name in sorted(part.guessed)] for part in group]
             for group in like_parts(parts)
@@ -241,6 +302,9 @@ class Draft:
         for part, fields in zip(parts, guess(parts, x, y, weights, counts=counts), strict=True):
             for name, values in fields.items():
                 path = join(part.path, f".{name}")
+                values = (
+                    part.shape.whole(name, values) if isinstance(part.shape, Factors) else values
+                )
                 with np.errstate(over="ignore"):
                     found[path] = inside(values, limits.get(path)).astype(float_dtype())
                 if isinstance(part.shape, Exponential) and name == part.linear:
@@ -254,24 +318,24 @@ class Draft:
         own: dict[str, Any],
         fixed: set[str],
         shared: set[str],
+        lens: Lens | None,
     ) -> Part:
         shape, points, fields = node.value, self._points, dict(_fields(node))
+        is_simple, is_one = _is_simple(node), takes_one_variable(shape)
+        if isinstance(shape, Product):
+            shape, fields, is_simple = *self._factors(node, fixed), True
         missing = tuple(name for name, child in fields.items() if child.path in self._missing)
-        is_simple = _is_shape(shape) and all(
-            child.is_leaf and np.shape(child.value) == linear_shape(shape)
-            for child in fields.values()
-        )
         form, sites = points.form, None
         if not form.is_along_x:
             ordered = (points.in_order(v)[:, : form.size] for v in points.variables)
             sites = Sites(tuple(ordered), form.is_tuple, form.is_complex)
-            if takes_one_variable(shape) and missing:
+            if is_one and missing:
                 raise LeafwiseValueError(
-                    f"{quoted(fields[missing[0]].path)} is None, but a {type(shape).__name__} is "
+                    f"{quoted(fields[missing[0]].path)} is None, but a {node.kind.__name__} is "
                     "guessed only from real data, and y is complex.\nGive it a starting value."
                 )
-        if not is_simple or (takes_one_variable(shape) and not form.is_along_x):
-            values = points.in_order(values_by_row(node, self._rows, points))
+        if not is_simple or (is_one and not form.is_along_x):
+            values = points.in_order(self._values(node, lens))
             return Part(node.path, shape, {}, (), frozenset(), {}, values)
         given = {
             name: np.asarray(self._rows.get(child.path, child.value), float).reshape(
@@ -298,7 +362,44 @@ class Draft:
                 for name, child in fields.items()
                 if child.path in own and child.value.size == 1
             },
+            lens=lens,
+            sizes=self._sizes,
         )
+
+    def _values(self, node: Node, lens: Lens | None) -> Floats:
+        """A term that is not guessed, at the points."""
+        if lens is None:
+            return values_by_row(node, self._rows, self._points)
+        alone = walk(with_fields(lens.shape, {"curve": node.value}), path=lens.path)
+        inner = zip(alone.children[".curve"].leaves(), node.leaves(), strict=True)
+        rows = {new.path: self._rows[old.path] for new, old in inner if old.path in self._rows}
+        single = {path: v[0] for path, v in lens.by_row.items() if len(v) == 1}
+        rows |= {path: v for path, v in lens.by_row.items() if path not in single}
+        filled = alone.rebuild([single.get(leaf.path, leaf.value) for leaf in alone.leaves()])
+        return values_by_row(walk(filled, path=lens.path), rows, self._points)
+
+    def _factors(self, product: Node, fixed: set[str]) -> tuple[Factors, dict[str, Node]]:
+        """A product as one shape, and its fields."""
+        guessed, given, fields, scales = {}, [], {}, []
+        for step, node in product.children[".factors"].children.items():
+            path, own = f"factors{step}", dict(_fields(node))
+            is_given = not any(child.path in self._missing for child in own.values())
+            if not _is_simple(node) or (isinstance(node.value, Basis) and is_given):
+                given.append(node.value)
+                continue
+            guessed[path] = node.value
+            fields |= {f"{path}.{name}": child for name, child in own.items()}
+            if (linear := getattr(node.value, "linear", None)) and own[linear].path not in fixed:
+                scales.append((not isinstance(node.value, Basis), f"{path}.{linear}"))
+        return Factors(guessed, tuple(given), min(scales)[1] if scales else SCALE, {}), fields
+
+
+def _is_simple(node: Node) -> bool:
+    """Whether this is a shape that guesses, and has plain numbers for its fields."""
+    return _is_shape(node.value) and all(
+        child.is_leaf and np.shape(child.value) == linear_shape(node.value)
+        for child in node.children.values()
+    )
 
 
 def _check_in_range(path: str, amplitudes: Any, x: Any) -> None:
@@ -337,7 +438,7 @@ def selected_entries(root: Node, selectors: Any, use: str) -> dict[int, Any]:
     return flags
 
 
-def _touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
+def touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
     """The paths of the leaves any of whose entries the selectors name."""
     root = walk(model)
     leaves = root.leaves()

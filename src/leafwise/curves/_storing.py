@@ -70,6 +70,8 @@ class Setting:
                 "maps from to_xarray, with a.where(a.cost <= b.cost, b), or load the data first."
             )
         ours, theirs = self.points, other.points
+        if not np.array_equal(ours.widths, theirs.widths):
+            raise _unlike("bins")
         both = np.asarray(ours.used.any(axis=-1) & theirs.used.any(axis=-1))
         for name, a, b in zip(
             ("y", "sigma", "x_sigma", *"x" * len(ours.variables)),
@@ -112,6 +114,7 @@ def to_state(setting: Setting) -> dict[str, Any]:
         "point_shape": list(form.shape),
         "point_dims": list(form.dims),
         "is_complex": form.is_complex,
+        "widths": list(points.widths) or None,
         "members": points.members,
         "table_length": points.table_length,
         "labels": list(points.names),
@@ -150,8 +153,11 @@ def from_state(state: dict[str, Any], batch: tuple[int, ...]) -> Setting:
     members, length = state.get("members"), state.get("table_length")
     if members is not None:
         members = np.asarray(members, np.intp).reshape(*batch, form.size)
+    widths = tuple(np.asarray(width, float) for width in state.get("widths") or ())
+    if widths and [width.shape for width in widths] != [y.shape[-1:]] * len(variables):
+        raise ValueError("its bins do not have a width for each variable and point")
     points = Points(
-        variables, y, sigma, x_sigma, covariance, form, names, data_units, members, length
+        variables, y, sigma, x_sigma, covariance, form, names, data_units, members, length, widths
     )
     units = {str(name): str(unit) for name, unit in state["units"].items()}
     surplus = None if state.get("surplus") is None else np.reshape(state["surplus"], batch)

@@ -3,14 +3,17 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from leafwise.curves._bins import over_bins
 from leafwise.curves._form import Sites, as_parts
 from leafwise.curves._profiles import Values, namespace
-from leafwise.curves._shapes import Function, Polynomial
+from leafwise.curves._shapes import Function, Polynomial, as_x, is_built_in
+from leafwise.curves._spots import Gaussian2D
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.functions import call
 from leafwise.tree import join, key_step, kind_name, quoted, walk
@@ -42,9 +45,24 @@ def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         )
 
 
-def is_built_in(term: Any) -> bool:
-    """Whether this is one of the shapes that leafwise defines, each a real function of one x."""
-    return type(term).__module__ == Function.__module__ and not isinstance(term, Function)
+class Composite:
+    """A shape that is made of other curves."""
+
+    def _operands(self, path: str) -> Iterator[tuple[str, Any]]:
+        """Those curves, by path."""
+        raise NotImplementedError
+
+    def _at(self, path: str, x: Any) -> Values:
+        """Its values. A user's function within it must be called under its own path."""
+        raise NotImplementedError
+
+
+def every_term(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The terms of a curve, and after each composite those of the curves within it."""
+    for where, term in terms(curve, path):
+        yield where, term
+        for own, operand in term._operands(where) if isinstance(term, Composite) else ():
+            yield from every_term(operand, own)
 
 
 def is_constant(term: Any) -> bool:
@@ -54,16 +72,41 @@ def is_constant(term: Any) -> bool:
 
 def takes_one_variable(term: Any) -> bool:
     """Whether a term is known not to take a tuple for x."""
-    return is_built_in(term) and not is_constant(term)
+    if isinstance(term, Composite) and hasattr(term, "factors"):
+        return any(takes_one_variable(each) for _, each in terms(term.factors))
+    return is_built_in(term) and not (is_constant(term) or isinstance(term, Gaussian2D))
+
+
+def operand_values(path: str, term: Any, x: Any) -> Values:
+    """A term within a composite, at an array or a tuple of them."""
+    if isinstance(term, Composite):
+        return term._at(path, x)
+    if is_built_in(term):
+        return term(x[0] if isinstance(x, tuple) and is_constant(term) else x)
+    x = tuple(map(as_x, x)) if isinstance(x, tuple) else as_x(x)
+    first = x[0] if isinstance(x, tuple) else x
+    return call(
+        lambda term, x: _one_for_each(path, term(x), first.shape, is_complex=True),
+        {path: term, "(x)": x},
+        returns=np.broadcast_to(np.zeros((), first.dtype), first.shape),
+        holds=_code(term),
+    )
+
+
+def _code(term: Any) -> Any:
+    return term._function if isinstance(term, Function) else term
 
 
 def term_values(path: str, term: Any, x: Values | Sites) -> Values:
     """One term at the points. For `Sites`, that is a row of real numbers."""
     sites, is_row = Sites.of(x), not isinstance(x, Sites)
+    if sites.widths:
+        return over_bins(partial(term_values, path, term), sites)
     first, shape, is_complex = sites.variables[0], sites.shape, sites.is_complex
 
     def at(term: Any, x: Any) -> Values:
-        values = _one_for_each(path, term(x), shape, is_complex)
+        values = term._at(path, x) if isinstance(term, Composite) else term(x)
+        values = _one_for_each(path, values, shape, is_complex)
         values = values if is_row else values.reshape(-1)
         return as_parts(values) if is_complex else values
 
@@ -72,7 +115,7 @@ def term_values(path: str, term: Any, x: Values | Sites) -> Values:
         at,
         {path: term, "(x)": sites.variables if sites.is_tuple and not is_constant(term) else first},
         returns=np.broadcast_to(np.zeros((), first.dtype), returned),
-        holds=term._function if isinstance(term, Function) else term,
+        holds=_code(term),
     )
 
 

@@ -23,13 +23,24 @@ class _Text:
     def __str__(self) -> str:
         if not all(text for text, _ in self.factors):
             return ""
+        powers = dict.fromkeys((text for text, _ in self.factors), 0)
+        for text, power in self.factors:
+            powers[text] += power
         return " ".join(
             text if power == 1 else f"{text if text.isalpha() else f'({text})'}^{power}"
-            for text, power in self.factors
+            for text, power in powers.items()
+            if power
         )
 
 
-def spelled_units(one: Any, units: Sequence[str], of_noise: Mapping[str, str]) -> dict[str, str]:
+def spelled_units(
+    one: Any,
+    units: Sequence[str],
+    of_noise: Mapping[str, str],
+    bare: Sequence[str],
+    *,
+    is_binned: bool,
+) -> dict[str, str]:
     """By the name of each entry. `units` are those of each variable, and then that of y.
 
     `of_noise` says of each entry of the fitted noise whether it is in the unit of x or of y.
@@ -37,6 +48,7 @@ def spelled_units(one: Any, units: Sequence[str], of_noise: Mapping[str, str]) -
     if not any(units):
         return {}
     x = units[0] if len(set(units[:-1])) == 1 else ""
-    found = entry_units(one, (_Text(((x, 1),)), _Text(((units[-1], 1),))))
+    per_bin = tuple((text, -1) for text in units[:-1] if is_binned and text)
+    found = entry_units(one, (_Text(((x, 1),)), _Text(((units[-1], 1), *per_bin))), bare)
     sizes = {f"{NOISE}.{k}": {"x": x, "y": units[-1]}.get(of) for k, of in of_noise.items()}
     return {name: str(unit) for name, unit in (found | sizes).items() if unit}

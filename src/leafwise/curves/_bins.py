@@ -1,0 +1,105 @@
+"""Bins in place of x, and the integral of a curve over each."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from leafwise.curves._features import Floats
+from leafwise.curves._form import Sites
+from leafwise.curves._profiles import Values, namespace
+from leafwise.data import as_floats, unit_of
+from leafwise.errors import LeafwiseValueError
+from leafwise.nodes import model
+
+_NODES_IN_BIN, _NODES_IN_PIXEL = 8, 4
+"""Of Gauss-Legendre, along each variable. They integrate a Gaussian to 1e-3 of its fullest bin if
+its sigma is over 0.12 of a bin, or 0.33 of a pixel."""
+
+
+@model(name="leafwise.Bins")
+class Bins:
+    """Bins between these `edges`, to pass in place of x. The curve is integrated over each.
+
+    For pixels, pass a tuple with one for each variable. As with `np.meshgrid`, the first runs along
+    the last axis of the image.
+    """
+
+    edges: Any
+
+    def __post_init__(self) -> None:
+        edges = as_floats(self.edges, "edges", unit_of(self.edges))
+        if edges.ndim != 1 or edges.size < 2:
+            raise LeafwiseValueError(
+                f"edges has shape {edges.shape}.\nGive one row, with one more edge than there are "
+                "bins. For pixels, pass a tuple of Bins."
+            )
+        steps = np.diff(edges) * np.sign(edges[-1] - edges[0])
+        for at in np.flatnonzero(~(np.isfinite(steps) & (steps > 0)))[:1]:
+            raise LeafwiseValueError(
+                f"edges[{at}] and edges[{at + 1}] are {edges[at]:g} and {edges[at + 1]:g}.\nGive "
+                "finite edges that all ascend, or all descend. To leave a bin out, make its y NaN."
+            )
+
+
+def bins_in(x: Any) -> tuple[Bins, ...]:
+    """One for each variable of a user's x, or none."""
+    each = tuple(x) if isinstance(x, tuple | list) else (x,)
+    found = tuple(variable for variable in each if isinstance(variable, Bins))
+    if found and (len(found) < len(each) or isinstance(x, list)):
+        raise LeafwiseValueError(
+            "x has Bins in a list, or among other variables.\nPass one Bins, which serves every "
+            "row of a batch, or a tuple that has Bins for each variable."
+        )
+    return found
+
+
+def middles_and_widths(edges: Sequence[Floats]) -> tuple[list[Floats], list[Floats]]:
+    """Those of each variable, in the shape of the points."""
+
+    def spread(rows: list[Floats]) -> list[Floats]:
+        return list(np.meshgrid(*rows[::-1], indexing="ij"))[::-1]
+
+    return spread([(e[1:] + e[:-1]) / 2 for e in edges]), spread([abs(np.diff(e)) for e in edges])
+
+
+def unbinned(x: Any, shape: tuple[int, ...], axis: Any) -> tuple[Any, list[Floats]]:
+    """The middles of the bins in place of x, and their widths. `shape` is that of one fit's y."""
+    units = [unit_of(each.edges) for each in bins_in(x)]
+    edges = [as_floats(each.edges, "edges", u) for each, u in zip(bins_in(x), units, strict=True)]
+    middles, widths = middles_and_widths(edges)
+    if middles[0].shape != shape:
+        fix = "Give one more edge than there are bins."
+        if isinstance(x, tuple):
+            fix += " The first Bins run along the last axis, so transpose what histogram2d gives."
+        raise LeafwiseValueError(
+            f"x has bins of shape {middles[0].shape}, but y has points of shape {shape} along axis "
+            f"{axis!r}.\n{fix}"
+        )
+    given = tuple(m if u is None else m * u for m, u in zip(middles, units, strict=True))
+    return given if isinstance(x, tuple) else given[0], widths
+
+
+def over_bins(curve: Callable[[Any], Values], sites: Sites, effort: int = 1) -> Values:
+    """The integral over each bin, as a row. `effort` multiplies the nodes.
+
+    The curve is called once for each node, with an x of the usual shape. So it can still hold a
+    value for each point, and stays pointwise for the native evaluator.
+    """
+    count = _NODES_IN_BIN if len(sites.widths) == 1 else _NODES_IN_PIXEL
+    nodes, weights = (v / 2 for v in np.polynomial.legendre.leggauss(count * effort))
+    axes = [
+        [
+            (middle + node * width, weight)
+            for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True)
+        ]
+        for middle, width in zip(sites.variables, sites.widths, strict=True)
+    ]
+    total = 0.0
+    for place in itertools.product(*axes):
+        variables, shares = zip(*place, strict=True)
+        total += math.prod(shares) * curve(Sites(variables, sites.is_tuple, sites.is_complex))
+    sizes = math.prod(sites.widths).reshape(-1)
+    return total * (namespace(sizes).tile(sizes, 2) if sites.is_complex else sizes)
