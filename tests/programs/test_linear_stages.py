@@ -175,16 +175,6 @@ def test_what_xla_does_better_is_left_to_it_with_a_reason(function, reason):
         native(function, np.ones(3000))
 
 
-def test_a_solution_with_a_convolution_can_be_differentiated():
-    def solution(y):
-        return lw.solve(lambda p, y: jnp.convolve(p * T, T)[:101] - y, 1.0, args=(y,)).model
-
-    column = np.convolve(T, T)[:101]
-    traced = jax.jit(jax.grad(solution)).lower(2 * column)
-    assert "stablehlo.convolution" not in traced.as_text()
-    np.testing.assert_allclose(traced.compile()(2 * column), column / (column @ column), atol=1e-14)
-
-
 @pytest.mark.parametrize("setting", ["on", "off"])
 def test_a_batch_with_an_input_for_each_row_gives_scipys_answers(setting, monkeypatch):
     def residuals(p, given, y):

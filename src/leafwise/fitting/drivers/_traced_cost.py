@@ -11,7 +11,7 @@ from jax.extend import core
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.fitting.objectives import Derivatives, LeastSquares, Mode, plain_quadratic
 from leafwise.params import Chart, float_info
-from leafwise.programs import meeting_order, split, with_fast_convolutions
+from leafwise.programs import meeting_order, split
 from leafwise.solvers import (
     MAX_ABSCISSAE,
     PLACES,
@@ -51,8 +51,7 @@ class Residuals(NamedTuple):
 
     def at(self, x: Array, data: Sequence[Array]) -> Array:
         """The residuals as one vector, in the function's own dtype."""
-        jaxpr = with_fast_convolutions(self.jaxpr)
-        return jnp.asarray(jax.core.eval_jaxpr(jaxpr, [], self.entries(x), *data)[0])
+        return jnp.asarray(jax.core.eval_jaxpr(self.jaxpr, [], self.entries(x), *data)[0])
 
     def differentiated(
         self, formula: Callable[..., T], modes: Sequence[Mode], *like: Any
