@@ -8,6 +8,7 @@ import concurrent.futures
 import ctypes
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -18,6 +19,7 @@ from harness import compiled, duration, once, race, rates, report, with_xla
 from iminuit import Minuit
 
 import leafwise as lw
+from leafwise import shapes
 
 jax.config.update("jax_enable_x64", True)
 
@@ -27,6 +29,12 @@ def first_call(case, function, most=None):
     seconds, result = once(function)
     report(f"{case}, first call in seconds", duration(seconds), seconds, at_most=most)
     return result
+
+
+def in_order(result, paths):
+    """The values and errors of a fit that ran as native code, with a column for each path."""
+    assert result.evaluator.startswith("native"), result.evaluator
+    return [np.column_stack([x[path] for path in paths]) for x in (result.values, result.errors)]
 
 
 def given(cost, counts):
@@ -66,8 +74,24 @@ class Lifetimes:
         bounds = {"": lw.Bounds(self.LOWER, self.UPPER)}
         cost = self.likelihood(xp)
         result = lw.minimize(cost, self.START, bounds, args=(self.counts,), in_axes=(None, 0))
-        assert result.evaluator.startswith("native"), result.evaluator
-        return result.values[""], result.errors[""]
+        return in_order(result, [""])
+
+    def with_shapes(self):
+        """Nearly the same model. Its decays are continuous, and begin half a bin sooner."""
+        response = shapes.Tabulated(self.time, self.response, 1.0, -self.time[1] / 2)
+        decays = [shapes.Exponential(*self.START[[k, k + 2]]) for k in (0, 1)]
+        seen = shapes.Convolved(decays, response, causal=True, period=self.period)
+        paths = [f"seen.curve[{k}].{name}" for name in ("amplitude", "decay") for k in (0, 1)]
+        paths.append("floor.coefficients")
+        result = lw.fit_curve(
+            {"seen": seen, "floor": shapes.Polynomial(0, self.START[4:])},
+            self.time[self.SOUND],
+            self.counts,
+            noise="poisson",
+            fixed="seen.response.shift",
+            constraints=dict(zip(paths, map(lw.Bounds, self.LOWER, self.UPPER), strict=True)),
+        )
+        return in_order(result, paths)
 
     def with_iminuit(self, rows):
         cost, fits = self.likelihood(np), []
@@ -92,13 +116,17 @@ def lifetimes():
     pixels = len(image.counts)
     some = np.arange(0, pixels, 13)
     others, other_errors = image.with_iminuit(some)
-    ours = {f"{name}.convolve": lambda xp=xp: image.with_leafwise(xp) for name, xp in MODULES}
+    ours = {
+        "jnp.convolve": lambda: image.with_leafwise(jnp),
+        "np.convolve": lambda: image.with_leafwise(np),
+        "Convolved": image.with_shapes,
+    }
     for name, fit in ours.items():
-        values, _ = first_call(f"{pixels:,} lifetime pixels by {name}", fit)
-        # With about a hundred counts a few pixels have two minima, and either may find the lower.
+        values, errors = first_call(f"{pixels:,} lifetime pixels by {name}", fit)
+        # With about a hundred counts some pixels have two minima, or a decay that has died.
         gaps = image.costs(values[some], some) - image.costs(others, some)
         is_same = np.all(np.abs(values[some] - others) < 0.1 * other_errors, axis=1)
-        print(np.mean(gaps < 1e-3), is_same.mean(), np.sort(gaps)[[0, 1, 2, -3, -2, -1]])
+        print(np.mean(gaps < 1e-3), is_same.mean(), np.percentile(gaps,[50,90,99]),np.nanmedian(np.abs(values[some] - others)/other_errors,axis=0), np.nanmedian(np.abs(errors[some]/other_errors-1)))
     *times, theirs = race(*ours.values(), lambda: image.with_iminuit(some), rounds=5)
     for name, seconds in zip(ours, times, strict=True):
         speeds = pixels / seconds, len(some) / theirs
@@ -106,7 +134,6 @@ def lifetimes():
         report(case, rates(*speeds), speeds[0] / speeds[1], at_least=80)
 
 
-MODULES = ("jnp", jnp), ("np", np)
 MINUTES = np.arange(330) / 60
 TOFTS_START = np.array([0.2, 0.5, 0.05, 0.11])  # transfer, washout, plasma share and delay
 
@@ -201,6 +228,19 @@ def spots_by_hand(counts):
     return result.values[""], result.errors[""]
 
 
+def spots_by_shapes(counts):
+    result = lw.fit_curve(
+        {"spot": shapes.Gaussian2D(angle=0.0), "floor": shapes.Polynomial(0)},
+        (X, Y),
+        counts,
+        noise="poisson",
+        fixed="spot.angle",
+        tied={"spot.sigma_y": "spot.sigma_x"},
+        axis=(1, 2),
+    )
+    return in_order(result, ["spot.volume", "spot.x", "spot.y", "spot.sigma_x", "floor.coefficients"])
+
+
 def cramer_rao(truth):
     """The least variance of each value, for each spot."""
     slopes = jax.vmap(jax.jacfwd(lambda p: 2 * jnp.sqrt(spot(jnp, p)).ravel()))(truth)
@@ -211,7 +251,7 @@ def spots(rows=1_000_000):
     rng = np.random.default_rng(0)
     truth = rng.uniform([800, 1.5, 1.5, 0.8, 15], [1200, 2.5, 2.5, 1.0, 25], (rows, 5))
     counts = rng.poisson(spot(np, truth.T[..., None, None])).astype(float)
-    ours = {"by hand": lambda: spots_by_hand(counts)}
+    ours = {"by hand": lambda: spots_by_hand(counts), "by Gaussian2D": lambda: spots_by_shapes(counts)}
     found = {name: first_call(f"{rows:,} spots {name}", fit) for name, fit in ours.items()}
     some = slice(50_000)
     least = cramer_rao(truth[some])[:, 1:3]
@@ -235,6 +275,7 @@ def spots(rows=1_000_000):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", lw.LeafwiseWarning)  # of pixels that have only one decay
     for run in (perfusion, lifetimes, spots):
         if run.__name__ in sys.argv[1:] or not sys.argv[1:]:
             run()
