@@ -201,20 +201,17 @@ def every_pulse(curve: Term, response: Term, x: Values, period: float, effort: i
     else:
         begin, pulses = _response_extent(response, x).center - period / 2, range(1 - effort, effort)
     x = x - period * xp.floor(_constant(x - begin) / period)
+    if isinstance(table := response.shape, Tabulated) and isinstance(curve.shape, Exponential):
+        scale = curve.shape.amplitude * table.amplitude
+        return scale * table._cubics.decayed(x - table.shift, 1 / curve.shape.decay, period)
     recent = sum(
         one_pulse(curve, response, x + k * period, causal=True, effort=effort) for k in pulses
     )
     # By now the response to the start of each older pulse is over.
     x = x + pulses.stop * period
     if isinstance(curve.shape, Exponential):
-        rate = 1 / curve.shape.decay
-        if isinstance(response.shape, Tabulated):  # only the decay itself is left
-            end = begin + (last - first)
-            at_end = one_pulse(curve, response, xp.asarray(end), causal=True, effort=effort)
-            latest = at_end * xp.exp(-rate * (x - end))
-        else:
-            latest = one_pulse(curve, response, x, causal=True, effort=effort)
-        return recent - latest / xp.expm1(-rate * period)
+        latest = one_pulse(curve, response, x, causal=True, effort=effort)
+        return recent - latest / xp.expm1(-period / curve.shape.decay)
 
     def train(t: Values) -> Values:
         lags = period * np.arange(_PULSES * effort, dtype=t.dtype).reshape(-1, *[1] * t.ndim)

@@ -17,6 +17,12 @@ _SERIES_BELOW, _SERIES_TERMS = 0.5, 9
 """The phi functions are summed below this argument, where their recurrence would lose digits. The
 first term left out is 1e-11 of the sum."""
 
+_HEADROOM = 0.7
+"""The share of a float's range of exponents that a scale may take. Derivatives need the rest."""
+
+_MEMORY = 14.0
+"""In decays. What lies further back has fallen to a millionth."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cubics:
@@ -74,12 +80,25 @@ class Cubics:
         within = share * (c0 + share * (c1 + share * (c2 + share * c3)))
         return _taken(self._sums, cell, share) + gap * within
 
-    def decayed(self, x: Values, rate: Values) -> Values:
-        """The integral up to x of the function at u times `exp(-rate (x - u))`."""
-        xp = namespace(x, rate)
+    def decayed(self, x: Values, rate: Values, period: float | None = None) -> Values:
+        """The integral up to x of the function at u times `exp(-rate (x - u))`.
+
+        With a `period`, the function repeats that often, and x is within one of the first knot.
+        """
+        xp, (first, last) = namespace(x, rate), self.ends
         x = xp.asarray(x)
+        states = self._states(xp.asarray(rate, x.dtype)[..., None])
+        if period is None:
+            return self._decayed(x, rate, states)
+        count = math.ceil((last - first) / period)
+        recent = sum(self._decayed(x + k * period, rate, states) for k in range(count))
+        # Of older pulses only the decay is left, and they make a geometric series.
+        oldest = states[..., -1] / -xp.expm1(-rate * period)
+        return recent + oldest * xp.exp(-rate * (x + (count * period - last)))
+
+    def _decayed(self, x: Values, rate: Values, states: Values) -> Values:
+        xp = namespace(x)
         cell, share, gap = self._locate(x)
-        states = self._states(xp.asarray(rate, share.dtype)[..., None])
         if states.ndim == 1:
             before = _taken(states, cell, share)
         else:
@@ -115,24 +134,29 @@ class Cubics:
         return cell, (x - _taken(self.knots, cell, x)) / gap, gap
 
     def _states(self, rate: Values) -> Values:
-        """`decayed` at the start of each cell, along the last axis.
+        """`decayed` at each knot, along the last axis.
 
-        The recurrence from cell to cell is solved by doubling (Hillis and Steele, 1986). A
-        cumulative sum would need `exp(rate * u)`, which overflows for a short decay.
+        That is a cumulative sum, scaled by `exp(rate * u)`. A decay so short that this would
+        overflow remembers only a few cells, which are added up directly.
         """
-        xp, knots = namespace(rate), self.knots
-        gaps = self._step or np.diff(knots).astype(rate.dtype)
-        sums = gaps * _over_cell(list(self.coefficients.astype(rate.dtype)), 1.0, rate * gaps)[1]
-
-        def delayed(values: Values, cells: int) -> Values:
-            return xp.pad(values[..., :-cells], [(0, 0)] * (values.ndim - 1) + [(cells, 0)])
-
-        for cells in (2**k for k in range((knots.size - 2).bit_length())):
-            lags: Any = self._step and cells * self._step
-            if lags is None:
-                lags = np.pad(knots[cells + 1 :] - knots[1:-cells], (cells, 0)).astype(rate.dtype)
-            sums = sums + delayed(sums, cells) * xp.exp(-rate * lags)
-        return delayed(sums, 1)
+        xp, knots, dtype = namespace(rate), self.knots, rate.dtype
+        gaps = self._step or np.diff(knots, prepend=knots[0]).astype(dtype)
+        cubics = list(np.pad(self.coefficients, ((0, 0), (1, 0))).astype(dtype))
+        gained = gaps * _over_cell(cubics, 1.0, rate * gaps)[1]
+        fastest = _HEADROOM * math.log(np.finfo(dtype).max) / (np.ptp(knots).item() / 2)
+        is_slow = abs(rate) < fastest
+        exponent = xp.where(is_slow, rate, 0) * (knots - np.mean(self.ends)).astype(dtype)
+        size = abs(self.coefficients).max().item() * np.ptp(knots).item()
+        slow = xp.cumsum(gained / size * xp.exp(exponent), axis=-1) * xp.exp(-exponent) * size
+        places = np.arange(knots.size)
+        reach = places - np.searchsorted(knots, knots - _MEMORY / fastest)
+        earlier = np.maximum(places - np.arange(reach.max() + 1)[:, None], 0)
+        if self._step is None:
+            lags = (knots - knots[earlier]).astype(dtype)
+        else:
+            lags = (self._step * np.arange(len(earlier))[:, None]).astype(dtype)
+        fast = xp.take(gained, earlier, axis=-1, mode="clip") * xp.exp(-rate[..., None] * lags)
+        return xp.where(is_slow, slow, fast.sum(axis=-2))
 
 
 def _taken(table: Values, cell: Values, like: Values) -> Values:

@@ -101,7 +101,7 @@ def _rise(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats, Any]:
     def crossing(share: float) -> Floats:
         after = ((y >= share * height) & (places > foot)).argmax(axis=1)[:, None]
         (x0, x1), (y0, y1) = (
-            (np.take_along_axis(v, at, 1) for at in (after - 1, after)) for v in (x, y)
+            [np.take_along_axis(v, at, 1) for at in (after - 1, after)] for v in (x, y)
         )
         return np.ravel(x0 + (x1 - x0) * (share * height - y0) / np.where(y1 > y0, y1 - y0, np.nan))
 
