@@ -6,6 +6,7 @@ fluorescence-lifetime image from pyTCSPC's sample data, in the folder that LEAFW
 
 import concurrent.futures
 import ctypes
+import functools
 import os
 import sys
 import warnings
@@ -124,14 +125,20 @@ def lifetimes():
     for name, fit in ours.items():
         values, errors = first_call(f"{pixels:,} lifetime pixels by {name}", fit)
         # With about a hundred counts some pixels have two minima, or a decay that has died.
-        gaps = image.costs(values[some], some) - image.costs(others, some)
-        is_same = np.all(np.abs(values[some] - others) < 0.1 * other_errors, axis=1)
-        print(np.mean(gaps < 1e-3), is_same.mean(), np.percentile(gaps,[50,90,99]),np.nanmedian(np.abs(values[some] - others)/other_errors,axis=0), np.nanmedian(np.abs(errors[some]/other_errors-1)))
+        distances = np.abs(values[some] - others) / other_errors
+        if name == "Convolved":  # whose heights are those of half a bin sooner
+            assert np.mean(np.all(distances[:, 2:] < 0.1, axis=1)) > 0.75
+        else:
+            assert np.mean(np.all(distances < 0.1, axis=1)) > 0.8
+            assert np.all(image.costs(values[some], some) < image.costs(others, some) + 1e-3)
+            assert np.nanmedian(np.abs(errors[some] / other_errors - 1)) < 0.05
     *times, theirs = race(*ours.values(), lambda: image.with_iminuit(some), rounds=5)
     for name, seconds in zip(ours, times, strict=True):
         speeds = pixels / seconds, len(some) / theirs
         case = f"lifetime pixels by {name}, against iminuit"
         report(case, rates(*speeds), speeds[0] / speeds[1], at_least=80)
+    measured = f"{duration(times[-1])} against {duration(times[0])}"
+    report("Convolved, against jnp.convolve", measured, times[0] / times[-1], at_least=1)
 
 
 MINUTES = np.arange(330) / 60
@@ -147,40 +154,36 @@ def tofts(xp):
     return residuals
 
 
-def perfusion(rows=150):
+def perfusion(rows=5000, few=150):
     rng, model = np.random.default_rng(0), tofts(np)
     since = np.maximum(MINUTES - 0.3, 0) / rng.uniform(0.08, 0.12, (rows, 1))
     inputs = 8 * since**2 * np.exp(-since) + (1 - np.exp(-since)) * np.exp(-0.17 * MINUTES)
     truth = TOFTS_START * rng.uniform(0.6, 1.4, (rows, 4))
     curves = rng.normal([model(*row, 0) for row in zip(truth, inputs, strict=True)], 0.005)
 
-    def ours():
-        result = lw.fit(tofts(jnp), TOFTS_START, args=(inputs, curves), in_axes=(None, 0, 0))
+    def ours(count=few):
+        data = inputs[:count], curves[:count]
+        result = lw.fit(tofts(jnp), TOFTS_START, args=data, in_axes=(None, 0, 0))
         return result.values[""], result.errors[""]
 
     def theirs():
         fits = []
-        for row in zip(inputs, curves, strict=True):
+        for row in zip(inputs[:few], curves[:few], strict=True):
             fit = scipy.optimize.least_squares(model, TOFTS_START, method="lm", args=row)
             variances = np.diag(np.linalg.inv(fit.jac.T @ fit.jac)) * np.var(fit.fun, ddof=4)
             fits.append([fit.x, np.sqrt(variances)])
         return np.moveaxis(np.array(fits), 1, 0)
 
     others, other_errors = theirs()
-    ways = {"": ours, " by XLA": with_xla(ours)}
-    for how, fit in ways.items():
-        values, errors = first_call(f"{rows} Tofts curves{how}", fit, None if how else 5)
-        # Linear interpolation puts a corner in the cost at each sample, where a fit may stop.
-        is_same = np.abs(values - others) < 0.05 * other_errors
-        is_same &= np.abs(errors / other_errors - 1) < 0.02
-        print(is_same.all(axis=1).mean())
-    *times, loop = race(*ways.values(), theirs, rounds=5)
-    for how, seconds in zip(ways, times, strict=True):
-        case, speeds = (
-            f"{rows} Tofts curves{how}, against SciPy",
-            rates(rows / seconds, rows / loop),
-        )
-        report(case, speeds, loop / seconds, at_least=None if how else 30)
+    for how, fit, most in (("", ours, 5), (" by XLA", with_xla(ours), None)):
+        values, errors = first_call(f"{few} Tofts curves{how}", fit, most)
+        assert np.all(np.abs(values - others) < 0.05 * other_errors)
+        np.testing.assert_allclose(errors, other_errors, rtol=0.02)
+    *times, loop = race(lambda: ours(rows), ours, with_xla(ours), theirs, rounds=5)
+    cases = (rows, "", 30), (few, "", 30), (few, " by XLA", None)
+    for (count, how, least), seconds in zip(cases, times, strict=True):
+        speeds, case = (count / seconds, few / loop), f"{count:,} Tofts curves{how}, against SciPy"
+        report(case, rates(*speeds), speeds[0] / speeds[1], at_least=least)
 
 
 Y, X = np.mgrid[:5, :5].astype(float)
@@ -188,8 +191,8 @@ Y, X = np.mgrid[:5, :5].astype(float)
 
 def spot(xp, p):
     volume, x, y, sigma, floor = p
-    square = ((X - x) ** 2 + (Y - y) ** 2) / sigma**2
-    return volume / (2 * np.pi * sigma**2) * xp.exp(-square / 2) + floor
+    rate = 0.5 / sigma**2
+    return volume * rate / np.pi * xp.exp(-rate * ((X - x) ** 2 + (Y - y) ** 2)) + floor
 
 
 def spots_in_cpp():
@@ -238,7 +241,9 @@ def spots_by_shapes(counts):
         tied={"spot.sigma_y": "spot.sigma_x"},
         axis=(1, 2),
     )
-    return in_order(result, ["spot.volume", "spot.x", "spot.y", "spot.sigma_x", "floor.coefficients"])
+    return in_order(
+        result, ["spot.volume", "spot.x", "spot.y", "spot.sigma_x", "floor.coefficients"]
+    )
 
 
 def cramer_rao(truth):
@@ -247,31 +252,30 @@ def cramer_rao(truth):
     return np.einsum("kii->ki", np.linalg.inv(slopes.mT @ slopes))
 
 
-def spots(rows=1_000_000):
+def spots(rows=1_000_000, checked=50_000):
     rng = np.random.default_rng(0)
     truth = rng.uniform([800, 1.5, 1.5, 0.8, 15], [1200, 2.5, 2.5, 1.0, 25], (rows, 5))
     counts = rng.poisson(spot(np, truth.T[..., None, None])).astype(float)
-    ours = {"by hand": lambda: spots_by_hand(counts), "by Gaussian2D": lambda: spots_by_shapes(counts)}
-    found = {name: first_call(f"{rows:,} spots {name}", fit) for name, fit in ours.items()}
-    some = slice(50_000)
-    least = cramer_rao(truth[some])[:, 1:3]
-    for name, (values, _) in found.items():
-        ratio = np.sqrt(np.mean((values - truth)[some, 1:3] ** 2 / least))
+    ours, peer = {"by hand": spots_by_hand, "by Gaussian2D": spots_by_shapes}, spots_in_cpp()
+    some, least = counts[:checked], cramer_rao(truth[:checked])[:, 1:3]
+    for name, fit in ours.items():
+        values, errors = first_call(f"{checked:,} spots {name}", functools.partial(fit, some))
+        ratio = np.sqrt(np.mean((values - truth[:checked])[:, 1:3] ** 2 / least))
         case = f"spots {name}, scatter over the Cramér-Rao bound"
         report(case, f"{np.sqrt(least.mean()):.3f} pixels at best", ratio, at_most=1.02)
-    if (peer := spots_in_cpp()) is None:
+        if peer:
+            others, other_errors = peer(some)
+            assert np.all(np.abs(values - others) < 0.01 * other_errors)
+            np.testing.assert_allclose(errors, other_errors, rtol=0.01)
+    fits = [*ours.values(), *[peer] * bool(peer)]
+    times = race(*(functools.partial(fit, counts) for fit in fits), rounds=2)
+    for name, seconds in zip(ours, times, strict=False):
+        case, speed = f"{rows:,} spots {name}", rows / seconds
+        report(f"{case}, over 500,000 a second", f"{speed:,.0f} fits/s", speed / 5e5, at_least=1)
+        if peer:
+            report(f"{case}, against C++", rates(speed, rows / times[-1]), times[-1] / seconds)
+    if not peer:
         print("spots against C++: not measured, for want of g++")
-        return
-    others, other_errors = peer(counts)
-    for values, errors in found.values():
-        is_same = np.abs(values - others) < 0.01 * other_errors
-        is_same &= np.abs(errors / other_errors - 1) < 0.01
-        print(is_same.all(axis=1).mean())
-    *times, theirs = race(*ours.values(), lambda: peer(counts), rounds=2)
-    for name, seconds in zip(ours, times, strict=True):
-        speeds = rates(rows / seconds, rows / theirs)
-        report(f"spots {name}, against C++", speeds, theirs / seconds)
-        report(f"spots {name}, over 500,000 a second", "", rows / seconds / 500_000, at_least=1)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jax.scipy import special
 from jax.scipy.ndimage import map_coordinates
 
 import leafwise as lw
+from leafwise import shapes
 from leafwise.programs import CheckedProgram
 from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs.native import NativeProgram, Role, Unsupported
@@ -53,6 +54,7 @@ MODELS = {
     "scaled matrix": lambda p: decay(p) @ (MATRIX + p[2]),
     "delay": lambda p: jnp.convolve(jnp.interp(T - p[2], T, MATRIX[0]), decay(p))[:101] + 1,
     "free table": lambda p: jnp.interp(T * 0.9, T + p[2], decay(p)),
+    "short table": lambda p: jnp.cumsum(decay(p)[:20])[(T * 3 + p[2]).astype(int)] + p[2],
     "image": lambda p: p[0] * map_coordinates(IMAGE, [T * p[1], 2 * T + p[2]], 1, "nearest"),
     "special": lambda p: special.gammaln(decay(p) + p[2]) ** 2 + special.i0e(20 * decay(p)),
 }
@@ -173,6 +175,15 @@ def test_special_functions_are_scipys(ours, theirs):
 def test_what_xla_does_better_is_left_to_it_with_a_reason(function, reason):
     with pytest.raises(Unsupported, match=reason):
         native(function, np.ones(3000))
+
+
+def test_a_decay_through_a_measured_response_is_native():
+    response = shapes.Tabulated(T[:19], RESPONSE, 1.0, 0.0)
+    curve = shapes.Convolved(shapes.Exponential(50.0, 1.5), response, causal=True, period=5.0)
+    start = shapes.Convolved(shapes.Exponential(40.0, 1.0), response, causal=True, period=5.0)
+    result = lw.fit_curve(start, T, curve(T))
+    assert result.evaluator == "native"
+    assert result.values["curve.decay"] == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize("setting", ["on", "off"])

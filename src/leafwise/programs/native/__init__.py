@@ -2,7 +2,8 @@
 
 A trace is inlined (`_values`), each element of its outputs is written as an expression
 (`_scalarise`), the expressions become loops in LLVM's language (`_emit`, `_lane`, `_loop`), and
-those are compiled (`_compile`) and called (`_program`). A solver's step has no loop over points,
+those are compiled (`_compile`) and called (`_program`). A convolution or another linear stage is
+a routine between two loops (`_linear`, `_buffers`). A solver's step has no loop over points,
 and is vectorised across lanes instead (`_across_lanes`). A loop about it calls the kernel and takes
 the next row (`_iteration`).
 """

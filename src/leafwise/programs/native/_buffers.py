@@ -23,6 +23,9 @@ from leafwise.programs.native._values import Shape, Value
 MAX_BUFFER = 2**18
 """The most numbers in a buffer. More leave a core's cache, and XLA is then no slower."""
 
+MAX_LOOPS = 2
+"""An array in more pieces than this is taken to be a list of separate numbers."""
+
 
 class Contents(NamedTuple):
     """The detail of a buffer, whose operands are what it is made from.
@@ -69,6 +72,11 @@ def along(
         return (yield value, merged(len(value.shape), axes, inner, others))
 
     return filled(positions, tuple(value.shape[axis] for axis in axes), dtype, element)
+
+
+def is_looped(source: Node) -> bool:
+    """Whether loops fill a buffer. A short one that they do not is better kept in registers."""
+    return source.op == "zero" or len(source.operands) <= MAX_LOOPS
 
 
 def read(source: Node, at: Node) -> Node:

@@ -16,7 +16,7 @@ from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._calls import write_calls
 from leafwise.programs.native._compile import Kernel, Processor, object_layout
 from leafwise.programs.native._expressions import Array, Node
-from leafwise.programs.native._lane import MAX_INSTRUCTIONS, Lane, needed
+from leafwise.programs.native._lane import MAX_WITH_BUFFERS, Lane, needed
 from leafwise.programs.native._loop import Loop
 from leafwise.programs.native._passes import keep_costly_values, passes
 from leafwise.programs.native._scalarise import Store
@@ -56,9 +56,10 @@ def _with_buffers(stores: Sequence[Store]) -> list[Node]:
 def _write(lane: Lane, stores: Sequence[Store]) -> None:
     """At each depth the routines run, and then the loops that read their results."""
     nodes = _with_buffers(stores)
-    if len(nodes) > MAX_INSTRUCTIONS:
+    if buffers := [node for node in nodes if node.op == "buffer" and node.operands]:
+        lane.most = MAX_WITH_BUFFERS
+    if len(nodes) > lane.most:
         raise Unsupported(TOO_LARGE)
-    buffers = [node for node in nodes if node.op == "buffer" and node.operands]
     results = [node for node in buffers if node.detail.maker != "loop"]
     fills = [
         Store(node, 0, turns, piece)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from leafwise.programs._roles import Role, Unsupported
-from leafwise.programs.native._buffers import filled, read
+from leafwise.programs.native._buffers import filled, is_looped, read
 from leafwise.programs.native._expressions import BOOL, INT64, Node, neutral
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
@@ -38,9 +38,10 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
         flat = _flat(positions, at, operand.shape)
         return positions.graph.apply("load", operand.dtype, (flat,), (operand.params["number"], 0))
     choices = math.prod(operand.shape[axis] for axis in unknown)
-    is_table = positions.has_loops and not operand.tangent and any(node.length for node in at)
-    if choices > (MAX_COMPARED if is_table else MAX_UNROLLED):
-        return (yield from _look_up(positions, value, operand, at))
+    if choices > MAX_UNROLLED or (choices > MAX_COMPARED and any(node.length for node in at)):
+        table, place = yield from _table(positions, value, operand, at)
+        if choices > MAX_UNROLLED or is_looped(table):
+            return read(table, place)
     result = None
     # Of the choices that do not exceed the index on any axis, the last is the index itself.
     for choice in itertools.product(*(range(operand.shape[axis]) for axis in unknown)):
@@ -51,8 +52,8 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
     return result
 
 
-def _look_up(positions: Positions, value: Value, operand: Value, at: Sequence[Node]) -> Element:
-    """The same, from a buffer that holds the array along the axes where the index varies."""
+def _table(positions: Positions, value: Value, operand: Value, at: Sequence[Node]) -> _Nodes:
+    """A buffer of an array along the axes where an index varies, and the position in that."""
     axes = [axis for axis, node in enumerate(at) if node.value is None or node.length]
     others = [to_position(node) for axis, node in enumerate(at) if axis not in axes]
     shape = tuple(operand.shape[axis] for axis in axes)
@@ -61,7 +62,7 @@ def _look_up(positions: Positions, value: Value, operand: Value, at: Sequence[No
         return take_over(value, operand, merged(len(at), axes, inner, others))
 
     table = yield from filled(positions, shape, operand.dtype, element)
-    return read(table, _flat(positions, [at[axis] for axis in axes], shape))
+    return [table, _flat(positions, [at[axis] for axis in axes], shape)]
 
 
 def _flat(positions: Positions, at: Sequence[Node], shape: Shape) -> Node:

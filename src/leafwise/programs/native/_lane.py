@@ -16,6 +16,9 @@ from leafwise.programs.native._values import TOO_LARGE, Value
 MAX_INSTRUCTIONS = 10_000
 """LLVM takes about a second over this many, and then XLA is no slower to compile."""
 
+MAX_WITH_BUFFERS = 25_000
+"""XLA takes several seconds over the derivatives of look-ups and convolutions."""
+
 CACHE_LINE = 64
 """Buffers start at multiples of this many bytes, as `%scratch` does."""
 
@@ -48,6 +51,7 @@ class Lane:
         stack: The bytes of stack that loops need, by the name of their address.
         totals: The places of the numbers that are kept on the stack, in `%totals`.
         scratch: How many bytes of `%scratch` its buffers take, with their margins.
+        most: How many instructions it may have.
     """
 
     def __init__(
@@ -61,7 +65,7 @@ class Lane:
         self.totals: dict[Node, int] = {}
         self.scalars: dict[Node, Register] = {}
         self.block = "%start"
-        self.scratch = 0
+        self.scratch, self.most = 0, MAX_INSTRUCTIONS
         self._buffers: dict[Node, int] = {}
 
     def begin(self, label: str) -> None:
@@ -75,7 +79,7 @@ class Lane:
         self.begin(label)
 
     def check_size(self) -> None:
-        if self.writer.count > MAX_INSTRUCTIONS:
+        if self.writer.count > self.most:
             raise Unsupported(TOO_LARGE)
 
     def read(self, place: int, of: Type | str) -> str:

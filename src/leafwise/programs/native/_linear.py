@@ -11,7 +11,7 @@ from jax import lax
 from leafwise.programs._roles import Unsupported
 from leafwise.programs.native._buffers import Contents, along, buffer, filled, read
 from leafwise.programs.native._expressions import FLOAT64, INT64, Node
-from leafwise.programs.native._indexing import INDEXING, as_index
+from leafwise.programs.native._indexing import INDEXING, MAX_COMPARED, as_index
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
     Element,
@@ -60,7 +60,8 @@ def _convolution(positions: Positions, value: Value, index: Index) -> Element:
 
 def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
     axis = value.params["axis"]
-    if value.shape[axis] <= MAX_UNROLLED or value.dtype.kind != "f":
+    is_long = value.shape[axis] > MAX_UNROLLED or _is_long(index[axis : axis + 1], MAX_COMPARED)
+    if not is_long or value.dtype.kind != "f":
         return (yield from REDUCTIONS["cumsum"](positions, value, index))
     others = tuple(fixed(at) for k, at in enumerate(index) if k != axis)
     terms = yield from along(positions, value.operands[0], [axis], others, FLOAT64)
@@ -68,8 +69,9 @@ def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
     return _mapped(positions, value, positions.node(index[axis]), how, terms)
 
 
-def _is_long(index: Index) -> bool:
-    return any(isinstance(at, Node) and at.length > MAX_UNROLLED for at in index)
+def _is_long(index: Index, most: int = MAX_UNROLLED) -> bool:
+    """Whether an index varies in a loop of more turns than this."""
+    return any(isinstance(at, Node) and at.length > most for at in index)
 
 
 def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
@@ -125,10 +127,10 @@ def _scatter_add(positions: Positions, value: Value, index: Index) -> Element:
     points, axes = indices.shape[:-1], dims.scatter_dims_to_operand_dims
     window = [updates.shape[axis] for axis in dims.update_window_dims]
     if (
-        math.prod(points) <= MAX_UNROLLED
-        or not _is_long(index)
+        math.prod(points) <= MAX_COMPARED
         or value.dtype.kind != "f"
         or len(axes) != 1
+        or not _is_long((index[axes[0]],), MAX_COMPARED)
         or dims.inserted_window_dims != axes
         or window != [size for axis, size in enumerate(value.shape) if axis not in axes]
     ):

@@ -192,10 +192,21 @@ def _deposit(width: int, _: DType) -> _Routine:
     count, bins = r.integers
     with r.loop(0, bins, width) as at:
         r.store(constant(0, r.vector), "out", at, r.below(at, bins))
-    with r.loop(0, count) as k:
-        at = r.load(_WORD, "targets", k)
-        total = r.operation("add", r.load(_NUMBER, "out", at), r.load(_NUMBER, "terms", k))
-        r.store(total, "out", at)
+
+    def add(term: Register, at: Register) -> None:
+        r.store(r.operation("add", r.load(_NUMBER, "out", at), term), "out", at)
+
+    # Neighbours often share a bin, and each would wait for the last. The margins add 0 to bin 0.
+    with r.loop(0, count, width) as start:
+        first, targets = (
+            r.load(_WORD, "targets", start),
+            r.load(Type(INT64, width), "targets", start),
+        )
+        is_one = r.across("and", r.operation("eq", targets, r.splat(first, width)))
+        with r.loop(0, r.choose(is_one, 1, 0)):
+            add(r.across("add", r.load(r.vector, "terms", start)), first)
+        with r.loop(start, r.integer("add", start, r.choose(is_one, 0, width))) as k:
+            add(r.load(_NUMBER, "terms", k), r.load(_WORD, "targets", k))
     return r
 
 
