@@ -145,32 +145,36 @@ def _answers(record: FitRecord) -> list[_Point]:
 def _by_differences(problem: Problem, solve: Solve, order: int) -> FitResult[Any]:
     """A single sum of squares first tries one call for each slope. Most need no more."""
     try:
-        result, points = None, _starts(problem)
-        if problem.outputs is not None and problem.inputs.rows is None:
-            with _forward(problem):
-                allowed = _measured(problem, points, order, False)
-                result = solve(_knowing(problem, allowed))
-                if _needs_no_more(result._record, problem, allowed):
-                    return result
-            points = _answers(result._record)
-        found = _measured(problem, points, order, True)
-        for _ in range(MAX_FITS):
-            allowed, result = found, _carried_on(_knowing(problem, found), solve, result)
-            found = _measured(problem, _answers(record := result._record), order, True)
-            doubts = list(_doubts(record, allowed.worst(found), order))
-            is_noisier = found.value > NOISIER * max(allowed.value, problem.eps)
-            has_changed = (
-                not 1 / NOISIER
-                < (found.derivative + problem.eps) / (allowed.derivative + problem.eps)
-                < NOISIER
-            )
-            if not (is_noisier or (has_changed and (doubts or any(faults(record))))):
-                break
-        record = dataclasses.replace(record, doubts=(*record.doubts, *doubts))
-        return FitResult(record, result._refitter)
+        if problem.outputs is None or problem.inputs.rows is not None:
+            return _carefully(problem, solve, order, None)
+        with _forward(problem):
+            allowed = _measured(problem, _starts(problem), order, False)
+            result = solve(_knowing(problem, allowed))
+            if _needs_no_more(result._record, problem, allowed):
+                return result
+        return _carefully(problem, solve, order, result)
     finally:
         for differences in problem.calls.differences:
             differences.memo.clear()
+
+
+def _carefully(
+    problem: Problem, solve: Solve, order: int, last: FitResult[Any] | None
+) -> FitResult[Any]:
+    """With the best steps there are, and a warning if even those are not good enough."""
+    found = _measured(problem, _answers(last._record) if last else _starts(problem), order, True)
+    for _ in range(MAX_FITS):
+        last = result = _carried_on(_knowing(problem, found), solve, last)
+        record, allowed = result._record, found
+        found = _measured(problem, _answers(record), order, True)
+        doubts = list(_doubts(record, allowed.worst(found), order))
+        is_noisier = found.value > NOISIER * max(allowed.value, problem.eps)
+        least, most = sorted((found.derivative, allowed.derivative))
+        has_changed = most > NOISIER * max(least, problem.eps)
+        if not (is_noisier or (has_changed and (doubts or any(faults(record))))):
+            break
+    record = dataclasses.replace(record, doubts=(*record.doubts, *doubts))
+    return FitResult(record, result._refitter)
 
 
 @contextlib.contextmanager
