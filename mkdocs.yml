@@ -30,6 +30,7 @@ validation:
 nav:
   - Start: index.md
   - Tutorial: tutorial.md
+  - Recipes: recipes.md
   - Models:
       - trees.md
       - classes.md
