@@ -54,7 +54,7 @@ def test_ctrl_c_keeps_the_rows_that_have_finished(tmp_path):
     seen.clear()
     limit[0] = 60
     found = batch(slow, y, checkpoint=tmp_path)
-    assert len(set(seen)) < 36
+    assert sum(seen.count(first) == 1 for first in y[:, 0]) > 24  # these were only checked
     assert_same(found, batch(y=y), rtol=1e-3)
 
 
@@ -78,6 +78,7 @@ def test_a_finished_run_is_read_back_and_can_be_profiled(tmp_path, monkeypatch, 
         ({"loss": "huber"}, "its noise or loss"),
         ({"starts": 2}, "its options"),
         ({"function": lambda m, y: m[0] * jnp.exp(-((X - m[1]) ** 2) / 3) - y}, "other values"),
+        ({"function": lambda m, y: residuals((jnp.minimum(m[0], 4.5), m[1]), y)}, "other values"),
         ({"shared": "[0]"}, "ends all at once"),
     ],
 )
@@ -190,6 +191,23 @@ def test_only_the_chunks_that_are_asked_about_are_read_again():
         result[25].profile(result.names[0])
         assert set(read) == {2}
     assert_same(result, batch())
+
+
+def test_a_refused_call_begins_no_chunk_and_changed_data_are_not_read_again(tmp_path):
+    rows = ROWS.copy()
+    lazy = da.map_blocks(
+        lambda block_id=None: rows[10 * block_id[0] :][:10],
+        chunks=((10,) * 3, (24,)),
+        meta=rows[:0],
+    )
+    batch(y=ROWS[10:20], checkpoint=tmp_path / "chunk-10")
+    with pytest.raises(lw.LeafwiseError, match="its options"):
+        batch(y=lazy, checkpoint=tmp_path, starts=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["chunk-10"]
+    result = lw.fit_curve(shapes.Gaussian(), X, lazy)
+    rows *= 2
+    with pytest.raises(lw.LeafwiseError, match="data have changed"):
+        result[3]
 
 
 CLUSTER = """

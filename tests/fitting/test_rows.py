@@ -162,6 +162,25 @@ def test_merge_takes_the_better_fit_of_each_row():
             best.merge(other)
 
 
+def test_merge_refuses_results_of_other_data_or_other_priors():
+    for first, second in (
+        ({}, {"y": Y + 0.01}),
+        (
+            {"priors": {"rate": lw.Normal(RATES, 0.1)}},
+            {"priors": {"rate": lw.Normal(RATES[::-1], 0.1)}},
+        ),
+    ):
+        with pytest.raises(lw.LeafwiseError, match="function, data or priors"):
+            batch(**first).merge(batch(**second))
+        assert batch(**first).merge(batch(**first, starts=2)).success.all()
+
+
+def test_a_labelled_mask_picks_rows_by_their_labels():
+    y = xr.DataArray(Y, {"row": list("abcdef"), "x": X})
+    result = lw.fit_curve(shapes.Exponential(), y.x, y)
+    assert result[(y.row < "c")[::-1]].to_pandas().index.tolist() == ["a", "b"]
+
+
 def test_merge_keeps_what_each_row_was_held_at_and_limited_to():
     def fitted(size, upper, where):
         curve, limits = shapes.Function(decay, size=size, rate=0.2), {"rate": lw.Bounds(0, upper)}

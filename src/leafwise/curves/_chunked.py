@@ -63,7 +63,7 @@ def fit_chunks(entry: Callable[..., CurveResult[Any]], given: dict[str, Any]) ->
     kept = call.each(boxes, _kept, checkpoint)
     record = call.record(boxes, [part.record for part in kept]).with_labels(labels)
     record = dataclasses.replace(record, doubts=(*record.doubts, *_first_doubts(boxes, kept)))
-    rerun, first = Rerun(call), kept[0].setting
+    rerun, first = Rerun(call, record.cost), kept[0].setting
     surplus = None
     if first.surplus is not None:
         surplus = scattered(list(map(call.positions, boxes)), [part.surplus for part in kept])
@@ -95,7 +95,8 @@ def _like_y(value: Any, y: Any, axes: list[int]) -> Callable[[Box], Any]:
         return lambda box: tuple(part(box) for part in parts)
     if is_named(value) and is_named(y) and hasattr(value, "isel"):
         dims = [y.dims[axis] for axis in axes]
-        value = value.sel({k: y[k] for k in dims if k in value.indexes and k in y.indexes})
+        indexed = (k for k in dims if k in value.indexes and k in y.indexes)
+        value = value.sel({k: y[k] for k in indexed if not value.indexes[k].equals(y.indexes[k])})
         return lambda box: value.isel(dict(zip(dims, box, strict=True)), missing_dims="ignore")
     if len(getattr(value, "shape", ())) == len(y.shape):
         return lambda box: cut(value, axes, box)

@@ -171,6 +171,10 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
                 record = record.with_noise_dof(np.inf)  # noise that is held is known
         return CurveResult(record.blanked(), refitter, setting, unrestricted)
 
+    @property
+    def _has_one_cost(self) -> bool:
+        return not isinstance(self._noise, Fitted)  # its restriction comes from a first fit
+
     def _merged(self, other: Any, is_other: NDArray[np.bool_]) -> "CurveResult[T]":
         record = merged(self._record, other._record, is_other)
         setting = self._setting.merged(other._setting, is_other)

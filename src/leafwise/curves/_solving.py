@@ -117,7 +117,7 @@ def with_fitted_noise(
     )
 
     is_exact = ~first._is_noisy & (points.sigma is None)
-    if is_exact.all() and points.used.any():
+    if is_exact.all() and points.used.any() and (choices.shared or not points.batch):
         raise LeafwiseValueError(
             f"The curve passes through every point, so noise={kind.name!r} has no scatter to fit.\n"
             "Leave out noise, or give more points than the curve has free entries."

@@ -67,7 +67,8 @@ class Setting:
         if self.is_deferred:  # its rows are fitted again from this call's own starts
             raise LeafwiseValueError(
                 "merge compares the data of two results, but these are in chunks.\nMerge their "
-                "maps from to_xarray, with a.where(a.cost <= b.cost, b), or load the data first."
+                "maps from to_xarray, as b.where(~(a.cost <= b.cost) & b.cost.notnull(), a), or "
+                "load the data first."
             )
         ours, theirs = self.points, other.points
         both = np.asarray(ours.used.any(axis=-1) & theirs.used.any(axis=-1))

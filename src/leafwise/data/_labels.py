@@ -184,9 +184,11 @@ def frozen(values: Any) -> NDArray[Any]:
             plain = np.array(items)
         elif all(isinstance(x, datetime.date) and not getattr(x, "tzinfo", None) for x in items):
             plain = np.array(items, "datetime64[us]")
+        elif all(isinstance(item, datetime.timedelta) for item in items):
+            plain = np.array(items, "timedelta64[us]")
         else:
             plain = array
-        if plain.dtype.kind not in "biufM":
+        if plain.dtype.kind not in "biufmM":
             plain = np.array([text_of(item) for item in items], str)
         array = plain.reshape(array.shape)
     array.flags.writeable = False
@@ -199,6 +201,8 @@ def text_of(label: Any) -> str:
         label = np.datetime64(label)
     if isinstance(label, np.datetime64):
         return str(np.datetime_as_string(label, unit="auto"))
+    if isinstance(label, np.timedelta64 | datetime.timedelta):
+        return str(np.timedelta64(label).astype("m8[us]").item())
     if isinstance(label, float | np.floating):
         return str(label + 0).removesuffix(".0")
     return label.decode(errors="replace") if isinstance(label, bytes) else str(label)

@@ -59,7 +59,9 @@ def located(index: Any, labels: Labels) -> Any:
 
 
 def _is_label(value: Any) -> bool:
-    return isinstance(value, str | float | np.floating | np.datetime64 | datetime.date)
+    return isinstance(
+        value, str | float | np.floating | np.datetime64 | datetime.date | datetime.timedelta
+    )
 
 
 def _check_position(position: Any, key: Coordinate) -> None:

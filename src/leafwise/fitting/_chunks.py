@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from leafwise.checkpoint import as_path
 from leafwise.data import Labels, is_by_label, is_lazy, per_row, unit_of
-from leafwise.errors import _require
+from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting._by_row import numbers_of
 from leafwise.fitting.results import FitRecord, FitResult, gathered
 
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 Box = tuple[slice, ...]
 """Some rows of a batch: a slice of each of its axes."""
+
+SAME_FIT = 1e-3
+"""Most rows of the same data end within this share of their cost. A few may guess another start."""
 
 _one_at_a_time = threading.Lock()
 """A fit uses every core by itself. So a process compiles once, and a function may have state."""
@@ -84,19 +87,23 @@ class Chunked(NamedTuple, Generic[R]):
 
     def each(self, boxes: Sequence[Box], keep: Callable[[R], T], checkpoint: Any) -> list[T]:
         """What is to be kept of the result of each box. They run on dask's own scheduler."""
-        dask = _require("dask", "xarray")
-        tasks = []
-        for box in boxes:
-            given = self.arguments(box)
+        dask, tasks, files = _require("dask", "xarray"), [], np.zeros(len(boxes), int)
+        for number, box in enumerate(boxes):
+            given, corner = self.arguments(box), [part.start for part in box]
             if checkpoint is not None:
-                corner = "-".join(str(part.start) for part in box)
-                given["checkpoint"] = as_path(checkpoint).absolute() / f"chunk-{corner}"
+                folder = as_path(checkpoint).absolute() / "-".join(map(str, ["chunk", *corner]))
+                given["checkpoint"], files[number] = folder, len(list(folder.glob("stage-*")))
             leaves, structure = jax.tree.flatten(given)
             lazy = {i: leaf for i, leaf in enumerate(leaves) if is_lazy(leaf)}
             rest = [None if i in lazy else leaf for i, leaf in enumerate(leaves)]
-            work = _Work(self.entry, keep, structure, rest, self.is_x64)
-            tasks.append(dask.delayed(work, name=None, traverse=False)(lazy))
-        return list(dask.compute(*tasks))
+            work = _Work(self.entry, keep, structure, rest, self.is_x64, corner)
+            tasks.append(dask.delayed(work, traverse=False)(lazy))
+        # What an earlier call has begun goes first, so that another problem is refused unwritten.
+        turns = np.where(files == 0, 2, np.arange(len(boxes)) != files.argmax())
+        found: dict[int, T] = {}
+        for numbers in (np.flatnonzero(turns == turn).tolist() for turn in range(3)):
+            found |= zip(numbers, dask.compute(*(tasks[i] for i in numbers)), strict=True)
+        return [found[number] for number in range(len(boxes))]
 
     def record(self, boxes: Sequence[Box], parts: Sequence[FitRecord]) -> FitRecord:
         """That of the whole batch, from those of its boxes."""
@@ -115,21 +122,28 @@ class _Work:
         structure: Any,
         leaves: list[Any],
         is_x64: bool,
+        corner: list[int],
     ) -> None:
-        self._entry, self._keep, self._is_x64 = entry, keep, is_x64
+        self._entry, self._keep, self._is_x64, self._corner = entry, keep, is_x64, corner
         self._structure, self._leaves = structure, leaves
 
     def __call__(self, read: Mapping[int, Any]) -> Any:
         given = self._structure.unflatten(read.get(i, x) for i, x in enumerate(self._leaves))
-        with _one_at_a_time, jax.enable_x64(self._is_x64):
-            return self._keep(self._entry(**given))
+        try:
+            with _one_at_a_time, jax.enable_x64(self._is_x64):
+                return self._keep(self._entry(**given))
+        except Exception as error:
+            error.add_note(f"Rows are counted from the start of their chunk, at {self._corner}.")
+            raise
 
 
 class Rerun(Generic[R]):
     """Some rows of a chunked batch, which are read and fitted here when first they are needed."""
 
-    def __init__(self, call: Chunked[R], positions: NDArray[np.intp] | None = None) -> None:
-        self._call, self._positions = call, positions
+    def __init__(
+        self, call: Chunked[R], costs: NDArray[Any], positions: NDArray[np.intp] | None = None
+    ) -> None:
+        self._call, self._costs, self._positions = call, costs, positions
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,11 +152,26 @@ class Rerun(Generic[R]):
     def rows(self, positions: NDArray[np.intp]) -> "Rerun[R]":
         """Those at these flat positions, in their shape."""
         own = positions if self._positions is None else self._positions.ravel()[positions]
-        return Rerun(self._call, np.asarray(own))
+        return Rerun(self._call, self._costs, np.asarray(own))
 
     @functools.cached_property
     def result(self) -> R:
-        """Their fits, from the smallest box that holds them all."""
+        """Their fits, which must be what they were."""
+        found, at = self._fitted(), slice(None) if self._positions is None else self._positions
+        costs, before = found._record.cost, np.ravel(self._costs[at])
+        is_same = (
+            np.isclose(costs, before, SAME_FIT, 0, equal_nan=True)
+            | found._record.estimates.is_exact
+        )
+        if 2 * np.count_nonzero(~is_same) > np.count_nonzero(found._record.began):
+            raise LeafwiseValueError(
+                "The data have changed since this fit, so its rows cannot be read again.\n"
+                "Fit again, or restore the file."
+            )
+        return found
+
+    def _fitted(self) -> R:
+        """From the smallest box that holds them all."""
         call, positions = self._call, self._positions
         if positions is None:
             with jax.enable_x64(call.is_x64):

@@ -18,14 +18,18 @@ def stage_of(task: Task, journal: Journal) -> Stage:
     selection, inputs = problem.selection, problem.inputs
     free = [inputs.model[leaf].value for leaf in selection.free_leaves]
     tied = [selection.names_of(link.target) for link in selection.links]  # type: ignore[arg-type]
+    limits = [leaf.value for leaf in inputs.limits.values()]
+    of_priors = inputs.priors.data if inputs.priors else []
+    data = [leaf.value for leaf in problem.data[: len(problem.data) - len(limits) - len(of_priors)]]
     optimizer = options.optimizer is not None
     description = {
-        "data": digest(_on_host(leaf.value) for leaf in problem.data),
-        "starts": digest(map(_on_host, free)),
         "free or tied entries": str((selection.entry_names, tied)),
-        "limits": digest([selection.solver_chart.domain, task.chart.curved]),
+        "limits": digest([selection.solver_chart.domain, task.chart.curved, *limits]),
+        "priors": digest(leaf.value for leaf in of_priors),
         "noise or loss": repr(task.objective),
         "options": repr(options._replace(optimizer=optimizer)),
+        "starts": digest(map(_on_host, free)),
+        "data, or in the arrays that its function reads": digest(map(_on_host, data)),
     }
     return journal.stage(description, _witness(task))
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.checkpoint import as_path, load, read_metadata, save
+from leafwise.checkpoint import LeafwiseDamageError, as_path, load, read_metadata, save
 from leafwise.errors import LeafwiseValueError
 from leafwise.solvers import Array
 from leafwise.tree import is_random_key, quoted
@@ -86,29 +86,32 @@ class Journal:
             self._check(path, description, witness)
         else:
             if any(self._folder.glob(f"{name}-row-*.safetensors")):
-                raise self._refusal(f"rows without {path.name}, which says whose they are")
+                raise _refusal(self._folder, f"rows without {path.name}, which says whose they are")
             save(path, witness, metadata={"fit": VERSION, "description": description})
         return Stage(self._folder, name)
 
     def _check(self, path: Path, description: Mapping[str, str], witness: Array) -> None:
         stored = read_metadata(path)
         if stored.get("fit") != VERSION:
-            raise self._refusal(f"a file {path.name} that this release did not write")
+            raise _refusal(self._folder, f"a file {path.name} that this release did not write")
         before = stored["description"]
         for name in (x for x in [*description, *before] if before.get(x) != description.get(x)):
-            raise self._refusal(f"the rows of another fit, which differs in its {name}")
+            raise _refusal(self._folder, f"the rows of another fit, which differs in its {name}")
         known = load(path)
         size = np.max(np.abs(known), axis=0, where=np.isfinite(known), initial=0)
         if known.shape != witness.shape or not np.allclose(
             witness, known, SAME_FUNCTION, SAME_FUNCTION**2 * size, equal_nan=True
         ):
-            raise self._refusal("the rows of another fit, whose function gives other values")
+            raise _refusal(
+                self._folder, "the rows of another fit, whose function gives other values"
+            )
 
-    def _refusal(self, contents: str) -> LeafwiseValueError:
-        return LeafwiseValueError(
-            f"The folder {quoted(str(self._folder))} holds {contents}.\n"
-            "Make the same call to carry on, or name another folder to begin again."
-        )
+
+def _refusal(folder: Path, contents: str) -> LeafwiseValueError:
+    return LeafwiseValueError(
+        f"The folder {quoted(str(folder))} holds {contents}.\n"
+        "Make the same call to carry on, or name another folder to begin again."
+    )
 
 
 def journal_of(checkpoint: Any, has_independent_rows: bool) -> Journal | None:
@@ -135,7 +138,15 @@ class Stage:
     def finished(self) -> Iterator[Rows]:
         """What earlier calls have kept."""
         for path in sorted(self._folder.glob(f"{self._name}-row-*.safetensors")):
-            yield load(path)
+            try:
+                yield load(path)
+            except LeafwiseDamageError as error:
+                error.add_note("Or delete that file, and its rows will be fitted again.")
+                raise
+
+    def refusal(self, contents: str) -> LeafwiseValueError:
+        """The error for a folder that has these contents."""
+        return _refusal(self._folder, contents)
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[Callable[[Rows], None]]:

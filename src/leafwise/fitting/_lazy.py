@@ -59,7 +59,7 @@ def fit_chunks(
 
     call = Chunked(entry, arguments, (count,), bool(jax.enable_x64.value))
     record = call.record(boxes, call.each(boxes, attrgetter("_record"), checkpoint))
-    refitter = cast(Refitter, Deferred(Rerun(call), "_refitter"))
+    refitter = cast(Refitter, Deferred(Rerun(call, record.cost), "_refitter"))
     return FitResult(dataclasses.replace(record, labels=labels), refitter)
 
 

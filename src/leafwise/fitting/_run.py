@@ -14,7 +14,13 @@ from leafwise.fitting._journal import Journal, Stage
 from leafwise.fitting._progress import progress_bar
 from leafwise.fitting.drivers import Options, Task
 from leafwise.fitting.evaluators import LocalRows, RowSource
-from leafwise.fitting.inference import Estimates, Refitter, estimate_rows, fit_shared
+from leafwise.fitting.inference import (
+    Estimates,
+    Refitter,
+    estimate_rows,
+    fit_shared,
+    has_other_costs,
+)
 from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors
 from leafwise.fitting.results import (
     EntryLayout,
@@ -72,6 +78,8 @@ def _estimated(
     task: Task, progress: bool | None, stage: Stage | None
 ) -> tuple[Estimates, dict[str, Array] | None]:
     finished = [(x.pop("rows"), Estimates(**x)) for x in stage.finished()] if stage else []
+    if stage and any(has_other_costs(task, *piece) for piece in finished):
+        raise stage.refusal("the rows of another fit, whose function gives other values")
     wanted = int(task.source.wanted(np.arange(task.source.count)).sum())
     left = max(wanted - sum(len(rows) for rows, _ in finished), 0)
     with (

@@ -7,6 +7,7 @@ from leafwise.fitting.inference._estimates import BY_ENTRY, Estimates, estimate_
 from leafwise.fitting.inference._joint import Inheritance
 from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
 from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
+from leafwise.fitting.inference._recosting import has_other_costs
 from leafwise.fitting.inference._refitting import Quantity, Refitter
 from leafwise.fitting.inference._sampling import Draws, draw, split_r_hat
 from leafwise.fitting.inference._shared import SharedRefitter, fit_shared
@@ -31,6 +32,7 @@ __all__ = [
     "errors_for",
     "estimate_rows",
     "fit_shared",
+    "has_other_costs",
     "lopsided",
     "profile_curve",
     "profile_intervals",

@@ -10,6 +10,7 @@ from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers import Options, Task, begin_fits, coordinates, in_chunks, minimize
 from leafwise.fitting.evaluators import CostFunction, LocalRows, QuadraticPenalty, RowSource
 from leafwise.fitting.inference._estimates import Estimates, estimate_rows, physical
+from leafwise.fitting.inference._recosting import has_other_costs
 from leafwise.fitting.objectives import Cost, Objective, Priors
 from leafwise.fitting.tracing import Problem
 from leafwise.programs import unchecked
@@ -169,6 +170,12 @@ class Refitter(NamedTuple):
                 return work(rows, ProfileSolver(task, function, entries, places, of_lanes))
 
             return in_chunks(task, np.arange(task.source.count), chunk)
+
+    def has_other_costs(self, found: Estimates) -> bool:
+        """Whether our fits would cost something else than these, at these values."""
+        with unchecked():
+            task = self._task(self.options, np.zeros(0, int), self.values)
+            return has_other_costs(task, np.arange(task.source.count), found)
 
     def first_fit(self) -> tuple[CostFunction, Array, Array]:
         """The first fit's cost function, its free entries, and its cost as the data now are."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.inference import Estimates
+from leafwise.fitting.inference import Estimates, Refitter
 from leafwise.fitting.results._record import FitRecord
 from leafwise.solvers import Array, Status
 from leafwise.tree import is_numeric, plain_numpy, quoted
@@ -71,13 +71,18 @@ def gathered(
 
 def _differs_by_row(parts: Sequence[FitRecord], leaf: int) -> bool:
     """Whether a leaf does so in any entry that the fits have held still."""
-    layout, value = parts[0].layout, parts[0].leaves[leaf]
-    if np.count_nonzero(layout.leaves == leaf) == layout.reference.slots[leaf].size:
+    value = parts[0].leaves[leaf]
+    if _is_all_varying(parts[0], leaf):
         return leaf in parts[0].mapped
     return any(leaf in part.mapped for part in parts) or (
         is_numeric(value)
         and not all(np.array_equal(value, part.leaves[leaf], equal_nan=True) for part in parts[1:])
     )
+
+
+def _is_all_varying(record: FitRecord, leaf: int) -> bool:
+    layout = record.layout
+    return bool(np.count_nonzero(layout.leaves == leaf) == layout.reference.slots[leaf].size)
 
 
 def _by_row(record: FitRecord, leaf: int) -> Array:
@@ -116,19 +121,19 @@ def _check_alike(record: FitRecord, other: FitRecord) -> None:
             "To fit only some rows again, pass all of the data and choose the rows with where."
         )
     if record.labels and other.labels and not record.labels.are_same(other.labels):
-        raise _unlike("labels of their rows")
+        raise unlike("labels of their rows")
     a, b = record.layout, other.layout
     if a.reference.structure != b.reference.structure or not np.array_equal(a.entries, b.entries):
         names = [{x.name(i) for i in range(len(x.origins))} for x in (a, b)]
         odd = ", ".join(map(quoted, sorted(names[0] ^ names[1])[:3]))
-        raise _unlike(f"free entries, {odd}" if odd else "models")
+        raise unlike(f"free entries, {odd}" if odd else "models")
     if _statistics(record) != _statistics(other):
-        raise _unlike("noise, loss or priors")
+        raise unlike("noise, loss or priors")
     if record.has_errors != other.has_errors:
-        raise _unlike("errors option")
+        raise unlike("errors option")
     is_odd = record.began & other.began & (record.estimates.used != other.estimates.used)
     if is_odd.any():
-        raise _unlike(f"number of points, first in row {int(is_odd.argmax())}")
+        raise unlike(f"number of points, first in row {int(is_odd.argmax())}")
 
 
 def _statistics(record: FitRecord) -> Any:
@@ -136,7 +141,20 @@ def _statistics(record: FitRecord) -> Any:
     return type(record.objective), options, [(x.leaf, x.description) for x in record.priors]
 
 
-def _unlike(what: str) -> LeafwiseValueError:
+def is_other_problem(record: FitRecord, refitter: Refitter | None, other: FitRecord) -> bool:
+    """Whether the first batch's problem gives the second's values other costs, if it can tell."""
+    is_held_alike = all(
+        np.array_equal(_by_row(record, i), _by_row(other, i), equal_nan=True)
+        for i, leaf in enumerate(record.leaves)
+        if is_numeric(leaf) and not _is_all_varying(record, i)
+    )
+    if not (isinstance(refitter, Refitter) and is_held_alike) or refitter.held.any():
+        return False
+    return refitter.has_other_costs(other.estimates)
+
+
+def unlike(what: str) -> LeafwiseValueError:
+    """The error for two results that cannot be merged."""
     return LeafwiseValueError(
         f"The two results differ in the {what}, so their costs cannot be compared.\nFit the same "
         "data with the same options again, changing only the starts, the limits or where."

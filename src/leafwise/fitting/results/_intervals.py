@@ -212,7 +212,8 @@ def _checked(record: FitRecord, refitter: Refitter | None, name: str) -> Refitte
         raise LeafwiseValueError(
             f"{quoted(name)} cannot be held and the rest fitted again, because a saved or pickled "
             "result, or a row of a shared one, holds neither function nor data.\nFit again, "
-            "starting from result.model. For a shared fit, ask the whole result."
+            "starting from result.model. For a shared fit, ask the whole result. Of a merged one, "
+            "ask the result that has the row."
         )
     reason, found = None, record.estimates
     if record.count and not np.isfinite(found.cost).any():

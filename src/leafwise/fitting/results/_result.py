@@ -27,7 +27,7 @@ from leafwise.fitting.results import (
 )
 from leafwise.fitting.results._evidence import Evidence, evidence
 from leafwise.fitting.results._fixed import fixed_values
-from leafwise.fitting.results._gathering import is_better, merged
+from leafwise.fitting.results._gathering import is_better, is_other_problem, merged, unlike
 from leafwise.fitting.results._propagation import propagate
 from leafwise.fitting.results._record import FitRecord
 from leafwise.fitting.results._refit import refit
@@ -351,7 +351,16 @@ class FitResult(Generic[T]):
                 f"merge takes another {type(self).__name__}, but got a {kind_name(other)}.\n"
                 "Pass the result of the same call, made again with other starts."
             )
-        return self._merged(other, is_better(self._record, other._record))
+        is_other = is_better(self._record, other._record)
+        result = self._merged(other, is_other)
+        if self._has_one_cost and is_other_problem(self._record, self._refitter, other._record):
+            raise unlike("function, data or priors")
+        return result
+
+    @property
+    def _has_one_cost(self) -> bool:
+        """Whether the cost at given values is the same, wherever a fit of these data starts."""
+        return True
 
     def _merged(self, other: Any, is_other: Array) -> "FitResult[T]":
         record = merged(self._record, other._record, is_other)
@@ -493,7 +502,10 @@ class FitResult(Generic[T]):
         Text picks rows by their labels. An integer is always a position.
         """
         len(self)
-        places = located(index, self._record.row_labels)
+        labels = self._record.row_labels
+        if is_by_label(index, labels) and as_array(index, "The mask").dtype == bool:
+            index = np.ma.filled(np.asanyarray(per_row(index, labels, "The mask")), False)
+        places = located(index, labels)
         try:
             positions = np.asarray(self._positions[places])
         except IndexError:
