@@ -27,9 +27,8 @@ def has_other_costs(task: Task, rows: Array, found: Estimates) -> bool:
         entries = found.values[some, : len(task.chart.domain[0])].T
         x, is_valid = coordinates(task, function, lanes, entries)
         function.omit_gaps(lanes, x)
-        slope = function.gradient if task.options.is_first_order else function.slope
-        now = function.reported(lanes, slope(lanes, x)[0])
-        is_valid &= function.used(lanes) > 0
+        now = function.reported(lanes, function.value(lanes, x))
+        is_valid &= (function.used(lanes) > 0) & np.isfinite(now)  # a limit may be 0 * log(0)
         return bool(np.any(is_valid & (np.abs(now - before[some]) > slack[some])))
 
     return any(in_chunks(task, places, differs))
