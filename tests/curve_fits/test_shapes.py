@@ -155,7 +155,7 @@ def test_a_function_has_its_keywords_as_fields():
         (lambda: shapes.Polynomial(-1), "whole number from 0 up"),
         (lambda: shapes.Polynomial(1, [1.0]), "one for each power"),
         (lambda: shapes.Function(2.0), "takes a function first"),
-        (lambda: shapes.Function(lambda x, a: a * x), "a start for each of its arguments"),
+        (lambda: shapes.Function(lambda x, a, b: a * x, a=1), "a start for each of its arguments"),
         (lambda: shapes.Function(lambda x, a: a * x, a=None), "cannot guess"),
     ],
 )
