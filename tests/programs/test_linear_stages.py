@@ -51,6 +51,7 @@ MODELS = {
     "free kernel": lambda p: jnp.convolve(decay(p), jnp.exp(-T / p[2]))[:101],
     "twice": lambda p: jnp.convolve(jnp.cumsum(decay(p)), RESPONSE ** p[2], "same"),
     "matrix": lambda p: MATRIX @ decay(p) + p[2],
+    "mask": lambda p: (MATRIX > 0.5) @ decay(p) + p[2],
     "scaled matrix": lambda p: decay(p) @ (MATRIX + p[2]),
     "delay": lambda p: jnp.convolve(jnp.interp(T - p[2], T, MATRIX[0]), decay(p))[:101] + 1,
     "free table": lambda p: jnp.interp(T * 0.9, T + p[2], decay(p)),
@@ -159,7 +160,9 @@ def test_a_look_up_stays_inside_its_table_wherever_it_points(function):
     ],
 )
 def test_special_functions_are_scipys(ours, theirs):
-    x = np.concatenate([np.geomspace(1e-30, 1e30, 99), RNG.uniform(-20, 20, 400), [np.inf, np.nan]])
+    x = np.concatenate(
+        [np.geomspace(1e-30, 1e30, 99), np.arange(-200, 200) / 10 + 0.03, [np.inf, np.nan]]
+    )
     np.testing.assert_allclose(native(ours, x), theirs(x), 1e-13, 1e-14 * (ours is special.digamma))
 
 
@@ -184,6 +187,18 @@ def test_a_decay_through_a_measured_response_is_native():
     result = lw.fit_curve(start, T, curve(T))
     assert result.evaluator == "native"
     assert result.values["curve.decay"] == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.cumsum(x, axis=0).sum(),
+        lambda x: jnp.sum(x.at[np.arange(20) // 2].add(x) ** 2),
+    ],
+)
+def test_a_short_axis_beside_a_long_one_is_still_native(function):
+    x = RNG.uniform(size=(20, 300))
+    np.testing.assert_allclose(native(function, x), jax.jit(function)(x), 1e-12)
 
 
 @pytest.mark.parametrize("setting", ["on", "off"])

@@ -76,7 +76,8 @@ def along(
 
 def is_looped(source: Node) -> bool:
     """Whether loops fill a buffer. A short one that they do not is better kept in registers."""
-    return source.op == "zero" or len(source.operands) <= MAX_LOOPS
+    pieces = () if source.op == "zero" else source.detail.settings
+    return len(pieces) <= MAX_LOOPS and any(isinstance(turns, Node) for turns in pieces)
 
 
 def read(source: Node, at: Node) -> Node:

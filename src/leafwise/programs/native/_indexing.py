@@ -38,7 +38,8 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
         flat = _flat(positions, at, operand.shape)
         return positions.graph.apply("load", operand.dtype, (flat,), (operand.params["number"], 0))
     choices = math.prod(operand.shape[axis] for axis in unknown)
-    if choices > MAX_UNROLLED or (choices > MAX_COMPARED and any(node.length for node in at)):
+    is_table = any(node.length for node in at) and not any(isinstance(k, Node) for k in known)
+    if choices > (MAX_COMPARED if is_table else MAX_UNROLLED):
         table, place = yield from _table(positions, value, operand, at)
         if choices > MAX_UNROLLED or is_looped(table):
             return read(table, place)

@@ -60,7 +60,7 @@ def _convolution(positions: Positions, value: Value, index: Index) -> Element:
 
 def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
     axis = value.params["axis"]
-    is_long = value.shape[axis] > MAX_UNROLLED or _is_long(index[axis : axis + 1], MAX_COMPARED)
+    is_long = value.shape[axis] > MAX_UNROLLED or _runs_along(index, axis)
     if not is_long or value.dtype.kind != "f":
         return (yield from REDUCTIONS["cumsum"](positions, value, index))
     others = tuple(fixed(at) for k, at in enumerate(index) if k != axis)
@@ -69,9 +69,16 @@ def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
     return _mapped(positions, value, positions.node(index[axis]), how, terms)
 
 
-def _is_long(index: Index, most: int = MAX_UNROLLED) -> bool:
-    """Whether an index varies in a loop of more turns than this."""
-    return any(isinstance(at, Node) and at.length > most for at in index)
+def _is_long(index: Index) -> bool:
+    """Whether an index varies in a loop of too many turns to write out."""
+    return any(isinstance(at, Node) and at.length > MAX_UNROLLED for at in index)
+
+
+def _runs_along(index: Index, axis: int) -> bool:
+    """Whether an index varies on this axis alone, in a loop that is quicker left as one."""
+    at = index[axis]
+    is_alone = sum(isinstance(each, Node) for each in index) == 1
+    return is_alone and isinstance(at, Node) and at.length > MAX_COMPARED
 
 
 def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
@@ -103,7 +110,8 @@ def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
     is_by_row = kept[0] < summed[side][0]
     axes = [*kept, *summed[side]] if is_by_row else [*summed[side], *kept]
     others = tuple(at for axis, at in enumerate(place) if axis not in axes)
-    entries = _in_place((yield from along(positions, matrix, axes, others, matrix.dtype)))
+    dtype = matrix.dtype if matrix.dtype.kind == "f" else FLOAT64
+    entries = _in_place((yield from along(positions, matrix, axes, others, dtype)))
     how = Contents("multiply" if is_by_row else "multiply_transposed", math.prod(shape))
     point = positions.node(positions.ravel([place[axis] for axis in kept], shape))
     return _mapped(positions, value, point, how, entries, factors)
@@ -130,7 +138,7 @@ def _scatter_add(positions: Positions, value: Value, index: Index) -> Element:
         math.prod(points) <= MAX_COMPARED
         or value.dtype.kind != "f"
         or len(axes) != 1
-        or not _is_long((index[axes[0]],), MAX_COMPARED)
+        or not _runs_along(index, axes[0])
         or dims.inserted_window_dims != axes
         or window != [size for axis, size in enumerate(value.shape) if axis not in axes]
     ):
