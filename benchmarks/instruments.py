@@ -178,7 +178,10 @@ def perfusion(rows=5000, few=150):
     for how, fit, most in (("", ours, 5), (" by XLA", with_xla(ours), None)):
         values, errors = first_call(f"{few} Tofts curves{how}", fit, most)
         assert np.all(np.abs(values - others) < 0.05 * other_errors)
-        np.testing.assert_allclose(errors, other_errors, rtol=0.02)
+        # A delay of a whole number of samples is a corner, with other slopes on each side.
+        samples = values[:, 3] / MINUTES[1]
+        is_smooth = np.abs(samples - samples.round()) > 1e-3
+        np.testing.assert_allclose(errors[is_smooth], other_errors[is_smooth], rtol=0.02)
     *times, loop = race(lambda: ours(rows), ours, with_xla(ours), theirs, rounds=5)
     cases = (rows, "", 30), (few, "", 30), (few, " by XLA", None)
     for (count, how, least), seconds in zip(cases, times, strict=True):
