@@ -40,6 +40,7 @@ nav:
       - functions.md
       - data.md
       - labelled.md
+      - instruments.md
       - parameters.md
       - fitting.md
       - batches.md

@@ -69,6 +69,13 @@ def test_the_potency_ratio_holds_the_true_one(run, capsys):
     assert re.search(r"ed50 lower.*\nagent *\nBentazone .*\nGlyphosate ", printed)
 
 
+def test_the_lifetime_map_is_within_its_errors(run):
+    names = run("lifetimes")
+    result, name = names["result"], "dye.curve.decay"
+    pulls = ((result.values[name] - names["truth"]) / result.errors[name])[names["bright"]]
+    assert (pulls.mean(), pulls.std()) == pytest.approx((0, 1), abs=0.15)
+
+
 @pytest.mark.slow
 def test_the_mixtures_profile_and_posterior_agree(run, capsys):
     with jax.enable_x64(True):  # as the script sets it

@@ -83,7 +83,9 @@ def test_the_shapes_agree_with_scipy_and_closed_forms():
     turn = np.array([[np.cos(0.4), -np.sin(0.4)], [np.sin(0.4), np.cos(0.4)]])
     normal = stats.multivariate_normal([1, -1], turn @ np.diag([9, 4]) @ turn.T)
     plane = UNEVEN.reshape(2, -1)
-    assert_near(shapes.Gaussian2D(2, 1, -1, 3, 2, 0.4)(tuple(plane)), 2 * normal.pdf(plane.T), 1e-14)
+    assert_near(
+        shapes.Gaussian2D(2, 1, -1, 3, 2, 0.4)(tuple(plane)), 2 * normal.pdf(plane.T), 1e-14
+    )
 
 
 def test_the_doniach_line_has_its_height_and_width():

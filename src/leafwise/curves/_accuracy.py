@@ -2,18 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves._bins import over_bins
 from leafwise.curves._composites import Convolved, Refined
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites
-from leafwise.curves._terms import every_term, term_values, terms
+from leafwise.curves._terms import every_term, term_over_bins, term_values, terms
 from leafwise.tree import quoted, walk
 
 TOLERANCE = 1e-3
@@ -54,7 +52,7 @@ def errors(curve: Any, x: Any, used: NDArray[np.bool_]) -> Iterator[tuple[str, b
     for path, term in terms(curve):
         finer = {}
         if sites.widths:
-            finer[True] = over_bins(partial(term_values, path, term), sites, effort=2)
+            finer[True] = term_over_bins(path, term, sites, effort=2)
         if has_convolution(term):
             finer[False] = term_values(path, _refined(walk(term)), x)
         values = np.asarray(term_values(path, term, x))[used] if finer else None

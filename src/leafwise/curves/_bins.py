@@ -1,6 +1,5 @@
 """Bins in place of x, and the integral of a curve over each."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,24 +81,30 @@ def unbinned(x: Any, shape: tuple[int, ...], axis: Any) -> tuple[Any, list[Float
     return given if isinstance(x, tuple) else given[0], widths
 
 
-def over_bins(curve: Callable[[Any], Values], sites: Sites, effort: int = 1) -> Values:
+def over_bins(
+    curve: Callable[[Sites], Values], sites: Sites, effort: int, *, is_pointwise: bool
+) -> Values:
     """The integral over each bin, as a row. `effort` multiplies the nodes.
 
-    The curve is called once for each node, with an x of the usual shape. So it can still hold a
-    value for each point, and stays pointwise for the native evaluator.
+    A curve that `is_pointwise` takes all the nodes of a row at once, which XLA compiles far sooner.
+    Any other is called for each node with an x of the usual shape, so that it can hold a value for
+    each point. So are images, which then make quicker native code.
     """
     count = _NODES_IN_BIN if len(sites.widths) == 1 else _NODES_IN_PIXEL
-    nodes, weights = (v / 2 for v in np.polynomial.legendre.leggauss(count * effort))
-    axes = [
-        [
-            (middle + node * width, weight)
-            for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True)
-        ]
-        for middle, width in zip(sites.variables, sites.widths, strict=True)
-    ]
-    total = 0.0
-    for place in itertools.product(*axes):
-        variables, shares = zip(*place, strict=True)
-        total += math.prod(shares) * curve(Sites(variables, sites.is_tuple, sites.is_complex))
-    sizes = math.prod(sites.widths).reshape(-1)
-    return total * (namespace(sizes).tile(sizes, 2) if sites.is_complex else sizes)
+    nodes, weights = np.divide(np.polynomial.legendre.leggauss(count * effort), 2)
+    picks = np.indices([len(nodes)] * len(sites.widths)).reshape(len(sites.widths), -1)
+    dtype = sites.widths[0].dtype
+    offsets, shares = nodes[picks].astype(dtype), weights[picks].prod(axis=0).astype(dtype)
+
+    def at(offsets: Any) -> Values:
+        each = zip(sites.variables, sites.widths, offsets, strict=True)
+        variables = tuple(middle + width * offset for middle, width, offset in each)
+        return curve(Sites(variables, sites.is_tuple, sites.is_complex))
+
+    if is_pointwise and len(sites.widths) == 1 and not sites.is_complex:
+        values = at(offsets.reshape(*offsets.shape, *[1] * len(sites.shape)))
+        mean = (values.reshape(len(shares), -1) * shares[:, None]).sum(axis=0)
+    else:
+        mean = sum(at(place) * share for place, share in zip(offsets.T, shares, strict=True))
+    sizes = math.prod(width.reshape(-1) for width in sites.widths)
+    return mean * (namespace(sizes).tile(sizes, 2) if sites.is_complex else sizes)

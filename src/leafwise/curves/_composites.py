@@ -51,14 +51,14 @@ class Product(Composite):
         object.__setattr__(self, "factors", factors)
 
     def __call__(self, x: Any) -> Values:
-        return self._at("", x)
+        return self._at("", x, False)
 
     def _operands(self, path: str) -> Iterator[tuple[str, Any]]:
         return ((join(path, f".factors[{i}]"), each) for i, each in enumerate(self.factors))
 
-    def _at(self, path: str, x: Any) -> Values:
+    def _at(self, path: str, x: Any, is_complex: bool) -> Values:
         return math.prod(
-            sum(operand_values(where, term, x) for where, term in terms(factor, own))
+            sum(operand_values(where, term, x, is_complex) for where, term in terms(factor, own))
             for own, factor in self._operands(path)
         )
 
@@ -110,12 +110,12 @@ class Convolved(Composite):
         object.__setattr__(self, "period", float(self.period))
 
     def __call__(self, x: Values) -> Values:
-        return self._at("", x)
+        return self._at("", x, False)
 
     def _operands(self, path: str) -> Iterator[tuple[str, Any]]:
         return ((join(path, f".{name}"), getattr(self, name)) for name in ("curve", "response"))
 
-    def _at(self, path: str, x: Any) -> Values:
+    def _at(self, path: str, x: Any, is_complex: bool) -> Values:
         curve, response = (
             [as_term(*each) for each in terms(operand, own)]
             for own, operand in self._operands(path)

@@ -131,8 +131,8 @@ def _by_nodes(a: Extent, b: Extent, integrand: Callable[[Values], Values], effor
     nodes, weights = np.polynomial.legendre.leggauss(_NODES * effort)
     t, slopes = zip(*_graded(a, b, (nodes + 1) / 2), strict=True)
     xp, shape = namespace(*t), (-1, *[1] * (t[0].ndim - 1))
-    weights = np.tile(weights / 2, 2).reshape(shape).astype(t[0].dtype)
-    return (integrand(xp.concatenate(t)) * (xp.concatenate(slopes) * weights)).sum(axis=0)
+    shares = np.tile(weights / 2, 2).reshape(shape).astype(t[0].dtype)
+    return (integrand(xp.concatenate(t)) * (xp.concatenate(slopes) * shares)).sum(axis=0)
 
 
 def _by_cells(

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 

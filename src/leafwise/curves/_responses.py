@@ -20,6 +20,9 @@ from leafwise.tree import join
 _CLEAR = 12.0
 """A row whose rise is this many times its noise tells its own onset. Others take the mean's."""
 
+_BEFORE = 0.02
+"""The share of the points, from the first on, that give the level before the rise."""
+
 _QUARTILES = 1.349
 """The distance between those of a normal density, in sigmas."""
 
@@ -92,8 +95,8 @@ def _rise(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats, Any]:
     is_used, places = np.broadcast_to(weights > 0, y.shape), np.arange(y.shape[1])
     nearest = np.where(is_used, places, is_used.argmax(axis=1)[:, None])
     y = np.take_along_axis(y, np.maximum.accumulate(nearest, axis=1), 1)
-    y = y - y[:, : max(1, y.shape[1] // 50)].mean(axis=1, keepdims=True)
     y = y * np.where(y.max(axis=1) < -y.min(axis=1), -1, 1)[:, None]
+    y = y - y[:, : max(1, int(_BEFORE * y.shape[1]))].mean(axis=1, keepdims=True)
     top, height = y.argmax(axis=1)[:, None], y.max(axis=1, keepdims=True)
     foot = np.where((y < height / 4) & (places < top), places, 0).max(axis=1, keepdims=True)
     x = np.broadcast_to(x, y.shape)
@@ -106,8 +109,11 @@ def _rise(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats, Any]:
         return np.ravel(x0 + (x1 - x0) * (share * height - y0) / np.where(y1 > y0, y1 - y0, np.nan))
 
     fwhm = (crossing(0.75) - crossing(0.25)) * (GAUSSIAN_FWHM / _QUARTILES)
-    noise = _features.noise(y, is_used * 1.0)
-    return crossing(0.5), fwhm, np.ravel(height > _CLEAR * noise)
+    noise = _features.noise(y, is_used.astype(float))
+    # Data that begin at their top have only noise above that level, and far more below it.
+    is_rise = np.ravel(height > -y.min(axis=1, keepdims=True) / 2)
+    onset, fwhm = (np.where(is_rise, v, np.nan) for v in (crossing(0.5), fwhm))
+    return onset, fwhm, np.ravel(height > _CLEAR * noise)
 
 
 def _shift(table: Tabulated, onset: Floats) -> Floats:

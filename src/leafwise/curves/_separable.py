@@ -162,6 +162,9 @@ class Separable:
     def with_best(self, found: Solution, part: Part, candidates: Fields) -> Solution:
         """With one more part, at the candidate that lowers the cost most."""
         values = self.evaluate(part, candidates)
+        known = {p: found.columns[:, at] for p, at in found.places().items()}
+        if values.shape[1] == 1:
+            return self.projected(found.placed | {part: candidates}, known | {part: values})
         whole, overlap = np.vecdot(values, values), np.vecdot(values, found.residuals[:, None])
         crossed, shares = found.explain(values)
         length = whole - solvers.total(crossed * shares).T
@@ -176,7 +179,6 @@ class Separable:
         def picked(array: Floats) -> Floats:
             return array[np.arange(len(array)), best, None]
 
-        known = {p: found.columns[:, at] for p, at in found.places().items()}
         fields = {name: picked(values) for name, values in candidates.items()}
         return self.projected(found.placed | {part: fields}, known | {part: picked(values)})
 

@@ -70,27 +70,27 @@ class Gaussian2D:
 
     def guess(self, x: Any, y: Floats, weights: Floats) -> Fields:
         """The moments of the spot; and in a larger image, round spots at its brightest point."""
-        is_used = weights > 0
         if self.volume is None:
             sign = np.where(np.vecdot(y * y, y) < 0, -1.0, 1.0)[:, None]
         else:
             sign = np.sign(self.volume)
-        heights = y * sign * is_used
+        heights = y * sign  # a missing point has 0
         pixel = _pixel(*x)
         found = self._by_moments(x, heights, _LEAST_SIGMA * pixel)
         if y.shape[1] > _STAMP:
             top = (heights * np.sqrt(weights)).argmax(axis=1)[:, None]
             center = [np.take_along_axis(np.broadcast_to(v, y.shape), top, 1) for v in x]
             sigmas = pixel * np.geomspace(0.7, math.sqrt(y.shape[1]) / 5, _SIZES)
-            more = dict(zip(found, (*center, sigmas, sigmas, 0.0), strict=True))
+            more: Fields = dict(zip(found, (*center, sigmas, sigmas, 0.0), strict=True))
             shape = len(y), _SIZES
             found = {k: np.hstack([v, np.broadcast_to(more[k], shape)]) for k, v in found.items()}
         return {name: values for name, values in found.items() if getattr(self, name) is None}
 
     def _by_moments(self, x: Any, heights: Floats, least: Floats) -> Fields:
         # The heights are about their mean, so the background lies below 0.
-        floor = np.minimum(heights, 0).sum(axis=1, keepdims=True) * (2 / heights.shape[1])
-        mass = np.maximum(heights - (floor + _CUT * (heights.max(1, keepdims=True) - floor)), 0)
+        floor = np.minimum(heights, 0) @ np.full((heights.shape[1], 1), 2 / heights.shape[1])
+        top = np.take_along_axis(heights, heights.argmax(axis=1)[:, None], 1)
+        mass = np.maximum(heights - (floor + _CUT * (top - floor)), 0)
         origin = [v[:, :1] for v in x]
         u, v = (each - first for each, first in zip(x, origin, strict=True))
         powers = np.stack([np.ones_like(u), u, v, u * u, v * v, u * v], axis=-1)

@@ -252,7 +252,7 @@ class Draft:
         self, nodes: dict[str, Node], limits: dict[str, Any], shared: set[str], *data: Floats
     ) -> dict[str, Floats]:
         """The guesses for the response of each `Convolved`, which precede the rest."""
-        (x, y, weights), found = data, {}
+        (x, y, weights), found = data, dict[str, Floats]()
         for path in self._order if self._points.form.is_along_x else ():
             if isinstance(shape := nodes[path].value, Convolved):
                 density = y if self._sizes is None else y / self._sizes
@@ -322,7 +322,7 @@ class Draft:
     ) -> Part:
         shape, points, fields = node.value, self._points, dict(_fields(node))
         is_simple, is_one = _is_simple(node), takes_one_variable(shape)
-        if isinstance(shape, Product):
+        if isinstance(shape, Product) and not points.form.is_complex:
             shape, fields, is_simple = *self._factors(node, fixed), True
         missing = tuple(name for name, child in fields.items() if child.path in self._missing)
         form, sites = points.form, None
@@ -380,7 +380,7 @@ class Draft:
 
     def _factors(self, product: Node, fixed: set[str]) -> tuple[Factors, dict[str, Node]]:
         """A product as one shape, and its fields."""
-        guessed, given, fields, scales = {}, [], {}, []
+        guessed, given, fields, scales = {}, [], dict[str, Node](), []
         for step, node in product.children[".factors"].children.items():
             path, own = f"factors{step}", dict(_fields(node))
             is_given = not any(child.path in self._missing for child in own.values())

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from leafwise.curves._bins import over_bins
-from leafwise.curves._form import Sites, as_parts
+from leafwise.curves._form import Sites, as_parts, from_parts
 from leafwise.curves._profiles import Values, namespace
 from leafwise.curves._shapes import Function, Polynomial, as_x, is_built_in
 from leafwise.curves._spots import Gaussian2D
@@ -52,7 +52,7 @@ class Composite:
         """Those curves, by path."""
         raise NotImplementedError
 
-    def _at(self, path: str, x: Any) -> Values:
+    def _at(self, path: str, x: Any, is_complex: bool) -> Values:
         """Its values. A user's function within it must be called under its own path."""
         raise NotImplementedError
 
@@ -77,35 +77,27 @@ def takes_one_variable(term: Any) -> bool:
     return is_built_in(term) and not (is_constant(term) or isinstance(term, Gaussian2D))
 
 
-def operand_values(path: str, term: Any, x: Any) -> Values:
-    """A term within a composite, at an array or a tuple of them."""
+def operand_values(path: str, term: Any, x: Any, is_complex: bool = False) -> Values:
+    """A term within a composite, at an array or a tuple of them, and in their shape."""
     if isinstance(term, Composite):
-        return term._at(path, x)
+        return term._at(path, x, is_complex)
     if is_built_in(term):
         return term(x[0] if isinstance(x, tuple) and is_constant(term) else x)
-    x = tuple(map(as_x, x)) if isinstance(x, tuple) else as_x(x)
-    first = x[0] if isinstance(x, tuple) else x
-    return call(
-        lambda term, x: _one_for_each(path, term(x), first.shape, is_complex=True),
-        {path: term, "(x)": x},
-        returns=np.broadcast_to(np.zeros((), first.dtype), first.shape),
-        holds=_code(term),
-    )
-
-
-def _code(term: Any) -> Any:
-    return term._function if isinstance(term, Function) else term
+    is_tuple = isinstance(x, tuple)
+    sites = Sites(tuple(map(as_x, x if is_tuple else [x])), is_tuple, is_complex)
+    row = term_values(path, term, sites)
+    return (from_parts(row) if is_complex else row).reshape(sites.shape)
 
 
 def term_values(path: str, term: Any, x: Values | Sites) -> Values:
     """One term at the points. For `Sites`, that is a row of real numbers."""
     sites, is_row = Sites.of(x), not isinstance(x, Sites)
     if sites.widths:
-        return over_bins(partial(term_values, path, term), sites)
+        return term_over_bins(path, term, sites)
     first, shape, is_complex = sites.variables[0], sites.shape, sites.is_complex
 
     def at(term: Any, x: Any) -> Values:
-        values = term._at(path, x) if isinstance(term, Composite) else term(x)
+        values = term._at(path, x, is_complex) if isinstance(term, Composite) else term(x)
         values = _one_for_each(path, values, shape, is_complex)
         values = values if is_row else values.reshape(-1)
         return as_parts(values) if is_complex else values
@@ -115,8 +107,14 @@ def term_values(path: str, term: Any, x: Values | Sites) -> Values:
         at,
         {path: term, "(x)": sites.variables if sites.is_tuple and not is_constant(term) else first},
         returns=np.broadcast_to(np.zeros((), first.dtype), returned),
-        holds=_code(term),
+        holds=term._function if isinstance(term, Function) else term,
     )
+
+
+def term_over_bins(path: str, term: Any, sites: Sites, effort: int = 1) -> Values:
+    """Its integral over each bin. `effort` multiplies the nodes."""
+    is_pointwise = all(is_built_in(each) for _, each in every_term(term))
+    return over_bins(partial(term_values, path, term), sites, effort, is_pointwise=is_pointwise)
 
 
 def _one_for_each(path: str, values: Any, shape: tuple[int, ...], is_complex: bool) -> Values:
