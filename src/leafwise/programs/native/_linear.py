@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from leafwise.programs._roles import Unsupported
-from leafwise.programs.native._buffers import Contents, along, buffer, filled, read
+from leafwise.programs.native._buffers import Contents, along, buffer, filled, is_looped, read
 from leafwise.programs.native._expressions import FLOAT64, INT64, Node
 from leafwise.programs.native._indexing import INDEXING, MAX_COMPARED, as_index
 from leafwise.programs.native._layout import Rule
@@ -60,13 +60,14 @@ def _convolution(positions: Positions, value: Value, index: Index) -> Element:
 
 def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
     axis = value.params["axis"]
-    is_long = value.shape[axis] > MAX_UNROLLED or _runs_along(index, axis)
-    if not is_long or value.dtype.kind != "f":
-        return (yield from REDUCTIONS["cumsum"](positions, value, index))
-    others = tuple(fixed(at) for k, at in enumerate(index) if k != axis)
-    terms = yield from along(positions, value.operands[0], [axis], others, FLOAT64)
-    how = Contents("accumulate", value.shape[axis], (-1 if value.params["reverse"] else 1,))
-    return _mapped(positions, value, positions.node(index[axis]), how, terms)
+    is_long = value.shape[axis] > MAX_UNROLLED
+    if value.dtype.kind == "f" and (is_long or _runs_along(index, axis)):
+        others = tuple(fixed(at) for k, at in enumerate(index) if k != axis)
+        terms = yield from along(positions, value.operands[0], [axis], others, FLOAT64)
+        if is_long or terms.op == "zero" or is_looped(terms):
+            how = Contents("accumulate", value.shape[axis], (-1 if value.params["reverse"] else 1,))
+            return _mapped(positions, value, positions.node(index[axis]), how, terms)
+    return (yield from REDUCTIONS["cumsum"](positions, value, index))
 
 
 def _is_long(index: Index) -> bool:
