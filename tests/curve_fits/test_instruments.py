@@ -166,6 +166,13 @@ def test_a_function_that_cannot_be_traced_is_convolved():
     assert result.values["curve.lifetime"] == pytest.approx(2, rel=1e-5)
 
 
+def test_a_factor_may_be_a_function_with_nothing_free():
+    curve = Product(Gaussian(), lambda x, slope=0.1: 1 + slope * x)
+    y = 3 * stats.norm.pdf(X, 9) * (1 + 0.1 * X)
+    result = lw.fit_curve(curve, X, y, sigma=0.1, fixed="factors[1].slope")
+    assert result.values["factors[0].area"] == pytest.approx(3, rel=1e-5)
+
+
 def test_a_convolution_that_misses_its_accuracy_says_so():
     def needle(x, area=1.0):
         return area * np.exp(-0.5 * ((x - 9) / 0.02) ** 2)
