@@ -16,7 +16,7 @@ TIME = np.arange(128) * PERIOD / 128
 def simulated_image():
     """A cell of 3 ns with a nucleus of 1.2 ns, on a dark field; and a measured response."""
     rng = np.random.default_rng(0)
-    row, column = np.mgrid[-1:1:48j, -1:1:48j]
+    row, column = np.mgrid[-1:1:32j, -1:1:32j]
     lifetime = np.where(np.hypot(row - 0.15, column - 0.2) < 0.3, 1.2, 3.0)
     photons = 2000 * (np.hypot(row / 0.7, column / 0.9) < 1)
     ratio = lifetime[..., None] / JITTER
@@ -42,5 +42,6 @@ print(result)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 result.plot_map("dye.curve.decay", ax=left)
-result[24, 12].plot(right).set(title="One pixel", yscale="log")
+left.set(title="Lifetime (ns)", xlabel="column", ylabel="row")
+result[16, 8].plot(right).set(title="One pixel", yscale="log")
 figure.savefig("output/lifetimes.png")

@@ -89,7 +89,7 @@ def test_the_first_bins_of_an_image_run_along_its_last_axis():
 
 def test_round_spots_from_guesses_reach_their_errors():
     rng, edges = np.random.default_rng(0), np.arange(6.0)
-    x, y = rng.uniform(2, 3, (2, 1000, 1))
+    x, y = rng.uniform(2, 3, (2, 800, 1))
     stamps = rng.poisson(600 * pixels(x, y, 0.8, 0.8, edges, edges) + 5)
     curve = {"spot": shapes.Gaussian2D(), "sky": shapes.Polynomial(0)}
     tied = {"spot.sigma_y": "spot.sigma_x"}

@@ -221,5 +221,4 @@ def test_a_real_lifetime_image_gives_its_two_lifetimes():
         constraints=dict.fromkeys(["**.amplitude", "**.coefficients"], lw.Bounds(0)),
     )
     lifetimes = [float(term.decay) for term in result.model[0].curve]
-    print(lifetimes, result.errors)
     assert lifetimes == pytest.approx([0.345, 2.66], rel=0.02)

@@ -364,5 +364,10 @@ class _Search(Separable):
                 if name in part.guessed
             }
         sort_like_parts(each)
-        gains, is_clear = self.clarity(found)
+        searched = [part for part in self.parts if part.searched]
+        if len(searched) > 1 or any(part.shared for part in searched):
+            gains, is_clear = self.clarity(found)
+        else:  # nothing will read them
+            gains = np.zeros((len(self.y), len(self.parts)))
+            is_clear = gains == 0
         return Guess(list(each.values()), found.cost, gains, np.asarray(is_clear.all(axis=1)))

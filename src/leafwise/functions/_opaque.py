@@ -84,7 +84,7 @@ def numbers_of(returned: Any) -> tuple[list[Any], Any]:
 
 
 def _joined(xp: Any, arrays: Sequence[Any], dtype: Any) -> Any:
-    parts = (x for array in arrays for x in _real_parts(xp, array))
+    parts = [x for array in arrays for x in _real_parts(xp, array)]
     return xp.concatenate([xp.ravel(part).astype(dtype) for part in parts or [xp.zeros(0)]])
 
 
