@@ -204,7 +204,7 @@ def test_mistakes_are_named(call, message):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*bound")
+@pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 def test_a_real_lifetime_image_gives_its_two_lifetimes():
     if not (path := Path(os.environ.get("LEAFWISE_DATA", "")) / "flim.npz").exists():
         pytest.skip("LEAFWISE_DATA has no flim.npz")
@@ -218,7 +218,7 @@ def test_a_real_lifetime_image_gives_its_two_lifetimes():
         counts[counts.sum(axis=-1) > 60],
         noise="poisson",
         shared=["**.decay", "**.shift"],
-        constraints=dict.fromkeys(["**.amplitude", "**.coefficients"], lw.Bounds(0)),
+        constraints={"**.amplitude": lw.Bounds(0)},
     )
     lifetimes = [float(term.decay) for term in result.model[0].curve]
     assert lifetimes == pytest.approx([0.345, 2.66], rel=0.02)

@@ -15,7 +15,7 @@ from leafwise.nodes import model
 
 _NODES_IN_BIN, _NODES_IN_PIXEL = 8, 4
 """Of Gauss-Legendre, along each variable. They integrate a Gaussian to 1e-3 of its fullest bin if
-its sigma is over 0.12 of a bin, or 0.33 of a pixel."""
+its sigma is over 0.13 of a bin, or 0.33 of a pixel."""
 
 
 @model(name="leafwise.Bins")
