@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from leafwise.fitting.results import MAX_NAMED, FitRecord, FitResult, faults, listed
 from leafwise.fitting.tracing import (
@@ -87,10 +88,11 @@ def _tester(
     if not problem.calls.is_claim:
         return lambda points: True
     real = retraced(function, problem, problem.inputs, Trust.NONE)
+    claim = core.ClosedJaxpr(problem.jaxpr, [])
 
     def is_right(point: _Point) -> bool:
         with contextlib.suppress(*(ArithmeticError, ValueError) * point.is_beside):
-            return holds(problem.jaxpr, real.jaxpr, point.inputs(problem), point.inputs(real))
+            return holds(claim, real.jaxpr, point.inputs(problem), point.inputs(real))
         return True
 
     return lambda points: all(map(is_right, points()))

@@ -17,7 +17,7 @@ from leafwise.functions._differences import Differences, Limits
 from leafwise.functions._opaque import Argument, Really, opaque_call
 from leafwise.functions._origins import is_ours, is_plain_python, obstacle
 from leafwise.functions._recording import Node, Recording, Untraceable, as_operand
-from leafwise.programs import reachable, without_leaks
+from leafwise.programs import reachable, to_host, without_leaks
 from leafwise.tree import flatten, is_array, is_random_key, plain_numpy
 
 
@@ -154,7 +154,9 @@ def _known(leaf: Any, calls: Calls) -> Any:
     value = calls.known[id(leaf)][1] if id(leaf) in calls.known else leaf
     if _is_tracer(value) or not is_array(leaf) or is_random_key(value):
         return value
-    return np.array(plain_numpy(value), leaf.dtype)
+    return np.array(
+        plain_numpy(to_host(value) if isinstance(value, jax.Array) else value), leaf.dtype
+    )
 
 
 def _gaps(values: Iterable[Any]) -> int:

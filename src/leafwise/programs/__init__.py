@@ -17,15 +17,10 @@ from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Faulty, Role, Unsupported
+from leafwise.programs._sharding import automatic, on_automatic_mesh, to_host
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import source_digest, stored_iteration
-from leafwise.programs._xla import (
-    Call,
-    XlaProgram,
-    same_settings,
-    to_host,
-    unchecked,
-)
+from leafwise.programs._xla import Call, XlaProgram, same_settings, unchecked
 from leafwise.programs._xla_iteration import XlaIteration, XlaStep
 from leafwise.programs.native import NativeIteration, NativeProgram
 from leafwise.programs.reference import agrees
@@ -55,6 +50,7 @@ __all__ = [
     "absorbing_constant_zeros",
     "absorbing_zeros",
     "agrees",
+    "automatic",
     "caller_has_x64",
     "crosses_a_row",
     "divided",
@@ -70,6 +66,7 @@ __all__ = [
     "largest_array",
     "making_no_nan",
     "meeting_order",
+    "on_automatic_mesh",
     "overflows",
     "program_key",
     "reachable",

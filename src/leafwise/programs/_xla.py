@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs._rewriting import with_exact_division
 from leafwise.programs._roles import Role
+from leafwise.programs._sharding import to_host
 
 Call = Callable[..., list[NDArray[Any]]]
 """From which row each lane reads, and the lanes' inputs, to the outputs."""
@@ -84,17 +85,6 @@ def same_settings() -> Callable[[], contextlib.ExitStack]:
         return stack
 
     return enter
-
-
-def to_host(array: Any) -> NDArray[Any]:
-    """The whole of an array. If other processes hold parts of it, they must all call this too."""
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        from jax.experimental import multihost_utils
-
-        array = multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
 
 
 def _in_blocks(

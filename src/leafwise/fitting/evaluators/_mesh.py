@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.evaluators._placement import automatic, placed
+from leafwise.fitting.evaluators._placement import placed
 from leafwise.fitting.tracing import Input, Inputs
-from leafwise.programs import to_host
+from leafwise.programs import automatic, to_host
 from leafwise.tree import quoted
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding
 from numpy.typing import DTypeLike, NDArray
 
 from leafwise.fitting.tracing import Input
+from leafwise.programs import on_automatic_mesh
 from leafwise.tree import plain_numpy
 
 
@@ -16,22 +16,10 @@ def plain(value: Any, dtype: DTypeLike) -> NDArray[Any]:
     return plain_numpy(value).astype(dtype, copy=False)
 
 
-def automatic(mesh: Any) -> Mesh:
-    """The same devices, with the compiler deciding how intermediate results are spread."""
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-
-
 def placed(leaf: Input) -> Any:
     """An unmapped input as a compiled program takes it. A JAX array stays where it is."""
     value = leaf.value
-    if not isinstance(value, jax.Array):
-        return plain(value, leaf.dtype)
-    sharding = value.sharding
-    if isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types:
-        shards = [shard.data for shard in value.addressable_shards]
-        sharding = NamedSharding(automatic(sharding.mesh), sharding.spec)
-        return jax.make_array_from_single_device_arrays(value.shape, sharding, shards)
-    return value
+    return on_automatic_mesh(value) if isinstance(value, jax.Array) else plain(value, leaf.dtype)
 
 
 def devices_of(data: Sequence[Any]) -> set[Any]:

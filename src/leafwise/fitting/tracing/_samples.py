@@ -8,7 +8,7 @@ import numpy as np
 from leafwise.fitting.tracing._inputs import Input, Inputs
 from leafwise.functions import Limits
 from leafwise.params import Entries, Selection
-from leafwise.programs import to_host
+from leafwise.programs import on_automatic_mesh, to_host
 from leafwise.tree import is_random_key, plain_numpy
 
 
@@ -20,7 +20,8 @@ def row_value(leaf: Input, row: int) -> Any:
     if leaf.axis is not None:
         if not value.shape[leaf.axis]:
             return np.ones(leaf.row_shape, leaf.dtype)
-        value = value[(slice(None),) * leaf.axis + (slice(row, row + 1),)].squeeze(leaf.axis)
+        one_row = (slice(None),) * leaf.axis + (slice(row, row + 1),)
+        value = on_automatic_mesh(value)[one_row].squeeze(leaf.axis)
     return np.asarray(
         plain_numpy(value if isinstance(value, np.ndarray) else to_host(value)), leaf.dtype
     )
