@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from curve_fits.spectra import CURVE, X, assert_agrees, fit_line, formula, said
+from curves import compilations
 from scipy import stats
 
 import leafwise as lw
@@ -82,3 +83,15 @@ def test_a_shared_level_climbs_from_zero_without_crawling():
     counts = np.tile(2 * x + 1, (4, 1))
     result = lw.fit_curve(line, x, counts, noise="poisson", shared="b", max_steps=100)
     assert result.values["b"] == pytest.approx(1, rel=1e-4)
+
+
+def test_a_second_batch_of_counts_compiles_nothing_and_reads_its_own_data():
+    x = np.linspace(-3, 3, 30)
+    first, second = np.random.default_rng(0).poisson(5 + 40 * np.exp(-(x**2)), (2, 6, 30))
+    curve = [shapes.Gaussian(70.0, 0.0, 0.7), shapes.Polynomial(0, [5.0])]
+    lw.fit_curve(curve, x, first, noise="poisson")
+    with compilations() as seen:
+        result = lw.fit_curve(curve, x + 0.1, second, noise="poisson")
+        residuals = result.residuals
+    assert not seen
+    np.testing.assert_allclose(residuals.sum(axis=1), 0, atol=1e-2)

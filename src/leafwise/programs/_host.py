@@ -15,10 +15,18 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from numpy.typing import NDArray
 
+from leafwise.programs._cache import Cache
+from leafwise.programs._convolutions import with_fast_convolutions
+from leafwise.programs._identity import program_key
 from leafwise.programs._xla import XlaProgram
 from leafwise.programs.reference import Interpreter
 
 Vector = NDArray[Any]
+
+MAX_JITTED = 16
+"""A result evaluates a handful of functions, so this serves a few models that take turns."""
+
+_jitted = Cache[Callable[..., list[jax.Array]]](MAX_JITTED)
 
 
 class HostFunction(Protocol):
@@ -121,12 +129,20 @@ def _interpreting(traced: jax.stages.Traced) -> Callable[..., Any]:
 
 
 def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `jax.jit`, but a trace that has a host call is interpreted."""
-    compiled = jax.jit(function)
+    """As `jax.jit`, but equal traces compile once, and one that has a host call is interpreted."""
+    tracer = jax.jit(function)
 
     def call(*args: Any) -> Any:
-        traced = compiled.trace(*args)
-        return (_interpreting(traced) if _has_host_call(traced.jaxpr.jaxpr) else compiled)(*args)
+        traced = tracer.trace(*args)
+        jaxpr, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
+        if _has_host_call(jaxpr):
+            return _interpreting(traced)(*args)
+        compiled = _jitted.get(
+            program_key(jaxpr, order=0),
+            lambda: jax.jit(functools.partial(jax.core.eval_jaxpr, with_fast_convolutions(jaxpr))),
+        )
+        outputs = compiled(consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), outputs)
 
     return call
 
