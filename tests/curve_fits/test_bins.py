@@ -122,3 +122,39 @@ def test_a_line_too_narrow_for_the_nodes_is_reported():
 def test_mistakes_are_named(call, message):
     with pytest.raises(lw.LeafwiseError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda x, a=1.0: a * np.exp(-((x - x.mean()) ** 2)),
+        lambda x, a=1.0: a * np.exp(x.min() - x),
+        lambda x, a=1.0: np.tri(8) @ (a / x),
+    ],
+)
+def test_a_function_that_uses_x_as_a_whole_is_refused(curve):
+    with pytest.raises(ValueError, match="at one x depends on the others"):
+        lw.fit_curve(curve, lw.Bins(np.arange(1.0, 10)), np.arange(1.0, 9))
+
+
+def test_named_edges_pair_by_name_and_labels_in_another_order_are_refused():
+    xr, pd = pytest.importorskip("xarray"), pytest.importorskip("pandas")
+    edges, rng = np.arange(9.0), np.random.default_rng(0)
+    across, down = np.diff(stats.norm.cdf(edges, 2.5)), np.diff(stats.norm.cdf(edges, 5.2))
+    image = xr.DataArray(rng.normal(1000 * np.outer(across, down)), dims=("x", "y"))
+    bins = tuple(lw.Bins(xr.DataArray(edges, dims=dim)) for dim in "xy")
+    spot = lw.fit_curve(shapes.Gaussian2D(angle=0), bins, image, sigma=1, fixed="angle").model
+    assert (spot.x, spot.y) == pytest.approx((2.5, 5.2), abs=0.03)
+
+    counts = pd.cut(pd.Series(rng.normal(4, 1, 5000)), edges).value_counts()
+    with pytest.raises(ValueError, match="order of the edges"):
+        lw.fit_curve(shapes.Gaussian(), lw.Bins(edges), counts, noise="poisson")
+    peak = lw.fit_curve(shapes.Gaussian(), lw.Bins(edges), counts.sort_index(), noise="poisson")
+    assert peak.model.center == pytest.approx(4, abs=0.05)
+
+
+def test_catch_all_bins_at_the_ends_are_warned_of():
+    edges = np.array([-1e4, -1, -0.5, 0, 0.5, 1, 1e4])
+    y = 1e4 * np.diff(stats.norm.cdf(edges))
+    with pytest.warns(lw.LeafwiseWarning, match="over the bins is off"):
+        lw.fit_curve(shapes.Gaussian(1e4, 0.0, 1.0), lw.Bins(edges), y, sigma=np.sqrt(y))

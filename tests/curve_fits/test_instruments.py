@@ -222,3 +222,32 @@ def test_a_real_lifetime_image_gives_its_two_lifetimes():
     )
     lifetimes = [float(term.decay) for term in result.model[0].curve]
     assert lifetimes == pytest.approx([0.345, 2.66], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("curve", "response", "path"),
+    [
+        (Lorentzian(), lambda u: np.exp(-(u**2)) / np.exp(-(u**2)).sum(), "response"),
+        (Lorentzian(), lambda u: np.exp(-(u**2)) / np.trapezoid(np.exp(-(u**2)), u), "response"),
+        (lambda x, a=1.0: a * np.exp(-((x - x.mean()) ** 2)), Gaussian(sigma=0.5), "curve"),
+    ],
+)
+def test_a_part_that_uses_its_x_as_a_whole_is_refused(curve, response, path):
+    with pytest.raises(ValueError, match=f"value of '{path}' at one x depends on the others"):
+        lw.fit_curve(Convolved(curve, response), X, stats.norm.pdf(X, 10))
+
+
+def test_a_tied_spacing_leaves_the_response_held_in_place():
+    y = 5 * special.voigt_profile(X - 9, 0.5, 0.2) + 2 * special.voigt_profile(X - 11, 0.5, 0.2)
+    doublet = Convolved({"a": Lorentzian(), "b": Lorentzian()}, Gaussian(sigma=0.5))
+    tied = {"curve.b.center": lw.Tie("curve.a.center", 1, 2)}
+    noisy = np.random.default_rng(0).normal(y, 0.01)
+    result = lw.fit_curve(doublet, X, noisy, sigma=0.01, fixed="response.sigma", tied=tied)
+    assert result.fixed["response.center"] == 0
+    assert result.values["curve.a.center"] == pytest.approx(9, abs=0.01)
+
+
+def test_a_curve_with_no_value_below_zero_asks_for_causal():
+    seen = Convolved(shapes.Hill(), Gaussian(sigma=0.5))
+    with pytest.raises(ValueError, match=r"(?s)'curve' is a Hill.*causal=True"):
+        lw.fit_curve(seen, X, X**3 / (X**3 + 8), fixed="response.sigma")

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from leafwise.curves import _data, _orthogonal
+from leafwise.curves import _data
 from leafwise.curves._assigning import assigned
 from leafwise.curves._bins import bins_in, unbinned
 from leafwise.curves._blocks import guessed_in_blocks
 from leafwise.curves._choosing import check_suits, choose
 from leafwise.curves._chunked import fit_chunks, is_chunked
+from leafwise.curves._composites import Convolved
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._fitted import Fitted
 from leafwise.curves._given import laid_out
 from leafwise.curves._lines import turned
 from leafwise.curves._noise import BothAxes, Likelihood, Noise
+from leafwise.curves._pointwise import check_pointwise
 from leafwise.curves._priors import priors_in_units
 from leafwise.curves._redundant import Held, causal_domains, redundant
 from leafwise.curves._result import CurveResult
@@ -41,7 +42,6 @@ from leafwise.curves._table import columns
 from leafwise.curves._terms import (
     NOISE,
     Composite,
-    evaluate,
     every_term,
     names_noise,
     takes_one_variable,
@@ -49,9 +49,11 @@ from leafwise.curves._terms import (
 )
 from leafwise.curves._units import spelled_units
 from leafwise.data import (
+    Axis,
     Grid,
     Labels,
     as_numbers,
+    axes_of,
     column,
     is_by_label,
     is_named,
@@ -74,7 +76,7 @@ from leafwise.fitting import (
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.fitting.tracing import apart_by_row, flags_of
 from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
-from leafwise.tree import is_array, nearest, quoted
+from leafwise.tree import is_array, join, nearest, quoted
 
 T = TypeVar("T")
 
@@ -280,9 +282,7 @@ def _in_memory(
             draft.one, points.units, kind.units, unasked.bare, is_binned=bool(widths)
         )
     setting = Setting(points, kind.name, start.one, is_robust, names)
-    if isinstance(kind, BothAxes):
-        row = jnp.asarray(flat(points.x)[0], float_dtype())
-        _orthogonal.check_pointwise(lambda at: evaluate(start.one, at), row)
+    check_pointwise(start.one, points)
     options |= {"priors": priors_in_units(start.one, priors, own_units)}
     if isinstance(kind, Fitted):
         choices = choices._replace(shared=shared)
@@ -308,7 +308,8 @@ def _middles(x: Any, y: Any, axis: Any, data: Any, by: Any, x_sigma: Any) -> tup
     y = column(data, y, "y") if isinstance(y, str) else y
     shape = y.shape if hasattr(y, "shape") else as_numbers(y, "y", unit_of(y)).shape
     axes = sorted(each % len(shape) for each in _data.checked_axes(axis, y, shape))
-    return unbinned(x, tuple(shape[each] for each in axes), axis)
+    own = axes_of(y) or [Axis(None, length, None) for length in shape]
+    return unbinned(x, [own[each] for each in axes], axis)
 
 
 def _density_unit(x: Any, y_unit: Any) -> Any:
@@ -358,6 +359,13 @@ def _check_defined(start: Start, points: _data.Points) -> None:
                 f"{quoted(path) if path else 'The curve'} is a {type(term).__name__}, which needs "
                 "x from 0 up. To leave a point out, make its y NaN.",
             )
+        elif isinstance(term, Convolved) and not term.causal:
+            for own, inner in terms(term.curve, join(path, ".curve")):
+                if isinstance(inner, PowerLaw | Hill) and np.isnan(term(flat(points.x)[0])).any():
+                    raise LeafwiseValueError(
+                        f"{quoted(own)} is a {type(inner).__name__}, which needs x from 0 up, but "
+                        "the response reaches below 0.\nPass causal=True, so that it is 0 there."
+                    )
 
 
 def _check_range(curve: Any, points: _data.Points) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites
 from leafwise.curves._profiles import Values, namespace
-from leafwise.data import as_floats, unit_of
+from leafwise.data import Axis, as_floats, axes_of, unit_of
 from leafwise.errors import LeafwiseValueError
 from leafwise.nodes import model
+from leafwise.tree import is_instance
 
 _NODES_IN_BIN, _NODES_IN_PIXEL = 8, 4
 """Of Gauss-Legendre, along each variable. They integrate a Gaussian to 1e-3 of its fullest bin if
@@ -64,11 +65,18 @@ def middles_and_widths(edges: Sequence[Floats]) -> tuple[list[Floats], list[Floa
     return spread([(e[1:] + e[:-1]) / 2 for e in edges]), spread([abs(np.diff(e)) for e in edges])
 
 
-def unbinned(x: Any, shape: tuple[int, ...], axis: Any) -> tuple[Any, list[Floats]]:
-    """The middles of the bins in place of x, and their widths. `shape` is that of one fit's y."""
+def unbinned(x: Any, axes: Sequence[Axis], axis: Any) -> tuple[Any, list[Floats]]:
+    """The middles of the bins in place of x, and their widths. `axes` are those of one fit's y."""
     units = [unit_of(each.edges) for each in bins_in(x)]
     edges = [as_floats(each.edges, "edges", u) for each, u in zip(bins_in(x), units, strict=True)]
-    middles, widths = middles_and_widths(edges)
+    shape, dims = tuple(each.length for each in axes), [each.name for each in axes]
+    names = [own.name for each in bins_in(x) for own in axes_of(each.edges)]
+    along = usual = list(range(len(edges)))[::-1]
+    if len(names) == len(edges) == len({*names} & {*dims} - {None}) == len(dims):
+        along = [dims.index(name) for name in names]
+    middles, widths = (
+        [np.moveaxis(v, usual, along) for v in each] for each in middles_and_widths(edges)
+    )
     if middles[0].shape != shape:
         fix = "Give one more edge than there are bins."
         if isinstance(x, tuple):
@@ -77,8 +85,24 @@ def unbinned(x: Any, shape: tuple[int, ...], axis: Any) -> tuple[Any, list[Float
             f"x has bins of shape {middles[0].shape}, but y has points of shape {shape} along axis "
             f"{axis!r}.\n{fix}"
         )
+    for own, at in zip(edges, along, strict=True):
+        _check_order(own, axes[at].labels)
     given = tuple(m if u is None else m * u for m, u in zip(middles, units, strict=True))
     return given if isinstance(x, tuple) else given[0], widths
+
+
+def _check_order(edges: Floats, index: Any) -> None:
+    """Refuse a y whose own labels lie among the edges, but in another order."""
+    if index is None or is_instance(index, "pandas", "RangeIndex"):
+        return
+    places = np.array([getattr(label, "mid", label) for label in index])
+    if places.dtype.kind in "fiu" and edges.min() <= places.min() and places.max() <= edges.max():
+        for at in np.flatnonzero(np.diff(places.astype(float)) * np.diff(edges)[1:] < 0)[:1]:
+            raise LeafwiseValueError(
+                f"y has the label {index[at]} before {index[at + 1]}, but its bins run from "
+                f"{edges[0]:g} to {edges[-1]:g}.\nPut y in the order of the edges, as with "
+                "sort_index() or sortby()."
+            )
 
 
 def over_bins(
@@ -92,6 +116,11 @@ def over_bins(
     """
     count = _NODES_IN_BIN if len(sites.widths) == 1 else _NODES_IN_PIXEL
     nodes, weights = np.divide(np.polynomial.legendre.leggauss(count * effort), 2)
+    if effort > 1 and len(sites.widths) == 1:
+        # A check crowds its nodes at the edges, where all of a catch-all bin's content may lie.
+        nodes, weights = np.divide(np.polynomial.legendre.leggauss(2 * count * effort), 2)
+        turn = 2 * np.pi * nodes
+        nodes, weights = nodes + np.sin(turn) / (2 * np.pi), weights * (1 + np.cos(turn))
     picks = np.indices([len(nodes)] * len(sites.widths)).reshape(len(sites.widths), -1)
     dtype = sites.widths[0].dtype
     offsets, shares = nodes[picks].astype(dtype), weights[picks].prod(axis=0).astype(dtype)

@@ -11,9 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.errors import LeafwiseValueError
-from leafwise.programs import jitted
-
 Curve = Callable[[jax.Array], jax.Array]
 
 _MOST_STEPS = 100
@@ -108,16 +105,3 @@ def distances(
     at = x + x_sigma * shift
     slope = sloped(at)[1]
     return ((y - curve(at)) / sigma + slope * shift) / jnp.sqrt(1 + slope**2)
-
-
-def check_pointwise(curve: Curve, x: jax.Array) -> None:
-    """Refuse a curve whose value at one point depends on the x of another."""
-    mix = (2 + np.sin(np.arange(x.size))).astype(x.dtype)
-    slopes = jitted(lambda: [jax.jvp(curve, (x,), (t,))[1] for t in (mix, np.ones_like(mix))])()
-    mixed, plain = (np.nan_to_num(slope, posinf=0, neginf=0) for slope in slopes)
-    if np.abs(mixed / mix - plain).max() > np.finfo(x.dtype).eps ** 0.25 * np.abs(plain).max():
-        raise LeafwiseValueError(
-            "x_sigma moves each point on its own, but this curve's value at one x depends on the "
-            "others, as with x.mean() or a convolution.\n"
-            "Compute such things from the data beforehand."
-        )

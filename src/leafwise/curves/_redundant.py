@@ -10,7 +10,7 @@ from leafwise.curves._shapes import Exponential, linear_shape
 from leafwise.curves._splines import Tabulated
 from leafwise.curves._spots import Gaussian2D
 from leafwise.curves._terms import every_term, terms
-from leafwise.params import Exp
+from leafwise.params import Exp, Tie
 from leafwise.tree import join
 
 
@@ -67,16 +67,28 @@ def redundant(curve: Any, pinned: set[str], named: set[str], tied: Mapping[str, 
                 hold(*scale)
             lags = [position_of(*each) for each in terms(term.response, outer)]
             places = {position_of(*each) for each in every_term(term.curve, inner)}
-            is_anchored = term.causal or pinned & {*lags, *places} or named & {*lags}
-            if lags[0] and not is_anchored:
-                held.entries.append(lags[0])
-                held.defaults[lags[0]] = 0.0
+            following = _following({*lags}, tied) | _following(places, tied)
+            is_anchored = term.causal or pinned & {*lags, *places} - following or named & {*lags}
+            first = next((lag for lag in lags if lag not in following), None)
+            if first and not is_anchored:
+                held.entries.append(first)
+                held.defaults[first] = 0.0
         elif isinstance(term, Gaussian2D):  # a round spot has no angle
             a, b, angle = (join(path, f".{name}") for name in ("sigma_x", "sigma_y", "angle"))
             if (tied.get(a) == b or tied.get(b) == a) and angle not in pinned:
                 held.entries.append(angle)
                 held.defaults[angle] = 0.0
     return held
+
+
+def _following(positions: set[str | None], tied: Mapping[str, Any]) -> set[str]:
+    """Those that are tied at a set distance from another of them, which anchors neither."""
+    ties = {path: Tie(tie) if isinstance(tie, str) else tie for path, tie in tied.items()}
+    return {
+        path
+        for path, tie in ties.items()
+        if isinstance(tie, Tie) and {path, tie.path} <= positions and np.all(tie.scale == 1)
+    }
 
 
 def _count(scales: list[tuple[str, Any]]) -> int:

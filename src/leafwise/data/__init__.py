@@ -1,7 +1,7 @@
 """The one way in for users' data: containers, masks, units and labels. Private."""
 
 from leafwise.data._arguments import as_data, labelled_leaves
-from leafwise.data._axes import axes_of, is_named
+from leafwise.data._axes import Axis, axes_of, is_named
 from leafwise.data._containers import as_array, is_container, is_lazy, may_hide_a_mask
 from leafwise.data._doubts import check_mapped_axes, label_doubts
 from leafwise.data._grid import Grid
@@ -21,6 +21,7 @@ from leafwise.data._units import as_floats, as_numbers, step_unit, unit_of, unit
 
 __all__ = [
     "PADDING",
+    "Axis",
     "Coordinate",
     "Grid",
     "Groups",
