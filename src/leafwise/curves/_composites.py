@@ -70,7 +70,7 @@ class Convolved(Composite):
 
     The value at one x does not depend on the others, so any grid will do.
 
-    Args:
+    Attributes:
         curve: Any curve of one variable, or a sum of them.
         response: A function of the lag: a peak, a `Tabulated`, a function of your own, or a sum.
             `fit_curve` holds its scale, and without `causal` its position.
