@@ -10,13 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from leafwise.data import as_array, is_container
 from leafwise.errors import LeafwiseError
 from leafwise.fitting.tracing import Input, Inputs, screened
 from leafwise.params import Selection
-from leafwise.programs import Reached, in_float64, reachable
+from leafwise.programs import Reached, in_float64, inner_constants, reachable
 from leafwise.tree import is_array, walk
 
 P = ParamSpec("P")
@@ -95,7 +94,7 @@ def confirm_float32(
     else:
         starts = {id(x.value) for x in probe.model}
         read = [x.value for x in problem.data if id(x.value) not in starts]
-        read += [*(x.value for x in inputs.model), *_inner_constants(problem.jaxpr)]
+        read += [*(x.value for x in inputs.model), *inner_constants(problem.jaxpr)]
         # A scalar constant is as likely to be np.sqrt(2) as data, and counts as a Python float.
         read = [x for x in read if is_array(x) and (x.ndim or _is_narrow(x))]
         is_float32 = any(map(_is_narrow, read)) and not any(map(_is_wide, read))
@@ -171,15 +170,3 @@ def _is_wide(value: Any) -> bool:
         return dtype.type is not np.complex64
     limits, values = np.iinfo(f"{dtype.kind}4"), np.asarray(value)
     return bool(values.size and (values.min() < limits.min or values.max() > limits.max))
-
-
-def _inner_constants(jaxpr: Any) -> Iterator[Any]:
-    """Those of the jitted functions and the loops in a trace."""
-    for equation in jaxpr.eqns:
-        literals = (v.val for v in equation.invars if isinstance(v, core.Literal))
-        yield from filter(np.ndim, literals)
-        for value in equation.params.values():
-            for inner in value if isinstance(value, tuple) else (value,):
-                yield from getattr(inner, "consts", ())
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _inner_constants(inner)

@@ -3,12 +3,13 @@
 from leafwise.programs._cache import Cache
 from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, is_library, reachable
-from leafwise.programs._constants import hoist_constants, refresh_narrowed_copies
+from leafwise.programs._constants import hoist_constants, inner_constants, refresh_narrowed_copies
 from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs._division import Divided, Trace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._host import InterpretedProgram, host_call, interpreted, jitted
 from leafwise.programs._identity import program_key, settings_key
+from leafwise.programs._integer_rules import integers_to_cast
 from leafwise.programs._iterates import Iterates
 from leafwise.programs._leaks import StandIn, without_leaks
 from leafwise.programs._liveness import used_inputs, used_pieces
@@ -59,7 +60,9 @@ __all__ = [
     "hoist_constants",
     "host_call",
     "in_float64",
+    "inner_constants",
     "integer_range",
+    "integers_to_cast",
     "interpreted",
     "is_library",
     "jitted",

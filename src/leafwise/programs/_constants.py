@@ -1,7 +1,7 @@
 """The arrays that a trace captures."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -9,16 +9,26 @@ import numpy as np
 from jax.extend import core
 
 from leafwise.programs._closure import Reached
+from leafwise.programs._jaxprs import Jaxpr, all_equations, constants_of
 
 Array = np.ndarray[Any, Any]
 
 _NARROWED = tuple(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
 
-def hoist_constants(closed: Any) -> Any:
+def hoist_constants(closed: Jaxpr) -> Jaxpr:
     """A jaxpr that takes the constants of a closed one as inputs, after its first."""
     first, *rest = closed.jaxpr.invars
     return closed.jaxpr.replace(constvars=[], invars=[first, *closed.jaxpr.constvars, *rest])
+
+
+def inner_constants(jaxpr: Jaxpr) -> Iterator[Any]:
+    """The arrays that `hoist_constants` leaves: literals, and those of calls and loops."""
+    for eqn in all_equations(jaxpr):
+        yield from filter(np.ndim, (x.val for x in eqn.invars if isinstance(x, core.Literal)))
+        for param in eqn.params.values():
+            for body in param if isinstance(param, tuple) else (param,):
+                yield from constants_of(body)
 
 
 def refresh_narrowed_copies(reached: Iterable[Reached]) -> None:

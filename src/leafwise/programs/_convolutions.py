@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
+from leafwise.programs._jaxprs import Equation, Jaxpr, all_equations
 from leafwise.programs._primitives import primitive_name
 from leafwise.programs._rewriting import with_rules
 
@@ -33,18 +33,14 @@ BLOCK = 16
 """How many outputs each row of that product gives."""
 
 
-def with_fast_convolutions(jaxpr: Any) -> Any:
+def with_fast_convolutions(jaxpr: Jaxpr) -> Jaxpr:
     """The same trace, with direct sums, a matrix product or FFTs for each convolution."""
-    if not _has_slow(jaxpr):  # a copy would miss JAX's caches
+    if not any(map(_is_slow, all_equations(jaxpr))):  # a copy would miss JAX's caches
         return jaxpr
     return with_rules(jaxpr, lambda eqn: _convolution if _is_slow(eqn) else None)
 
 
-def _has_slow(jaxpr: Any) -> bool:
-    return any(map(_is_slow, jaxpr.eqns)) or any(map(_has_slow, core.subjaxprs(jaxpr)))
-
-
-def _is_slow(eqn: Any) -> bool:
+def _is_slow(eqn: Equation) -> bool:
     if primitive_name(eqn) != "conv_general_dilated":
         return False
     avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]

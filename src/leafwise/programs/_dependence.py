@@ -1,58 +1,68 @@
 """Take a trace apart by which inputs each of its values depends on."""
 
+import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from leafwise.programs._flow import variables
-from leafwise.programs._stages import is_cheap
+from leafwise.programs._jaxprs import (
+    Atom,
+    Equation,
+    Var,
+    called_body,
+    excerpt,
+    interpret,
+    variables,
+)
+from leafwise.programs._primitives import primitive_name
 
-Var: TypeAlias = Any
-Equation: TypeAlias = Any
-"""Those of a jaxpr. JAX's own annotations do not say that its values have shapes."""
+Label = TypeVar("Label", bound=Hashable)
 
-Sources = frozenset[Hashable]
+_CHEAP = frozenset(
+    """abs add and broadcast_in_dim convert_element_type copy div eq ge gt integer_pow iota
+    is_finite le lt max min mul ne neg not or reshape select_n slice square squeeze sub""".split()  # noqa: SIM905
+)
+"""Repeating one of these at each step costs less than storing its result, or compiling a stage."""
 
 
 def inlined(jaxpr: core.Jaxpr) -> core.ClosedJaxpr:
     """The same trace, with the body of each `jit` in place of its call."""
 
-    def run(jaxpr: core.Jaxpr, consts: Sequence[Any], *inputs: Any) -> list[Any]:
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs), strict=True))
+    def run(*inputs: jax.Array) -> list[jax.Array]:
+        apply = functools.partial(applied, jaxpr)
+        return interpret(jaxpr, inputs, apply, lambda _, value: value, enter={"jit"})
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [x.val if isinstance(x, core.Literal) else values[x] for x in atoms]
-
-        for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "jit":
-                body = eqn.params["jaxpr"]
-                results = run(body.jaxpr, body.consts, *read(eqn.invars))
-            else:
-                given = {var: values[var] for var in variables(eqn.invars)}
-                results = _run(jaxpr, [eqn], given, eqn.outvars)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
-
-    return jax.make_jaxpr(lambda *inputs: run(jaxpr, (), *inputs))(*(x.aval for x in jaxpr.invars))
+    return jax.make_jaxpr(run)(*(x.aval for x in jaxpr.invars))
 
 
-def sources_of(jaxpr: core.Jaxpr, labels: Mapping[Var, Hashable]) -> dict[Var, Sources]:
+def applied(jaxpr: core.Jaxpr, eqn: Equation, operands: Sequence[Any]) -> list[jax.Array]:
+    """The results of one equation of a trace, as JAX computes them."""
+    pairs = zip(eqn.invars, operands, strict=True)
+    given = {var: x for var, x in pairs if not isinstance(var, core.Literal)}
+    return _run(jaxpr, [eqn], given, eqn.outvars)
+
+
+def sources_of(jaxpr: core.Jaxpr, labels: Mapping[Var, Label]) -> dict[Var, frozenset[Label]]:
     """For each variable, the labels of those that it depends on. A label hides what is behind."""
-    found = dict.fromkeys((*jaxpr.constvars, *jaxpr.invars), Sources())
-    found |= {var: Sources([label]) for var, label in labels.items()}
-    for eqn in jaxpr.eqns:
-        joined = Sources().union(*(found[var] for var in variables(eqn.invars)))
-        found |= {var: joined for var in eqn.outvars if var not in labels}
+    nothing = frozenset[Label]()
+    found = dict.fromkeys((*jaxpr.constvars, *jaxpr.invars), nothing)
+    found |= {var: frozenset([label]) for var, label in labels.items()}
+
+    def apply(eqn: Equation, sources: list[frozenset[Label]]) -> list[frozenset[Label]]:
+        joined = nothing.union(*sources)
+        return [found.setdefault(var, joined) for var in eqn.outvars]
+
+    interpret(jaxpr, [found[var] for var in jaxpr.invars], apply, lambda *_: nothing)
     return found
 
 
 def steps_to(
-    jaxpr: core.Jaxpr, given: Any, outputs: Sequence[Any], *, effects: bool = False
+    jaxpr: core.Jaxpr, given: Container[Var], outputs: Sequence[Atom], *, effects: bool = False
 ) -> list[Equation]:
     """The equations that compute `outputs` from the `given` variables, and any with `effects`."""
     wanted, eqns = set(variables(outputs)), []
@@ -66,7 +76,7 @@ def steps_to(
 def computed(
     jaxpr: core.Jaxpr,
     given: Mapping[Var, Any],
-    outputs: Sequence[Any],
+    outputs: Sequence[Atom],
     *,
     effects: bool = False,
 ) -> list[jax.Array]:
@@ -74,11 +84,20 @@ def computed(
     return _run(jaxpr, steps_to(jaxpr, given, outputs, effects=effects), given, outputs)
 
 
-def work_for(jaxpr: core.Jaxpr, given: Any, outputs: Sequence[Var]) -> float:
+def is_cheap(eqn: Equation) -> bool:
+    """Whether repeating an equation costs less than storing its result."""
+    if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in eqn.outvars):
+        return True  # a random key cannot wait on the host
+    if primitive_name(eqn) == "jit":
+        return all(map(is_cheap, called_body(eqn).eqns))
+    return primitive_name(eqn) in _CHEAP
+
+
+def work_for(jaxpr: core.Jaxpr, given: Container[Var], outputs: Sequence[Var]) -> float:
     """Roughly how many costly operations, such as exponentials, compute these values."""
 
     def work(eqn: Equation) -> float:
-        if eqn.primitive.name in ("scan", "while"):
+        if primitive_name(eqn) in ("scan", "while"):
             return math.inf
         return max(getattr(var.aval, "size", 1) for var in (*eqn.invars, *eqn.outvars))
 
@@ -89,26 +108,24 @@ def _run(
     jaxpr: core.Jaxpr,
     eqns: list[Equation],
     given: Mapping[Var, Any],
-    outputs: Sequence[Any],
+    outputs: Sequence[Atom],
 ) -> list[jax.Array]:
-    effects = frozenset(effect for eqn in eqns for effect in eqn.effects)
-    part = jaxpr.replace(
-        constvars=[], invars=list(given), outvars=list(outputs), eqns=eqns, effects=effects
+    return list(
+        jax.core.eval_jaxpr(excerpt(jaxpr, eqns, list(given), outputs), [], *given.values())
     )
-    return list(jax.core.eval_jaxpr(part, [], *given.values()))
 
 
-def concatenated(jaxpr: core.Jaxpr, vector: Any) -> list[Any]:
+def concatenated(jaxpr: core.Jaxpr, vector: Atom) -> list[Atom]:
     """The vectors that this one is made of, end to end."""
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "concatenate" and eqn.outvars[0] is vector:
+        if primitive_name(eqn) == "concatenate" and eqn.outvars[0] is vector:
             return [part for operand in eqn.invars for part in concatenated(jaxpr, operand)]
     return [vector]
 
 
 def is_lookup(eqn: Equation) -> bool:
     """Whether it picks real numbers from its first operand, at positions that the others give."""
-    is_indexing = eqn.primitive.name in ("gather", "dynamic_slice")
+    is_indexing = primitive_name(eqn) in ("gather", "dynamic_slice")
     return is_indexing and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
 
 

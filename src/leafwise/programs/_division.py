@@ -21,8 +21,6 @@ from numpy.typing import NDArray
 
 from leafwise.programs._constants import hoist_constants
 from leafwise.programs._dependence import (
-    Equation,
-    Var,
     computed,
     concatenated,
     inlined,
@@ -33,7 +31,7 @@ from leafwise.programs._dependence import (
     steps_to,
     work_for,
 )
-from leafwise.programs._flow import variables
+from leafwise.programs._jaxprs import Equation, Var, variables
 
 MAX_TABLE_RATIO = 4
 """How many times longer than the shared entries their table may be, since its square is formed. A

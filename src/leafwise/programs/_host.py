@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from leafwise.programs._cache import Cache
 from leafwise.programs._convolutions import with_fast_convolutions
 from leafwise.programs._identity import program_key
+from leafwise.programs._jaxprs import Jaxpr, all_equations
 from leafwise.programs._xla import XlaProgram
 from leafwise.programs.reference import Interpreter
 
@@ -112,12 +113,7 @@ batching.primitive_batchers[_host_call] = _mapped
 mlir.register_lowering(_host_call, mlir.lower_fun(_as_callback, multiple_results=False))
 
 
-def _has_host_call(jaxpr: Any) -> bool:
-    is_here = any(eqn.primitive is _host_call for eqn in jaxpr.eqns)
-    return is_here or any(map(_has_host_call, core.subjaxprs(jaxpr)))
-
-
-def interpreted(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+def interpreted(closed: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     """The outputs of a trace, with nothing compiled."""
     with np.errstate(all="ignore"):
         return Interpreter().run(closed, inputs)
@@ -135,7 +131,7 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         traced = tracer.trace(*args)
         jaxpr, consts = traced.jaxpr.jaxpr, traced.jaxpr.consts
-        if _has_host_call(jaxpr):
+        if any(eqn.primitive is _host_call for eqn in all_equations(jaxpr)):
             return _interpreting(traced)(*args)
         compiled = _jitted.get(
             program_key(jaxpr, order=0),

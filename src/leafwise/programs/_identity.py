@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._jaxprs import JAXPR_TYPES, Atom, Equation, Jaxpr, constants_of, open_jaxpr
 from leafwise.programs._primitives import primitive_name
 from leafwise.tree import PLAIN_TYPES, SETTING_NAMES, current_settings, fingerprint, is_random_key
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "custom_lin")
-_TRACES = (core.Jaxpr, core.ClosedJaxpr)  # type: ignore[attr-defined, unused-ignore]
 _DIGEST_BYTES = 64
 """Data no longer than their digest stand for themselves."""
 
@@ -31,7 +31,7 @@ def settings_key() -> Hashable:
     return *named, ("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
 
 
-def program_key(jaxpr: Any, *, order: int = 2, varying: int | None = None) -> Hashable:
+def program_key(jaxpr: Jaxpr, *, order: int = 2, varying: int | None = None) -> Hashable:
     """Equal for traces that compile to the same program, under the settings now in force.
 
     It covers the operations, the values of all constants, and custom derivative rules. It means
@@ -80,8 +80,8 @@ class _Identity(NamedTuple):
 _known: weakref.WeakKeyDictionary[Any, dict[int, _Identity]] = weakref.WeakKeyDictionary()
 
 
-def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
-    jaxpr = getattr(closed, "jaxpr", closed)
+def _identify(closed: Jaxpr, order: int, consts: Sequence[Any] = ()) -> _Identity:
+    jaxpr = open_jaxpr(closed)
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     mutable: list[np.ndarray[Any, Any]] = []
     has_unread_rules = False
@@ -92,7 +92,7 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
             return None
         return _content(value)
 
-    def atom(var: Any) -> Hashable:
+    def atom(var: Atom) -> Hashable:
         return (var.aval, constant(var.val)) if isinstance(var, core.Literal) else numbers[var]
 
     def nested(inner: _Identity | None) -> Hashable:
@@ -107,7 +107,7 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
             return kind, value
         if isinstance(value, tuple | list):
             return tuple(map(parameter, value))
-        if isinstance(value, _TRACES):
+        if isinstance(value, JAXPR_TYPES):
             by_order = _known.setdefault(value, {})
             if order not in by_order:
                 by_order[order] = _identify(value, order)
@@ -123,7 +123,7 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
         return fingerprint(value), value
 
     steps: list[Hashable] = [tuple(var.aval for var in numbers)]
-    steps += map(constant, consts or getattr(closed, "consts", ()))
+    steps += map(constant, consts or constants_of(closed))
     for eqn in jaxpr.eqns:
         params = eqn.params
         if primitive_name(eqn) in _CUSTOM_DERIVATIVES:
@@ -141,7 +141,7 @@ def _identify(closed: Any, order: int, consts: Sequence[Any] = ()) -> _Identity:
 _describe = functools.lru_cache(maxsize=64)(repr)
 
 
-def _forward_rule(eqn: Any, order: int) -> _Identity | None:
+def _forward_rule(eqn: Equation, order: int) -> _Identity | None:
     """A `custom_jvp` rule by itself, which takes a fraction of the time of `_derivatives`.
 
     None for a rule that depends on which inputs vary, or that only runs backwards.
@@ -156,7 +156,7 @@ def _forward_rule(eqn: Any, order: int) -> _Identity | None:
     return _identify(rule, order - 1, consts)
 
 
-def _derivatives(closed: Any, order: int, varying: int | None) -> Iterator[Hashable]:
+def _derivatives(closed: Jaxpr, order: int, varying: int | None) -> Iterator[Hashable]:
     """The derivatives of a whole trace, order by order, in the first mode that it supports."""
     for _ in range(order):
         # Forward mode can be traced through a `custom_vjp`, but never runs its backward rule.
@@ -173,8 +173,8 @@ def _derivatives(closed: Any, order: int, varying: int | None) -> Iterator[Hasha
 _Mode = Callable[[Callable[..., list[Any]], list[Any]], Any]
 
 
-def _differentiate(closed: Any, mode: _Mode, varying: int | None) -> Any:
-    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+def _differentiate(closed: Jaxpr, mode: _Mode, varying: int | None) -> Any:
+    jaxpr, consts = open_jaxpr(closed), constants_of(closed)
     kinds = [var.aval for var in jaxpr.invars]
     moving = [i for i, kind in enumerate(kinds[:varying]) if _is_inexact(kind)]
 

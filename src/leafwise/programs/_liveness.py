@@ -1,21 +1,20 @@
 """Which inputs of a trace its outputs depend on."""
 
 from collections.abc import Collection
-from typing import Any
 
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from leafwise.programs._flow import variables
+from leafwise.programs._jaxprs import Jaxpr, variables
 from leafwise.programs._primitives import primitive_name
 
 
-def used_inputs(closed: Any, outputs: Collection[int] | None = None) -> list[bool]:
+def used_inputs(closed: Jaxpr, outputs: Collection[int] | None = None) -> list[bool]:
     """For each input of a closed jaxpr, whether any of these outputs needs it; by default, all."""
     _, used = _pruned(closed.jaxpr, outputs)
     return used[len(used) - len(closed.in_avals) :]
 
 
-def used_pieces(jaxpr: Any, count: int) -> list[bool]:
+def used_pieces(jaxpr: Jaxpr, count: int) -> list[bool]:
     """For a trace that splits its first input in `count`, which pieces its first output needs."""
     pruned, used = _pruned(jaxpr, [0])
     if not used[0]:
@@ -29,5 +28,5 @@ def used_pieces(jaxpr: Any, count: int) -> list[bool]:
     return [piece in read for piece in readers[0].outvars]
 
 
-def _pruned(jaxpr: Any, outputs: Collection[int] | None) -> tuple[Any, list[bool]]:
+def _pruned(jaxpr: Jaxpr, outputs: Collection[int] | None) -> tuple[Jaxpr, list[bool]]:
     return dce_jaxpr(jaxpr, [outputs is None or i in outputs for i in range(len(jaxpr.outvars))])

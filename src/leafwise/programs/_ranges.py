@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._jaxprs import Atom, Equation, Jaxpr, Var, interpret, open_jaxpr
 from leafwise.programs._primitives import primitive_name
 
 Range = tuple[int, int]
@@ -48,7 +49,7 @@ _MOST_FACTORS = 65
 """A power of 2 or more that is this high fits in no dtype, so none higher is worked out."""
 
 
-def overflows(jaxpr: Any, ranges: Mapping[int, Range]) -> set[Overflow]:
+def overflows(jaxpr: Jaxpr, ranges: Mapping[int, Range]) -> set[Overflow]:
     """Where a trace may use an integer that has wrapped, given the range of each integer input."""
     found: set[Overflow] = set()
     given = [
@@ -66,32 +67,33 @@ def integer_range(dtype: Any) -> Range:
     return int(info.min), int(info.max)
 
 
-def _is_integer(var: Any) -> bool:
+def _is_integer(var: Atom) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype.kind in "iu"
 
 
-def _is_tracked(var: Any, value: _Value) -> bool:
-    return _is_integer(var) or (value is _ZERO and var.aval.dtype == np.bool_)
+def _tracked(var: Var, value: _Value) -> _Value:
+    """Only integers are followed, and flags that are known to be False."""
+    return value if _is_integer(var) or (value is _ZERO and var.aval.dtype == np.bool_) else _SMALL
 
 
-def _follow(jaxpr: Any, given: Sequence[_Value], found: set[Overflow]) -> list[_Value]:
-    known = {var: x for var, x in zip(jaxpr.invars, given, strict=True) if _is_tracked(var, x)}
+def _constant(atom: Atom, value: Any) -> _Value:
+    if not (isinstance(atom, core.Literal) and _is_integer(atom)):
+        return _SMALL
+    array = np.asarray(value)
+    return _Value((int(array.min()), int(array.max())))
 
-    def read(var: Any) -> _Value:
-        if not isinstance(var, core.Literal):
-            return known.get(var, _SMALL)
-        array = np.asarray(var.val)
-        return _Value((int(array.min()), int(array.max()))) if _is_integer(var) else _SMALL
 
-    for eqn in jaxpr.eqns:
+def _follow(jaxpr: Jaxpr, given: Sequence[_Value], found: set[Overflow]) -> list[_Value]:
+    def apply(eqn: Equation, values: list[_Value]) -> list[_Value]:
         if any(map(_is_integer, (*eqn.invars, *eqn.outvars))) or primitive_name(eqn) in _KEEP_ZERO:
-            results = _apply(eqn, [read(var) for var in eqn.invars], found)
-            known |= {v: x for v, x in zip(eqn.outvars, results, strict=True) if _is_tracked(v, x)}
-    return [read(var) for var in jaxpr.outvars]
+            return list(map(_tracked, eqn.outvars, _apply(eqn, values, found)))
+        return [_SMALL] * len(eqn.outvars)
+
+    return interpret(jaxpr, list(map(_tracked, jaxpr.invars, given)), apply, _constant)
 
 
-def _apply(eqn: Any, values: list[_Value], found: set[Overflow]) -> list[_Value]:
+def _apply(eqn: Equation, values: list[_Value], found: set[Overflow]) -> list[_Value]:
     name = primitive_name(eqn)
     if bodies := _bodies(eqn):
         results = [_call(eqn, body, values, found) for body in bodies]
@@ -144,7 +146,7 @@ def _hull(numbers: Iterable[int]) -> Range:
     return min(listed), max(listed)
 
 
-def _exact_range(name: str, eqn: Any, ranges: list[Range]) -> Range | None:
+def _exact_range(name: str, eqn: Equation, ranges: list[Range]) -> Range | None:
     """The range of a result in unbounded integers. None if it only rearranges its operands."""
     if name == "iota":
         return 0, max(eqn.outvars[0].aval.shape[eqn.params["dimension"]] - 1, 0)
@@ -195,7 +197,7 @@ def _exact_range(name: str, eqn: Any, ranges: list[Range]) -> Range | None:
     return None
 
 
-def _is_narrowing(eqn: Any) -> bool:
+def _is_narrowing(eqn: Equation) -> bool:
     """Promotion never narrows, so such a cast was asked for, or makes an index."""
     return bool(eqn.outvars[0].aval.dtype.itemsize < eqn.invars[0].aval.dtype.itemsize)
 
@@ -214,7 +216,7 @@ def _power(a: Range, exponent: int) -> Range:
     return -most if a[0] < 0 else 0, most
 
 
-def _terms(eqn: Any) -> int:
+def _terms(eqn: Equation) -> int:
     """At most how many terms go into one entry of a sum or a product."""
     params, shape = eqn.params, eqn.invars[0].aval.shape
     if primitive_name(eqn) == "dot_general":
@@ -224,10 +226,10 @@ def _terms(eqn: Any) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def _bodies(eqn: Any) -> list[Any]:
+def _bodies(eqn: Equation) -> list[Jaxpr]:
     """The traces that an equation runs on its last operands, to get its results."""
     found = [eqn.params.get(name) for name in ("jaxpr", "call_jaxpr", "body_jaxpr")]
-    bodies = [getattr(x, "jaxpr", x) for x in (*found, *eqn.params.get("branches", ())) if x]
+    bodies = [open_jaxpr(x) for x in (*found, *eqn.params.get("branches", ())) if x]
     return [
         body
         for body in bodies
@@ -235,7 +237,7 @@ def _bodies(eqn: Any) -> list[Any]:
     ]
 
 
-def _call(eqn: Any, body: Any, values: list[_Value], found: set[Overflow]) -> list[_Value]:
+def _call(eqn: Equation, body: Jaxpr, values: list[_Value], found: set[Overflow]) -> list[_Value]:
     skipped = len(values) - len(body.invars)
     given = values[skipped:]
     results = _follow(body, given, found)
@@ -255,7 +257,7 @@ def _call(eqn: Any, body: Any, values: list[_Value], found: set[Overflow]) -> li
     return _follow(body, given, found)
 
 
-def _same_shapes(outer: Sequence[Any], inner: Sequence[Any]) -> list[bool]:
+def _same_shapes(outer: Sequence[Atom], inner: Sequence[Atom]) -> list[bool]:
     return [a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True)]
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 from numpy.typing import NDArray
 
+from leafwise.programs._jaxprs import CALLS, Atom, Equation, Jaxpr, interpret
 from leafwise.programs._primitives import primitive_name
 
 Mask = NDArray[np.bool_]
 
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
 _CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _REDUCING = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
 _ENTRYWISE = frozenset(
@@ -56,19 +55,29 @@ class _Value:
 
 @dataclass(eq=False)
 class _Step:
-    equation: core.JaxprEqn
+    equation: Equation
     inputs: list[_Value]
     outputs: list[_Value]
 
 
-def entries_read(trace: Any) -> list[Mask]:
+def entries_read(trace: Jaxpr) -> list[Mask]:
     """For each input of a closed jaxpr, the entries on which the outputs can depend.
 
     It errs one way: a primitive that is not known here reads all of its operands.
     """
     inputs = [_Value(_shape(var)) for var in trace.jaxpr.invars]
     steps: list[_Step] = []
-    for output in _lay_out(trace, inputs, steps):
+
+    def lay_out(equation: Equation, operands: list[_Value]) -> list[_Value]:
+        steps.append(step := _Step(equation, operands, []))
+        made_by = None if equation.effects or not all(map(_is_fixed, operands)) else step
+        step.outputs = [_Value(_shape(var), made_by=made_by) for var in equation.outvars]
+        return step.outputs
+
+    def constant(atom: Atom, value: Any) -> _Value:
+        return _Value(_shape(atom), None if isinstance(value, jax.core.Tracer) else value)
+
+    for output in interpret(trace, inputs, lay_out, constant, enter=CALLS):
         output.read = np.broadcast_to(True, output.shape)
     with jax.ensure_compile_time_eval():
         for step in reversed(steps):
@@ -78,32 +87,8 @@ def entries_read(trace: Any) -> list[Mask]:
     return [value.read for value in inputs]
 
 
-def _shape(var: Any) -> tuple[int, ...]:
-    return tuple(getattr(var.aval, "shape", ()))
-
-
-def _lay_out(trace: Any, inputs: Sequence[_Value], steps: list[_Step]) -> list[_Value]:
-    """Add the steps of a trace and of those it calls, and return its outputs."""
-    jaxpr = getattr(trace, "jaxpr", trace)
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    for var, const in zip(jaxpr.constvars, getattr(trace, "consts", ()), strict=True):
-        values[var] = _Value(_shape(var), None if isinstance(const, jax.core.Tracer) else const)
-
-    def value_of(var: Any) -> _Value:
-        return _Value(_shape(var), var.val) if isinstance(var, core.Literal) else values[var]
-
-    for equation in jaxpr.eqns:
-        operands = [value_of(var) for var in equation.invars]
-        if primitive_name(equation) in _CALLS:
-            called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            results = _lay_out(called, operands, steps)
-        else:
-            steps.append(_Step(equation, operands, []))
-            made_by = None if equation.effects or not all(map(_is_fixed, operands)) else steps[-1]
-            results = [_Value(_shape(var), made_by=made_by) for var in equation.outvars]
-            steps[-1].outputs = results
-        values.update(zip(equation.outvars, results, strict=True))
-    return [value_of(var) for var in jaxpr.outvars]
+def _shape(atom: Atom) -> tuple[int, ...]:
+    return tuple(getattr(atom.aval, "shape", ()))
 
 
 def _run(step: _Step, operands: Sequence[Any], **changes: Any) -> list[Any]:

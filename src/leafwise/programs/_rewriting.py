@@ -1,6 +1,7 @@
 """Change what some primitives of a trace do with NaN, and how they round."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from leafwise.programs._flow import variables
+from leafwise.programs._jaxprs import Equation, Jaxpr, Var, with_bodies
 from leafwise.programs._primitives import HOST_CALL, primitive_name
 
 Rule = Callable[..., jax.Array]
@@ -65,14 +66,14 @@ def making_no_nan(function: Callable[[jax.Array], Any]) -> Callable[[jax.Array],
     return functools.partial(_call_rewritten, function, lambda name, _: rules.get(name))
 
 
-def with_exact_division(jaxpr: Any) -> Any:
+def with_exact_division(jaxpr: Jaxpr) -> Jaxpr:
     """The same trace, with quotients that XLA rounds as NumPy does.
 
     XLA multiplies by the reciprocal of a divisor that is constant or broadcast. Then `1 - T / Tc`
     is 1e-16 at `Tc`, and its eighth root is 0.01.
     """
 
-    def rule_for(eqn: Any) -> Rule | None:
+    def rule_for(eqn: Equation) -> Rule | None:
         is_quotient = primitive_name(eqn) == "div"
         is_real = is_quotient and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
         return _exact_quotient if is_real else None
@@ -80,18 +81,11 @@ def with_exact_division(jaxpr: Any) -> Any:
     return with_rules(jaxpr, rule_for)
 
 
-def with_rules(jaxpr: Any, rule_for: Callable[[Any], Rule | None]) -> Any:
-    """The same trace, or parameter of an equation, with a rule for each equation that has one."""
-    if type(jaxpr) is tuple:
-        return tuple(with_rules(item, rule_for) for item in jaxpr)
-    if not _is_trace(jaxpr):
-        return jaxpr
-    if (body := getattr(jaxpr, "jaxpr", jaxpr)) is not jaxpr:
-        return jaxpr.replace(jaxpr=with_rules(body, rule_for))
+def with_rules(jaxpr: Jaxpr, rule_for: Callable[[Equation], Rule | None]) -> Jaxpr:
+    """The same open jaxpr, with a rule for each equation that has one, at any depth."""
+    within = functools.partial(with_rules, rule_for=rule_for)
     eqns = [
-        _under_rule(eqn, rule)
-        if (rule := rule_for(eqn))
-        else eqn.replace(params={name: with_rules(x, rule_for) for name, x in eqn.params.items()})
+        _under_rule(eqn, rule) if (rule := rule_for(eqn)) else with_bodies(eqn, within)
         for eqn in jaxpr.eqns
     ]
     return jaxpr.replace(eqns=eqns)
@@ -150,42 +144,30 @@ def _call_rewritten(
     return jax.tree.unflatten(jax.tree.structure(like), outputs)
 
 
-def _rewritten(jaxpr: Any, rule_for: RuleFor, sources: Sequence[Any]) -> Any:
+def _rewritten(jaxpr: Jaxpr, rule_for: RuleFor, sources: Sequence[Var]) -> Jaxpr:
     """The same trace, with rules in place of the equations that depend on `sources`."""
     reached, eqns = set(sources), []
     for eqn in jaxpr.eqns:
-        if any(varies := [bool(reached.intersection(variables([x]))) for x in eqn.invars]):
+        if any(varies := [isinstance(x, core.Var) and x in reached for x in eqn.invars]):
             rule = rule_for(primitive_name(eqn), varies)
             if rule and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
                 eqn = _under_rule(eqn, rule)
             else:
-                inner = functools.partial(_within, eqn, rule_for, reached)
-                eqn = eqn.replace(params={name: inner(x) for name, x in eqn.params.items()})
+                eqn = with_bodies(eqn, functools.partial(_within, eqn, rule_for, varies))
             reached.update(eqn.outvars)
         eqns.append(eqn)
     return jaxpr.replace(eqns=eqns)
 
 
-def _is_trace(param: object) -> bool:
-    return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
-
-
-def _within(eqn: Any, rule_for: RuleFor, reached: set[Any], param: Any) -> Any:
-    """A parameter of an equation, rewritten if it is the body of a call, a branch or a loop."""
-    if type(param) is tuple:
-        return tuple(_within(eqn, rule_for, reached, item) for item in param)
-    if not _is_trace(param):
-        return param
-    body: Any = getattr(param, "jaxpr", param)
+def _within(eqn: Equation, rule_for: RuleFor, varies: list[bool], body: Jaxpr) -> Jaxpr:
+    """The body of a call, a branch or a loop. Only for `jit` is it known which inputs vary."""
     sources = body.invars
     if primitive_name(eqn) == "jit":
-        pairs = zip(reversed(body.invars), reversed(eqn.invars), strict=False)
-        sources = [inner for inner, outer in pairs if reached.intersection(variables([outer]))]
-    rewritten = _rewritten(body, rule_for, sources)
-    return rewritten if body is param else param.replace(jaxpr=rewritten)
+        sources = list(itertools.compress(reversed(body.invars), reversed(varies)))
+    return _rewritten(body, rule_for, sources)
 
 
-def _under_rule(eqn: Any, rule: Rule) -> Any:
+def _under_rule(eqn: Equation, rule: Rule) -> Equation:
     apply = functools.partial(eqn.primitive.bind, **eqn.params)
     call = jax.jit(functools.partial(rule, apply))
     (ruled,) = jax.make_jaxpr(call)(*(var.aval for var in eqn.invars)).eqns

@@ -2,26 +2,26 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.extend import core
 
-from leafwise.programs._flow import variables
-from leafwise.programs._primitives import primitive_name
-
-_CHEAP = frozenset(
-    """abs add and broadcast_in_dim convert_element_type copy div eq ge gt integer_pow iota
-    is_finite le lt max min mul ne neg not or reshape select_n slice square squeeze sub""".split()  # noqa: SIM905
-)
-"""Repeating one of these at each step costs less than storing its result, or compiling a stage."""
+from leafwise.programs._dependence import is_cheap, sources_of
+from leafwise.programs._jaxprs import Atom, Equation, Var, all_equations, excerpt, variables
 
 
 class _Often(enum.IntEnum):
     ONCE = 0
     EACH_ROW = 1
     EACH_STEP = 2
+
+
+class _Needed(NamedTuple):
+    """The equations of a stage, and the values of earlier stages that they read."""
+
+    eqns: list[Equation]
+    reads: list[Var]
 
 
 class Part(NamedTuple):
@@ -64,14 +64,12 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
     `mapped` says which of the others vary from row to row.
     """
     entries, inputs = jaxpr.invars[0], jaxpr.invars[1:]
-    often = {var: _Often(varies) for var, varies in zip(inputs, mapped, strict=True)}
-    often[entries] = _Often.EACH_STEP
-    for eqn in jaxpr.eqns:
-        latest = max((often[var] for var in variables(eqn.invars)), default=_Often.ONCE)
-        often |= dict.fromkeys(eqn.outvars, _Often.EACH_STEP if eqn.effects else latest)
+    labels = {var: _Often(varies) for var, varies in zip(inputs, mapped, strict=True)}
+    with_effects = (var for eqn in jaxpr.eqns if eqn.effects for var in eqn.outvars)
+    labels |= dict.fromkeys((entries, *with_effects), _Often.EACH_STEP)
+    often = {var: max(each, default=_Often.ONCE) for var, each in sources_of(jaxpr, labels).items()}
 
-    def needed(outputs: Sequence[Any], stage: _Often, effects: bool = False) -> Any:
-        """The equations that `outputs` need at this stage, and the earlier values they read."""
+    def needed(outputs: Sequence[Atom], stage: _Often, effects: bool = False) -> _Needed:
         wanted, eqns = dict.fromkeys(variables(outputs)), []
         for eqn in reversed(jaxpr.eqns):
             is_wanted = any(var in wanted for var in eqn.outvars)
@@ -80,29 +78,27 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
                 eqns.append(eqn)
                 wanted |= dict.fromkeys(variables(eqn.invars))
         made = {var for eqn in eqns for var in eqn.outvars}
-        return eqns[::-1], [var for var in wanted if var not in made and var is not entries]
+        return _Needed(eqns[::-1], [x for x in wanted if x not in made and x is not entries])
 
-    def computed(reads: Sequence[Any], stage: _Often) -> list[Any]:
+    def computed(reads: Sequence[Var], stage: _Often) -> list[Var]:
         return [var for var in dict.fromkeys(reads) if often[var] == stage and var not in given]
 
     given = set(inputs)
     first = needed(jaxpr.outvars[:1], _Often.EACH_STEP, effects=True)
     rest = needed(jaxpr.outvars[1:], _Often.EACH_STEP)
-    made_own = computed(first[1] + rest[1], _Often.EACH_ROW)
+    made_own = computed(first.reads + rest.reads, _Often.EACH_ROW)
     own = needed(made_own, _Often.EACH_ROW)
-    made_shared = computed(first[1] + rest[1] + own[1], _Often.ONCE)
+    made_shared = computed(first.reads + rest.reads + own.reads, _Often.ONCE)
     values = [
         [var for var in inputs if often[var] == stage] + made
         for stage, made in ((_Often.ONCE, made_shared), (_Often.EACH_ROW, made_own))
     ]
 
-    def part(found: Any, outputs: Sequence[Any], *last: Any) -> Part:
-        eqns, reads = found[0], set(found[1])
+    def part(found: _Needed, outputs: Sequence[Atom], *last: Var) -> Part:
+        reads = set(found.reads)
         places = [[i for i, var in enumerate(group) if var in reads] for group in values]
         invars = [*(var for group in values for var in group if var in reads), *last]
-        effects = frozenset(effect for eqn in eqns for effect in eqn.effects)
-        changes = {"invars": invars, "outvars": outputs, "eqns": eqns, "effects": effects}
-        return Part(jaxpr.replace(constvars=[], **changes), *places)
+        return Part(excerpt(jaxpr, found.eqns, invars, outputs), *places)
 
     return Stages(
         part(needed(made_shared, _Often.ONCE), made_shared),
@@ -112,17 +108,7 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
     )
 
 
-def is_cheap(eqn: core.JaxprEqn) -> bool:
-    """Whether repeating an equation costs less than storing its result."""
-    if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in eqn.outvars):
-        return True  # a random key cannot wait on the host
-    if primitive_name(eqn) == "jit":
-        return all(map(is_cheap, eqn.params["jaxpr"].eqns))
-    return primitive_name(eqn) in _CHEAP
-
-
 def largest_array(jaxpr: core.Jaxpr) -> int:
     """How many entries the largest array that a trace computes or returns has."""
-    made = (*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
-    inner = map(largest_array, core.subjaxprs(jaxpr))
-    return max((*(getattr(var.aval, "size", 1) for var in made), *inner), default=1)
+    made = (*jaxpr.outvars, *(var for eqn in all_equations(jaxpr) for var in eqn.outvars))
+    return max((getattr(var.aval, "size", 1) for var in made), default=1)

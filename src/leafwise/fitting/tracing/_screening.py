@@ -10,12 +10,11 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError
 from leafwise.fitting.tracing._held_starts import held_starts
 from leafwise.fitting.tracing._inputs import Input, Inputs, with_containers_read
-from leafwise.fitting.tracing._integer_rules import integers_to_cast
 from leafwise.fitting.tracing._problem import Problem, trace
 from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
 from leafwise.functions import Trust
 from leafwise.params import IntegerData, Selection, needed_as_integers, safer_dtypes
-from leafwise.programs import crosses_a_row
+from leafwise.programs import crosses_a_row, integers_to_cast
 from leafwise.tree import quoted
 
 

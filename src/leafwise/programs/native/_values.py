@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._jaxprs import CALLS, Atom, Jaxpr, interpret
 from leafwise.programs._primitives import expanded_search, primitive_name
 from leafwise.programs._roles import Role, Unsupported
 
@@ -20,13 +21,6 @@ MAX_EQUATIONS = 50_000
 
 TOO_LARGE = "the function is too large to compile quickly as native code"
 
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 _TRANSPARENT = frozenset({"copy", "name", "optimization_barrier", "stop_gradient"})
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
@@ -78,28 +72,23 @@ def inline(
     return inputs, _Inliner(with_loops).call(closed, inputs)
 
 
-def _like(var: Any, primitive: str, operands: Sequence[Value], params: Mapping[str, Any]) -> Value:
+def _like(var: Atom, primitive: str, operands: Sequence[Value], params: Mapping[str, Any]) -> Value:
     if not hasattr(var.aval, "dtype"):
         raise Unsupported(f"the function uses values of type {var.aval}")
-    return _derived(primitive, operands, params, var.aval.shape, var.aval.dtype)
-
-
-def _derived(
-    primitive: str,
-    operands: Sequence[Value],
-    params: Mapping[str, Any],
-    shape: Shape,
-    dtype: np.dtype[Any],
-) -> Value:
+    shape, dtype = var.aval.shape, var.aval.dtype
     tangent = any(operand.tangent for operand in operands) and _is_float(dtype)
     return Value(primitive, operands, params, shape, dtype, tangent=tangent)
+
+
+def _literal(atom: Atom, array: Any) -> Value:
+    return _like(atom, "literal", (), {"array": array})
 
 
 def _is_float(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "f"
 
 
-def _same_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+def _same_ranks(outer: Sequence[Atom], inner: Sequence[Any]) -> int:
     return sum(var.aval.ndim == aval.ndim for var, aval in zip(outer, inner, strict=True))
 
 
@@ -107,31 +96,16 @@ class _Inliner:
     def __init__(self, with_loops: bool) -> None:
         self.equations, self.with_loops = 0, with_loops
 
-    def call(self, called: core.ClosedJaxpr | core.Jaxpr, operands: Sequence[Value]) -> list[Value]:
-        jaxpr: Any = getattr(called, "jaxpr", called)
-        self.equations += len(jaxpr.eqns)
-        if self.equations > MAX_EQUATIONS:
-            raise Unsupported(TOO_LARGE)
-        values = dict(zip(jaxpr.invars, operands, strict=True))
-        for var, array in zip(jaxpr.constvars, getattr(called, "consts", ()), strict=True):
-            values[var] = _like(var, "literal", (), {"array": array})
-
-        def read(atom: core.Var | core.Literal) -> Value:
-            if isinstance(atom, core.Literal):
-                return _like(atom, "literal", (), {"array": atom.val})
-            return values[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self.equation(eqn, [read(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+    def call(self, called: Jaxpr, operands: Sequence[Value]) -> list[Value]:
+        return interpret(called, operands, self.equation, _literal, enter=CALLS)
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        self.equations += 1
+        if self.equations > MAX_EQUATIONS:
+            raise Unsupported(TOO_LARGE)
         name, params = primitive_name(eqn), eqn.params
         if name in _TRANSPARENT:
             return operands
-        if name in _CALLS:
-            return self.call(params[_CALLS[name]], operands)
         if (expanded := expanded_search(eqn)) is not None:
             return self.call(expanded, operands)
         if name == "cond":

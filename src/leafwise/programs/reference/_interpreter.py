@@ -9,7 +9,16 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from leafwise.programs._flow import variables
+from leafwise.programs._dependence import applied
+from leafwise.programs._jaxprs import (
+    CALLS,
+    Equation,
+    Jaxpr,
+    called_body,
+    constants_of,
+    open_jaxpr,
+    variables,
+)
 from leafwise.programs._primitives import HOST_CALL, primitive_name
 from leafwise.programs.reference._indexing import Array
 from leafwise.programs.reference._rules import Rule, numpy_rule
@@ -17,7 +26,6 @@ from leafwise.programs.reference._rules import Rule, numpy_rule
 NOISE_ULPS = 16
 """Several times the error of any function in NumPy, in C's library or in native code."""
 
-_CALLS = frozenset({"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 _BILINEAR = frozenset({"dot_general", "conv_general_dilated"})
 _SUMS = _BILINEAR | frozenset({"reduce_sum", "cumsum", "scatter-add"})
 _REPRODUCIBLE = frozenset(
@@ -43,10 +51,12 @@ class Interpreter:
     absorbs: bool = False
     noise: np.random.Generator | None = None
 
-    def run(self, called: Any, operands: Sequence[Any]) -> list[Any]:
-        """The outputs of a trace. Each array is dropped after its last use."""
-        jaxpr = getattr(called, "jaxpr", called)
-        given = [*getattr(called, "consts", ()), *operands]
+    def run(self, called: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+        """The outputs of a trace. Each array is dropped after its last use.
+
+        This does not use `interpret`, since native code does and is checked against this.
+        """
+        jaxpr, given = open_jaxpr(called), [*constants_of(called), *operands]
         values = {
             var: self._held(x, var.aval)
             for var, x in zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True)
@@ -77,10 +87,10 @@ class Interpreter:
             return x * ~(np.abs(x) < np.finfo(x.dtype).tiny)
         return x
 
-    def _equation(self, jaxpr: Any, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _equation(self, jaxpr: Jaxpr, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         name, params = primitive_name(eqn), eqn.params
-        if name in _CALLS:
-            return self.run(params.get("call_jaxpr") or params["jaxpr"], operands)
+        if name in CALLS:
+            return self.run(called_body(eqn), operands)
         if name == HOST_CALL:  # not through JAX, which would add its own frames to an exception
             return [eqn.primitive.impl(*operands, **params)]
         if name == "cond":
@@ -119,7 +129,7 @@ class Interpreter:
             carry = self.run(eqn.params["body_jaxpr"], operands[first:carried] + carry)
         return carry
 
-    def _scan(self, eqn: Any, operands: list[Any]) -> list[Any]:
+    def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         body, step = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
         ins = list(zip(operands, body.in_avals, strict=True))
         outs = zip(eqn.outvars, body.out_avals, strict=True)
@@ -132,13 +142,9 @@ class Interpreter:
         return [*whole[len(whole) - carried :], *map(np.stack, zip(*turns[::step], strict=True))]
 
 
-def _in_jax(jaxpr: Any, eqn: core.JaxprEqn, operands: list[Any]) -> Any:
-    given = {
-        var: x for var, x in zip(eqn.invars, operands, strict=True) if isinstance(var, core.Var)
-    }
-    alone = jaxpr.replace(constvars=[], invars=list(given), outvars=eqn.outvars, eqns=[eqn])
+def _in_jax(jaxpr: Jaxpr, eqn: core.JaxprEqn, operands: list[Any]) -> Any:
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        found = jax.core.eval_jaxpr(alone, [], *given.values())
+        found = applied(jaxpr, eqn, operands)
     is_plain = len(found) == 1 and isinstance(found[0].dtype, np.dtype)
     return np.asarray(found[0]) if is_plain else list(found)
 
