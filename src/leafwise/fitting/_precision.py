@@ -13,7 +13,7 @@ import numpy as np
 
 from leafwise.data import as_array, is_container
 from leafwise.errors import LeafwiseError
-from leafwise.fitting.tracing import Input, Inputs, screened
+from leafwise.fitting.tracing import Input, Inputs, is_table, screened
 from leafwise.params import Selection
 from leafwise.programs import Reached, in_float64, inner_constants, reachable
 from leafwise.tree import is_array, walk
@@ -110,7 +110,7 @@ def confirm_columns(columns: Sequence[Any]) -> None:
 
 def _may_be_float32(model: Any, data: Sequence[Any], reached: Sequence[Reached]) -> bool:
     given = list(_leaves(model, data))
-    has_narrow = any(_is_narrow(x) or _is_table(x) for x in [*given, *(x.value for x in reached)])
+    has_narrow = any(_is_narrow(x) or is_table(x) for x in [*given, *(x.value for x in reached)])
     return has_narrow and not any(map(_is_wide, given))
 
 
@@ -143,11 +143,7 @@ def _is_number_list(value: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    return is_container(value) and not _is_table(value)
-
-
-def _is_table(value: Any) -> bool:
-    return is_container(value) and any(hasattr(value, name) for name in ("columns", "data_vars"))
+    return is_container(value) and not is_table(value)
 
 
 def _dtype(value: Any) -> np.dtype[Any] | None:

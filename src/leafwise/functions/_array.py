@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from leafwise.functions import _numpy_rules as rules
-from leafwise.functions._recording import Node, Recording, as_operand
+from leafwise.functions._recording import RecordedNode, Recording, as_operand
 from leafwise.programs import StandIn
 from leafwise.tree import is_instance, kind_name
 
@@ -42,17 +42,19 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
 
     __pandas_priority__ = 5000  # above a DataFrame's, so that `series * this` is left to us
 
-    def __init__(self, recording: Recording, node: Node, mask: Node | None = None) -> None:
+    def __init__(
+        self, recording: Recording, node: RecordedNode, mask: RecordedNode | None = None
+    ) -> None:
         self._recording, self._node, self._mask = recording, node, mask
 
-    def _read(self) -> Node:
+    def _read(self) -> RecordedNode:
         return self._node
 
-    def _write(self, node: Node) -> None:
+    def _write(self, node: RecordedNode) -> None:
         self._node = node
 
     @property
-    def node(self) -> Node:
+    def node(self) -> RecordedNode:
         """What it holds now."""
         if self._mask:
             self._recording.refuse("how many entries a mask selects depends on a parameter")
@@ -86,7 +88,7 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
             return out
         return found  # a scalar is never changed in place
 
-    def _ufunc(self, ufunc: np.ufunc, method: str, nodes: list[Node], options: Any) -> Any:
+    def _ufunc(self, ufunc: np.ufunc, method: str, nodes: list[RecordedNode], options: Any) -> Any:
         if method == "outer":
             nodes[0] = self.of(self._wrapped(nodes[0])[(..., *[None] * np.ndim(nodes[1].array))])
         elif method != "__call__" or options:
@@ -97,18 +99,18 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
         dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
         return self._recording.apply(function, *map(self._cast, nodes, dtypes))
 
-    def _cast(self, node: Node, dtype: np.dtype[Any]) -> Node:
+    def _cast(self, node: RecordedNode, dtype: np.dtype[Any]) -> RecordedNode:
         if node.dtype == dtype or _is_python(node.array):
             return node
         if node.is_known:
             return self._recording.node(np.asarray(node.array).astype(dtype))
-        found: Node = self._recording.apply(rules.cast, node, dtype)
+        found: RecordedNode = self._recording.apply(rules.cast, node, dtype)
         return found
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function is np.piecewise:
             return rules.piecewise(self._wrapped(self.of(args[0])), *args[1:], **options)
-        if function in rules.READ_ONLY_SHAPES:
+        if function in rules.READ_NO_NUMBERS:
             return self._in_numpy(function, *map(_blank, args), **options)
         if function in rules.GIVE_VIEWS and args[0] is self and not _has_traced(args[1:]):
             return self._view(lambda whole: whole._function(function, (whole, *args[1:]), options))
@@ -125,7 +127,7 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
             self._recording.refuse(f"{function.__name__} writes to out")
         args, options = list(map(converted, args)), {k: converted(x) for k, x in options.items()}
         leaves = jax.tree.leaves((args, options))
-        if all(x.is_known for x in leaves if isinstance(x, Node)):
+        if all(x.is_known for x in leaves if isinstance(x, RecordedNode)):
             return self._in_numpy(function, *args, **options)
         if not (ours := rules.for_function(function)):
             self._recording.refuse(f"JAX has no {function.__name__}")
@@ -134,17 +136,17 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
     def _in_numpy(self, function: Any, /, *args: Any, **options: Any) -> Any:
         """A function of what is known. Its arrays come back as stand-ins, to be written to."""
         args, options = jax.tree.map(
-            lambda x: x.array if isinstance(x, Node) else x, (args, options)
+            lambda x: x.array if isinstance(x, RecordedNode) else x, (args, options)
         )
         return jax.tree.map(
             lambda x: self._wrapped(self.of(x)) if isinstance(x, np.ndarray) else x,
             function(*args, **options),
         )
 
-    def _wrapped(self, nodes: Any, mask: Node | None = None) -> Any:
+    def _wrapped(self, nodes: Any, mask: RecordedNode | None = None) -> Any:
         return jax.tree.map(lambda node: TracedArray(self._recording, node, mask), nodes)
 
-    def of(self, value: Any) -> Node:
+    def of(self, value: Any) -> RecordedNode:
         """The node of anything that NumPy would take for an array."""
         return node_of(self._recording, value)
 
@@ -161,7 +163,7 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
         return self.of(index)
 
     def _is_mask(self, index: Any) -> bool:
-        is_flags = isinstance(index, Node) and index.dtype == bool
+        is_flags = isinstance(index, RecordedNode) and index.dtype == bool
         return is_flags and np.shape(index.array) == self.shape
 
     def __getitem__(self, index: Any) -> Any:
@@ -169,11 +171,13 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
         if self._is_mask(index) and not index.is_known:
             return TracedArray(self._recording, self.node, index)
         found = self._picked(index)
-        is_copy = any(isinstance(x, Node) for x in jax.tree.leaves(index)) or not np.ndim(found)
+        is_copy = any(isinstance(x, RecordedNode) for x in jax.tree.leaves(index)) or not np.ndim(
+            found
+        )
         return found if is_copy else self._view(lambda whole: whole._picked(index))
 
     def _picked(self, index: Any) -> Any:
-        nodes = [x for x in jax.tree.leaves(index) if isinstance(x, Node)]
+        nodes = [x for x in jax.tree.leaves(index) if isinstance(x, RecordedNode)]
         if all(node.is_known for node in nodes):
             whole = self.node.array if self.node.is_known else _blank(self)
             # NumPy refuses an index that is out of range, where JAX would clip it.
@@ -183,7 +187,7 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
         return self._wrapped(self._recording.apply(rules.indexed, self.node, index))
 
     def _view(self, pick: Callable[["TracedArray"], "TracedArray"]) -> "TracedArray":
-        return _View(self, pick)
+        return _TracedView(self, pick)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         index, record = self._index(index), self._recording
@@ -196,9 +200,9 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
                 self._cast(record.apply(jnp.where, index, values, self.node), self.dtype)
             )
         values = self._cast(self.of(value), self.dtype)
-        if not all(x.is_known for x in jax.tree.leaves(index) if isinstance(x, Node)):
+        if not all(x.is_known for x in jax.tree.leaves(index) if isinstance(x, RecordedNode)):
             return self._write(record.apply(rules.assigned, self.node, index, values))
-        index = jax.tree.map(lambda x: x.array if isinstance(x, Node) else x, index)
+        index = jax.tree.map(lambda x: x.array if isinstance(x, RecordedNode) else x, index)
         if self.node.is_known and values.is_known:
             changed = np.array(self.node.array)
             changed[index] = values.array
@@ -326,32 +330,32 @@ class TracedArray(NDArrayOperatorsMixin, StandIn):
         return jnp.asarray(as_operand(self.node))
 
 
-class _View(TracedArray):
+class _TracedView(TracedArray):
     """Some entries of another array, in some arrangement."""
 
     def __init__(self, base: TracedArray, pick: Callable[[TracedArray], TracedArray]) -> None:
         self._base, self._pick, self._seen = base, pick, base.node
         super().__init__(base._recording, pick(base).node)
 
-    def _read(self) -> Node:
+    def _read(self) -> RecordedNode:
         if self._seen is not self._base.node:
             self._seen, self._node = self._base.node, self._pick(self._base).node
         return self._node
 
-    def _write(self, node: Node) -> None:
+    def _write(self, node: RecordedNode) -> None:
         base = self._base
         places = self._pick(self._wrapped(self.of(np.arange(base.size).reshape(base.shape))))
         base[np.unravel_index(np.asarray(places), base.shape)] = self._wrapped(node)
 
 
 # A function of `jax.numpy` is jitted, and so takes only pytrees. It then works on the tracer.
-for _kind in (TracedArray, _View):
+for _kind in (TracedArray, _TracedView):
     jax.tree_util.register_pytree_node(
         _kind, lambda array: ([array.__jax_array__()], None), lambda _, leaves: next(iter(leaves))
     )
 
 
-def node_of(recording: Recording, value: Any) -> Node:
+def node_of(recording: Recording, value: Any) -> RecordedNode:
     """The node of anything that NumPy would take for an array."""
     if isinstance(value, TracedArray):
         return value.node
@@ -365,7 +369,7 @@ def node_of(recording: Recording, value: Any) -> Node:
         value = np.asarray(value)
     is_array = type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic | jax.Array)
     if not (_is_python(value) or type(value) is bool or (is_array and value.dtype != object)):
-        recording.refuse(f"a {kind_name(value)} has rules of its own for arithmetic")
+        recording.refuse(f"a {kind_name(value)} does not do arithmetic as a NumPy array does")
     return recording.node(value)
 
 

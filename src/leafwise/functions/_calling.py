@@ -14,9 +14,9 @@ from leafwise.data import is_container
 from leafwise.errors import LeafwiseError
 from leafwise.functions._array import TracedArray, node_of
 from leafwise.functions._differences import Differences, Limits
-from leafwise.functions._opaque import Argument, Really, opaque_call
+from leafwise.functions._opaque import ConcreteCaller, NamedLeaf, opaque_call
 from leafwise.functions._origins import is_ours, is_plain_python, obstacle
-from leafwise.functions._recording import Node, Recording, Untraceable, as_operand
+from leafwise.functions._recording import RecordedNode, Recording, Untraceable, as_operand
 from leafwise.programs import reachable, to_host, without_leaks
 from leafwise.tree import flatten, is_array, is_random_key, plain_numpy
 
@@ -99,10 +99,10 @@ def call(
     def on(leaves: Sequence[Any]) -> Any:
         return function(*structure.unflatten(leaves))
 
-    really = Really(on)
+    concretely = ConcreteCaller(on)
     if not any(map(_is_tracer, leaves)):
         with jax.ensure_compile_time_eval():
-            return really(leaves)
+            return concretely(leaves)
     reached = reachable(own, (("", x) for x in leaves if not is_array(x)))
     is_plain, failure = is_plain_python(reached, given), None
     if calls.trust == Trust.JAX_TRACERS or not is_plain:
@@ -131,10 +131,10 @@ def call(
             return found
     if example:
         with jax.ensure_compile_time_eval():
-            returns = really(jax.tree.leaves(tuple(example())))
+            returns = concretely(jax.tree.leaves(tuple(example())))
     paths = [x.path for path, tree in arguments.items() for x in flatten(tree, path)[0]]
-    known = [Argument(path, _known(x, calls)) for path, x in zip(paths, leaves, strict=True)]
-    found, differences = opaque_call(really, known, returns, calls.limits(), calls.row_limits)
+    known = [NamedLeaf(path, _known(x, calls)) for path, x in zip(paths, leaves, strict=True)]
+    found, differences = opaque_call(concretely, known, returns, calls.limits(), calls.row_limits)
     differences.gaps = _gaps([*(x.value for x in known), *(x.value for x in reached if x.is_named)])
     calls.differences.append(differences)
     calls.why = calls.why or (
@@ -174,8 +174,10 @@ def _with_stand_ins(on: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -
     recording, structures = Recording(), list[Any]()
     given = [recording.node(x) if is_array(x) and not is_random_key(x) else x for x in leaves]
 
-    def run() -> list[Node]:
-        returned = on([TracedArray(recording, x) if isinstance(x, Node) else x for x in given])
+    def run() -> list[RecordedNode]:
+        returned = on(
+            [TracedArray(recording, x) if isinstance(x, RecordedNode) else x for x in given]
+        )
         outputs, structure = jax.tree.flatten(returned, lambda x: isinstance(x, TracedArray))
         structures.append(structure)
         if structure != structures[0] or not outputs:

@@ -43,6 +43,9 @@ NO_CHANGE = 1e30
 MOVED = 64
 """A step is found afresh once its entry has grown or shrunk by this factor."""
 
+SLACK = 4
+"""A step may have this many times the error that was last reached, before a better is sought."""
+
 FEW_OUTPUTS = 8
 """With fewer, noise can make three points fall on a line by chance, so five are compared."""
 
@@ -80,7 +83,7 @@ class Precision(NamedTuple):
         return Precision(*numbers, self.unresolved | other.unresolved)
 
 
-class _Trial(NamedTuple):
+class _TriedStep(NamedTuple):
     """A step, the relative error of its derivative, and the size of what it cannot explain."""
 
     step: float
@@ -88,7 +91,7 @@ class _Trial(NamedTuple):
     noise: float
 
 
-class _Line:
+class _LineFunction:
     """A function along one direction from a point, with a `share` of the room to its limits."""
 
     def __init__(
@@ -114,6 +117,7 @@ class _Line:
     def rounded(self, step: float) -> float:
         """The nearest step that there is room for, and that moves the leader by a power of two."""
         step = min(step, max(self.ahead, self.behind) / 2)
+        # The factor keeps rounding from taking an exact power of two down to the next.
         return math.ldexp(0.5, math.frexp(step * self.rate * (1 + 1e-9))[1]) / self.rate
 
     def _rise(self, offset: float) -> Vector:
@@ -147,15 +151,15 @@ class _Line:
         near, far = self._rise(a), self._rise(b)
         return (first * near + second * far) * step, near + far if a == -b else far - 2 * near
 
-    def tried(self, step: float, order: int, goal: float, *, is_forward: bool) -> _Trial:
+    def tried(self, step: float, order: int, goal: float, *, is_forward: bool) -> _TriedStep:
         """Judge a step by how far the function bends over it, or else against a shorter one."""
         slope, bend = self.parabola(step)
         if not all(self._has_room(offset) for offset, _ in self.stencil(step)):
-            return _Trial(step, np.inf, 0)
+            return _TriedStep(step, np.inf, 0)
         if _norm(slope) + _norm(bend) == 0:
-            return _Trial(step, NO_CHANGE, 0)
+            return _TriedStep(step, NO_CHANGE, 0)
         # A second difference holds the noise of three values, with weights 1, -2 and 1.
-        plain = _Trial(step, _share(bend, slope) / 2, _norm(bend) / math.sqrt(6))
+        plain = _TriedStep(step, _share(bend, slope) / 2, _norm(bend) / math.sqrt(6))
         if is_forward or (order == 1 and len(slope) >= FEW_OUTPUTS and plain.error <= goal):
             return plain
         short_slope, short_bend = self.parabola(step / 4)
@@ -164,7 +168,7 @@ class _Line:
             error = (off_slope + off_bend / 16) / (_norm(slope) + _norm(bend))
         else:  # a straight line has no bend, and needs none
             error = off_bend / (_norm(bend) + LONGEST * _norm(slope) * step / self.size)
-        return _Trial(step, error, off_bend / (16 * math.sqrt(6)))
+        return _TriedStep(step, error, off_bend / (16 * math.sqrt(6)))
 
 
 class _Remembered(NamedTuple):
@@ -216,7 +220,7 @@ class Differences:
             yield
         finally:
             if is_thorough and self.measured:
-                self.goal = min(max(4 * self.measured.derivative, BEST), GOOD_ENOUGH)
+                self.goal = min(max(SLACK * self.measured.derivative, BEST), GOOD_ENOUGH)
             self.measured = None
 
     @contextlib.contextmanager
@@ -261,7 +265,7 @@ class Differences:
         value = self.value(point)
         if not order or not np.isfinite(value).any():
             return np.broadcast_to(value if not order else np.nan, (count, self.size))
-        lines: dict[bytes, tuple[_Line, _Trial]] = {}
+        lines: dict[bytes, tuple[_LineFunction, _TriedStep]] = {}
         found = np.array([self._along(point, list(row), lines) for row in directions.astype(float)])
         if self.measured is not None:
             self.measured = self.measured.worst(self._precision(value, lines.values()))
@@ -270,7 +274,10 @@ class Differences:
         return found
 
     def _along(
-        self, point: Vector, directions: list[Vector], lines: dict[bytes, tuple[_Line, _Trial]]
+        self,
+        point: Vector,
+        directions: list[Vector],
+        lines: dict[bytes, tuple[_LineFunction, _TriedStep]],
     ) -> Vector:
         """One derivative. `lines` holds the steps that have been chosen at this point."""
         order, chosen = len(directions), []
@@ -280,7 +287,7 @@ class Differences:
             return np.full(self.size, np.nan)
         for number, direction in enumerate(directions):
             if (key := direction.tobytes()) not in lines:
-                line = _Line(self, point, direction, 1 / order)
+                line = _LineFunction(self, point, direction, 1 / order)
                 if line.is_cornered:
                     each = (
                         [*directions[:number], part, *directions[number + 1 :]]
@@ -297,7 +304,9 @@ class Differences:
             return slope
         return self._by_stencils(point, chosen)
 
-    def _by_stencils(self, point: Vector, chosen: Sequence[tuple[_Line, _Trial]]) -> Vector:
+    def _by_stencils(
+        self, point: Vector, chosen: Sequence[tuple[_LineFunction, _TriedStep]]
+    ) -> Vector:
         total, centre = np.zeros(self.size), self.value(point)
         for nodes in itertools.product(*(line.stencil(trial.step) for line, trial in chosen)):
             offsets, weights = zip(*nodes, strict=True)
@@ -305,24 +314,24 @@ class Differences:
             total += math.prod(weights) * (self.value(point + move) - centre)
         return total
 
-    def _remembered(self, line: _Line, order: int) -> _Remembered | None:
+    def _remembered(self, line: _LineFunction, order: int) -> _Remembered | None:
         known = self._steps.get((line.support, order))
         return known if known and 1 / MOVED < line.size * line.rate / known.size < MOVED else None
 
-    def _quickly(self, line: _Line) -> Vector | None:
+    def _quickly(self, line: _LineFunction) -> Vector | None:
         """The slope from one call, if that is allowed and a step is known to work."""
         if self.is_careful or self.measured or not (known := self._remembered(line, 1)):
             return None
         return line.forward(line.rounded(known.step / line.rate))
 
-    def _searched(self, line: _Line, order: int) -> _Trial:
+    def _searched(self, line: _LineFunction, order: int) -> _TriedStep:
         """The first step on the ladder that meets the goal, or else the best."""
         known, is_forward = self._remembered(line, order), order == 1 and not self.is_careful
         goal = self.goal
         if known and self.measured is None:  # what has worked need not be bettered every time
-            goal = max(goal, min(4 * known.error, USABLE))
+            goal = max(goal, min(SLACK * known.error, USABLE))
         first = known.step / line.rate if known else FIRST_STEP[order] * line.size
-        trials: list[_Trial] = []
+        trials: list[_TriedStep] = []
         for step in _ladder(line, line.rounded(first), trials):
             trials.append(line.tried(step, order, goal, is_forward=is_forward))
             if trials[-1].error <= goal:
@@ -333,7 +342,9 @@ class Differences:
             self._steps[line.support, order] = _Remembered(*in_units, best.error)
         return best
 
-    def _precision(self, value: Vector, lines: Iterable[tuple[_Line, _Trial]]) -> Precision:
+    def _precision(
+        self, value: Vector, lines: Iterable[tuple[_LineFunction, _TriedStep]]
+    ) -> Precision:
         chosen = [(line, trial) for line, trial in lines if trial.error < NO_CHANGE]
         usable = [(line, trial) for line, trial in chosen if trial.error <= USABLE]
         scale = _norm(value) + sum(
@@ -346,7 +357,7 @@ class Differences:
         )
 
 
-def _ladder(line: _Line, first: float, trials: Sequence[_Trial]) -> Iterator[float]:
+def _ladder(line: _LineFunction, first: float, trials: Sequence[_TriedStep]) -> Iterator[float]:
     """Steps ever further from the first, each way in turn, for as long as either way may help."""
     yield first
     ends = {RUNG: trials[0], 1 / RUNG: trials[0]}

@@ -37,7 +37,7 @@ GIVE_VIEWS = frozenset(
 )
 """Writing to what these return changes their argument."""
 
-READ_ONLY_SHAPES = frozenset(
+READ_NO_NUMBERS = frozenset(
     {np.empty_like, np.iscomplexobj, np.isrealobj, np.ndim, np.ones_like, np.result_type}
     | {np.shape, np.size, np.zeros_like}
 )

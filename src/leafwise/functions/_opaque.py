@@ -30,14 +30,14 @@ MOST_SHOWN = 12
 """How many parameters a note on the user's exception lists."""
 
 
-class Argument(NamedTuple):
+class NamedLeaf(NamedTuple):
     """One leaf of a function's arguments: a tracer, or whatever it is to be given as it is."""
 
     path: str
     value: Any
 
 
-class Really:
+class ConcreteCaller:
     """Calls a function of leaves with NumPy's arrays, or JAX's if it turns out to need them."""
 
     def __init__(self, function: Callable[[Sequence[Any]], Any]) -> None:
@@ -60,7 +60,7 @@ class Really:
         return jnp.asarray(leaf) if self._needs_jax else np.array(plain_numpy(leaf))[()]
 
 
-def numbers_of(returned: Any) -> tuple[list[Any], Any]:
+def _returned_arrays(returned: Any) -> tuple[list[Any], Any]:
     """The arrays in what a function has returned, and their structure."""
     leaves, structure = flatten(returned, "result")
     if not leaves:
@@ -109,7 +109,7 @@ def _parted(vector: Any, likes: Sequence[Any]) -> list[Any]:
 
 def opaque_call(
     function: Callable[[list[Any]], Any],
-    arguments: Sequence[Argument],
+    arguments: Sequence[NamedLeaf],
     returned: Any,
     limits: Mapping[str, Limits],
     row_limits: Mapping[str, jax.Array],
@@ -125,7 +125,7 @@ def opaque_call(
     constants = [None if i in traced else x.value for i, x in enumerate(arguments)]
     paths = [x.path for x in traced.values()]
     ins = [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in traced.values()]
-    arrays, structure = numbers_of(returned)
+    arrays, structure = _returned_arrays(returned)
     outs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     places, starts = list(traced), [0, *itertools.accumulate(map(_length, ins))]
     is_parameter = np.repeat([path in limits for path in paths], np.diff(starts))
@@ -143,7 +143,7 @@ def opaque_call(
         for i, array, like in zip(places, _parted(point, ins), ins, strict=True):
             leaves[i] = array.astype(like.dtype)
         try:
-            found, _ = numbers_of(function(leaves))
+            found, _ = _returned_arrays(function(leaves))
             _check_alike(found, outs)
         except Exception as error:
             error.add_note(f"The function was called with {at(point) or 'no free parameter'}.")
@@ -190,8 +190,8 @@ def _check_alike(found: Sequence[Any], expected: Sequence[Any]) -> None:
         )
     if any(x.dtype.kind == "c" != y.dtype.kind for x, y in zip(found, expected, strict=True)):
         raise LeafwiseValueError(
-            "The function returned complex values, but real ones at the start.\nGive bounds that "
-            "keep it real, as a negative number under a root would not."
+            "The function returned complex values, but real ones at the start.\nA common cause "
+            "is the root of a negative number. Give the parameters bounds that keep it real."
         )
 
 

@@ -29,7 +29,7 @@ class Untraceable(Exception):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class RecordedNode:
     """An array that never changes: a tracer, or a number or NumPy array that is known already.
 
     Attributes:
@@ -56,7 +56,7 @@ class Recording:
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
         self._script: Sequence[bool] = ()
-        self._answers: dict[Node, bool] = {}
+        self._answers: dict[RecordedNode, bool] = {}
         self._runs = self._scalar_steps = 0
         self._refusal: Untraceable | None = None
 
@@ -65,7 +65,7 @@ class Recording:
         self._refusal = Untraceable(reason)
         raise self._refusal
 
-    def node(self, value: Any) -> Node:
+    def node(self, value: Any) -> RecordedNode:
         """That of a tracer or a constant. An array is copied, since its owner may write to it."""
         if isinstance(value, jax.core.Tracer):
             key: Hashable = id(value)
@@ -75,7 +75,7 @@ class Recording:
             key = value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
         else:
             key = _key(value)
-        found: Node = self._made.setdefault(key, Node(value))
+        found: RecordedNode = self._made.setdefault(key, RecordedNode(value))
         return found
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,13 +92,13 @@ class Recording:
             if self._scalar_steps > MAX_SCALAR_STEPS:
                 self.refuse("it works through the points one at a time")
             self._made[key] = (
-                Node(found, recipe, tuple(operands))
+                RecordedNode(found, recipe, tuple(operands))
                 if isinstance(found, jax.core.Tracer)
                 else jax.tree.map(self.node, found)
             )
         return self._made[key]
 
-    def answer(self, condition: Node) -> bool:
+    def answer(self, condition: RecordedNode) -> bool:
         """The truth of a traced condition, in this run."""
         if condition not in self._answers:
             if (asked := len(self._answers)) == MAX_CONDITIONS:
@@ -107,8 +107,8 @@ class Recording:
         return self._answers[condition]
 
     def over_branches(
-        self, run: Callable[[], list[Node]], script: Sequence[bool] = ()
-    ) -> list[Node]:
+        self, run: Callable[[], list[RecordedNode]], script: Sequence[bool] = ()
+    ) -> list[RecordedNode]:
         """What `run` gives, whichever way the conditions after those in the `script` fall."""
         self._script, self._answers = script, {}
         self._runs += 1
@@ -122,7 +122,9 @@ class Recording:
             outputs = [self._either(condition, *x) for x in zip(outputs, otherwise, strict=True)]
         return outputs
 
-    def _either(self, condition: Node, first: Node, second: Node) -> Node:
+    def _either(
+        self, condition: RecordedNode, first: RecordedNode, second: RecordedNode
+    ) -> RecordedNode:
         """`where(c, f(a), f(b))`, as `f(where(c, a, b))` wherever both are made by one `f`."""
         if first is second:
             return first
@@ -130,18 +132,19 @@ class Recording:
             pairs = list(zip(first.operands, second.operands, strict=False))
             if first.recipe and first.recipe == second.recipe and all(map(_can_join, pairs)):
                 operands = [
-                    self._either(condition, a, b) if isinstance(a, Node) else a for a, b in pairs
+                    self._either(condition, a, b) if isinstance(a, RecordedNode) else a
+                    for a, b in pairs
                 ]
                 self._made[key] = self._applied(first.recipe, operands)
             else:
                 self._made[key] = self.apply(jnp.where, condition, first, second)
-        found: Node = self._made[key]
+        found: RecordedNode = self._made[key]
         return found
 
 
 def as_operand(operand: Any) -> Any:
     """What JAX is given. A scalar of the data would be compiled in, so it goes as an array."""
-    if not isinstance(operand, Node):
+    if not isinstance(operand, RecordedNode):
         return operand
     array = operand.array
     if isinstance(array, np.ndarray) and not array.ndim and array.dtype.kind == "f":
@@ -151,7 +154,7 @@ def as_operand(operand: Any) -> Any:
 
 def _key(operand: Any) -> Hashable:
     # By repr, 0.0 differs from -0.0, and a slice can be hashed.
-    return operand if isinstance(operand, Node) else (id(type(operand)), repr(operand))
+    return operand if isinstance(operand, RecordedNode) else (id(type(operand)), repr(operand))
 
 
 def _can_join(pair: tuple[Any, Any]) -> bool:
@@ -159,7 +162,7 @@ def _can_join(pair: tuple[Any, Any]) -> bool:
     a, b = pair
     if _key(a) == _key(b):
         return True
-    if not (isinstance(a, Node) and isinstance(b, Node)):
+    if not (isinstance(a, RecordedNode) and isinstance(b, RecordedNode)):
         return False
     is_selectable = a.dtype.kind in "fc" or not (a.is_known or b.is_known)
     return is_selectable and (np.shape(a.array), a.dtype) == (np.shape(b.array), b.dtype)

@@ -5,7 +5,7 @@ from leafwise.programs._checked import CheckedProgram, Rehearsal
 from leafwise.programs._closure import Reached, is_library, reachable
 from leafwise.programs._constants import hoist_constants, inner_constants, refresh_narrowed_copies
 from leafwise.programs._convolutions import with_fast_convolutions
-from leafwise.programs._division import Divided, Trace, divided
+from leafwise.programs._division import Divided, HoistedTrace, divided
 from leafwise.programs._flow import crosses_a_row, has_corners, meeting_order, varies_with
 from leafwise.programs._host import InterpretedProgram, host_call, interpreted, jitted
 from leafwise.programs._identity import program_key, settings_key
@@ -18,10 +18,11 @@ from leafwise.programs._ranges import Overflow, integer_range, overflows
 from leafwise.programs._reads import entries_read
 from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zeros, making_no_nan
 from leafwise.programs._roles import Faulty, Role, Unsupported
+from leafwise.programs._settings import same_settings, unchecked
 from leafwise.programs._sharding import automatic, on_automatic_mesh, to_host
 from leafwise.programs._stages import Part, Stages, largest_array, split
 from leafwise.programs._store import source_digest, stored_iteration
-from leafwise.programs._xla import Call, XlaProgram, same_settings, unchecked
+from leafwise.programs._xla import Call, XlaProgram
 from leafwise.programs._xla_iteration import XlaIteration, XlaStep
 from leafwise.programs.native import NativeIteration, NativeProgram
 from leafwise.programs.reference import agrees
@@ -32,6 +33,7 @@ __all__ = [
     "CheckedProgram",
     "Divided",
     "Faulty",
+    "HoistedTrace",
     "InterpretedProgram",
     "Iterates",
     "NativeIteration",
@@ -43,7 +45,6 @@ __all__ = [
     "Role",
     "Stages",
     "StandIn",
-    "Trace",
     "Unsupported",
     "XlaIteration",
     "XlaProgram",

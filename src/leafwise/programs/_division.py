@@ -42,7 +42,7 @@ _OWN, _DATA = "own entries", "row data"
 Values = dict[Var, jax.Array]
 
 
-class Trace(NamedTuple):
+class HoistedTrace(NamedTuple):
     """A jaxpr that takes a vector, then `constants`, and then its data."""
 
     jaxpr: core.Jaxpr
@@ -64,12 +64,12 @@ class Divided(NamedTuple):
             shared ties.
     """
 
-    own: Trace
-    local: Trace
-    linearised: Trace
+    own: HoistedTrace
+    local: HoistedTrace
+    linearised: HoistedTrace
     saving: float
-    places: Trace
-    table: Trace
+    places: HoistedTrace
+    table: HoistedTrace
     slots: int
 
 
@@ -83,7 +83,7 @@ def divided(
         mapped: Which of the data vary from row to row.
         order: How many times `local` will be differentiated.
     """
-    parts = _Division(inlined(jaxpr), is_shared, mapped)
+    parts = _Divider(inlined(jaxpr), is_shared, mapped)
     own, shared, local = (
         jax.ShapeDtypeStruct((size,), parts.dtype)
         for size in (parts.own_size, parts.shared_size, parts.own_size + parts.slots)
@@ -105,12 +105,12 @@ def divided(
     )
 
 
-def _traced(function: Callable[..., list[jax.Array]], *inputs: Any) -> Trace:
+def _traced(function: Callable[..., list[jax.Array]], *inputs: Any) -> HoistedTrace:
     closed = jax.make_jaxpr(function)(*inputs)
-    return Trace(hoist_constants(closed), list(closed.consts))
+    return HoistedTrace(hoist_constants(closed), list(closed.consts))
 
 
-class _Division:
+class _Divider:
     """A trace that begins by splitting the free entries into a piece for each leaf.
 
     Attributes:

@@ -62,7 +62,7 @@ class _Key:
         return isinstance(other, _Key) and self._hash == other._hash and self._parts == other._parts
 
 
-class _Identity(NamedTuple):
+class _Description(NamedTuple):
     """What a trace computes.
 
     Attributes:
@@ -77,10 +77,10 @@ class _Identity(NamedTuple):
 
 
 # JAX hands back the same object for a function that it has traced before, such as most of jnp.
-_known: weakref.WeakKeyDictionary[Any, dict[int, _Identity]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, dict[int, _Description]] = weakref.WeakKeyDictionary()
 
 
-def _identify(closed: Jaxpr, order: int, consts: Sequence[Any] = ()) -> _Identity:
+def _identify(closed: Jaxpr, order: int, consts: Sequence[Any] = ()) -> _Description:
     jaxpr = open_jaxpr(closed)
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     mutable: list[np.ndarray[Any, Any]] = []
@@ -95,7 +95,7 @@ def _identify(closed: Jaxpr, order: int, consts: Sequence[Any] = ()) -> _Identit
     def atom(var: Atom) -> Hashable:
         return (var.aval, constant(var.val)) if isinstance(var, core.Literal) else numbers[var]
 
-    def nested(inner: _Identity | None) -> Hashable:
+    def nested(inner: _Description | None) -> Hashable:
         nonlocal has_unread_rules
         has_unread_rules |= inner is None or inner.has_unread_rules
         mutable.extend(inner.mutable if inner else ())
@@ -134,14 +134,14 @@ def _identify(closed: Jaxpr, order: int, consts: Sequence[Any] = ()) -> _Identit
         for var in eqn.outvars:
             numbers[var] = len(numbers)
     key = _Key((*steps, tuple(map(atom, jaxpr.outvars))))
-    return _Identity(key, mutable, has_unread_rules)
+    return _Description(key, mutable, has_unread_rules)
 
 
 # An equation keeps the settings that it was traced under, which a function may change for a block.
 _describe = functools.lru_cache(maxsize=64)(repr)
 
 
-def _forward_rule(eqn: Equation, order: int) -> _Identity | None:
+def _forward_rule(eqn: Equation, order: int) -> _Description | None:
     """A `custom_jvp` rule by itself, which takes a fraction of the time of `_derivatives`.
 
     None for a rule that depends on which inputs vary, or that only runs backwards.

@@ -20,16 +20,18 @@ class Overflow(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class _Value(NamedTuple):
+class _Integers(NamedTuple):
+    """The range of an array, the inputs that it comes from, and the overflows on the way."""
+
     range: Range
     inputs: frozenset[int] = frozenset()
     overflows: frozenset[Overflow] = frozenset()
 
 
-_SMALL = _Value((0, 1))
+_SMALL = _Integers((0, 1))
 """Stands for integers that come from no integer input, such as a mask that has been cast."""
 
-_ZERO = _Value((0, 0))
+_ZERO = _Integers((0, 0))
 """Also stands for False."""
 
 _KEEP_ZERO = frozenset({"ne", "convert_element_type", "broadcast_in_dim"})
@@ -53,7 +55,7 @@ def overflows(jaxpr: Jaxpr, ranges: Mapping[int, Range]) -> set[Overflow]:
     """Where a trace may use an integer that has wrapped, given the range of each integer input."""
     found: set[Overflow] = set()
     given = [
-        _Value(ranges[i], frozenset({i})) if i in ranges else _SMALL
+        _Integers(ranges[i], frozenset({i})) if i in ranges else _SMALL
         for i in range(len(jaxpr.invars))
     ]
     for value in _follow(jaxpr, given, found):
@@ -72,20 +74,20 @@ def _is_integer(var: Atom) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "iu"
 
 
-def _tracked(var: Var, value: _Value) -> _Value:
+def _tracked(var: Var, value: _Integers) -> _Integers:
     """Only integers are followed, and flags that are known to be False."""
     return value if _is_integer(var) or (value is _ZERO and var.aval.dtype == np.bool_) else _SMALL
 
 
-def _constant(atom: Atom, value: Any) -> _Value:
+def _constant(atom: Atom, value: Any) -> _Integers:
     if not (isinstance(atom, core.Literal) and _is_integer(atom)):
         return _SMALL
     array = np.asarray(value)
-    return _Value((int(array.min()), int(array.max())))
+    return _Integers((int(array.min()), int(array.max())))
 
 
-def _follow(jaxpr: Jaxpr, given: Sequence[_Value], found: set[Overflow]) -> list[_Value]:
-    def apply(eqn: Equation, values: list[_Value]) -> list[_Value]:
+def _follow(jaxpr: Jaxpr, given: Sequence[_Integers], found: set[Overflow]) -> list[_Integers]:
+    def apply(eqn: Equation, values: list[_Integers]) -> list[_Integers]:
         if any(map(_is_integer, (*eqn.invars, *eqn.outvars))) or primitive_name(eqn) in _KEEP_ZERO:
             return list(map(_tracked, eqn.outvars, _apply(eqn, values, found)))
         return [_SMALL] * len(eqn.outvars)
@@ -93,7 +95,7 @@ def _follow(jaxpr: Jaxpr, given: Sequence[_Value], found: set[Overflow]) -> list
     return interpret(jaxpr, list(map(_tracked, jaxpr.invars, given)), apply, _constant)
 
 
-def _apply(eqn: Equation, values: list[_Value], found: set[Overflow]) -> list[_Value]:
+def _apply(eqn: Equation, values: list[_Integers], found: set[Overflow]) -> list[_Integers]:
     name = primitive_name(eqn)
     if bodies := _bodies(eqn):
         results = [_call(eqn, body, values, found) for body in bodies]
@@ -116,25 +118,25 @@ def _apply(eqn: Equation, values: list[_Value], found: set[Overflow]) -> list[_V
         return [_SMALL] * len(eqn.outvars)
     if name in _BITWISE:
         masks = [x.range[1] for x in values if name == "and" and x.range[0] >= 0]
-        return [_Value((0, min(masks)), merged.inputs) if masks else _SMALL]
+        return [_Integers((0, min(masks)), merged.inputs) if masks else _SMALL]
     exact = _exact_range(name, eqn, [x.range for x in values]) or merged.range
     return [_held(merged._replace(range=exact), var.aval.dtype) for var in eqn.outvars]
 
 
-def _held(value: _Value, dtype: np.dtype[Any]) -> _Value:
+def _held(value: _Integers, dtype: np.dtype[Any]) -> _Integers:
     """A value as a dtype holds it."""
     least, greatest = integer_range(dtype)
     if least <= value.range[0] and value.range[1] <= greatest:
         return value
     new = {Overflow(value.inputs, dtype)} if value.inputs and not value.overflows else set()
-    return _Value((least, greatest), value.inputs, value.overflows | new)
+    return _Integers((least, greatest), value.inputs, value.overflows | new)
 
 
-def _joined(values: Sequence[_Value]) -> _Value:
+def _joined(values: Sequence[_Integers]) -> _Integers:
     """A value that may be any of these."""
     if not values:
         return _SMALL
-    return _Value(
+    return _Integers(
         _hull(end for value in values for end in value.range),
         frozenset().union(*(value.inputs for value in values)),
         frozenset().union(*(value.overflows for value in values)),
@@ -237,7 +239,9 @@ def _bodies(eqn: Equation) -> list[Jaxpr]:
     ]
 
 
-def _call(eqn: Equation, body: Jaxpr, values: list[_Value], found: set[Overflow]) -> list[_Value]:
+def _call(
+    eqn: Equation, body: Jaxpr, values: list[_Integers], found: set[Overflow]
+) -> list[_Integers]:
     skipped = len(values) - len(body.invars)
     given = values[skipped:]
     results = _follow(body, given, found)
@@ -261,7 +265,7 @@ def _same_shapes(outer: Sequence[Atom], inner: Sequence[Atom]) -> list[bool]:
     return [a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True)]
 
 
-def _grown(before: _Value, after: _Value, turns: int) -> _Value:
+def _grown(before: _Integers, after: _Integers, turns: int) -> _Integers:
     both = _joined([before, after])
     low, high = (a + (b - a) * turns for a, b in zip(before.range, both.range, strict=True))
     return both._replace(range=(low, high))

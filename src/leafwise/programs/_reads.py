@@ -36,7 +36,7 @@ _MOVING = {
 
 
 @dataclass(eq=False)
-class _Value:
+class _TrackedArray:
     """An array in a trace whose calls are laid out flat.
 
     Attributes:
@@ -46,7 +46,7 @@ class _Value:
 
     shape: tuple[int, ...]
     constant: Any = None
-    made_by: "_Step | None" = None
+    made_by: "_Operation | None" = None
     read: Mask = field(init=False)
 
     def __post_init__(self) -> None:
@@ -54,10 +54,10 @@ class _Value:
 
 
 @dataclass(eq=False)
-class _Step:
+class _Operation:
     equation: Equation
-    inputs: list[_Value]
-    outputs: list[_Value]
+    inputs: list[_TrackedArray]
+    outputs: list[_TrackedArray]
 
 
 def entries_read(trace: Jaxpr) -> list[Mask]:
@@ -65,17 +65,17 @@ def entries_read(trace: Jaxpr) -> list[Mask]:
 
     It errs one way: a primitive that is not known here reads all of its operands.
     """
-    inputs = [_Value(_shape(var)) for var in trace.jaxpr.invars]
-    steps: list[_Step] = []
+    inputs = [_TrackedArray(_shape(var)) for var in trace.jaxpr.invars]
+    steps: list[_Operation] = []
 
-    def lay_out(equation: Equation, operands: list[_Value]) -> list[_Value]:
-        steps.append(step := _Step(equation, operands, []))
+    def lay_out(equation: Equation, operands: list[_TrackedArray]) -> list[_TrackedArray]:
+        steps.append(step := _Operation(equation, operands, []))
         made_by = None if equation.effects or not all(map(_is_fixed, operands)) else step
-        step.outputs = [_Value(_shape(var), made_by=made_by) for var in equation.outvars]
+        step.outputs = [_TrackedArray(_shape(var), made_by=made_by) for var in equation.outvars]
         return step.outputs
 
-    def constant(atom: Atom, value: Any) -> _Value:
-        return _Value(_shape(atom), None if isinstance(value, jax.core.Tracer) else value)
+    def constant(atom: Atom, value: Any) -> _TrackedArray:
+        return _TrackedArray(_shape(atom), None if isinstance(value, jax.core.Tracer) else value)
 
     for output in interpret(trace, inputs, lay_out, constant, enter=CALLS):
         output.read = np.broadcast_to(True, output.shape)
@@ -91,24 +91,24 @@ def _shape(atom: Atom) -> tuple[int, ...]:
     return tuple(getattr(atom.aval, "shape", ()))
 
 
-def _run(step: _Step, operands: Sequence[Any], **changes: Any) -> list[Any]:
+def _run(step: _Operation, operands: Sequence[Any], **changes: Any) -> list[Any]:
     primitive = step.equation.primitive
     results = primitive.bind(*operands, **step.equation.params | changes)
     return list(results) if primitive.multiple_results else [results]
 
 
-def _is_fixed(value: _Value) -> bool:
+def _is_fixed(value: _TrackedArray) -> bool:
     return value.constant is not None or value.made_by is not None
 
 
-def _constant(value: _Value) -> Any:
+def _constant(value: _TrackedArray) -> Any:
     if value.constant is None and (step := value.made_by) is not None:
         results = _run(step, [_constant(operand) for operand in step.inputs])
         value.constant = results[step.outputs.index(value)]
     return value.constant
 
 
-def _read_by(step: _Step) -> list[Any]:
+def _read_by(step: _Operation) -> list[Any]:
     """What a step reads of each operand to give the entries that are read of its results."""
     name, params = primitive_name(step.equation), step.equation.params
     read = step.outputs[0].read
@@ -131,7 +131,7 @@ def _before_broadcast(read: Mask, shape: tuple[int, ...]) -> Any:
     return read.any(stretched, keepdims=True) if shape else read.any()
 
 
-def _moved_from(step: _Step, moved: range) -> list[Any]:
+def _moved_from(step: _Operation, moved: range) -> list[Any]:
     """Number the entries of the operands, move the numbers, and see which arrive."""
     operands: list[Any] = [None if i in moved else _constant(v) for i, v in enumerate(step.inputs)]
     count = 0

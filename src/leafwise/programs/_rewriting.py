@@ -53,9 +53,9 @@ def absorbing_constant_zeros(function: Callable[[jax.Array], Any]) -> Callable[[
     def rule_for(name: str, varies: list[bool]) -> Rule | None:
         if name in ("mul", "div") and varies == [False, True]:
             return functools.partial(_zero_with, 0)
-        return (
-            functools.partial(_zero_with, 1) if (name, varies) == ("mul", [True, False]) else None
-        )
+        if name == "mul" and varies == [True, False]:
+            return functools.partial(_zero_with, 1)
+        return None
 
     return functools.partial(_call_rewritten, function, rule_for)
 

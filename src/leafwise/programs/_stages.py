@@ -11,7 +11,7 @@ from leafwise.programs._dependence import is_cheap, sources_of
 from leafwise.programs._jaxprs import Atom, Equation, Var, all_equations, excerpt, variables
 
 
-class _Often(enum.IntEnum):
+class _Frequency(enum.IntEnum):
     ONCE = 0
     EACH_ROW = 1
     EACH_STEP = 2
@@ -64,34 +64,36 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
     `mapped` says which of the others vary from row to row.
     """
     entries, inputs = jaxpr.invars[0], jaxpr.invars[1:]
-    labels = {var: _Often(varies) for var, varies in zip(inputs, mapped, strict=True)}
+    labels = {var: _Frequency(varies) for var, varies in zip(inputs, mapped, strict=True)}
     with_effects = (var for eqn in jaxpr.eqns if eqn.effects for var in eqn.outvars)
-    labels |= dict.fromkeys((entries, *with_effects), _Often.EACH_STEP)
-    often = {var: max(each, default=_Often.ONCE) for var, each in sources_of(jaxpr, labels).items()}
+    labels |= dict.fromkeys((entries, *with_effects), _Frequency.EACH_STEP)
+    frequency = {
+        var: max(each, default=_Frequency.ONCE) for var, each in sources_of(jaxpr, labels).items()
+    }
 
-    def needed(outputs: Sequence[Atom], stage: _Often, effects: bool = False) -> _Needed:
+    def needed(outputs: Sequence[Atom], stage: _Frequency, effects: bool = False) -> _Needed:
         wanted, eqns = dict.fromkeys(variables(outputs)), []
         for eqn in reversed(jaxpr.eqns):
             is_wanted = any(var in wanted for var in eqn.outvars)
-            is_here = is_wanted and (often[eqn.outvars[0]] == stage or is_cheap(eqn))
+            is_here = is_wanted and (frequency[eqn.outvars[0]] == stage or is_cheap(eqn))
             if is_here or (effects and eqn.effects):
                 eqns.append(eqn)
                 wanted |= dict.fromkeys(variables(eqn.invars))
         made = {var for eqn in eqns for var in eqn.outvars}
         return _Needed(eqns[::-1], [x for x in wanted if x not in made and x is not entries])
 
-    def computed(reads: Sequence[Var], stage: _Often) -> list[Var]:
-        return [var for var in dict.fromkeys(reads) if often[var] == stage and var not in given]
+    def computed(reads: Sequence[Var], stage: _Frequency) -> list[Var]:
+        return [var for var in dict.fromkeys(reads) if frequency[var] == stage and var not in given]
 
     given = set(inputs)
-    first = needed(jaxpr.outvars[:1], _Often.EACH_STEP, effects=True)
-    rest = needed(jaxpr.outvars[1:], _Often.EACH_STEP)
-    made_own = computed(first.reads + rest.reads, _Often.EACH_ROW)
-    own = needed(made_own, _Often.EACH_ROW)
-    made_shared = computed(first.reads + rest.reads + own.reads, _Often.ONCE)
+    first = needed(jaxpr.outvars[:1], _Frequency.EACH_STEP, effects=True)
+    rest = needed(jaxpr.outvars[1:], _Frequency.EACH_STEP)
+    made_own = computed(first.reads + rest.reads, _Frequency.EACH_ROW)
+    own = needed(made_own, _Frequency.EACH_ROW)
+    made_shared = computed(first.reads + rest.reads + own.reads, _Frequency.ONCE)
     values = [
-        [var for var in inputs if often[var] == stage] + made
-        for stage, made in ((_Often.ONCE, made_shared), (_Often.EACH_ROW, made_own))
+        [var for var in inputs if frequency[var] == stage] + made
+        for stage, made in ((_Frequency.ONCE, made_shared), (_Frequency.EACH_ROW, made_own))
     ]
 
     def part(found: _Needed, outputs: Sequence[Atom], *last: Var) -> Part:
@@ -101,7 +103,7 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
         return Part(excerpt(jaxpr, found.eqns, invars, outputs), *places)
 
     return Stages(
-        part(needed(made_shared, _Often.ONCE), made_shared),
+        part(needed(made_shared, _Frequency.ONCE), made_shared),
         part(own, made_own),
         part(first, jaxpr.outvars[:1], entries),
         part(rest, jaxpr.outvars[1:], entries),

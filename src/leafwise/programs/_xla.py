@@ -1,8 +1,7 @@
 """A trace for one row, compiled by XLA for a block of lanes."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -56,35 +55,6 @@ def compile_solver(lowered: jax.stages.Lowered, lanes: int) -> jax.stages.Compil
     """Compile a step of many small kernels for a CPU."""
     options = CPU_OPTIONS | BATCH_OPTIONS
     return compile_for(lowered, options | (ONE_LANE_OPTIONS if lanes == 1 else {}))
-
-
-@contextlib.contextmanager
-def unchecked() -> Iterator[None]:
-    """Turn off JAX's aids to debugging. A solver meets NaN on purpose, and mixes dtypes."""
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.disable_jit(False),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        np.errstate(all="ignore"),
-    ):
-        yield
-
-
-def same_settings() -> Callable[[], contextlib.ExitStack]:
-    """A way for another thread to enter the settings that context managers have made here."""
-    kinds = type(jax.enable_x64)
-    options = [(option, option.value) for option in vars(jax).values() if isinstance(option, kinds)]
-
-    def enter() -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        for option, value in options:
-            if option.value != value:
-                stack.enter_context(option(value))
-        return stack
-
-    return enter
 
 
 def _in_blocks(

@@ -67,7 +67,7 @@ class XlaStep:
         iterates.states[:, columns] = stepped[:, :count]
 
 
-class _Given(NamedTuple):
+class _LoopInputs(NamedTuple):
     """What a loop reads. `own` holds the data of each column."""
 
     shared: list[Any]
@@ -77,7 +77,7 @@ class _Given(NamedTuple):
     sources: Any
 
 
-class _Pool(NamedTuple):
+class _LoopState(NamedTuple):
     """What a loop updates. Each array has a row for each column."""
 
     states: Any
@@ -85,7 +85,7 @@ class _Pool(NamedTuple):
     refused: Any
 
 
-_Carry = tuple[_Pool, jax.Array, jax.Array]
+_Carry = tuple[_LoopState, jax.Array, jax.Array]
 
 
 class XlaIteration:
@@ -141,7 +141,7 @@ class XlaIteration:
 
     def _placed(
         self, arrays: Sequence[Any], iterates: Iterates, columns: NDArray[Any]
-    ) -> tuple[_Given, _Pool]:
+    ) -> tuple[_LoopInputs, _LoopState]:
         def padded(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
             whole = _aligned_zeros((self._room, *array.shape[1:]), array.dtype)
             whole[: len(rows)] = array[rows]
@@ -149,10 +149,10 @@ class XlaIteration:
 
         shared, own = self._program.by_role(arrays)
         own = [padded(array, iterates.rows[columns]) for array in own]
-        given = _Given(shared, own, iterates.settings, iterates.constants, iterates.sources)
+        given = _LoopInputs(shared, own, iterates.settings, iterates.constants, iterates.sources)
         going = np.arange(self._room) < len(columns)
-        pool = _Pool(padded(iterates.states.T, columns), going, np.zeros_like(going))
-        placed: tuple[_Given, _Pool] = jax.device_put((given, pool), self._device)
+        pool = _LoopState(padded(iterates.states.T, columns), going, np.zeros_like(going))
+        placed: tuple[_LoopInputs, _LoopState] = jax.device_put((given, pool), self._device)
         return placed
 
 
@@ -163,8 +163,8 @@ def _loop(
     log_entries: int,
     point: slice,
     dtype: np.dtype[Any],
-    given: _Given,
-    pool: _Pool,
+    given: _LoopInputs,
+    pool: _LoopState,
     turns: jax.Array,
 ) -> _Carry:
     """At each turn, the first columns that are going take a step.
@@ -191,7 +191,7 @@ def _loop(
             log = log.at[number].set(
                 jnp.append(jnp.where(refuses[0], -1.0, 0.0), after[:-FLAGS, 0])
             )
-        pool = _Pool(
+        pool = _LoopState(
             pool.states.at[moved].set(after[:-FLAGS].T, mode="drop"),
             pool.going.at[columns].set(goes & ~refuses, mode="drop"),
             pool.refused.at[columns].set(refuses, mode="drop"),
@@ -208,7 +208,7 @@ def _loop(
 
 
 def _evaluated(
-    blockwise: Blockwise, given: _Given, columns: jax.Array, x: jax.Array, count: jax.Array
+    blockwise: Blockwise, given: _LoopInputs, columns: jax.Array, x: jax.Array, count: jax.Array
 ) -> jax.Array:
     """A row of numbers for each lane. Only the blocks that hold the first `count` are evaluated."""
     function, width, _ = blockwise

@@ -1,8 +1,16 @@
 """From a user's function to a problem on vectors."""
 
-from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, take_apart
+from leafwise.fitting.tracing._inputs import Input, Inputs, explaining_gaps, is_table, take_apart
 from leafwise.fitting.tracing._joining import JointProblem
-from leafwise.fitting.tracing._problem import Problem, call_traced, selection_of
+from leafwise.fitting.tracing._problem import Problem, selection_of
+from leafwise.fitting.tracing._row_values import (
+    by_entry,
+    check_start,
+    domain_of,
+    row_value,
+    start_of,
+    starting_rows,
+)
 from leafwise.fitting.tracing._rows import (
     ByRow,
     RowBounds,
@@ -12,16 +20,9 @@ from leafwise.fitting.tracing._rows import (
     with_row_bounds,
     with_where,
 )
-from leafwise.fitting.tracing._samples import (
-    by_entry,
-    check_start,
-    domain_of,
-    row_value,
-    start_of,
-    starting_rows,
-)
 from leafwise.fitting.tracing._screening import retraced, screened
 from leafwise.fitting.tracing._sharing import SHARED, SharedProblem, forget_divisions, with_shared
+from leafwise.fitting.tracing._user_function import call_traced
 
 __all__ = [
     "SHARED",
@@ -41,6 +42,7 @@ __all__ = [
     "explaining_gaps",
     "flags_of",
     "forget_divisions",
+    "is_table",
     "retraced",
     "row_value",
     "screened",

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from leafwise.fitting.tracing._inputs import Input
-from leafwise.fitting.tracing._problem import Problem, call_traced
-from leafwise.fitting.tracing._samples import row_value
+from leafwise.fitting.tracing._problem import Problem
+from leafwise.fitting.tracing._row_values import row_value
+from leafwise.fitting.tracing._user_function import call_traced
 from leafwise.functions import Calls, calling
 from leafwise.params import widened
-from leafwise.programs import interpreted, reachable, varies_with, without_leaks
+from leafwise.programs import Cache, interpreted, reachable, varies_with, without_leaks
 from leafwise.tree import kind_name, quoted
 
 _MOST_TRIED = 16
@@ -26,7 +27,7 @@ _FRACTION = 1e-3
 _MOST_KEPT = 256
 """More verdicts than there are compiled programs, so a warm fit traces only once."""
 
-_verdicts: dict[int, list[int]] = {}
+_verdicts = Cache[list[int]](_MOST_KEPT)
 
 
 def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]:
@@ -42,10 +43,9 @@ def held_starts(function: Callable[..., Any], problem: Problem) -> Iterator[str]
     leaves = sorted(leaves, key=lambda i: inputs.model[i].row_size)[:_MOST_TRIED]
     code = getattr(function, "__code__", type(function))
     key = hash((problem.key, code, *((i, inputs.model[i].path) for i in leaves)))
-    if (verdict := _verdicts.get(key)) is None:  # read once: another thread may clear them
-        if len(_verdicts) >= _MOST_KEPT:
-            _verdicts.clear()
-        verdict = _verdicts[key] = sorted(i for i in leaves if _could_vary(function, problem, i))
+    verdict = _verdicts.get(
+        key, lambda: [i for i in sorted(leaves) if _could_vary(function, problem, i)]
+    )
     for leaf in (inputs.model[i] for i in verdict):
         fix = "write it as a float: 3.0 rather than 3, or .astype(float)"
         if np.iscomplexobj(leaf.value):

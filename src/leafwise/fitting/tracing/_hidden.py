@@ -1,20 +1,18 @@
 """Notice when a fit takes an undeclared cache for a value in its own right."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from leafwise.fitting.tracing._inputs import Inputs
 from leafwise.params import Selection
 from leafwise.plans import LazyCache, classes_in, lazy_caches, uncompiled
-from leafwise.programs import Reached, without_leaks
+from leafwise.programs import Cache, Reached, without_leaks
 from leafwise.tree import quoted
 
 _MAX_REMEMBERED = 64
 """As many as there are compiled programs. A search traces the function several times."""
 
-_found: dict[Hashable, list[LazyCache]] = {}
-_lock = threading.Lock()
+_found = Cache[list[LazyCache]](_MAX_REMEMBERED)
 
 
 def cache_doubts(
@@ -49,12 +47,7 @@ def cache_doubts(
         classes,
         getattr(function, "__code__", None),
     )
-    if (caches := _found.get(key)) is None:
-        caches = lazy_caches(arguments, call, shapes, sources=[0])
-        with _lock:
-            _found[key] = caches
-            if len(_found) > _MAX_REMEMBERED:
-                del _found[next(iter(_found))]
+    caches = _found.get(key, lambda: lazy_caches(arguments, call, shapes, sources=[0]))
     if not caches:
         return ()
     slots = selection.reference.slots

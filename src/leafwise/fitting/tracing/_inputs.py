@@ -138,7 +138,7 @@ def take_apart(model: Any, args: Any, in_axes: Any, *, allows_tracers: bool = Fa
         for x in group
     ]
     for leaf in leaves:
-        check_leaf(leaf, allows_tracers)
+        _check_leaf(leaf, allows_tracers)
     rows = None if in_axes is None else _count_rows(leaves)
     own = len(groups[0])
     for leaf in leaves[:own]:
@@ -165,6 +165,11 @@ def _as_view(leaf: Input) -> Input:
     return leaf._replace(value=leaf.value.view()) if type(leaf.value) is np.ndarray else leaf
 
 
+def is_table(value: Any) -> bool:
+    """Whether this is a container of several named columns or variables."""
+    return is_container(value) and any(hasattr(value, name) for name in ("columns", "data_vars"))
+
+
 def with_containers_read(inputs: Inputs) -> Inputs | None:
     """With arrays for the arguments that have no dtype but are not tables, such as Arrow's.
 
@@ -172,11 +177,10 @@ def with_containers_read(inputs: Inputs) -> Inputs | None:
     """
     args = list(inputs.args)
     for i, leaf in enumerate(args):
-        is_table = any(hasattr(leaf.value, name) for name in ("columns", "data_vars"))
-        if is_container(leaf.value) and not is_table:
+        if is_container(leaf.value) and not is_table(leaf.value):
             array = as_array(leaf.value, quoted(leaf.path))
             args[i] = Input(leaf.path, array, is_masked=np.ma.is_masked(array))
-            check_leaf(args[i], inputs.allows_tracers)
+            _check_leaf(args[i], inputs.allows_tracers)
     is_changed = any(new is not old for new, old in zip(args, inputs.args, strict=True))
     return inputs._replace(args=args) if is_changed else None
 
@@ -194,13 +198,24 @@ def explaining_gaps(inputs: Inputs) -> Iterator[None]:
         gaps = "padding" if is_padded(holders[0].value) else "masked values"
         raise LeafwiseValueError(
             f"The function raised the error above. It sees the {gaps} of "
-            f"{quoted(holders[0].path)} as NaN, which may be the cause.\nGive it something valid "
-            "there, as with t = jnp.where(jnp.isnan(t), jnp.nanmax(t), t) for times. A point is "
-            "still left out where its y is NaN."
+            f"{quoted(holders[0].path)} as NaN, which may be the cause.\nReplace those NaNs with "
+            "valid numbers inside the function. For times, use t = jnp.where(jnp.isnan(t), "
+            "jnp.nanmax(t), t). A point is still left out where its y is NaN."
         ) from error
 
 
-def check_leaf(leaf: Input, allows_tracers: bool) -> None:
+def captured(consts: Sequence[Any], allows_tracers: bool) -> list[Input]:
+    """The constants of a trace, which are the arrays that its function closes over."""
+    # A NumPy constant is a view of the user's array, or a copy that JAX shares among traces.
+    inputs = [
+        Input("(closed over)", c if isinstance(c, jax.Array) else np.array(c)) for c in consts
+    ]
+    for leaf in inputs:
+        _check_leaf(leaf, allows_tracers)
+    return inputs
+
+
+def _check_leaf(leaf: Input, allows_tracers: bool) -> None:
     """Refuse a value that a compiled fit cannot take as it is."""
     if isinstance(leaf.value, jax.core.Tracer):
         if allows_tracers:

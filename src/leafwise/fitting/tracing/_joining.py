@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from leafwise.fitting.tracing._inputs import take_apart
 from leafwise.fitting.tracing._problem import Problem, trace
-from leafwise.fitting.tracing._samples import domain_of, row_value
+from leafwise.fitting.tracing._row_values import domain_of, row_value
 from leafwise.params import Bounds, selection_for
 from leafwise.tree import is_random_key
 

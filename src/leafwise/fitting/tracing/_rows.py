@@ -83,8 +83,9 @@ def apart_by_row(params: Any, model: Any, batch: tuple[int, ...]) -> ByRow:
             limits = np.stack([x.reshape(rows, *shape) for x in each], axis=1)
         except ValueError:
             raise LeafwiseValueError(
-                f"{what} has shape {max(ends, key=np.ndim).shape}.\nGive one number, or the shape "
-                f"{shape}, or {batch + shape} for each row its own."
+                f"{what} has shape {max(ends, key=np.ndim).shape}.\nGive one number, an array of "
+                f"shape {shape} for all rows, or an array of shape {batch + shape} so that each "
+                "row has its own limit."
             ) from None
         by_row[selector] = limits
         least = np.fmin.reduce(limits[:, 0], initial=np.inf)

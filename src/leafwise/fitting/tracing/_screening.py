@@ -11,7 +11,7 @@ from leafwise.errors import LeafwiseTypeError
 from leafwise.fitting.tracing._held_starts import held_starts
 from leafwise.fitting.tracing._inputs import Input, Inputs, with_containers_read
 from leafwise.fitting.tracing._problem import Problem, trace
-from leafwise.fitting.tracing._unseen import guarding_meaning, name_of
+from leafwise.fitting.tracing._units_and_masks import guarding_meaning, name_of
 from leafwise.functions import Trust
 from leafwise.params import IntegerData, Selection, needed_as_integers, safer_dtypes
 from leafwise.programs import crosses_a_row, integers_to_cast
@@ -50,7 +50,7 @@ def screened(
         *_crossed(function, problem),
         *held_starts(function, problem),
     )
-    return with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
+    return _with_casts(problem._replace(inputs=problem.inputs._replace(doubts=doubts)))
 
 
 def retraced(
@@ -72,7 +72,7 @@ def _differentiable(function: Callable[..., Any], problem: Problem) -> Problem:
             name = quoted(_named(function, problem.data[suspects[0] - 1], problem.inputs))
             raise LeafwiseTypeError(
                 f"JAX cannot differentiate a step that gets the integers of {name}.\n"
-                "Cast them there with .astype(float)."
+                "Convert them with .astype(float) where the function uses them."
             )
         tried.add(min(given))
         inputs = _cast(problem, {min(given): np.dtype(jax.dtypes.canonicalize_dtype(float))})
@@ -81,7 +81,7 @@ def _differentiable(function: Callable[..., Any], problem: Problem) -> Problem:
     return problem
 
 
-def with_casts(problem: Problem) -> Problem:
+def _with_casts(problem: Problem) -> Problem:
     """The problem, with its JAX arrays in the dtypes that its trace takes."""
     return problem._replace(data=[_on_device_cast(leaf) for leaf in problem.data])
 
@@ -131,6 +131,6 @@ def _crossed(function: Callable[..., Any], problem: Problem) -> Iterator[str]:
             yield (
                 f"{quoted(_named(function, leaf, problem.inputs))} is a column of shape {shape} "
                 f"that broadcasts against a row, so each of its points is compared with all {n:,}. "
-                "Drop its last axis with [..., 0]. If the grid is meant, do that too, and write "
-                "[:, None] in the function."
+                "Drop its last axis with [..., 0]. If you do want every pair of points, drop the "
+                "axis all the same, and add it back inside the function with [:, None]."
             )

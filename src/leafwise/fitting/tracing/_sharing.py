@@ -8,18 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.tracing._closures import captured
-from leafwise.fitting.tracing._inputs import Input
+from leafwise.fitting.tracing._inputs import Input, captured
 from leafwise.fitting.tracing._problem import Problem
 from leafwise.params import Selection, divide, with_extra_leaf
-from leafwise.programs import Cache, Divided, Trace, divided, to_host, unchecked
+from leafwise.programs import Cache, Divided, HoistedTrace, divided, to_host, unchecked
 from leafwise.tree import is_random_key, quoted
 
 SHARED = "(shared entries)"
 """The path of the datum by which the problems of a row are given the shared entries."""
 
 MAX_DIVISIONS = 64
-"""A model needs one, so this is room for a session's worth."""
+"""A model needs one, so this is room for all that one process is likely to fit."""
 
 LEAST_SAVING = 1e5
 """This many costly operations take about a millisecond. Fewer would not repay another program."""
@@ -77,13 +76,13 @@ def with_shared(whole: Problem, shared: str | Sequence[str]) -> SharedProblem:
     for leaf in inputs.limits.keys() & {*division.common.free_leaves} - {*division.own.free_leaves}:
         raise LeafwiseValueError(
             f"{quoted(inputs.model[leaf].path)} is shared, but its limits differ from row to row.\n"
-            "Give it one pair of limits."
+            "Give it the same lower and upper limit for all rows."
         )
     key = whole.key, division.is_shared.tobytes(), tuple(x.axis is None for x in whole.data)
     with unchecked():
         traces = _divisions.get(key, lambda: _divided(whole, division.is_shared))
 
-    def derived(name: str, trace: Trace, like: Problem, data: list[Input]) -> Problem:
+    def derived(name: str, trace: HoistedTrace, like: Problem, data: list[Input]) -> Problem:
         data = [*captured(trace.constants, False), *data]
         return like._replace(data=data, jaxpr=trace.jaxpr, key=(key, name))
 

@@ -11,10 +11,9 @@ the next row (`_iteration`).
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._compile import find_processor, llvm_version
 from leafwise.programs.native._iteration import NativeIteration, compile_iteration
-from leafwise.programs.native._program import BoundProgram, NativeProgram
+from leafwise.programs.native._program import NativeProgram
 
 __all__ = [
-    "BoundProgram",
     "NativeIteration",
     "NativeProgram",
     "Role",

@@ -11,7 +11,7 @@ import collections
 from jax.extend import core
 
 from leafwise.programs._roles import Role
-from leafwise.programs.native._expressions import FLOAT64, Graph, Node
+from leafwise.programs.native._expressions import FLOAT64, Expr, Graph
 from leafwise.programs.native._instructions import Register, Type, Writer, constant
 from leafwise.programs.native._lane import needed
 from leafwise.programs.native._scalarise import Repeated, unrolled
@@ -40,20 +40,20 @@ class _Body:
     """The code for one vector of lanes. It reads `%old` and `%new`, and writes `%next`."""
 
     def __init__(self, width: int) -> None:
-        self.writer, self.width, self.block = Writer(), width, "%body"
-        self.known: collections.ChainMap[Node, Register] = collections.ChainMap()
+        self.writer, self.width = Writer("%body"), width
+        self.known: collections.ChainMap[Expr, Register] = collections.ChainMap()
 
     def _address(self, array: str, place: int) -> str:
         return self.writer.assign(f"getelementptr double, ptr {array}, i64 {place * self.width}")
 
-    def _type(self, node: Node) -> Type:
+    def _type(self, node: Expr) -> Type:
         return Type(node.dtype, self.width if self.width > 1 else 0)
 
-    def store(self, node: Node, place: int) -> None:
+    def store(self, node: Expr, place: int) -> None:
         x = self.value(node)
         self.writer.lines.append(f"store {x}, ptr {self._address('%next', place)}")
 
-    def value(self, root: Node) -> Register:
+    def value(self, root: Expr) -> Register:
         for node in needed([root], self.known):
             if node.op == "repeated" and node not in self.known:
                 self._repeat(node.detail[0])
@@ -61,7 +61,7 @@ class _Body:
                 self.known[node] = self._computed(node)
         return self.known[root]
 
-    def _computed(self, node: Node) -> Register:
+    def _computed(self, node: Expr) -> Register:
         writer, of = self.writer, self._type(node)
         if node.value is not None:
             return constant(node.value.item(), of)
@@ -75,22 +75,17 @@ class _Body:
         x = writer.write(Type(FLOAT64), f"load double, ptr {address}")
         return writer.splat(x, of.width) if of.width else x
 
-    def _begin(self, label: str) -> None:
-        self.writer.lines.append(f"{label[1:]}:")
-        self.block = label
-
     def _repeat(self, loop: Repeated) -> None:
         writer, lines = self.writer, self.writer.lines
         starts = [self.value(node) for node in loop.starts]
-        before, head, turn, after = self.block, writer.name(), writer.name(), writer.name()
-        lines.append(f"br label {head}")
-        self._begin(head)
+        before, head, turn, after = writer.block, writer.name(), writer.name(), writer.name()
+        writer.enter(head)
         phis, olds = len(lines), [Register(start.type, writer.name()) for start in starts]
         self.known.update(zip(loop.carried, olds, strict=True))
         going = self.value(loop.going)
         more = writer.across("or", going) if going.type.width else going
         lines.append(f"br {more}, label {turn}, label {after}")
-        self._begin(turn)
+        writer.begin(turn)
         self.known = self.known.new_child()  # what a turn computes may never be computed
         news = [
             writer.operation("select", going, self.value(node), old)
@@ -99,8 +94,8 @@ class _Body:
         self.known = self.known.parents
         lines.append(f"br label {head}")
         lines[phis:phis] = [
-            f"{old.name} = phi {old.type} [{start.name}, {before}], [{new.name}, {self.block}]"
+            f"{old.name} = phi {old.type} [{start.name}, {before}], [{new.name}, {writer.block}]"
             for old, start, new in zip(olds, starts, news, strict=True)
         ]
-        self._begin(after)
+        writer.begin(after)
         self.known.update(zip(loop.results, olds, strict=True))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from leafwise.programs._roles import Unsupported
-from leafwise.programs.native._expressions import DType, Graph, Node
+from leafwise.programs.native._expressions import DType, Expr, Graph
 from leafwise.programs.native._positions import (
     Element,
     Index,
@@ -40,7 +40,7 @@ class Contents(NamedTuple):
     settings: tuple[Position, ...] = ()
 
 
-def buffer(graph: Graph, dtype: DType, sources: Sequence[Node], contents: Contents) -> Node:
+def buffer(graph: Graph, dtype: DType, sources: Sequence[Expr], contents: Contents) -> Expr:
     """A buffer. Equal ones are the same node, and are filled once."""
     node = graph.apply("buffer", dtype, tuple(sources), contents)
     node.length = 0
@@ -54,7 +54,7 @@ def filled(
     """A buffer of these elements in C order, or the structural zero if they all are."""
     size = math.prod(shape)
     if size > MAX_BUFFER or not positions.has_loops:
-        raise Unsupported("the function mixes the points of too long an array")
+        raise Unsupported("the function convolves, multiplies, sums or indexes too long an array")
     pieces = yield from positions.loop(size, lambda at: element(positions.unravel(at, shape)))
     if all(node.op == "zero" for _, node in pieces):
         return positions.graph.zero(dtype)
@@ -74,13 +74,13 @@ def along(
     return filled(positions, tuple(value.shape[axis] for axis in axes), dtype, element)
 
 
-def is_looped(source: Node) -> bool:
+def is_looped(source: Expr) -> bool:
     """Whether loops fill a buffer. A short one that they do not is better kept in registers."""
     pieces = () if source.op == "zero" else source.detail.settings
-    return len(pieces) <= MAX_LOOPS and any(isinstance(turns, Node) for turns in pieces)
+    return len(pieces) <= MAX_LOOPS and any(isinstance(turns, Expr) for turns in pieces)
 
 
-def read(source: Node, at: Node) -> Node:
+def read(source: Expr, at: Expr) -> Expr:
     """An element of a buffer, at a position that must be within it."""
     if source.op == "zero":
         return source

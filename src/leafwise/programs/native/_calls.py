@@ -4,12 +4,12 @@ import collections
 from collections.abc import Sequence
 
 from leafwise.programs.native._compile import compile_kernel
-from leafwise.programs.native._expressions import Node
+from leafwise.programs.native._expressions import Expr
 from leafwise.programs.native._lane import Lane
 from leafwise.programs.native._routines import COLUMNS, routine_text
 
 
-def write_calls(lane: Lane, results: Sequence[Node], nodes: Sequence[Node]) -> None:
+def write_calls(lane: Lane, results: Sequence[Expr], nodes: Sequence[Expr]) -> None:
     """Fill these buffers, which are in order. `nodes` holds everything that reads them."""
     waiting = list(results)
     while waiting:
@@ -29,14 +29,14 @@ def write_calls(lane: Lane, results: Sequence[Node], nodes: Sequence[Node]) -> N
                 _call(lane, some[0], [*some, *vectors, matrix], sizes)
 
 
-def _integers(result: Node, nodes: Sequence[Node]) -> Sequence[int]:
+def _integers(result: Expr, nodes: Sequence[Expr]) -> Sequence[int]:
     (maker, size, settings), sizes = result.detail, [x.detail.size for x in result.operands]
     if maker == "correlate":
         return *sizes, *settings, *_wanted(result, nodes)
     return (size, *settings) if maker == "accumulate" else (sizes[0], size)
 
 
-def _wanted(result: Node, nodes: Sequence[Node]) -> tuple[int, int]:
+def _wanted(result: Expr, nodes: Sequence[Expr]) -> tuple[int, int]:
     """The range of a buffer that is read. Most models drop half of a full convolution."""
     places = [
         node.operands[0].value for node in nodes if node.op == "read" and node.detail is result
@@ -47,7 +47,7 @@ def _wanted(result: Node, nodes: Sequence[Node]) -> tuple[int, int]:
     return min(int(at.min()) for at in known), max(int(at.max()) for at in known) + 1
 
 
-def _call(lane: Lane, result: Node, buffers: Sequence[Node], integers: Sequence[int]) -> None:
+def _call(lane: Lane, result: Expr, buffers: Sequence[Expr], integers: Sequence[int]) -> None:
     text = routine_text(result.detail.maker, lane.processor.width, result.operands[0].dtype)
     kernel = compile_kernel(text, frozenset(), lane.processor)
     lane.held.append(kernel)

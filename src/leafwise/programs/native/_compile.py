@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.errors import LeafwiseValueError
 from leafwise.programs._roles import Unsupported
 
 MAX_KERNELS = 128
@@ -94,8 +93,6 @@ def _llvm() -> ModuleType:
 @functools.cache
 def find_processor(cpu: str | None) -> Processor:
     """This machine's processor, or a narrower one by its name in LLVM."""
-    if cpu is not None and cpu not in _NARROWER:
-        raise LeafwiseValueError(f"cpu is {cpu!r}.\nUse None, or one of: {', '.join(_NARROWER)}.")
     flush = _FLUSH_MODES.get(platform.machine().lower())
     if flush is None or ctypes.sizeof(ctypes.c_void_p) != ctypes.sizeof(ctypes.c_int64):
         raise Unsupported(f"native code is not generated for {platform.machine()} processors")

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from leafwise.programs.native._expressions import INT32, DType, Node
+from leafwise.programs.native._expressions import INT32, DType, Expr
 
 _EXP_TERMS = {4: 5, 8: 10}
 _LOG_TERMS = {4: 4, 8: 10}
@@ -43,7 +43,7 @@ def _exp_coefficients(count: int) -> list[float]:
     return list(series[:count])
 
 
-def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Estrin's scheme, whose chains of dependent operations are shorter than Horner's."""
     terms = [x.like(coefficient) for coefficient in coefficients]
     while len(terms) > 1:
@@ -56,7 +56,7 @@ def _integers(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
 
 
-def _reduced(x: Node) -> tuple[Node, Node, Node]:
+def _reduced(x: Expr) -> tuple[Expr, Expr, Expr]:
     """`m`, `a` and `b` with `exp(x) = (1 + m) a b`. Two powers of 2 reach further than one."""
     info, (head, tail) = np.finfo(x.dtype), _split_log2(x.dtype)
     limit = (info.maxexp + 2) * math.log(2)
@@ -74,13 +74,13 @@ def _reduced(x: Node) -> tuple[Node, Node, Node]:
     return m, a, b
 
 
-def exp(x: Node) -> Node:
+def exp(x: Expr) -> Expr:
     """`e ** x`."""
     m, a, b = _reduced(x)
     return a.plus(m * a) * b
 
 
-def expm1(x: Node) -> Node:
+def expm1(x: Expr) -> Expr:
     """`e ** x - 1`, accurate near zero."""
     m, a, b = _reduced(x)
     power = a * b
@@ -88,13 +88,13 @@ def expm1(x: Node) -> Node:
     return near.where(power < math.inf, exp(x))
 
 
-def tanh(x: Node) -> Node:
+def tanh(x: Expr) -> Expr:
     """The hyperbolic tangent."""
     grown = expm1(abs(x).unless(abs(x) > _TANH_SATURATES, _TANH_SATURATES) * 2)
     return (grown / (grown + 2)).apply("copysign", x)
 
 
-def log(x: Node) -> Node:
+def log(x: Expr) -> Expr:
     """The natural logarithm, from `x = 2**k (1 + f)` and `log(1 + f) = 2 atanh(f / (2 + f))`."""
     info, (head, tail) = np.finfo(x.dtype), _split_log2(x.dtype)
     bits = x.view(_integers(x.dtype))
@@ -110,7 +110,7 @@ def log(x: Node) -> Node:
     return result.where(x < math.inf, x).where(x > 0, edge)
 
 
-def log1p(x: Node) -> Node:
+def log1p(x: Expr) -> Expr:
     """`log(1 + x)`, with what the sum lost to rounding put back to first order."""
     total = x + 1
     lost = ((x - (total - 1)) / total).where((total > 0) & (total < math.inf), 0)

@@ -10,10 +10,10 @@ from jax import lax
 from leafwise.programs._roles import Unsupported
 from leafwise.programs.native import _elementary as elementary
 from leafwise.programs.native import _special as special
-from leafwise.programs.native._expressions import BOOL, FLOAT64, Node, neutral
+from leafwise.programs.native._expressions import BOOL, FLOAT64, Expr, neutral
 from leafwise.programs.native._values import Value
 
-Elementwise = Callable[..., Node]
+Elementwise = Callable[..., Expr]
 """From the array being computed and one element of each operand, to one element."""
 
 
@@ -21,17 +21,17 @@ def _operation(op: str) -> Elementwise:
     return lambda _, x, *others: x.apply(op, *others)
 
 
-def _function(function: Callable[..., Node]) -> Elementwise:
+def _function(function: Callable[..., Expr]) -> Elementwise:
     return lambda _, *operands: function(*operands)
 
 
-def _libm(name: str, *operands: Node) -> Node:
+def _libm(name: str, *operands: Expr) -> Expr:
     """A call to C's library for each element. It reads bits, so subnormals are flushed first."""
     flushed = tuple(x.unless(x.apply("eq", 0), x * 0).astype(FLOAT64) for x in operands)
     return operands[0].graph.apply("call", FLOAT64, flushed, name).astype(operands[0].dtype)
 
 
-def _safe_divisor(x: Node, y: Node) -> Node:
+def _safe_divisor(x: Expr, y: Expr) -> Expr:
     """1 in place of an integer divisor that would trap."""
     traps = y.apply("eq", 0)
     if x.dtype.kind == "i":
@@ -39,20 +39,20 @@ def _safe_divisor(x: Node, y: Node) -> Node:
     return y.unless(traps, 1)
 
 
-def _div(x: Node, y: Node) -> Node:
+def _div(x: Expr, y: Expr) -> Expr:
     """Never a product with a reciprocal, by which `x / x` would not always be 1."""
     if x.dtype.kind == "f":
         return x / y
     return (x / _safe_divisor(x, y)).unless(y.apply("eq", 0), neutral("and", x.dtype))
 
 
-def _rem(x: Node, y: Node) -> Node:
+def _rem(x: Expr, y: Expr) -> Expr:
     if x.dtype.kind == "f":
         return _libm("fmod", x, y)
     return x.apply("rem", _safe_divisor(x, y)).unless(y.apply("eq", 0), x)
 
 
-def _integer_pow(x: Node, exponent: int) -> Node:
+def _integer_pow(x: Expr, exponent: int) -> Expr:
     if exponent < 0:
         return 1 / _integer_pow(x, -exponent)
     if exponent == 0:
@@ -61,7 +61,7 @@ def _integer_pow(x: Node, exponent: int) -> Node:
     return root * root * x if exponent % 2 else root * root
 
 
-def _pow(x: Node, y: Node) -> Node:
+def _pow(x: Expr, y: Expr) -> Expr:
     if x.dtype.kind != "f":
         raise Unsupported("the function raises integers to a power that varies")
     for exponent in (0, 1, 2):
@@ -70,13 +70,13 @@ def _pow(x: Node, y: Node) -> Node:
     return _libm("pow", x, y.astype(x.dtype))
 
 
-def _sign(x: Node) -> Node:
+def _sign(x: Expr) -> Expr:
     if x.dtype.kind == "f":
         return (abs(x) > 0).astype(x.dtype).apply("copysign", x).where(x.apply("eq", x), x)
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-def _shift(op: str, x: Node, count: Node) -> Node:
+def _shift(op: str, x: Expr, count: Expr) -> Expr:
     """A shift by the whole width or more moves every bit out."""
     last = 8 * x.dtype.itemsize - 1
     within = (count >= 0) & (count <= last)
@@ -84,7 +84,7 @@ def _shift(op: str, x: Node, count: Node) -> Node:
     return shifted if op == "ashr" else shifted.where(within, 0)
 
 
-def _select_n(which: Node, *cases: Node) -> Node:
+def _select_n(which: Expr, *cases: Expr) -> Expr:
     if which.dtype == BOOL:
         return cases[-1].where(which, cases[0])
     result = cases[0]
@@ -93,24 +93,24 @@ def _select_n(which: Node, *cases: Node) -> Node:
     return result
 
 
-def _bitcast(value: Value, x: Node) -> Node:
+def _bitcast(value: Value, x: Expr) -> Expr:
     if value.dtype.itemsize != x.dtype.itemsize:
         raise Unsupported("the function reads the bits of a number at another width")
     return x.view(value.dtype)
 
 
-def _round(value: Value, x: Node) -> Node:
+def _round(value: Value, x: Expr) -> Expr:
     to_even = value.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
     return x.apply("roundeven" if to_even else "round")
 
 
-def _polygamma(order: Node, x: Node) -> Node:
+def _polygamma(order: Expr, x: Expr) -> Expr:
     if not order.is_always(1):
         raise Unsupported("the function uses polygamma of an order other than 1")
     return special.trigamma(x)
 
 
-def _sort_key(x: Node) -> Node:
+def _sort_key(x: Expr) -> Expr:
     """An integer in the total order of floats, which `searchsorted` compares by."""
     if x.dtype.kind != "f":
         return x
@@ -118,7 +118,7 @@ def _sort_key(x: Node) -> Node:
     return bits.apply("xor", bits.apply("ashr", 8 * x.dtype.itemsize - 1).apply("lshr", 1))
 
 
-def _horner(x: Node, *coefficients: Node) -> Node:
+def _horner(x: Expr, *coefficients: Expr) -> Expr:
     return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._calls import write_calls
 from leafwise.programs.native._compile import Kernel, Processor, object_layout
-from leafwise.programs.native._expressions import Array, Node
+from leafwise.programs.native._expressions import Array, Expr
 from leafwise.programs.native._lane import MAX_WITH_BUFFERS, Lane, needed
 from leafwise.programs.native._loop import Loop
 from leafwise.programs.native._passes import keep_costly_values, passes
@@ -26,7 +26,7 @@ MIN_COPIED = 16
 """A short output with fewer elements compiles sooner as separate stores than as a loop."""
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """The text of a kernel, and what it needs to run.
 
     Attributes:
@@ -43,9 +43,9 @@ class Source(NamedTuple):
     scratch: int
 
 
-def _with_buffers(stores: Sequence[Store]) -> list[Node]:
+def _with_buffers(stores: Sequence[Store]) -> list[Expr]:
     """All that these stores need, with the buffers that they read and all that those need."""
-    found: set[Node] = set()
+    found: set[Expr] = set()
     roots = [store.node for store in stores]
     while more := needed(roots, found):
         found.update(more)
@@ -76,10 +76,10 @@ def _write(lane: Lane, stores: Sequence[Store]) -> None:
             if loop.depth == depth:
                 Loop(lane, loop).write(loop.reductions, loop.stores)
         for store in fills:
-            if store.node.depth == depth and not isinstance(store.turns, Node):
+            if store.node.depth == depth and not isinstance(store.turns, Expr):
                 lane.store(store)
     for output, group in itertools.groupby(stores, lambda store: store.output):
-        rest = [store for store in group if not isinstance(store.turns, Node)]
+        rest = [store for store in group if not isinstance(store.turns, Expr)]
         if len(rest) >= MIN_COPIED and rest[0].turns is None and rest[0].node.dtype.kind == "f":
             assert isinstance(output, int)
             lane.copy_out(output, [store.node for store in rest])
@@ -90,7 +90,7 @@ def _write(lane: Lane, stores: Sequence[Store]) -> None:
 
 def emit(
     inputs: Sequence[Value], outputs: Sequence[Value], stores: Sequence[Store], processor: Processor
-) -> Source:
+) -> KernelSource:
     """The kernel that makes these stores."""
     lane = Lane(inputs, outputs, processor)
     _write(lane, stores)
@@ -147,4 +147,4 @@ ret i64 %status
 {processor.flush.declarations}
 {callees}
 """
-    return Source(text, lane.words, lane.held, frozenset(lane.writer.libm), lane.scratch)
+    return KernelSource(text, lane.words, lane.held, frozenset(lane.writer.libm), lane.scratch)

@@ -10,7 +10,7 @@ from leafwise.programs._roles import Unsupported
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]
-Operand: TypeAlias = "Node | float"
+Operand: TypeAlias = "Expr | float"
 
 BOOL, INT32, INT64, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f8"))
 
@@ -45,7 +45,7 @@ _INTEGER_FOLDS: dict[str, Callable[..., Any]] = _EXACT_FOLDS | {
 }
 
 
-class Node:
+class Expr:
     """A number that is computed once a row, or once in each turn of a loop.
 
     Attributes:
@@ -59,7 +59,7 @@ class Node:
     __slots__ = ("depth", "detail", "dtype", "graph", "length", "op", "operands", "serial", "value")
 
     def __init__(
-        self, graph: "Graph", op: str, dtype: DType, operands: tuple["Node", ...], detail: Any
+        self, graph: "Graph", op: str, dtype: DType, operands: tuple["Expr", ...], detail: Any
     ) -> None:
         self.graph, self.op, self.dtype = graph, op, dtype
         self.operands, self.detail = operands, detail
@@ -72,78 +72,78 @@ class Node:
         """Whether it is known to be this number."""
         return self.value is not None and not self.length and self.value.item() == number
 
-    def like(self, other: Operand) -> "Node":
+    def like(self, other: Operand) -> "Expr":
         """A node as it is, or a number in this node's dtype."""
-        return other if isinstance(other, Node) else self.graph.constant(other, self.dtype)
+        return other if isinstance(other, Expr) else self.graph.constant(other, self.dtype)
 
-    def apply(self, op: str, *others: Operand) -> "Node":
+    def apply(self, op: str, *others: Operand) -> "Expr":
         """An operation on this and other operands of the same dtype."""
         dtype = BOOL if op in COMPARISONS else self.dtype
         return self.graph.apply(op, dtype, (self, *map(self.like, others)))
 
-    def astype(self, dtype: DType) -> "Node":
+    def astype(self, dtype: DType) -> "Expr":
         """The nearest number of another dtype. Floats truncate and saturate."""
         if dtype == self.dtype:
             return self
         return self.apply("ne", 0) if dtype == BOOL else self.graph.apply("convert", dtype, (self,))
 
-    def view(self, dtype: DType) -> "Node":
+    def view(self, dtype: DType) -> "Expr":
         """The same bits, as another dtype of the same size."""
         return self if dtype == self.dtype else self.graph.apply("bitcast", dtype, (self,))
 
-    def where(self, condition: "Node", otherwise: Operand) -> "Node":
+    def where(self, condition: "Expr", otherwise: Operand) -> "Expr":
         """This where a condition holds."""
         return self.graph.apply("select", self.dtype, (condition, self, self.like(otherwise)))
 
-    def unless(self, condition: "Node", instead: Operand) -> "Node":
+    def unless(self, condition: "Expr", instead: Operand) -> "Expr":
         """This except where a condition holds."""
         return self.like(instead).where(condition, self)
 
-    def clip(self, lower: Operand, upper: Operand) -> "Node":
+    def clip(self, lower: Operand, upper: Operand) -> "Expr":
         """The nearest number between two limits."""
         return self.apply("max", lower).apply("min", upper)
 
-    def plus(self, product: "Node") -> "Node":
+    def plus(self, product: "Expr") -> "Expr":
         """The sum with a product, which is not rounded first if the processor can fuse them."""
         return self.apply("fusing_add", product)
 
-    def __add__(self, other: Operand) -> "Node":
+    def __add__(self, other: Operand) -> "Expr":
         return self.apply("add", other)
 
-    def __sub__(self, other: Operand) -> "Node":
+    def __sub__(self, other: Operand) -> "Expr":
         return self.apply("sub", other)
 
-    def __mul__(self, other: Operand) -> "Node":
+    def __mul__(self, other: Operand) -> "Expr":
         return self.apply("mul", other)
 
-    def __truediv__(self, other: Operand) -> "Node":
+    def __truediv__(self, other: Operand) -> "Expr":
         return self.apply("div", other)
 
-    def __rtruediv__(self, other: float) -> "Node":
+    def __rtruediv__(self, other: float) -> "Expr":
         return self.like(other) / self
 
-    def __and__(self, other: Operand) -> "Node":
+    def __and__(self, other: Operand) -> "Expr":
         return self.apply("and", other)
 
-    def __or__(self, other: Operand) -> "Node":
+    def __or__(self, other: Operand) -> "Expr":
         return self.apply("or", other)
 
-    def __lt__(self, other: Operand) -> "Node":
+    def __lt__(self, other: Operand) -> "Expr":
         return self.apply("lt", other)
 
-    def __le__(self, other: Operand) -> "Node":
+    def __le__(self, other: Operand) -> "Expr":
         return self.apply("le", other)
 
-    def __gt__(self, other: Operand) -> "Node":
+    def __gt__(self, other: Operand) -> "Expr":
         return self.like(other) < self
 
-    def __ge__(self, other: Operand) -> "Node":
+    def __ge__(self, other: Operand) -> "Expr":
         return self.like(other) <= self
 
-    def __neg__(self) -> "Node":
+    def __neg__(self) -> "Expr":
         return self.apply("neg")
 
-    def __abs__(self) -> "Node":
+    def __abs__(self) -> "Expr":
         return self.apply("abs")
 
 
@@ -151,14 +151,14 @@ class Graph:
     """The maker of nodes. Equal expressions are the same node."""
 
     def __init__(self) -> None:
-        self.nodes: dict[Hashable, Node] = {}
+        self.nodes: dict[Hashable, Expr] = {}
         self._table_bytes = 0
 
-    def zero(self, dtype: DType) -> Node:
+    def zero(self, dtype: DType) -> Expr:
         """The structural zero, which annihilates even infinity and NaN."""
         return self._known("zero", np.zeros((), dtype))
 
-    def constant(self, value: ArrayLike, dtype: DType) -> Node:
+    def constant(self, value: ArrayLike, dtype: DType) -> Expr:
         """A number written into the code, or a table with one for each turn of a loop."""
         array = np.asarray(value, dtype)
         if array.ndim:
@@ -167,25 +167,25 @@ class Graph:
                 return self._known("table", array)
         return self._known("constant", array[0, ...] if array.ndim else array)
 
-    def literal(self, value: ArrayLike, dtype: DType) -> Node:
+    def literal(self, value: ArrayLike, dtype: DType) -> Expr:
         """A constant of the trace. Floats are passed at run time: many count the points."""
         node = self.constant(value, dtype)
         if node.value is None or node.length or dtype.kind != "f" or node.value in (-1, 0, 1):
             return node
         return self._known("literal", node.value)
 
-    def _known(self, op: str, array: Array) -> Node:
+    def _known(self, op: str, array: Array) -> Expr:
         data = array.tobytes()
         if (node := self.nodes.get(key := (op, array.dtype, data))) is None:
             self._table_bytes += len(data)
             if self._table_bytes > MAX_TABLE_BYTES:
-                raise Unsupported("the function rearranges too many points")
-            node = self.nodes[key] = Node(self, op, array.dtype, (), None)
+                raise Unsupported("the function slices, reshapes or reorders too many points")
+            node = self.nodes[key] = Expr(self, op, array.dtype, (), None)
             node.value = np.frombuffer(data, array.dtype).reshape(array.shape)
             node.length = array.size if array.ndim else 0
         return node
 
-    def reduce(self, op: str, term: Node, length: int) -> Node:
+    def reduce(self, op: str, term: Expr, length: int) -> Expr:
         """A term combined over the turns of a loop."""
         if term.op == "zero":
             return term
@@ -196,8 +196,8 @@ class Graph:
         return node
 
     def apply(
-        self, op: str, dtype: DType, operands: tuple[Node, ...], detail: Hashable = None
-    ) -> Node:
+        self, op: str, dtype: DType, operands: tuple[Expr, ...], detail: Hashable = None
+    ) -> Expr:
         """An operation, or something simpler that equals it."""
         if op in _ON_BOOLS and dtype == BOOL:
             op = _ON_BOOLS[op]
@@ -207,11 +207,11 @@ class Graph:
             node = self.nodes[key] = (
                 _simplified(op, dtype, operands)
                 or self._folded(op, dtype, operands)
-                or Node(self, op, dtype, operands, detail)
+                or Expr(self, op, dtype, operands, detail)
             )
         return node
 
-    def _folded(self, op: str, dtype: DType, operands: tuple[Node, ...]) -> Node | None:
+    def _folded(self, op: str, dtype: DType, operands: tuple[Expr, ...]) -> Expr | None:
         values = [operand.value for operand in operands if operand.value is not None]
         if not operands or len(values) < len(operands):
             return None
@@ -223,7 +223,7 @@ class Graph:
             return self.literal(fold(*values), dtype) if fold else None
 
 
-def _simplified(op: str, dtype: DType, operands: tuple[Node, ...]) -> Node | None:
+def _simplified(op: str, dtype: DType, operands: tuple[Expr, ...]) -> Expr | None:
     """The result of an operation that changes nothing, or that meets a structural zero."""
     if op == "select":
         condition, chosen, other = operands

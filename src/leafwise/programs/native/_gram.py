@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leafwise.programs.native._expressions import FLOAT64, Node
+from leafwise.programs.native._expressions import FLOAT64, Expr
 from leafwise.programs.native._instructions import Register, Type, Writer
 
 TILE = 3
@@ -23,8 +23,8 @@ MIN_SUMS = 16
 class Gram(NamedTuple):
     """Factors, and for each sum of a product of two, its place in the matrix of totals."""
 
-    factors: list[Node]
-    places: dict[Node, int]
+    factors: list[Expr]
+    places: dict[Expr, int]
 
     @property
     def side(self) -> int:
@@ -36,16 +36,16 @@ def _padded(count: int) -> int:
     return -(-count // TILE) * TILE
 
 
-def find_grams(reductions: Sequence[Node]) -> list[Gram]:
+def find_grams(reductions: Sequence[Expr]) -> list[Gram]:
     """The Gram matrices among the reductions of one loop."""
-    partners: dict[Node, dict[Node, Node]] = collections.defaultdict(dict)
+    partners: dict[Expr, dict[Expr, Expr]] = collections.defaultdict(dict)
     for node in reductions:
         term = node.operands[0]
         if node.detail[0] == "add" and term.op == "mul" and node.dtype == FLOAT64:
             a, b = term.operands
             partners[a][b] = partners[b][a] = node
     grams: list[Gram] = []
-    taken: set[Node] = set()
+    taken: set[Expr] = set()
     for seed in [x for x in partners if x in partners[x]]:
         factors = [x for x in partners[seed] if len(partners[x]) >= TILE]
         places = {

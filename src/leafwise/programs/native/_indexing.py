@@ -10,7 +10,7 @@ from jax import lax
 
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._buffers import filled, is_looped, read
-from leafwise.programs.native._expressions import BOOL, INT64, Node, neutral
+from leafwise.programs.native._expressions import BOOL, INT64, Expr, neutral
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
     Element,
@@ -27,10 +27,10 @@ from leafwise.programs.native._values import MAX_UNROLLED, Shape, Value
 MAX_COMPARED = 16
 """In a loop, an element of a longer table is read from memory rather than chosen by comparisons."""
 
-_Nodes = Generator[tuple[Value, Index], Node, list[Node]]
+_Nodes = Generator[tuple[Value, Index], Expr, list[Expr]]
 
 
-def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]) -> Element:
+def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Expr]) -> Element:
     """An element at an index that is within bounds, but may be unknown until run time."""
     unknown = [axis for axis, node in enumerate(at) if node.value is None]
     known = [to_position(node) for node in at if node.value is not None]
@@ -38,7 +38,7 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
         flat = _flat(positions, at, operand.shape)
         return positions.graph.apply("load", operand.dtype, (flat,), (operand.params["number"], 0))
     choices = math.prod(operand.shape[axis] for axis in unknown)
-    is_table = any(node.length for node in at) and not any(isinstance(k, Node) for k in known)
+    is_table = any(node.length for node in at) and not any(isinstance(k, Expr) for k in known)
     if choices > (MAX_COMPARED if is_table else MAX_UNROLLED):
         table, place = yield from _table(positions, value, operand, at)
         if choices > MAX_UNROLLED or is_looped(table):
@@ -53,7 +53,7 @@ def _pick(positions: Positions, value: Value, operand: Value, at: Sequence[Node]
     return result
 
 
-def _table(positions: Positions, value: Value, operand: Value, at: Sequence[Node]) -> _Nodes:
+def _table(positions: Positions, value: Value, operand: Value, at: Sequence[Expr]) -> _Nodes:
     """A buffer of an array along the axes where an index varies, and the position in that."""
     axes = [axis for axis, node in enumerate(at) if node.value is None or node.length]
     others = [to_position(node) for axis, node in enumerate(at) if axis not in axes]
@@ -66,30 +66,30 @@ def _table(positions: Positions, value: Value, operand: Value, at: Sequence[Node
     return [table, _flat(positions, [at[axis] for axis in axes], shape)]
 
 
-def _flat(positions: Positions, at: Sequence[Node], shape: Shape) -> Node:
+def _flat(positions: Positions, at: Sequence[Expr], shape: Shape) -> Expr:
     flat = positions.node(0)
     for node, size in zip(at, shape, strict=True):
         flat = flat * positions.graph.constant(size, INT64) + node
     return flat
 
 
-def _all(positions: Positions, conditions: Sequence[Node]) -> Node:
-    return functools.reduce(Node.__and__, conditions, positions.graph.constant(True, BOOL))
+def _all(positions: Positions, conditions: Sequence[Expr]) -> Expr:
+    return functools.reduce(Expr.__and__, conditions, positions.graph.constant(True, BOOL))
 
 
-def _clip(node: Node, last: int) -> Node:
+def _clip(node: Expr, last: int) -> Expr:
     return node.clip(0, last) if last else node.like(0)
 
 
 def _placed(
-    positions: Positions, starts: Sequence[Node], window: Shape, shape: Shape
-) -> tuple[list[Node], Node]:
+    positions: Positions, starts: Sequence[Expr], window: Shape, shape: Shape
+) -> tuple[list[Expr], Expr]:
     """The starts of a window, moved so that it fits in an array, and whether it fitted before."""
     moved = [_clip(start, n - size) for start, size, n in zip(starts, window, shape, strict=True)]
     return moved, _all(positions, [a.apply("eq", b) for a, b in zip(starts, moved, strict=True)])
 
 
-def as_index(node: Node) -> Node:
+def as_index(node: Expr) -> Expr:
     """An index in 64 signed bits. An unsigned one that does not fit is beyond the end."""
     if node.dtype == np.uint64:
         node = node.apply("min", np.iinfo(INT64).max)
@@ -146,8 +146,8 @@ def _gather(positions: Positions, value: Value, index: Index) -> Element:
 
 
 def _within(
-    positions: Positions, index: Index, starts: Sequence[Node], window: Shape
-) -> tuple[list[Node], Node]:
+    positions: Positions, index: Index, starts: Sequence[Expr], window: Shape
+) -> tuple[list[Expr], Expr]:
     """The nearest index into a window, and whether it is the same element."""
     offsets = [positions.node(at) - start for at, start in zip(index, starts, strict=True)]
     return _placed(positions, offsets, (1,) * len(window), window)
@@ -168,7 +168,7 @@ def _scatter(op: str | None, positions: Positions, value: Value, index: Index) -
     """Updates that are combined with what is there by `op`, or else replace it."""
     (operand, indices, updates), dims = value.operands, value.params["dimension_numbers"]
     if op is None and value.params["update_jaxpr"] is not None:
-        raise Unsupported("the function applies another to elements chosen by index")
+        raise Unsupported("the function uses .at[...].apply")
     dropped = (*dims.inserted_window_dims, *dims.operand_batching_dims)
     kept = [axis for axis in range(len(index)) if axis not in dropped]
     sizes = dict(zip(kept, (updates.shape[axis] for axis in dims.update_window_dims), strict=True))
@@ -177,7 +177,7 @@ def _scatter(op: str | None, positions: Positions, value: Value, index: Index) -
         zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True)
     )
 
-    def update(point: Index, otherwise: Node) -> Element:
+    def update(point: Index, otherwise: Expr) -> Element:
         axes = dims.scatter_dims_to_operand_dims
         starts = yield from _vector_starts(positions, value, point, axes, batching)
         starts, fits = _placed(positions, starts, window, operand.shape)

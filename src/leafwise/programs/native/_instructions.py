@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leafwise.programs.native._expressions import COMPARISONS, DType, Node
+from leafwise.programs.native._expressions import COMPARISONS, DType, Expr
 
 # A product fuses with a sum only if both say `contract`. The model's own sums never do, since
 # `r * r - x * x` would then not be 0 where `x` is `r`.
@@ -78,9 +78,14 @@ def constant(number: float, of: Type) -> Register:
 
 
 class Writer:
-    """The instructions of a function, and the other functions that they call."""
+    """The instructions of a function, and the other functions that they call.
 
-    def __init__(self) -> None:
+    Attributes:
+        block: The label of the basic block that is being written.
+    """
+
+    def __init__(self, block: str = "%entry") -> None:
+        self.block = block
         self.lines: list[str] = []
         self.callees: dict[str, str] = {}
         self.libm: set[str] = set()
@@ -90,6 +95,16 @@ class Writer:
         """A name not yet used."""
         self.count += 1
         return f"%v{self.count}"
+
+    def begin(self, label: str) -> None:
+        """Start a basic block."""
+        self.lines.append(f"{label[1:]}:")
+        self.block = label
+
+    def enter(self, label: str) -> None:
+        """Start a basic block that follows the current one."""
+        self.lines.append(f"br label {label}")
+        self.begin(label)
 
     def assign(self, instruction: str) -> str:
         """Write an instruction, and name its result."""
@@ -116,7 +131,7 @@ class Writer:
             of, f"shufflevector {first}, {of} poison, <{width} x i32> zeroinitializer"
         )
 
-    def compute(self, node: Node, operands: Sequence[Register]) -> Register:
+    def compute(self, node: Expr, operands: Sequence[Register]) -> Register:
         """A node, from its operands."""
         if node.op == "convert":
             return self.convert(operands[0], node.dtype)

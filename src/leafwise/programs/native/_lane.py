@@ -7,7 +7,7 @@ import numpy as np
 
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._compile import Kernel, Processor
-from leafwise.programs.native._expressions import BOOL, FLOAT64, INT64, Array, DType, Node
+from leafwise.programs.native._expressions import BOOL, FLOAT64, INT64, Array, DType, Expr
 from leafwise.programs.native._instructions import Register, Type, Writer, constant
 from leafwise.programs.native._routines import MARGIN
 from leafwise.programs.native._scalarise import Store
@@ -30,7 +30,7 @@ def in_memory(dtype: DType) -> Type:
     return Type(_BYTE if dtype == BOOL else dtype)
 
 
-def needed(roots: Iterable[Node], *done: Container[Node]) -> list[Node]:
+def needed(roots: Iterable[Expr], *done: Container[Expr]) -> list[Expr]:
     """What must be computed for these nodes, in an order that will do."""
     found, pending = set(), list(roots)
     while pending:
@@ -58,25 +58,14 @@ class Lane:
         self, inputs: Sequence[Value], outputs: Sequence[Value], processor: Processor
     ) -> None:
         self.inputs, self.outputs, self.processor = inputs, outputs, processor
-        self.writer = Writer()
+        self.writer = Writer("%start")
         self.words: list[int] = []
         self.held: list[Array | Kernel] = []
         self.stack = {"%block": 0, "%totals": 0}
-        self.totals: dict[Node, int] = {}
-        self.scalars: dict[Node, Register] = {}
-        self.block = "%start"
+        self.totals: dict[Expr, int] = {}
+        self.scalars: dict[Expr, Register] = {}
         self.scratch, self.most = 0, MAX_INSTRUCTIONS
-        self._buffers: dict[Node, int] = {}
-
-    def begin(self, label: str) -> None:
-        """Start a basic block."""
-        self.writer.lines.append(f"{label[1:]}:")
-        self.block = label
-
-    def enter(self, label: str) -> None:
-        """Start a basic block that follows the current one."""
-        self.writer.lines.append(f"br label {label}")
-        self.begin(label)
+        self._buffers: dict[Expr, int] = {}
 
     def check_size(self) -> None:
         if self.writer.count > self.most:
@@ -109,7 +98,7 @@ class Lane:
             address = self.in_row(address, value, "%row")
         return self.advance(address, value.dtype, self.word(offset))
 
-    def buffer(self, node: Node, offset: int = 0) -> str:
+    def buffer(self, node: Expr, offset: int = 0) -> str:
         """The address of an element of a buffer. Each has its own room, which starts as zeros."""
         if node.detail.maker == "input":
             number, first = node.detail.settings
@@ -122,14 +111,14 @@ class Lane:
         place = self._buffers[node] + offset * node.dtype.itemsize
         return self.advance("%scratch", _BYTE, self.word(place))
 
-    def source(self, node: Node, offset: int) -> str:
+    def source(self, node: Expr, offset: int) -> str:
         """The address of an element of what a `load` or a `read` takes from."""
         if node.op == "read":
             return self.buffer(node.detail, offset)
         return self.input(node.detail[0], node.detail[1] + offset)
 
-    def long_output(self, number: int | Node, offset: int) -> str:
-        if isinstance(number, Node):
+    def long_output(self, number: int | Expr, offset: int) -> str:
+        if isinstance(number, Expr):
             return self.buffer(number, offset)
         value = self.outputs[number]
         address = self.in_row(f"%out{number}", value, "%lane")
@@ -162,7 +151,7 @@ class Lane:
         self.stack["%totals"] += count * FLOAT64.itemsize
         return start
 
-    def place(self, node: Node) -> int:
+    def place(self, node: Expr) -> int:
         """Where a float is in `%totals`. It is put there unless it is already."""
         if node.op == "convert" and node.operands[0].dtype == FLOAT64:
             node = node.operands[0]
@@ -175,12 +164,12 @@ class Lane:
             self.check_size()
         return self.totals[node]
 
-    def copy_out(self, output: int, nodes: Sequence[Node]) -> None:
+    def copy_out(self, output: int, nodes: Sequence[Expr]) -> None:
         """Write a short output of floats by a loop, which compiles sooner than many stores."""
         writer, dtype = self.writer, self.outputs[output].dtype
         table = self.table(np.array([self.place(node) for node in nodes], INT64))
-        before, body, after, turn, following = self.block, *(writer.name() for _ in range(4))
-        self.enter(body)
+        before, body, after, turn, following = writer.block, *(writer.name() for _ in range(4))
+        writer.enter(body)
         writer.lines.append(f"{turn} = phi i64 [0, {before}], [{following}, {body}]")
         place = writer.assign(f"load i64, ptr {self.advance(table, INT64, turn)}")
         x = writer.write(
@@ -191,9 +180,9 @@ class Lane:
         writer.lines.append(f"{following} = add i64 {turn}, 1")
         more = writer.assign(f"icmp slt i64 {following}, {len(nodes)}")
         writer.lines.append(f"br i1 {more}, label {body}, label {after}")
-        self.begin(after)
+        writer.begin(after)
 
-    def scalar(self, root: Node) -> Register:
+    def scalar(self, root: Expr) -> Register:
         """A number that does not vary, computed here unless it has been already."""
         if root in self.totals and root not in self.scalars:
             address = self.advance("%totals", root.dtype, str(self.totals[root]))
@@ -203,7 +192,7 @@ class Lane:
                 self.scalars[node] = self._scalar(node)
         return self.scalars[root]
 
-    def _scalar(self, node: Node) -> Register:
+    def _scalar(self, node: Expr) -> Register:
         of = Type(node.dtype)
         if node.value is not None and node.op == "literal":
             bits = int.from_bytes(node.value.tobytes(), "little", signed=True)

@@ -10,7 +10,7 @@ from jax import lax
 
 from leafwise.programs._roles import Unsupported
 from leafwise.programs.native._buffers import Contents, along, buffer, filled, is_looped, read
-from leafwise.programs.native._expressions import FLOAT64, INT64, Node
+from leafwise.programs.native._expressions import FLOAT64, INT64, Expr
 from leafwise.programs.native._indexing import INDEXING, MAX_COMPARED, as_index
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
@@ -28,7 +28,7 @@ MAX_TAPS = 2048
 """If the data, the kernel and the result are all longer, XLA's FFTs are quicker than sums."""
 
 
-def _mapped(positions: Positions, value: Value, at: Node, how: Contents, *sources: Node) -> Node:
+def _mapped(positions: Positions, value: Value, at: Expr, how: Contents, *sources: Expr) -> Expr:
     """An element of what a routine makes of some buffers. It is linear in each."""
     if any(source.op == "zero" for source in sources):
         return positions.graph.zero(value.dtype)
@@ -72,14 +72,14 @@ def _cumsum(positions: Positions, value: Value, index: Index) -> Element:
 
 def _is_long(index: Index) -> bool:
     """Whether an index varies in a loop of too many turns to write out."""
-    return any(isinstance(at, Node) and at.length > MAX_UNROLLED for at in index)
+    return any(isinstance(at, Expr) and at.length > MAX_UNROLLED for at in index)
 
 
 def _runs_along(index: Index, axis: int) -> bool:
     """Whether an index varies on this axis alone, in a loop that is quicker left as one."""
     at = index[axis]
-    is_alone = sum(isinstance(each, Node) for each in index) == 1
-    return is_alone and isinstance(at, Node) and at.length > MAX_COMPARED
+    is_alone = sum(isinstance(each, Expr) for each in index) == 1
+    return is_alone and isinstance(at, Expr) and at.length > MAX_COMPARED
 
 
 def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
@@ -106,7 +106,7 @@ def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
         return positions.graph.zero(value.dtype)
 
     matrix, place = value.operands[side], places[side]
-    kept = [axis for axis, at in enumerate(place) if isinstance(at, Node)]
+    kept = [axis for axis, at in enumerate(place) if isinstance(at, Expr)]
     shape = tuple(matrix.shape[axis] for axis in kept)
     is_by_row = kept[0] < summed[side][0]
     axes = [*kept, *summed[side]] if is_by_row else [*summed[side], *kept]
@@ -118,7 +118,7 @@ def _dot_general(positions: Positions, value: Value, index: Index) -> Element:
     return _mapped(positions, value, point, how, entries, factors)
 
 
-def _in_place(source: Node) -> Node:
+def _in_place(source: Expr) -> Expr:
     """A buffer that would only copy a run of an input, as that run itself."""
     if len(source.operands) != 1 or (load := source.operands[0]).op != "load":
         return source

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from leafwise.programs.native._compile import compile_kernel
-from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Node, neutral
+from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Expr, neutral
 from leafwise.programs.native._gram import Gram, find_grams, routine
 from leafwise.programs.native._instructions import Register, Type, constant
 from leafwise.programs.native._lane import WORD, Lane, in_memory, needed
@@ -20,7 +20,7 @@ _RARELY = '!{!"branch_weights", i32 32, i32 1}'
 """Marks a branch as rare, so that registers are saved for its call there and not in every turn."""
 
 
-def _first_of_run(node: Node) -> int | None:
+def _first_of_run(node: Expr) -> int | None:
     """The first of a table of positions, if they are consecutive."""
     if node.value is None or not node.length or (np.diff(node.value) != 1).any():
         return None
@@ -36,11 +36,11 @@ class Loop:
         self.length = lane.word(work.length)
         self.turn = self.writer.name()
         self.mask = Register(Type(BOOL, self.width), self.writer.name())
-        self.vectors: dict[Node, Register] = {}
-        self.runs: dict[Node, int | None] = {}
-        self.addresses: dict[Node | Store, tuple[str, Node | None]] = {}
+        self.vectors: dict[Expr, Register] = {}
+        self.runs: dict[Expr, int | None] = {}
+        self.addresses: dict[Expr | Store, tuple[str, Expr | None]] = {}
 
-    def write(self, reductions: Sequence[Node], stores: Sequence[Store]) -> None:
+    def write(self, reductions: Sequence[Expr], stores: Sequence[Store]) -> None:
         """Write the loop that computes these reductions and makes these stores."""
         lane, writer, lines = self.lane, self.writer, self.writer.lines
         grams = find_grams(reductions)
@@ -50,10 +50,10 @@ class Loop:
         varying = [x for x in needed(roots, lane.scalars, lane.totals, self.recalled) if x.length]
         self.prepare(varying, roots, stores)
         self.addresses |= {node: (lane.buffer(kept), None) for node, kept in self.recalled.items()}
-        block = _Block(lane, grams) if grams else None
+        block = _GramFactors(lane, grams) if grams else None
 
-        before, body, latch, after, following = lane.block, *(writer.name() for _ in range(4))
-        lane.enter(body)
+        before, body, latch, after, following = writer.block, *(writer.name() for _ in range(4))
+        writer.enter(body)
         phis, carried = len(lines), [(Register(WORD, self.turn), "0", following)]
         left = writer.splat(writer.write(WORD, f"sub i64 {self.length}, {self.turn}"), self.width)
         steps = ", ".join(f"i64 {k}" for k in range(self.width))
@@ -78,19 +78,19 @@ class Loop:
             filled = Register(WORD, writer.name())
             factors = [[self.masked(factor) for factor in gram.factors] for gram in grams]
             carried.append((filled, "0", block.append(filled, factors, more, latch)))
-        lane.enter(latch)
+        writer.enter(latch)
         lines.append(f"br i1 {more}, label {body}, label {after}")
         lines[phis:phis] = [
             f"{old.name} = phi {old.type} [{start}, {before}], [{new}, {latch}]"
             for old, start, new in carried
         ]
-        lane.begin(after)
+        writer.begin(after)
         for node, total in totals.items():
             lane.scalars[node] = writer.across(node.detail[0], total)
         lane.check_size()
 
     def prepare(
-        self, varying: Sequence[Node], roots: Sequence[Node], stores: Sequence[Store]
+        self, varying: Sequence[Expr], roots: Sequence[Expr], stores: Sequence[Store]
     ) -> None:
         """Write what does not change in the loop: its scalars as vectors, and its addresses."""
         for node in [*(operand for user in varying for operand in user.operands), *roots]:
@@ -107,11 +107,11 @@ class Loop:
                 first, at = self.locate(node.operands[0])
                 self.addresses[node] = self.lane.source(node, first), at
         for store in stores:
-            assert isinstance(store.turns, Node)
+            assert isinstance(store.turns, Expr)
             first, at = self.locate(store.turns)
             self.addresses[store] = self.lane.long_output(store.output, store.offset + first), at
 
-    def locate(self, at: Node) -> tuple[int, Node | None]:
+    def locate(self, at: Expr) -> tuple[int, Expr | None]:
         """Positions as the start of a run, or else as they are."""
         if at not in self.runs:
             self.runs[at] = _first_of_run(at)
@@ -121,7 +121,7 @@ class Loop:
             self.addresses[at] = self.lane.table(known(at)), None
         return 0, at
 
-    def pointers(self, key: Node | Store, dtype: DType) -> tuple[str, bool]:
+    def pointers(self, key: Expr | Store, dtype: DType) -> tuple[str, bool]:
         """The address of this turn's elements and True, or a vector of addresses and False."""
         address, at = self.addresses[key]
         if at is None:
@@ -131,7 +131,7 @@ class Loop:
         each = f"getelementptr {in_memory(dtype)}, ptr {address}, {self.vectors[at]}"
         return f"<{self.width} x ptr> {self.writer.assign(each)}", False
 
-    def vector(self, node: Node) -> Register:
+    def vector(self, node: Expr) -> Register:
         if node.op not in ("table", "load", "read") and node not in self.recalled:
             return self.writer.compute(node, [self.vectors[operand] for operand in node.operands])
         of = Type(in_memory(node.dtype).dtype, self.width)
@@ -150,12 +150,12 @@ class Loop:
         call = self.writer.call("void", f"llvm.masked.{function}", *arguments)
         self.writer.lines.append(f"call {call}")
 
-    def masked(self, node: Node) -> Register:
+    def masked(self, node: Expr) -> Register:
         x = self.vectors[node]
         return self.writer.operation("select", self.mask, x, constant(0, x.type))
 
 
-class _Block:
+class _GramFactors:
     """The factors of a loop's Gram matrices, which gather on the stack until they are multiplied.
 
     The factors that pad a matrix to whole tiles are never written, and their sums never read.
@@ -200,6 +200,6 @@ class _Block:
         waits, multiply = writer.assign(f"and i1 {has_room}, {more}"), writer.name()
         left = writer.assign(f"select i1 {has_room}, i64 {count}, i64 0")
         lines.append(f"br i1 {waits}, label {latch}, label {multiply}, !prof {_RARELY}")
-        self.lane.begin(multiply)
+        writer.begin(multiply)
         lines += calls
         return left

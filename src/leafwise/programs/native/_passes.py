@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from leafwise.programs.native._buffers import Contents, buffer
-from leafwise.programs.native._expressions import INT64, Node
+from leafwise.programs.native._expressions import INT64, Expr
 from leafwise.programs.native._scalarise import Store
 
 MIN_KEPT = 8
@@ -25,12 +25,12 @@ class Pass:
 
     depth: int
     length: int
-    reductions: list[Node] = dataclasses.field(default_factory=list)
+    reductions: list[Expr] = dataclasses.field(default_factory=list)
     stores: list[Store] = dataclasses.field(default_factory=list)
-    recalled: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    recalled: dict[Expr, Expr] = dataclasses.field(default_factory=dict)
 
 
-def passes(nodes: Sequence[Node], stores: Iterable[Store]) -> list[Pass]:
+def passes(nodes: Sequence[Expr], stores: Iterable[Store]) -> list[Pass]:
     """One for each length, and again for the work that needs its results."""
     found: dict[tuple[int, int], Pass] = {}
 
@@ -41,24 +41,24 @@ def passes(nodes: Sequence[Node], stores: Iterable[Store]) -> list[Pass]:
         if node.op == "reduce":
             at(node.depth - 1, node.detail[1]).reductions.append(node)
     for store in stores:
-        if isinstance(store.turns, Node):
+        if isinstance(store.turns, Expr):
             at(store.node.depth, store.turns.length).stores.append(store)
     return sorted(found.values(), key=lambda each: each.depth)
 
 
-def _is_look_up(node: Node) -> bool:
+def _is_look_up(node: Expr) -> bool:
     """Whether each turn reads memory at a place that is computed."""
     return node.op in ("load", "read") and bool(node.length) and node.operands[0].value is None
 
 
-def keep_costly_values(loops: Sequence[Pass], nodes: Sequence[Node]) -> None:
+def keep_costly_values(loops: Sequence[Pass], nodes: Sequence[Expr]) -> None:
     """Have each loop store what a later one would otherwise take long to compute again."""
-    costs: dict[Node, int] = {}
+    costs: dict[Expr, int] = {}
     for node in nodes:
         if node.length and node.operands:
             own = MIN_KEPT if node.op in _SLOW or _is_look_up(node) else 1
             costs[node] = min(own + sum(costs.get(x, 0) for x in node.operands), MIN_KEPT)
-    owners: dict[Node, Pass] = {}
+    owners: dict[Expr, Pass] = {}
     for loop in loops:
         pending = [*(x.operands[0] for x in loop.reductions), *(x.node for x in loop.stores)]
         seen = set()

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from leafwise.programs._roles import Unsupported
-from leafwise.programs.native._expressions import INT64, Array, Graph, Node
+from leafwise.programs.native._expressions import INT64, Array, Expr, Graph
 from leafwise.programs.native._values import Shape, Value
 
-Position: TypeAlias = int | Node
+Position: TypeAlias = int | Expr
 """A place along an axis: the same in every turn, or a table with one for each."""
 
 Index: TypeAlias = tuple[Position, ...]
 
-Element: TypeAlias = Generator[tuple[Value, Index], Node, Node]
+Element: TypeAlias = Generator[tuple[Value, Index], Expr, Expr]
 """A computation that yields the elements it needs, is sent their expressions, and returns one."""
 
 MAX_PIECES = 256
@@ -26,23 +26,23 @@ MAX_PIECES = 256
 class MixedTurns(Exception):
     """The turns of a loop need different code. Those with the same label may share theirs."""
 
-    def __init__(self, labels: Node) -> None:
+    def __init__(self, labels: Expr) -> None:
         self.labels = labels
 
 
 def fixed(position: Position) -> int:
     """A position that must be the same throughout a loop, which is split if it is not."""
-    if isinstance(position, Node):
+    if isinstance(position, Expr):
         raise MixedTurns(position)
     return position
 
 
-def to_position(node: Node) -> Position:
+def to_position(node: Expr) -> Position:
     """A known integer as a position."""
     return node if node.length else int(known(node))
 
 
-def known(node: Node) -> Array:
+def known(node: Expr) -> Array:
     """The value of a constant or a table."""
     assert node.value is not None
     return node.value
@@ -54,20 +54,20 @@ class Positions:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.has_loops = graph, True
         self._computed: dict[Hashable, Position] = {}
-        self._pieces: dict[tuple[Node, Node], list[Position]] = {}
+        self._pieces: dict[tuple[Expr, Expr], list[Position]] = {}
 
-    def node(self, position: Position) -> Node:
+    def node(self, position: Position) -> Expr:
         """A position as an expression."""
-        return position if isinstance(position, Node) else self.graph.constant(position, INT64)
+        return position if isinstance(position, Expr) else self.graph.constant(position, INT64)
 
     def array(self, position: Position) -> int | Array:
         """A position as an index for NumPy."""
-        return known(position) if isinstance(position, Node) else position
+        return known(position) if isinstance(position, Expr) else position
 
     def compute(self, function: Callable[..., Any], *operands: Hashable) -> Position:
         """A NumPy function of positions and of other things."""
         if (result := self._computed.get(key := (function, *operands))) is None:
-            found = function(*(known(x) if isinstance(x, Node) else x for x in operands))
+            found = function(*(known(x) if isinstance(x, Expr) else x for x in operands))
             result = self._computed[key] = to_position(self.graph.constant(found, INT64))
         return result
 
@@ -102,7 +102,7 @@ class Positions:
                 flat = self.compute(operator.mod, flat, stride)
         return tuple(index)
 
-    def _split(self, turns: Node, labels: Node) -> list[Position]:
+    def _split(self, turns: Expr, labels: Expr) -> list[Position]:
         if (turns, labels) not in self._pieces:
             distinct = np.unique(known(labels))
             _check_pieces(distinct.size)
@@ -114,7 +114,7 @@ class Positions:
 
     def loop(
         self, length: int, body: Callable[[Position], Element]
-    ) -> Generator[tuple[Value, Index], Node, list[tuple[Position, Node]]]:
+    ) -> Generator[tuple[Value, Index], Expr, list[tuple[Position, Expr]]]:
         """The pieces of a loop: for each, its turns and the one expression that serves them."""
         pending, pieces = [self.turns(length)] if length else [], []
         while pending:
@@ -143,7 +143,7 @@ def merged(rank: int, axes: Sequence[int], on_axes: Index, others: Sequence[Posi
     return tuple(placed[axis] if axis in placed else next(rest) for axis in range(rank))
 
 
-def among_tangents(value: Value, node: Node) -> Node:
+def among_tangents(value: Value, node: Expr) -> Expr:
     """An element that `value` takes over. The zeros that fill out a derivative are structural."""
     return node.graph.zero(node.dtype) if value.tangent and node.is_always(0) else node
 

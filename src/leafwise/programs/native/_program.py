@@ -20,8 +20,8 @@ from leafwise.programs.native._values import Shape, check_dtype, inline
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.py_object)
 
 
-class _Slot(NamedTuple):
-    """An input or an output, as one row sees it."""
+class _InputSpec(NamedTuple):
+    """An input, as one row sees it."""
 
     number: int
     shape: Shape
@@ -51,20 +51,11 @@ class NativeProgram:
         long_outputs: Sequence[bool],
         cpu: str | None = None,
     ) -> None:
-        _check_count("roles", len(roles), len(closed_jaxpr.in_avals))
-        _check_count("long_outputs", len(long_outputs), len(closed_jaxpr.out_avals))
         inputs, outputs = inline(closed_jaxpr, roles)
         self._roles = tuple(roles)
-        self._inputs = [_Slot(k, value.shape, value.dtype) for k, value in enumerate(inputs)]
-        for number, (value, role) in enumerate(zip(inputs, roles, strict=True)):
+        self._inputs = [_InputSpec(k, value.shape, value.dtype) for k, value in enumerate(inputs)]
+        for value in inputs:
             check_dtype(value)
-            if not isinstance(role, Role):
-                raise LeafwiseTypeError(f"roles[{number}] is {role!r}.\nGive a Role.")
-            is_square = len(value.shape) == 2 and value.shape[0] == value.shape[1]
-            if role is Role.IDENTITY and not is_square:
-                raise LeafwiseValueError(
-                    f"Input {number} has shape {value.shape}.\nAn identity must be a square matrix."
-                )
         self._lane_inputs = self._having(Role.LANE)
         self._outputs = [
             (value.shape, value.dtype, bool(is_long))
@@ -81,8 +72,8 @@ class NativeProgram:
         self._kernel = compile_kernel(source.text, source.libm, processor)
         self._function = _SIGNATURE(self._kernel.address)
 
-    def _having(self, *roles: Role) -> list[_Slot]:
-        return [slot for slot in self._inputs if self._roles[slot.number] in roles]
+    def _having(self, *roles: Role) -> list[_InputSpec]:
+        return [spec for spec in self._inputs if self._roles[spec.number] in roles]
 
     def bind(self, arrays: Sequence[ArrayLike]) -> "BoundProgram":
         """The program with its shared and row inputs, given in order. They must not be changed."""
@@ -98,20 +89,20 @@ class BoundProgram:
     """
 
     def __init__(self, program: NativeProgram, arrays: Sequence[ArrayLike]) -> None:
-        slots = program._having(Role.SHARED, Role.ROW)
-        _check_count("arrays", len(arrays), len(slots))
+        specs = program._having(Role.SHARED, Role.ROW)
+        _check_count("arrays", len(arrays), len(specs))
         self._program = program
         self._arrays: list[Array] = []
         self._rows: int | None = None
         addresses = [0] * len(program._inputs)
-        for slot, given in zip(slots, arrays, strict=True):
-            array, shape = np.asarray(given), slot.shape
-            if program._roles[slot.number] is Role.ROW:
+        for spec, given in zip(specs, arrays, strict=True):
+            array, shape = np.asarray(given), spec.shape
+            if program._roles[spec.number] is Role.ROW:
                 if self._rows is None:
                     self._rows = len(array) if array.ndim else 1
                 shape = (self._rows, *shape)
-            self._arrays.append(_checked(array, slot, shape))
-            addresses[slot.number] = self._arrays[-1].ctypes.data
+            self._arrays.append(_checked(array, spec, shape))
+            addresses[spec.number] = self._arrays[-1].ctypes.data
         self.address = program._kernel.address
         self.count = np.iinfo(INT64).max if self._rows is None else self._rows
         self._environment = np.array([self.count, *addresses, *program._words], INT64)
@@ -140,9 +131,9 @@ class BoundProgram:
         if program._scratch:  # one for each call, so that threads share none
             room = np.zeros(program._scratch + CACHE_LINE, np.uint8)
             inputs.append(room[-room.ctypes.data % CACHE_LINE :])
-        for array, slot in zip(lane_arrays, program._lane_inputs):  # noqa: B905 (counted above)
-            if not _is_ready(array, slot.dtype) or array.shape != slot.shape + lanes:
-                array = _checked(np.asarray(array), slot, slot.shape + lanes)
+        for array, spec in zip(lane_arrays, program._lane_inputs):  # noqa: B905 (counted above)
+            if not _is_ready(array, spec.dtype) or array.shape != spec.shape + lanes:
+                array = _checked(np.asarray(array), spec, spec.shape + lanes)
             inputs.append(array)
         outputs = []
         for shape, dtype, is_long in program._outputs:
@@ -168,16 +159,16 @@ def _checked_rows(rows: Array) -> Array:
     return _dense(rows, INT64)
 
 
-def _checked(array: Array, slot: _Slot, shape: Shape) -> Array:
+def _checked(array: Array, spec: _InputSpec, shape: Shape) -> Array:
     if array.shape != shape:
         raise LeafwiseValueError(
-            f"Input {slot.number} has shape {array.shape}.\nThe program needs {shape}."
+            f"Input {spec.number} has shape {array.shape}.\nThe program needs {shape}."
         )
-    if array.dtype != slot.dtype and array.dtype.newbyteorder("=") != slot.dtype:
+    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
         raise LeafwiseTypeError(
-            f"Input {slot.number} has dtype {array.dtype}.\nThe program needs {slot.dtype}."
+            f"Input {spec.number} has dtype {array.dtype}.\nThe program needs {spec.dtype}."
         )
-    return _dense(array, slot.dtype)
+    return _dense(array, spec.dtype)
 
 
 def _dense(array: Array, dtype: DType) -> Array:

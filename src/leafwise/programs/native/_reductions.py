@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from leafwise.programs._roles import Unsupported
-from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Node, neutral
+from leafwise.programs.native._expressions import BOOL, FLOAT64, DType, Expr, neutral
 from leafwise.programs.native._layout import Rule
 from leafwise.programs.native._positions import (
     Element,
@@ -22,7 +22,7 @@ MIN_LOOPED = 4
 """Fewer terms than this are cheaper one by one than in a vector that must then be added up."""
 
 
-def _widened(term: Node, dtype: DType) -> Node:
+def _widened(term: Expr, dtype: DType) -> Expr:
     """A term in the dtype of its sum. Products stay products, by which Gram matrices are found."""
     if term.op == "mul" and term.dtype != dtype:
         return term.operands[0].astype(dtype) * term.operands[1].astype(dtype)
@@ -41,7 +41,7 @@ def combine(
     graph, size = positions.graph, math.prod(shape)
     if size == 0:
         return graph.constant(neutral(op, value.dtype), value.dtype)
-    varying = next((position for position in index if isinstance(position, Node)), None)
+    varying = next((position for position in index if isinstance(position, Expr)), None)
     if varying and size >= MIN_LOOPED and size > min(MAX_UNROLLED, varying.length):
         # Loops do not nest, so the one around this is taken apart.
         if varying.length > MAX_UNROLLED:
@@ -56,7 +56,7 @@ def combine(
         pieces = yield from positions.loop(size, lambda at: term(positions.unravel(at, shape)))
         for turns, node in pieces:
             part = _widened(node, wide)
-            parts.append(graph.reduce(op, part, turns.length) if isinstance(turns, Node) else part)
+            parts.append(graph.reduce(op, part, turns.length) if isinstance(turns, Expr) else part)
     return functools.reduce(lambda a, b: a.apply(op, b), parts).astype(value.dtype)
 
 

@@ -31,7 +31,7 @@ class _Routine(Writer):
 
     def __init__(self, width: int, addresses: Sequence[str], integers: str) -> None:
         super().__init__()
-        self.vector, self.block = Type(FLOAT64, width), "%entry"
+        self.vector = Type(FLOAT64, width)
         self.integers = [Register(_WORD, f"%{name}") for name in integers.split()]
         self.parameters = [*(f"ptr %{name}" for name in addresses), *map(str, self.integers)]
 
@@ -45,10 +45,6 @@ class _Routine(Writer):
     def choose(self, condition: Register, chosen: Integer, other: Integer) -> Register:
         return self.operation("select", condition, _word(chosen), _word(other))
 
-    def begin(self, label: str) -> None:
-        self.lines.append(f"{label[1:]}:")
-        self.block = label
-
     @contextlib.contextmanager
     def loop(
         self, start: Integer, stop: Integer, step: int = 1, carried: list[Register] | None = None
@@ -58,8 +54,7 @@ class _Routine(Writer):
         before, head, body, after = self.block, self.name(), self.name(), self.name()
         starts = [_word(start), *carried]
         turn, *olds = (Register(x.type, self.name()) for x in starts)
-        self.lines.append(f"br label {head}")
-        self.begin(head)
+        self.enter(head)
         phis = len(self.lines)
         self.lines.append(f"br {self.integer('lt', turn, stop)}, label {body}, label {after}")
         self.begin(body)

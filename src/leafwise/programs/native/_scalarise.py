@@ -11,7 +11,7 @@ import numpy as np
 
 from leafwise.programs._roles import Role, Unsupported
 from leafwise.programs.native._elementwise import ELEMENTWISE
-from leafwise.programs.native._expressions import Graph, Node
+from leafwise.programs.native._expressions import Expr, Graph
 from leafwise.programs.native._indexing import INDEXING
 from leafwise.programs.native._layout import LAYOUT
 from leafwise.programs.native._linear import LINEAR
@@ -41,31 +41,31 @@ class Store(NamedTuple):
     In place of the number of an output there may be a buffer.
     """
 
-    output: int | Node
+    output: int | Expr
     offset: int
     turns: Position | None
-    node: Node
+    node: Expr
 
 
 @dataclasses.dataclass(eq=False)
 class Repeated:
     """The elements of a `While`, and the nodes that stand for its results."""
 
-    starts: list[Node]
-    carried: list[Node]
-    going: Node
-    following: list[Node]
-    results: list[Node]
+    starts: list[Expr]
+    carried: list[Expr]
+    going: Expr
+    following: list[Expr]
+    results: list[Expr]
 
 
-def unrolled(graph: Graph, output: Value) -> list[Node]:
+def unrolled(graph: Graph, output: Value) -> list[Expr]:
     """Each element of a short output, with every sum written out."""
     scalariser = _Scalariser(graph)
     scalariser.positions.has_loops = False
     return scalariser.run(_every([output]))
 
 
-def _every(values: Sequence[Value]) -> Generator[tuple[Value, Index], Node, list[Node]]:
+def _every(values: Sequence[Value]) -> Generator[tuple[Value, Index], Expr, list[Expr]]:
     nodes = []
     for value in values:
         for index in np.ndindex(value.shape):
@@ -86,13 +86,13 @@ def scalarise(graph: Graph, outputs: Sequence[Value], long: Sequence[bool]) -> l
 class _Scalariser:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.positions = graph, Positions(graph)
-        self.elements: dict[tuple[Value, Index], Node] = {}
+        self.elements: dict[tuple[Value, Index], Expr] = {}
         self.loops: dict[While, Repeated] = {}
         self.work = 0
 
     def stores(
         self, output: int, value: Value, is_long: bool
-    ) -> Generator[tuple[Value, Index], Node, list[Store]]:
+    ) -> Generator[tuple[Value, Index], Expr, list[Store]]:
         check_dtype(value)
         stores = []
         if not is_long:
@@ -111,10 +111,10 @@ class _Scalariser:
             stores += [Store(output, row * length, turns, node) for turns, node in pieces]
         return stores
 
-    def run(self, root: Generator[tuple[Value, Index], Node, T]) -> T:
+    def run(self, root: Generator[tuple[Value, Index], Expr, T]) -> T:
         """Answer a computation's requests for elements. The stack is a list, so it can be deep."""
         stack: list[tuple[tuple[Value, Index], Element]] = []
-        answer: Node | MixedTurns | None = None
+        answer: Expr | MixedTurns | None = None
         while True:
             asker = stack[-1][1] if stack else root
             try:
@@ -180,7 +180,7 @@ class _Scalariser:
         inside = yield loop.carried[value.output], index
         return self.graph.apply("repeated", value.dtype, (), (self.loops[loop], inside))
 
-    def input(self, value: Value, index: Index) -> Node:
+    def input(self, value: Value, index: Index) -> Expr:
         role, number = value.params["role"], value.params["number"]
         if role is Role.IDENTITY:
             if fixed(self.positions.compute(np.equal, *index)):

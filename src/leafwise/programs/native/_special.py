@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from leafwise.programs.native._elementary import log, polynomial
-from leafwise.programs.native._expressions import FLOAT64, Node
+from leafwise.programs.native._expressions import FLOAT64, Expr
 
 _STEPS = 10
 """A recurrence moves the argument up by this much, to where the asymptotic series is exact."""
@@ -19,17 +19,17 @@ _BESSEL_SPLIT, _BESSEL_DEGREE = 8.0, 30
 """One Chebyshev series serves below the split, and one in its inverse above, as in Cephes."""
 
 
-def _reflected(x: Node) -> tuple[Node, Node, Node]:
+def _reflected(x: Expr) -> tuple[Expr, Expr, Expr]:
     """Whether `x` is negative, `1 - x` there, and an angle with the tangent of `pi x`."""
     x = x.astype(FLOAT64)
     return x < 0, (x.like(1) - x).where(x < 0, x), (x - x.apply("roundeven")) * math.pi
 
 
-def _tan(x: Node) -> Node:
+def _tan(x: Expr) -> Expr:
     return x.graph.apply("call", FLOAT64, (x,), "tan")
 
 
-def digamma(x: Node) -> Node:
+def digamma(x: Expr) -> Expr:
     """The derivative of `lgamma` (Abramowitz and Stegun, 6.3.5, 6.3.7 and 6.3.18)."""
     is_negative, z, angle = _reflected(x)
     inverse = 1 / (z + _STEPS)
@@ -41,7 +41,7 @@ def digamma(x: Node) -> Node:
     return reflection.where(is_negative, total).astype(x.dtype)
 
 
-def trigamma(x: Node) -> Node:
+def trigamma(x: Expr) -> Expr:
     """The derivative of `digamma` (Abramowitz and Stegun, 6.4.6, 6.4.7 and 6.4.12)."""
     is_negative, z, angle = _reflected(x)
     inverse = 1 / (z + _STEPS)
@@ -67,7 +67,7 @@ def _bessel_series(order: int) -> tuple[list[float], list[float]]:
     return series[0].tolist(), series[1].tolist()
 
 
-def scaled_bessel(order: int, x: Node) -> Node:
+def scaled_bessel(order: int, x: Expr) -> Expr:
     """`exp(-|x|)` times the modified Bessel function of order 0 or 1, by Clenshaw's recurrence."""
     wide = x.astype(FLOAT64)
     size = abs(wide)

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from leafwise.programs._settings import unchecked
 from leafwise.programs._stages import largest_array
-from leafwise.programs._xla import unchecked
 from leafwise.programs.reference._indexing import Array
 from leafwise.programs.reference._interpreter import Interpreter
 

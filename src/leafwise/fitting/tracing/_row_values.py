@@ -1,4 +1,4 @@
-"""One fit's numbers on the host, for when a user's function must really be called."""
+"""One fit's numbers on the host, for when a user's function is called with real arrays."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
