@@ -84,7 +84,7 @@ def test_a_primitive_is_not_known_by_its_name(name):
 
 
 def test_a_function_applied_by_index_is_not_taken_for_an_assignment():
-    with pytest.raises(Unsupported, match="chosen by index"):
+    with pytest.raises(Unsupported, match=r"uses \.at\[.*apply"):
         checked(lambda x, a: (a * x).at[np.array([1, 2])].apply(jnp.sin), X, 1.0)
 
 
