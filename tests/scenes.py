@@ -8,7 +8,7 @@ from leafwise.solvers import (
     RUNNING,
     CostTolerances,
     Geometry,
-    Normal,
+    NormalEquations,
     Orthogonal,
     Quadratic,
     State,
@@ -92,13 +92,13 @@ def quadratic(algebra, jacobian, residuals):
     """That of a sum of squares, as an algebra holds it."""
     both = np.column_stack([jacobian, residuals]).astype(float)
     if not isinstance(algebra, Orthogonal):
-        return Normal.quadratic(both.T @ both)
+        return NormalEquations.quadratic(both.T @ both)
     triangle = np.linalg.qr(np.pad(both, ((0, both.shape[1]), (0, 0))), "r")
     triangle[-1, -1] = both[:, -1] @ both[:, -1]
     return Orthogonal.quadratic(triangle)
 
 
 def of_hessian(hessian, gradient):
-    """A quadratic as `Normal` and `Spectral` hold it."""
+    """A quadratic as `NormalEquations` and `Spectral` hold it."""
     hessian = np.array(hessian, float)
     return Quadratic(10.0, np.array(gradient, float), np.abs(np.diag(hessian)) ** 0.5, hessian)

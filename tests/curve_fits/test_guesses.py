@@ -270,7 +270,7 @@ def test_power_laws_of_counts_start_at_their_minima_too():
 
 def guessed(curve, x, y, **options):
     """The start alone, for which nothing need be compiled."""
-    unfitted = mock.patch("leafwise.curves._api.solve", side_effect=InterruptedError)
+    unfitted = mock.patch("leafwise.curves._api.fit_once", side_effect=InterruptedError)
     with unfitted as solve, pytest.raises(InterruptedError):
         lw.fit_curve(curve, x, y, **options)
     return solve.call_args.args[1].model()

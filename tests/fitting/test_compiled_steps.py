@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import leafwise as lw
-from leafwise.fitting.evaluators import Block, CompiledSteps, _compiled_steps, _packed_step
+from leafwise.fitting.evaluators import CompiledSteps, RowBlock, _compiled_steps, _packed_step
 from leafwise.programs import (
     Iterates,
     NativeProgram,
@@ -24,7 +24,7 @@ from leafwise.programs.native import NativeIteration, _iteration, compile_iterat
 from leafwise.solvers import (
     RUNNING,
     Geometry,
-    Normal,
+    NormalEquations,
     Solver,
     Status,
     StoppingCriteria,
@@ -73,9 +73,9 @@ def assert_steps_as_numpy_does(stepper):
             found = bordered(np, state.trial.x, YS).reshape(-1, LANES).T
             stepper.step(iterates, going, np.ascontiguousarray(found[going]))
         if number < 4:
-            at = Normal.quadratic(bordered(np, expected.trial.x, YS))
+            at = NormalEquations.quadratic(bordered(np, expected.trial.x, YS))
             with np.errstate(all="ignore"):
-                expected = Solver(Normal(), SumOfSquares()).advance(
+                expected = Solver(NormalEquations(), SumOfSquares()).advance(
                     expected, at, GEOMETRY, CRITERIA
                 )
             np.testing.assert_allclose(state.trial.x, expected.trial.x, rtol=1e-9)
@@ -256,7 +256,7 @@ def test_xlas_loop_makes_no_more_calls_or_transfers_for_more_steps(by_xla_loops,
 
     def counted(tolerance):
         calls.clear()
-        with counting(Block, "run") as evaluation, counting(XlaIteration, "_placed") as transfer:
+        with counting(RowBlock, "run") as evaluation, counting(XlaIteration, "_placed") as transfer:
             result = batch(ys=YS + 0.2, params=POSITIVE, tolerance=tolerance)
         return result, (len(calls), evaluation.call_count, transfer.call_count)
 

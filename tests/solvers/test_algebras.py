@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from scenes import EPS, INF, NAN, of_hessian, quadratic
 
-from leafwise.solvers import Curvature, Normal, Orthogonal, Spectral, norm
+from leafwise.solvers import Curvature, NormalEquations, Orthogonal, Spectral, norm
 
 RNG = np.random.default_rng(0)
 J, R = RNG.normal(size=(9, 3)) * [1, 1e3, 1e-3], RNG.normal(size=9)
 DEPENDENT = np.column_stack([J[:, 0], J[:, 0] / 3, J[:, 2]])
 NONE = np.zeros(3)
 QR, EIGEN = Orthogonal(EPS, 9), Spectral(EPS)
-each_algebra = pytest.mark.parametrize("algebra", [Normal(), QR, EIGEN], ids=type)
+each_algebra = pytest.mark.parametrize("algebra", [NormalEquations(), QR, EIGEN], ids=type)
 each_accurate = pytest.mark.parametrize("algebra", [QR, EIGEN], ids=type)
 
 
@@ -23,7 +23,7 @@ def solved(algebra, at, damping=0.0, free=True, held=0.0, scale=None):
 
 def axes_of(algebra, at, free=True):
     with np.errstate(all="ignore"):
-        if isinstance(algebra, Normal):
+        if isinstance(algebra, NormalEquations):
             return algebra.axes(at)[0]
         return algebra.axes(at, np.broadcast_to(free, at.scale.shape))
 
@@ -96,7 +96,7 @@ def test_the_cutoff_grows_with_the_columns_and_with_rows_up_to_a_point():
 
 
 def test_the_normal_equations_give_no_step_for_an_indefinite_hessian():
-    assert np.isnan(solved(Normal(), of_hessian([[1, 2], [2, 1]], [1, 0])).step).all()
+    assert np.isnan(solved(NormalEquations(), of_hessian([[1, 2], [2, 1]], [1, 0])).step).all()
 
 
 def test_eigenvectors_go_downhill_where_the_curvature_is_negative():
@@ -168,8 +168,8 @@ def test_axes_leave_out_what_is_not_free(algebra):
 
 def test_the_normal_equations_disown_axes_that_they_cannot_find():
     with np.errstate(all="ignore"):
-        assert Normal().axes(of_hessian([[0, 0.5], [0.5, 1]], [0, 0]))[1] == INF
-    assert Normal().axes(of_hessian([[0, 0], [0, 1]], [0, 0]))[1] < 10
+        assert NormalEquations().axes(of_hessian([[0, 0.5], [0.5, 1]], [0, 0]))[1] == INF
+    assert NormalEquations().axes(of_hessian([[0, 0], [0, 1]], [0, 0]))[1] < 10
 
 
 @pytest.mark.parametrize("size", [0, 1e-200, 1e200])

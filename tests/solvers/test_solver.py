@@ -11,7 +11,7 @@ from leafwise.solvers import (
     NEEDS_ACCURACY,
     RUNNING,
     LogLikelihood,
-    Normal,
+    NormalEquations,
     Orthogonal,
     Solver,
     Spectral,
@@ -25,7 +25,7 @@ from leafwise.solvers import (
     take,
 )
 
-QUICK = Solver(Normal(), SumOfSquares())
+QUICK = Solver(NormalEquations(), SumOfSquares())
 SOLVERS = [QUICK, Solver(Orthogonal(EPS, 3), SumOfSquares()), Solver(Spectral(EPS), SumOfSquares())]
 each_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s.algebra).__name__)
 
@@ -107,7 +107,7 @@ def test_lanes_do_not_affect_each_other(solver):
         np.testing.assert_allclose(together.trial.x, in_lanes(*alone).trial.x, rtol=1e-9)
 
 
-@pytest.mark.parametrize("solver", SOLVERS[:2], ids=["Normal", "Orthogonal"])
+@pytest.mark.parametrize("solver", SOLVERS[:2], ids=["NormalEquations", "Orthogonal"])
 def test_a_traced_step_is_the_same_as_one_in_numpy(solver):
     _, *given, _ = scene([0, 0], upper=[-1.15, INF])
     state = run(solver, valley, [-3.0, 1.0], max_steps=1)._replace(status=np.float64(RUNNING))

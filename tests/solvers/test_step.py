@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scenes import EPS, INF, LOG, of_hessian, quadratic, scene
 
-from leafwise.solvers import Normal, Orthogonal, Spectral
+from leafwise.solvers import NormalEquations, Orthogonal, Spectral
 from leafwise.solvers._step import propose
 
 J = np.array([[3.0, 2.5], [1, 1.5], [0.5, -0.2]])
@@ -12,7 +12,9 @@ R = np.array([4.0, -3, 2])
 H, G, SCALE = J.T @ J, J.T @ R, np.linalg.norm(J, axis=0)
 NEWTON = -np.linalg.solve(H, G)
 ACCURATE = Orthogonal(EPS, 3)
-each_algebra = pytest.mark.parametrize("algebra", [Normal(), ACCURATE, Spectral(EPS)], ids=type)
+each_algebra = pytest.mark.parametrize(
+    "algebra", [NormalEquations(), ACCURATE, Spectral(EPS)], ids=type
+)
 
 
 class Counting(Orthogonal):
@@ -40,7 +42,7 @@ def proposed(algebra=ACCURATE, at=None, x=(0, 0), free=True, landing=False, **gi
 
 def towards(target, x, **given):
     """The trial of one coordinate whose optimum is at `target`."""
-    return proposed(Normal(), of_hessian([[1]], [x - target]), x, **given).trial
+    return proposed(NormalEquations(), of_hessian([[1]], [x - target]), x, **given).trial
 
 
 @each_algebra
@@ -87,7 +89,7 @@ def test_a_step_is_cut_to_the_radius_when_the_tries_run_out():
 @pytest.mark.parametrize("coupling", [2, 300])
 def test_an_indefinite_hessian_is_damped_until_it_gives_a_step_downhill(coupling):
     at = of_hessian([[1, coupling], [coupling, 1]], [1, 0])
-    trial, damping, newton = proposed(Normal(), at, radius=1)
+    trial, damping, newton = proposed(NormalEquations(), at, radius=1)
     assert damping > coupling - 1
     assert trial.predicted > 0
     assert np.isnan(newton.decrement)
@@ -95,7 +97,7 @@ def test_an_indefinite_hessian_is_damped_until_it_gives_a_step_downhill(coupling
 
 def test_too_little_damping_for_an_indefinite_hessian_leaves_the_last_step_standing():
     at = of_hessian([[1, 2], [2, 1]], [1, 1])
-    trial, damping, _ = proposed(Normal(), at, radius=10, damping=5)
+    trial, damping, _ = proposed(NormalEquations(), at, radius=10, damping=5)
     assert damping > 1
     np.testing.assert_allclose(trial.x, -1 / (3 + damping))
 
@@ -149,13 +151,13 @@ def test_the_rest_make_the_best_of_a_coordinate_that_a_bound_cuts_short(algebra)
 
 def test_the_rest_still_keep_within_the_region():
     at = of_hessian([[1, 0.99], [0.99, 1]], [1, 1])
-    trial = proposed(Normal(), at, radius=0.72, lower=[-1e-3, -INF]).trial
+    trial = proposed(NormalEquations(), at, radius=0.72, lower=[-1e-3, -INF]).trial
     assert trial.x[1] == pytest.approx(-0.72)
 
 
 def test_a_step_that_bounds_cut_short_in_turn_stays_within_them_all():
     at = of_hessian([[1, 0.9], [0.9, 1]], [1, 0.9])
-    trial = proposed(Normal(), at, lower=-0.2).trial
+    trial = proposed(NormalEquations(), at, lower=-0.2).trial
     assert trial.blocked.all()
     assert (trial.x > -0.2).all()
 

@@ -8,7 +8,7 @@ from leafwise.solvers import (
     NEEDS_ACCURACY,
     RUNNING,
     LogLikelihood,
-    Normal,
+    NormalEquations,
     Orthogonal,
     Status,
     SumOfSquares,
@@ -83,7 +83,7 @@ def cases(**named):
         stale_but_held=NEAR | ILL | STALE | {"free": False},
         stale_but_without_effect=NEAR | ILL | STALE | {"scale": 0},
         stuck_but_near_after_a_fall=STUCK | NEAR | {"reset_cost": 20},
-        by_the_normal_equations=NEAR | {"algebra": Normal()},
+        by_the_normal_equations=NEAR | {"algebra": NormalEquations()},
     ),
 )
 def test_converged(given):
@@ -102,8 +102,9 @@ def test_converged(given):
         falling_by_a_share_of_the_gain=CREEPING | {"decrement": 2e-4},
         not_falling_at_all=CREEPING | {"review_cost": 10},
         creeping_after_more_than_noise_offers=CREEPING | {"decrement": 9},
-        ill_conditioned_but_damped=ILL | {"algebra": Normal(), "damping": 1e-4, "steps": 0},
-        ill_conditioned_in_noise_between_reviews=ILL | {"algebra": Normal()},
+        ill_conditioned_but_damped=ILL
+        | {"algebra": NormalEquations(), "damping": 1e-4, "steps": 0},
+        ill_conditioned_in_noise_between_reviews=ILL | {"algebra": NormalEquations()},
         ill_conditioned_but_accurate=ILL,
     ),
 )
@@ -138,7 +139,7 @@ def test_creeping_after_what_noise_could_offer_is_a_weak_signal():
 def test_only_a_review_that_the_fit_survives_is_noted():
     assert concluded(**REVIEW).history.review_cost == 10
     assert concluded(steps=1).history.review_cost == INF
-    assert concluded(**REVIEW, **ILL, algebra=Normal()).history.review_cost == INF
+    assert concluded(**REVIEW, **ILL, algebra=NormalEquations()).history.review_cost == INF
 
 
 def test_reviews_are_neither_rare_nor_at_every_few_steps():
@@ -172,7 +173,7 @@ def test_the_region_is_reset(given):
     ),
 )
 def test_the_normal_equations_hand_over_when_ill_conditioned(given):
-    state = concluded(algebra=Normal(), **ILL | given)
+    state = concluded(algebra=NormalEquations(), **ILL | given)
     assert (state.status, state.region.radius) == (NEEDS_ACCURACY, 1e6)
 
 

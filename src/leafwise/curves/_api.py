@@ -9,23 +9,23 @@ import jax
 import numpy as np
 
 from leafwise.curves import _data
-from leafwise.curves._assigning import assigned
+from leafwise.curves._assigning import reassigned
 from leafwise.curves._bins import bins_in, unbinned
 from leafwise.curves._blocks import guessed_in_blocks
-from leafwise.curves._choosing import check_suits, choose
-from leafwise.curves._chunked import fit_chunks, is_chunked
+from leafwise.curves._choosing import check_suits, noise_model
+from leafwise.curves._chunked import fit_curve_in_chunks, is_chunked
 from leafwise.curves._composites import Convolved
 from leafwise.curves._data import flat, float_dtype
-from leafwise.curves._fitted import Fitted
+from leafwise.curves._fitted import FittedNoise
 from leafwise.curves._given import laid_out
-from leafwise.curves._lines import turned
-from leafwise.curves._noise import BothAxes, Likelihood, Noise
+from leafwise.curves._lines import at_best_angle
+from leafwise.curves._noise import ErrorsInX, LikelihoodNoise, Noise
 from leafwise.curves._pointwise import check_pointwise
 from leafwise.curves._priors import priors_in_units
 from leafwise.curves._redundant import Held, causal_domains, redundant
 from leafwise.curves._result import CurveResult
 from leafwise.curves._shapes import Exponential, Logistic, Polynomial, PowerLaw, is_peak
-from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, solve, with_fitted_noise
+from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, fit_once, with_fitted_noise
 from leafwise.curves._spots import Gaussian2D
 from leafwise.curves._start import (
     Draft,
@@ -154,7 +154,7 @@ def fit_curve(
         A `FitResult` whose `model` is the fitted curve. It also has `predict(x)`, `residuals`,
         `band(x, level=0.95, new_points=False)`, `p_value` and `plot(ax=None, *, level=0.6827)`.
     """
-    _check_options(options, choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma))
+    _check_options(options, noise_model(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma))
     _check_degrees(curve)
     if len(bins := bins_in(x)) > 1 and axis == -1:
         axis = tuple(range(-len(bins), 0))
@@ -162,7 +162,7 @@ def fit_curve(
     given |= {"sigma": sigma, "x_sigma": x_sigma, "covariance": covariance, "noise": noise}
     given |= {"constraints": constraints, "tied": tied, "priors": priors}
     given |= {"fixed": _listed(fixed), "shared": _listed(shared)}
-    result = fit_chunks(_in_memory, given) if is_chunked(given) else _in_memory(**given)
+    result = fit_curve_in_chunks(_in_memory, given) if is_chunked(given) else _in_memory(**given)
     if found := list(result._faults()):
         _warn("\n".join(found))
     return result
@@ -192,7 +192,7 @@ def _in_memory(
     **options: Any,
 ) -> CurveResult[T]:
     """The work of `fit_curve`, which warns of nothing."""
-    kind = choose(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
+    kind = noise_model(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     x, widths = _middles(x, y, axis, data, by, x_sigma) if bins_in(x) else (x, [])
     given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
     table = columns(curve, given, data, by, axis, counts=noise == "poisson")
@@ -239,7 +239,7 @@ def _in_memory(
         )
 
     plain, rows = laid_out(curve, points, grid, row_labels)
-    weighted = kind.weighted(points, None) if isinstance(kind, Fitted) else points
+    weighted = kind.weighted(points, None) if isinstance(kind, FittedNoise) else points
     curve_units = units[0], _density_unit(x, units[1]) if widths else units[1]
     draft = Draft(plain, weighted, curve_units, rows)
     draft.check_given(fixed)
@@ -265,17 +265,17 @@ def _in_memory(
     )
     _check_defined(guessed, points)
     if choices.tied and draft.alike:
-        guessed = assigned(
+        guessed = reassigned(
             guessed,
             draft.alike,
             choices.tied,
             points,
-            lambda trial: _costs(draft.settled(trial, set()), choices, weighted, kind, options),
+            lambda trial: _costs(draft.as_start(trial, set()), choices, weighted, kind, options),
         )
     is_apart = not (choices.tied or shared)
-    if isinstance(kind, BothAxes) and is_apart and not is_robust and options.get("max_steps") != 0:
-        guessed = turned(guessed, points, choices.free, fixed)
-    start = draft.settled(guessed, common - held)
+    if isinstance(kind, ErrorsInX) and is_apart and not is_robust and options.get("max_steps") != 0:
+        guessed = at_best_angle(guessed, points, choices.free, fixed)
+    start = draft.as_start(guessed, common - held)
     names = {name: str(unit) for name, unit in own_units.items()}
     if all(unit_of(each) is None for each in (*_data.variables_of(x).values(), y)):
         names = spelled_units(
@@ -284,11 +284,11 @@ def _in_memory(
     setting = Setting(points, kind.name, start.one, is_robust, names)
     check_pointwise(start.one, points)
     options |= {"priors": priors_in_units(start.one, priors, own_units)}
-    if isinstance(kind, Fitted):
+    if isinstance(kind, FittedNoise):
         choices = choices._replace(shared=shared)
         result = with_fitted_noise(kind, start, choices, of_noise, setting, options)
     else:
-        result = solve(kind, start, choices, setting, options)
+        result = fit_once(kind, start, choices, setting, options)
     given = _data.variables_of(x) | {"y": y, "sigma": sigma, "x_sigma": x_sigma}
     doubts = _label_doubts(given | {"covariance": covariance}, curve, grid, row_labels)
     return result._described(labels, [*table.doubts, *doubts])
@@ -396,7 +396,7 @@ def _listed(selectors: str | Iterable[str]) -> list[str]:
 
 
 def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
-    solver = minimize if isinstance(kind, Likelihood) else fit
+    solver = minimize if isinstance(kind, LikelihoodNoise) else fit
     known = [
         p.name for p in inspect.signature(solver).parameters.values() if p.kind == p.KEYWORD_ONLY
     ]
@@ -426,7 +426,7 @@ def _check_degrees(curve: Any) -> None:
 
 def _check_size(one: Any, choices: Choices, kind: Noise, options: Mapping[str, Any]) -> None:
     """Refuse too many entries now, since guessing them would take longer than any fit."""
-    if isinstance(kind, Likelihood) and not options.get("errors", True):
+    if isinstance(kind, LikelihoodNoise) and not options.get("errors", True):
         return
     if sum(np.size(leaf) for leaf in jax.tree.leaves(one) if is_array(leaf)) > MAX_DENSE:
         params = Parameterization(one, choices.free, fixed=choices.fixed, tied=choices.tied)
@@ -440,11 +440,11 @@ def _costs(
     loss = {name: value for name, value in options.items() if name in ("loss", "loss_scale")}
     alone = choices._replace(shared=[])
     try:
-        if isinstance(kind, Fitted | BothAxes):
+        if isinstance(kind, FittedNoise | ErrorsInX):
             found = by_least_squares(start, alone, points, QUIETLY | loss)
         else:
             setting = Setting(points, kind.name, start.one, False, {})
-            found = solve(kind, start, alone, setting, QUIETLY | loss)
+            found = fit_once(kind, start, alone, setting, QUIETLY | loss)
     except LeafwiseValueError:  # it cannot begin; if no start can, the fit itself says why
         return np.inf
     return np.nan_to_num(np.ravel(found.cost), nan=np.inf)

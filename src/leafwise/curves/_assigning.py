@@ -33,7 +33,7 @@ _POINTS_AT_ONCE = 2**22
 """Bounds the memory that scoring a batch takes."""
 
 
-def assigned(
+def reassigned(
     start: Start,
     groups: Sequence[Group],
     tied: Mapping[str, Any],

@@ -12,8 +12,8 @@ from leafwise.curves import _accuracy, _checks, _counts, _red, _scatter
 from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._evaluation import EvaluatedCurve, arguments, of_noise
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Proportional, Red
-from leafwise.curves._noise import Poisson, Written
+from leafwise.curves._fitted import Proportional, RedNoise
+from leafwise.curves._noise import LogProbNoise, Poisson
 from leafwise.curves._shapes import Exponential, Polynomial
 from leafwise.curves._terms import terms
 from leafwise.fitting.results import (
@@ -81,7 +81,7 @@ class CheckedCurve(EvaluatedCurve[T]):
     @cached_property
     def _is_white(self) -> NDArray[np.bool_]:
         """Which fits white noise alone explains about as well."""
-        if not isinstance(self._noise, Red):
+        if not isinstance(self._noise, RedNoise):
             return np.zeros(1, bool)
         white = self._totals(
             _red.white_objective(self._points.y - self._fitted, self._points.sigma)
@@ -206,7 +206,7 @@ class CheckedCurve(EvaluatedCurve[T]):
             yield from _checks.size(
                 self._noise, np.ravel(self.p_value)[converged], factors[converged]
             )
-        if isinstance(self._noise, Written):  # the curve need not be the mean of y
+        if isinstance(self._noise, LogProbNoise):  # the curve need not be the mean of y
             yield from self._few_points()
             return
         points = self._points

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Red
+from leafwise.curves._fitted import RedNoise
 from leafwise.curves._noise import Noise, Poisson
 from leafwise.curves._red import autocorrelation, memory
 
@@ -66,11 +66,11 @@ def correlation(
         return
     correlations = autocorrelation(scaled[flags])
     factor = np.median(np.sqrt(1 + 2 * memory(correlations)))
-    if factor < (_TOLERABLE if isinstance(noise, Red) else MATTERS):
+    if factor < (_TOLERABLE if isinstance(noise, RedNoise) else MATTERS):
         return
     fix = "try noise='red'" if can_be_red else "fit with sigma and noise='red', or a covariance"
     fix = fix if is_along_x else "pass their covariance"
-    fix = "the noise is of some other kind" if isinstance(noise, Red) else fix
+    fix = "the noise is of some other kind" if isinstance(noise, RedNoise) else fix
     yield (
         f"The residuals are correlated{' along x' * is_along_x}{where(flags)} "
         f"({np.median(correlations[:, 1]):.2f} between neighbours), so the errors may be "

@@ -2,30 +2,38 @@
 
 from typing import Any
 
-from leafwise.curves._fitted import Combined, Proportional, Red
-from leafwise.curves._form import Form
-from leafwise.curves._noise import BothAxes, Correlated, Known, Noise, Poisson, Written
+from leafwise.curves._fitted import Combined, Proportional, RedNoise
+from leafwise.curves._form import PointForm
+from leafwise.curves._noise import (
+    ErrorsInX,
+    KnownCovariance,
+    KnownSigma,
+    LogProbNoise,
+    Noise,
+    Poisson,
+)
 from leafwise.errors import LeafwiseValueError
 
-_NAMED = Poisson(), Proportional(), Combined(), Red()
+_NAMED = Poisson(), Proportional(), Combined(), RedNoise()
 
 NOISES = {
-    noise.name: noise for noise in (Noise(), Known(), BothAxes(), Correlated(), Written(), *_NAMED)
+    noise.name: noise
+    for noise in (Noise(), KnownSigma(), ErrorsInX(), KnownCovariance(), LogProbNoise(), *_NAMED)
 }
 """By the name that a result keeps."""
 
 
-def check_suits(kind: Noise, form: Form) -> None:
+def check_suits(kind: Noise, form: PointForm) -> None:
     """Refuse noise that has no meaning for several variables, or for complex values."""
     if isinstance(kind, Poisson) and form.is_complex:
         raise LeafwiseValueError(
             "noise='poisson' is for counts, but y is complex.\nPass sigma or covariance, or noise "
             "that is 'proportional', 'combined' or a function."
         )
-    if isinstance(kind, Red | BothAxes) and not form.is_along_x:
+    if isinstance(kind, RedNoise | ErrorsInX) and not form.is_along_x:
         found = "x is a tuple of variables" if form.is_tuple else "y is complex"
         what, fix = "noise='red' follows real values along one x", "Pass covariance for correlated"
-        if isinstance(kind, BothAxes):
+        if isinstance(kind, ErrorsInX):
             what, fix = "x_sigma moves real values along one x", "Add its effect to sigma for such"
         raise LeafwiseValueError(
             f"{what}, but {found}.\n{fix} errors. Noise that is 'proportional', 'combined' or a "
@@ -33,7 +41,7 @@ def check_suits(kind: Noise, form: Form) -> None:
         )
 
 
-def choose(noise: Any, **given: Any) -> Noise:
+def noise_model(noise: Any, **given: Any) -> Noise:
     """The model for `noise`, with the other arguments that state errors."""
     names = [kind.name for kind in _NAMED]
     if not (noise is None or callable(noise) or (isinstance(noise, str) and noise in names)):
@@ -48,7 +56,7 @@ def choose(noise: Any, **given: Any) -> Noise:
         case None, ["sigma"] | ["covariance"] | ["sigma", "x_sigma"]:
             return NOISES[stated[-1]]
         case _, [] if callable(noise):
-            return Written(noise)
+            return LogProbNoise(noise)
         case (_, []) | ("proportional" | "combined" | "red", ["sigma"]):
             return NOISES[noise]
         case None, ["x_sigma"]:

@@ -47,7 +47,9 @@ def is_chunked(given: Mapping[str, Any]) -> bool:
     return len(boxes_of(y, grid_of(given).batch)) > 1
 
 
-def fit_chunks(entry: Callable[..., CurveResult[Any]], given: dict[str, Any]) -> CurveResult[Any]:
+def fit_curve_in_chunks(
+    entry: Callable[..., CurveResult[Any]], given: dict[str, Any]
+) -> CurveResult[Any]:
     """`entry` fits rows that are in memory, and `given` are its arguments for all of them."""
     y, axes, checkpoint = given["y"], grid_of(given).batch, given.pop("checkpoint", None)
     shape = tuple(y.shape[axis] for axis in axes)

@@ -163,14 +163,14 @@ def area(response: Term, like: Values, effort: int) -> Values:
     return _by_nodes(extent, extent, response.at, effort)
 
 
-def is_exact(curve: Any, response: Any, *, causal: bool) -> bool:
+def has_closed_form(curve: Any, response: Any, *, causal: bool) -> bool:
     """Whether two shapes have a closed form, and take no nodes."""
     return causal and isinstance(curve, Exponential) and isinstance(response, Gaussian | Tabulated)
 
 
 def one_pulse(curve: Term, response: Term, x: Values, *, causal: bool, effort: int) -> Values:
     """The integral, with the response as it is. `effort` multiplies the nodes."""
-    if is_exact(curve.shape, shape := response.shape, causal=causal):
+    if has_closed_form(curve.shape, shape := response.shape, causal=causal):
         amplitude, decay = curve.shape.amplitude, curve.shape.decay
         if isinstance(shape, Tabulated):
             return amplitude * shape.amplitude * shape._cubics.decayed(x - shape.shift, 1 / decay)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._features import Floats
-from leafwise.curves._form import Form, as_parts
+from leafwise.curves._form import PointForm, as_parts
 from leafwise.data import (
     PADDING,
     Grid,
@@ -53,7 +53,7 @@ class Points:
     sigma: Floats | None
     x_sigma: Floats | None
     covariance: Floats | None
-    form: Form
+    form: PointForm
     names: tuple[str, ...]
     units: tuple[str, ...]
     members: NDArray[np.intp] | None = None
@@ -274,7 +274,7 @@ def name_of(value: Any, default: str) -> str:
 
 
 def _refuse_at_points(
-    is_bad: Any, values: Floats, name: str, is_there: NDArray[np.bool_], form: Form, fix: str
+    is_bad: Any, values: Floats, name: str, is_there: NDArray[np.bool_], form: PointForm, fix: str
 ) -> None:
     """Refuse a bad entry, unless every point that it serves is left out anyway.
 
@@ -357,7 +357,9 @@ def read(
             unit = step_unit(y_unit if of == "y" else x_unit_of(x))
             given[name] = grid.laid(convert(value, name, unit, of=of), value, name)
     ys, axes = (ys[:, 0], (0,)) if is_column else (ys, grid.axes)
-    form = Form(axes, tuple(ys.shape[a] for a in axes), grid.dims, isinstance(x, tuple), is_complex)
+    form = PointForm(
+        axes, tuple(ys.shape[a] for a in axes), grid.dims, isinstance(x, tuple), is_complex
+    )
     laid = {name: _laid(values, name, ys.shape, axes) for name, values in given.items()}
     rows = np.ascontiguousarray(_points_last(ys, axes))
     is_there = ~np.isnan(rows) & np.expand_dims(wanted([] if is_column else grid.batch), -1)

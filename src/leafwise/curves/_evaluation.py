@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Fitted
+from leafwise.curves._fitted import FittedNoise
 from leafwise.curves._form import Sites
 from leafwise.curves._grids import changes_without
-from leafwise.curves._noise import BothAxes, Noise, Poisson, Written
+from leafwise.curves._noise import ErrorsInX, LogProbNoise, Noise, Poisson
 from leafwise.curves._shapes import is_built_in
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, every_term, names_noise, without_noise
@@ -70,7 +70,7 @@ def _slopes(function: Callable[[Any], Any], at: Any) -> Any:
         return jax.jacrev(function)(at).T
 
 
-def known(values: Any) -> Any:
+def as_known_arrays(values: Any) -> Any:
     """As JAX's arrays, which a function that is written with NumPy may still read."""
     arrays = jax.tree.map(jnp.asarray, values)
     knowing(zip(jax.tree.leaves(arrays), jax.tree.leaves(values), strict=True))
@@ -141,7 +141,9 @@ class EvaluatedCurve(FitResult[T]):
         if self._is_built_in:
             return Calls
         row = self._points.sites_of(0)
-        return ModelFunction(self._record, lambda m: evaluate(self._curve(m), known(row))).calls
+        return ModelFunction(
+            self._record, lambda m: evaluate(self._curve(m), as_known_arrays(row))
+        ).calls
 
     @property
     def _is_built_in(self) -> bool:
@@ -230,7 +232,7 @@ class EvaluatedCurve(FitResult[T]):
         """
         return self._points.as_given(self._points.y - self._fitted)
 
-    def _deviations(self, noise: Fitted, curve: Floats, sigma: Floats | None) -> Floats:
+    def _deviations(self, noise: FittedNoise, curve: Floats, sigma: Floats | None) -> Floats:
         """The standard deviations that fitted noise has where the curve has these values."""
         every = self.values | self.fixed
         sizes = {k: every[f"{NOISE}.{k}"][..., None] for k in noise.units}
@@ -239,7 +241,7 @@ class EvaluatedCurve(FitResult[T]):
 
     def _residual_bars(self) -> Floats | None:
         """The error bars, plus what an error in x does along the slope."""
-        if isinstance(self._noise, BothAxes):
+        if isinstance(self._noise, ErrorsInX):
             return self._each(self._noise.along_y, *arguments(self._noise, self._points))
         return self._error_bars()
 
@@ -249,9 +251,9 @@ class EvaluatedCurve(FitResult[T]):
             return np.sqrt(np.abs(np.diag(points.covariance)))
         if isinstance(self._noise, Poisson):
             return np.sqrt(np.maximum(self._fitted, 0))
-        if isinstance(self._noise, Written):
+        if isinstance(self._noise, LogProbNoise):
             return None
-        if isinstance(self._noise, Fitted):
+        if isinstance(self._noise, FittedNoise):
             return self._deviations(self._noise, self._fitted, points.sigma)
         if points.sigma is None and np.any(self.dof > 0):
             scatter = np.sqrt(np.divide(self.cost, np.where(self.dof > 0, self.dof, np.nan)))

@@ -18,7 +18,7 @@ from leafwise.curves import _red
 from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites, other_parts
-from leafwise.curves._noise import Data, Likelihood
+from leafwise.curves._noise import Data, LikelihoodNoise
 from leafwise.curves._terms import evaluate
 from leafwise.params import Bounds
 
@@ -35,7 +35,7 @@ _CROSSOVERS = 12
 """How many heights are tried for where relative noise overtakes white, to find a start."""
 
 
-class Fitted(Likelihood):
+class FittedNoise(LikelihoodNoise):
     """Any `sigma` is a known part of the white noise.
 
     Attributes:
@@ -169,7 +169,7 @@ def _mean(values: Floats) -> Floats:
     return np.asarray(np.nansum(values, axis=-1) / np.sum(~np.isnan(values), axis=-1))
 
 
-class Proportional(Fitted):
+class Proportional(FittedNoise):
     """Independent noise of `relative` times the curve, or times its modulus if complex."""
 
     name, rounds = "proportional", 2
@@ -236,7 +236,7 @@ class Combined(Proportional):
         return {"relative": sizes[best], "white": sizes[best] * crossovers[best]}
 
 
-class Red(Fitted):
+class RedNoise(FittedNoise):
     """White noise plus red."""
 
     name, rounds = "red", 1

@@ -32,7 +32,7 @@ class Sites:
 
     @classmethod
     def of(cls, x: Any) -> "Sites":
-        """Those that `Form.sites` stands for."""
+        """Those that `PointForm.sites` stands for."""
         return x if isinstance(x, Sites) else cls((x,), False, False)
 
     @property
@@ -63,7 +63,7 @@ def other_parts(parts: Values) -> Values:
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class PointForm:
     """How the user's x and y hold the points.
 
     Attributes:
@@ -90,7 +90,7 @@ class Form:
         return not (self.is_tuple or self.is_complex)
 
     @property
-    def is_plain(self) -> bool:
+    def is_real_row(self) -> bool:
         """Whether the row is what the user gave."""
         return self.is_along_x and len(self.shape) == 1
 
@@ -100,7 +100,7 @@ class Form:
 
     def sites(self, variables: Sequence[Values], widths: Sequence[Values] = ()) -> Any:
         """What `evaluate` takes for these arrays."""
-        if self.is_plain and not widths:
+        if self.is_real_row and not widths:
             return variables[0]
         return Sites(tuple(variables), self.is_tuple, self.is_complex, tuple(widths))
 

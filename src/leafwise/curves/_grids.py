@@ -9,14 +9,18 @@ from numpy.typing import NDArray
 
 from leafwise.curves._data import float_dtype
 from leafwise.curves._features import Floats
-from leafwise.curves._form import Form
+from leafwise.curves._form import PointForm
 from leafwise.curves._terms import evaluate
 from leafwise.functions import SAME_CURVE, Calls, calling, knowing
 from leafwise.programs import interpreted
 
 
 def changes_without(
-    curve: Any, calls: Calls, variables: Sequence[Floats], form: Form, dropped: NDArray[np.bool_]
+    curve: Any,
+    calls: Calls,
+    variables: Sequence[Floats],
+    form: PointForm,
+    dropped: NDArray[np.bool_],
 ) -> bool:
     """Whether dropping these points changes the curve at the others.
 

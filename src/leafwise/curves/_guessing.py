@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from leafwise import solvers
 from leafwise.curves._features import Floats, frequency, span
-from leafwise.curves._parts import DETUNING, Part, like_parts, sort_like_parts
+from leafwise.curves._parts import DETUNING, CurvePart, like_parts, sort_like_parts
 from leafwise.curves._responses import mean_row
-from leafwise.curves._separable import Placed, Rows, Separable, Solution, own
+from leafwise.curves._separable import LinearFit, Placed, Positions, Separable, own
 from leafwise.curves._shapes import (
     Basis,
     Exponential,
@@ -75,7 +75,7 @@ class Guess(NamedTuple):
 
 
 def guess(
-    parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, *, counts: bool
+    parts: Sequence[CurvePart], x: Floats, y: Floats, weights: Floats, *, counts: bool
 ) -> list[Fields]:
     """Each part's fields, with a row for each row of `y`. Missing points have no weight."""
     if len(x) == 1 < len(y) and any(part.lens for part in parts) and all(map(_is_common, parts)):
@@ -98,7 +98,7 @@ def guess(
     ]
 
 
-def _is_common(part: Part) -> bool:
+def _is_common(part: CurvePart) -> bool:
     """Whether a part differs between the rows only in its scale.
 
     It is then best found in their mean, since one row may have too few counts to show two decays.
@@ -109,7 +109,7 @@ def _is_common(part: Part) -> bool:
     return is_alike and set(part.searched) <= part.shared | part.held
 
 
-def _shared_fields(part: Part, fields: Fields, gains: Floats) -> Fields:
+def _shared_fields(part: CurvePart, fields: Fields, gains: Floats) -> Fields:
     """Those of the median row, when each row weighs what the part gains there beyond chance."""
     names = [name for name in part.searched if name in part.shared and name in fields]
     if not names:
@@ -122,12 +122,14 @@ def _shared_fields(part: Part, fields: Fields, gains: Floats) -> Fields:
 
 
 def _guess_apart(
-    parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, counts: bool
+    parts: Sequence[CurvePart], x: Floats, y: Floats, weights: Floats, counts: bool
 ) -> Guess:
-    def search(parts: Sequence[Part], rows: Rows, method: Callable[[_Search], Solution]) -> Guess:
+    def search(
+        parts: Sequence[CurvePart], rows: Positions, method: Callable[[_Placement], LinearFit]
+    ) -> Guess:
         blocks, step = [], max(1, _POINTS_AT_ONCE // y.shape[1])
         for some in np.split(rows, range(step, len(rows), step)):
-            block = _Search(parts, own(x, some), y[some], own(weights, some), some)
+            block = _Placement(parts, own(x, some), y[some], own(weights, some), some)
             with np.errstate(all="ignore"):
                 solution = method(block)
                 blocks.append(block.finished(block.for_counts(solution) if counts else solution))
@@ -136,25 +138,25 @@ def _guess_apart(
 
     rows, searched = np.arange(len(y)), [part for part in parts if part.searched]
     if all(map(_is_peak, searched)):
-        found = search(parts, rows, _Search.in_turn)
+        found = search(parts, rows, _Placement.in_turn)
         if len(searched) > 1 and (rows := rows[~found.is_clear]).size:
-            _put(found, rows, search(parts, rows, _Search.arranged))
+            _put(found, rows, search(parts, rows, _Placement.arranged))
         return found
-    found = search(parts, rows, _Search.arranged)
+    found = search(parts, rows, _Placement.arranged)
     if (detuned := [part.detuned() for part in parts]) != list(parts):
-        other = search(detuned, rows, _Search.arranged)
+        other = search(detuned, rows, _Placement.arranged)
         is_better = found.cost > other.cost * (1 + _CLEAR_GAIN / y.shape[1])
         rows = rows[is_better & _is_on_sidelobe(parts, found, other)]
         _put(found, rows, jax.tree.map(lambda values: values[rows], other))
     return found
 
 
-def _put(found: Guess, rows: Rows, some: Guess) -> None:
+def _put(found: Guess, rows: Positions, some: Guess) -> None:
     for old, new in zip(jax.tree.leaves(found), jax.tree.leaves(some), strict=True):
         old[rows] = new
 
 
-def _is_on_sidelobe(parts: Sequence[Part], hinted: Guess, detuned: Guess) -> NDArray[np.bool_]:
+def _is_on_sidelobe(parts: Sequence[CurvePart], hinted: Guess, detuned: Guess) -> NDArray[np.bool_]:
     """A fit finds a frequency only from within one cycle over the range of x. A hint further out
     ends on a sidelobe, and then gives way to the peak near it."""
     is_lost, is_near = np.zeros(len(hinted.cost), bool), np.ones(len(hinted.cost), bool)
@@ -166,28 +168,28 @@ def _is_on_sidelobe(parts: Sequence[Part], hinted: Guess, detuned: Guess) -> NDA
     return is_lost & is_near
 
 
-def _is_peak(part: Part) -> bool:
+def _is_peak(part: CurvePart) -> bool:
     return is_peak(part.shape)
 
 
-class _Search(Separable):
+class _Placement(Separable):
     """The search for where the parts lie in some rows."""
 
-    def begin(self) -> tuple[Solution, list[Part], list[Part]]:
+    def begin(self) -> tuple[LinearFit, list[CurvePart], list[CurvePart]]:
         """The parts with nothing to search for, placed; then those with hints, and the rest."""
         # Broad shapes go before peaks, which would otherwise be spent on the background.
         waiting = sorted((part for part in self.parts if part.searched), key=_is_peak)
         found = self.solve({part: {} for part in self.parts if not part.searched})
         return found, [p for p in waiting if p.is_hinted], [p for p in waiting if not p.is_hinted]
 
-    def in_turn(self) -> Solution:
+    def in_turn(self) -> LinearFit:
         """Each part where most is left over."""
         found, hinted, loose = self.begin()
         for i, part in enumerate(order := hinted + loose):
             found = self.place(self.polish(found, _ROUGH, [order[i - 1]]) if i else found, part)
         return found
 
-    def arranged(self) -> Solution:
+    def arranged(self) -> LinearFit:
         """The best of several orders of placing, each with blends split and all parts polished."""
         found, hinted, loose = self.begin()
         is_mixed = len({type(part.shape) for part in loose}) > 1
@@ -204,13 +206,13 @@ class _Search(Separable):
                 best = best.improved(self.rows(rows).again(best.take(rows), part), rows)
         return self.polish(best, _FINE) if any(map(self.is_far_out, hinted + loose)) else best
 
-    def is_far_out(self, part: Part) -> bool:
+    def is_far_out(self, part: CurvePart) -> bool:
         """Whether a part's amplitude may describe it far from the data: at x = 0, or at 1."""
         if isinstance(part.shape, Exponential):
             return bool((abs(self.x[:, :1]) > span(self.x)).any())
         return isinstance(part.shape, PowerLaw)
 
-    def follow(self, found: Solution, hinted: Sequence[Part]) -> Solution:
+    def follow(self, found: LinearFit, hinted: Sequence[CurvePart]) -> LinearFit:
         """With the parts that have hints: at the features near those, or right on them."""
         if not hinted:
             return found
@@ -222,7 +224,7 @@ class _Search(Separable):
             best = best.improved(self.polish(trial, _FAIR))
         return best
 
-    def side_by_side(self, placed: Placed, peaks: Sequence[Part]) -> Placed:
+    def side_by_side(self, placed: Placed, peaks: Sequence[CurvePart]) -> Placed:
         """Peaks at their given centres, no wider than the gaps. A blend shows only one bump."""
         given = {
             p: {k: own(p.given[k], self.positions) for k in placed[p] if k in p.given}
@@ -239,15 +241,15 @@ class _Search(Separable):
             found[part] = part.limited(widths | hints)
         return found
 
-    def grow(self, found: Solution, parts: Sequence[Part]) -> Solution:
+    def grow(self, found: LinearFit, parts: Sequence[CurvePart]) -> LinearFit:
         return functools.reduce(self.add, parts, found)
 
-    def again(self, found: Solution, part: Part) -> Solution:
+    def again(self, found: LinearFit, part: CurvePart) -> LinearFit:
         """With a part taken out and added again."""
         others = {p: fields for p, fields in found.placed.items() if p is not part}
         return self.add(self.solve(others, found), part)
 
-    def add(self, others: Solution, part: Part) -> Solution:
+    def add(self, others: LinearFit, part: CurvePart) -> LinearFit:
         """With one more part: where most is left over, or as half of one like it."""
         found = self.polish(self.place(others, part), _FAIR)
         like = [p for p in others.placed if type(p.shape) is type(part.shape) and not p.is_hinted]
@@ -255,7 +257,7 @@ class _Search(Separable):
             found = found.improved(self.polish(self.split(others, like, part), _FAIR))
         return found
 
-    def split(self, found: Solution, like: Sequence[Part], part: Part) -> Solution:
+    def split(self, found: LinearFit, like: Sequence[CurvePart], part: CurvePart) -> LinearFit:
         """With `part` as half of that one of `like` under which the residuals are most alike."""
         places, left = found.places(), found.residuals
         sizes = abs(found.columns[:, [places[p].start for p in like], 1:])
@@ -272,10 +274,10 @@ class _Search(Separable):
             trial[other] = {k: np.where(worst == i, half[k], v) for k, v in trial[other].items()}
         return self.solve(trial)
 
-    def place(self, found: Solution, part: Part) -> Solution:
+    def place(self, found: LinearFit, part: CurvePart) -> LinearFit:
         return self.with_best(found, part, self.candidates(part, found.residuals))
 
-    def candidates(self, part: Part, residuals: Floats) -> Fields:
+    def candidates(self, part: CurvePart, residuals: Floats) -> Fields:
         """Each searched field, with shape (rows or 1, candidates)."""
         given = {name: own(values, self.positions) for name, values in part.given.items()}
         hints = given | ({part.linear: self.sign(part)} if part.linear else {})
@@ -301,14 +303,14 @@ class _Search(Separable):
             found[name] = np.fmin(np.fmax(found[name], lower), upper)
         return dict(zip(found, np.broadcast_arrays(*found.values()), strict=True))
 
-    def is_doubtful(self, found: Solution, part: Part) -> NDArray[np.bool_]:
+    def is_doubtful(self, found: LinearFit, part: CurvePart) -> NDArray[np.bool_]:
         """Which rows have this part unclear, or residuals as alike as a missed feature leaves."""
         left = found.residuals
         alike = np.vecdot(left[:, 1:], left[:, :-1]) * np.sqrt(left.shape[1])
         is_clear = self.clarity(found)[1][:, self.parts.index(part)]
         return np.asarray(~is_clear | (alike > _CORRELATED * found.cost))
 
-    def clarity(self, found: Solution) -> tuple[Floats, NDArray[np.bool_]]:
+    def clarity(self, found: LinearFit) -> tuple[Floats, NDArray[np.bool_]]:
         """Each part's gain, and whether it stands clear of the noise and of the other shapes."""
         first = [at.start for at in found.places().values()]
         is_searched = np.array([bool(part.searched) for part in self.parts])
@@ -322,20 +324,20 @@ class _Search(Separable):
         gains = np.nan_to_num(found.coefficients**2 / variances, posinf=_MOST_GAIN)[:, first]
         return gains, (gains > _CLEAR_GAIN) & (overlaps < _OVERLAP) | ~is_searched
 
-    def for_counts(self, found: Solution) -> Solution:
+    def for_counts(self, found: LinearFit) -> LinearFit:
         """Nearer the maximum of the Poisson likelihood, where a fit would be slow to reach it."""
         search = self
         for _ in range(_REWEIGHTINGS if any(map(self.is_far_out, self.parts)) else 0):
             weights = (self.weights > 0) / np.fmax(search.curve(found), 1)
-            search = _Search(self.parts, self.x, self.data, weights, self.positions)
+            search = _Placement(self.parts, self.x, self.data, weights, self.positions)
             found = search.polish(search.solve(found.placed), _FINE)
         return search.lifted(found)
 
-    def curve(self, found: Solution) -> Floats:
+    def curve(self, found: LinearFit) -> Floats:
         """The sum of the parts, and NaN where a point is missing."""
         return (self.y - found.residuals) / self.roots
 
-    def lifted(self, found: Solution) -> Solution:
+    def lifted(self, found: LinearFit) -> LinearFit:
         """With any background raised until the curve is nowhere under one count in the whole row.
 
         Least squares often takes a faint background below zero, where counts have no likelihood.
@@ -350,7 +352,7 @@ class _Search(Separable):
                 return found._replace(coefficients=coefficients)
         return found
 
-    def finished(self, found: Solution) -> Guess:
+    def finished(self, found: LinearFit) -> Guess:
         each = {}
         for part, at in found.places().items():
             fields = found.placed[part]

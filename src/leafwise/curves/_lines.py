@@ -20,7 +20,7 @@ _ANGLES = 48
 """Under four degrees apart, on axes that make the points as wide as they are high."""
 
 
-def turned(start: Start, points: Points, free: Mapping[str, Any], fixed: list[str]) -> Start:
+def at_best_angle(start: Start, points: Points, free: Mapping[str, Any], fixed: list[str]) -> Start:
     """A lone line at the best angle within its limits, if that beats its own. Else the start."""
     (path, line), *others = terms(start.one)
     if others or not isinstance(line, Polynomial) or line.degree != 1:

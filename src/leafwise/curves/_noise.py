@@ -56,7 +56,7 @@ class Noise:
         return 0.0
 
 
-class Known(Noise):
+class KnownSigma(Noise):
     """A standard deviation for each point."""
 
     name, statistic, is_known = "sigma", "Chi-square", True
@@ -72,7 +72,7 @@ class Known(Noise):
         return np.asarray(-np.sum(np.where(points.used, np.log(points.sigma), 0), axis=-1))
 
 
-class BothAxes(Known):
+class ErrorsInX(KnownSigma):
     """Standard deviations in x and in y."""
 
     name = "x_sigma"
@@ -99,7 +99,7 @@ class BothAxes(Known):
         return xp.hypot(data["sigma"], moved.mean(axis=0))
 
 
-class Correlated(Noise):
+class KnownCovariance(Noise):
     """A covariance matrix, whose inverse Cholesky factor makes the residuals independent."""
 
     name, statistic, is_known = "covariance", "Chi-square", True
@@ -155,7 +155,7 @@ def _whitener(points: Points, used: Any) -> Floats:
     return whitener
 
 
-class Likelihood(Noise):
+class LikelihoodNoise(Noise):
     """Noise that is fitted by `minimize`."""
 
     def objective(self, curve: Any, noise: Any, data: Data) -> Any:
@@ -171,7 +171,7 @@ class Likelihood(Noise):
         return super().data(points) | {"void": np.where(has_points, 0.0, np.nan)}
 
 
-class Poisson(Likelihood):
+class Poisson(LikelihoodNoise):
     """Counts. The objective is half the deviance."""
 
     name, statistic, is_known = "poisson", "Deviance", True
@@ -190,7 +190,7 @@ class Poisson(Likelihood):
         return np.asarray(np.nansum(xlogy(y, y) - y - gammaln(y + 1), axis=-1))
 
 
-class Written(Likelihood):
+class LogProbNoise(LikelihoodNoise):
     """The user's `log_prob(y, curve)`. A result keeps only the name."""
 
     name, statistic = "log_prob", "-2 log L"

@@ -32,7 +32,7 @@ class _Nearest(NamedTuple):
     shift: jax.Array
     cost: jax.Array
     step: jax.Array
-    gain: jax.Array
+    decrement: jax.Array
 
 
 class _Chords(NamedTuple):
@@ -57,19 +57,19 @@ def distances(
         value, slope = jax.jvp(frozen, (at,), (x_sigma,))
         return (value - y) / sigma, jnp.where(x_sigma > 0, slope, 0) / sigma
 
-    def look(shift: jax.Array) -> _Nearest:
-        (miss, slope), (_, bend) = jax.jvp(sloped, (x + x_sigma * shift,), (x_sigma,))
+    def newton_at(shift: jax.Array) -> _Nearest:
+        (miss, slope), (_, second) = jax.jvp(sloped, (x + x_sigma * shift,), (x_sigma,))
         curvature, gradient = 1 + slope**2, miss * slope + shift
-        step = -gradient / jnp.fmax(curvature + miss * bend, _LEAST_CURVATURE * curvature)
+        step = -gradient / jnp.fmax(curvature + miss * second, _LEAST_CURVATURE * curvature)
         return _Nearest(shift, miss**2 + shift**2, step, -step * gradient)
 
-    def is_unsettled(state: tuple[_Nearest, jax.Array, int]) -> jax.Array:
+    def is_unfinished(state: tuple[_Nearest, jax.Array, int]) -> jax.Array:
         best, share, count = state
-        return jnp.any(share**2 * best.gain > eps * (1 + best.cost)) & (count < _MOST_STEPS)
+        return jnp.any(share**2 * best.decrement > eps * (1 + best.cost)) & (count < _MOST_STEPS)
 
     def improve(state: tuple[_Nearest, jax.Array, int]) -> tuple[_Nearest, jax.Array, int]:
         best, share, count = state
-        trial = look(best.shift + share * best.step)
+        trial = newton_at(best.shift + share * best.step)
         helps = trial.cost < best.cost
         share = jnp.where(helps, jnp.minimum(_REGAIN * share, 1), _CUT * share)
         return _where(helps, trial, best), share, count + 1
@@ -93,15 +93,15 @@ def distances(
 
     def try_side(best: _Nearest, side: jax.Array) -> tuple[_Nearest, None]:
         # No shift longer than the distance already found can be nearer.
-        start = look(on_chords(side * jnp.sqrt(best.cost)))
-        trial = jax.lax.while_loop(is_unsettled, improve, (start, jnp.ones_like(x), 0))[0]
+        start = newton_at(on_chords(side * jnp.sqrt(best.cost)))
+        trial = jax.lax.while_loop(is_unfinished, improve, (start, jnp.ones_like(x), 0))[0]
         return _where((side == 0) | (trial.cost < best.cost), trial, best), None
 
     # Newton's method finds only the nearest point of one arc, and a peak has a flank on each side.
     nothing = _Nearest(*[jnp.zeros_like(x)] * len(_Nearest._fields))
     best = jax.lax.scan(try_side, nothing, jnp.array([0, -1, 1], x.dtype))[0]
     # The cost cannot see an error in the shift below the root of eps; a small last step mends it.
-    shift = best.shift + jnp.where(best.gain <= eps**0.5 * (1 + best.cost), best.step, 0)
+    shift = best.shift + jnp.where(best.decrement <= eps**0.5 * (1 + best.cost), best.step, 0)
     at = x + x_sigma * shift
     slope = sloped(at)[1]
     return ((y - curve(at)) / sigma + slope * shift) / jnp.sqrt(1 + slope**2)

@@ -18,7 +18,7 @@ DETUNING = 1.25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Part:
+class CurvePart:
     """One term of the sum.
 
     Attributes:
@@ -76,7 +76,7 @@ class Part:
     def is_hinted(self) -> bool:
         return any(name != self.linear for name in self.given)
 
-    def with_given(self, fields: Fields, held: Iterable[str]) -> "Part":
+    def with_given(self, fields: Fields, held: Iterable[str]) -> "CurvePart":
         """As if the user had given these fields, with one value or one for each row."""
         columns = {name: values[:, None] for name, values in fields.items()}
         return dataclasses.replace(
@@ -87,7 +87,7 @@ class Part:
             held=self.held.union(held),
         )
 
-    def detuned(self) -> "Part":
+    def detuned(self) -> "CurvePart":
         """A sine whose given frequency may move, as one to be found near it. Else itself."""
         if not isinstance(self.shape, Sine) or "frequency" not in self.given.keys() - self.held:
             return self
@@ -155,9 +155,9 @@ class Part:
         return 1.0 if lower >= 0 else -1.0 if upper <= 0 else None
 
 
-def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
+def like_parts(parts: Sequence[CurvePart]) -> Iterator[list[CurvePart]]:
     """The groups of parts that have the same shape, limits and hints."""
-    groups: dict[Any, list[Part]] = {}
+    groups: dict[Any, list[CurvePart]] = {}
     for part in (part for part in parts if part.searched and part.missing):
         hints = tuple((name, values.tobytes()) for name, values in part.given.items())
         own = tuple((name, limits.tobytes()) for name, limits in part.row_limits.items())
@@ -166,7 +166,7 @@ def like_parts(parts: Sequence[Part]) -> Iterator[list[Part]]:
     return (group for group in groups.values() if len(group) > 1)
 
 
-def sort_like_parts(fields: dict[Part, Fields]) -> None:
+def sort_like_parts(fields: dict[CurvePart, Fields]) -> None:
     """Put parts that nothing tells apart in the order of their first searched field."""
     for group in like_parts([part for part in fields if not part.given]):
         order = np.argsort([fields[part][group[0].searched[0]] for part in group], axis=0)

@@ -35,7 +35,7 @@ def plot(result: PredictedCurve[Any], ax: Any, level: float) -> Any:
         raise LeafwiseValueError("Every point of this fit was left out.\nPlot another row.")
     if is_image or (len(points.variables) == 2 and not (points.batch or form.is_complex)):
         return _images.draw(points, result._fitted, ax)
-    if form.is_plain and not points.batch:
+    if form.is_real_row and not points.batch:
         return _figure.draw(_drawing(result, level), ax)
     x, *_, y = map(_figure.label, points.names, points.units)
     heading = result._record.row_labels.heading if points.batch else ""

@@ -11,11 +11,11 @@ import numpy as np
 from leafwise.curves import _bands
 from leafwise.curves._bins import bins_in, middles_and_widths
 from leafwise.curves._data import Points, float_dtype, variables_of
-from leafwise.curves._evaluation import EvaluatedCurve, known
+from leafwise.curves._evaluation import EvaluatedCurve, as_known_arrays
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Fitted
-from leafwise.curves._form import Form, Sites
-from leafwise.curves._noise import Poisson, Written
+from leafwise.curves._fitted import FittedNoise
+from leafwise.curves._form import PointForm, Sites
+from leafwise.curves._noise import LogProbNoise, Poisson
 from leafwise.curves._properties import peak_property
 from leafwise.curves._terms import evaluate
 from leafwise.data import as_floats, unit_of
@@ -31,7 +31,7 @@ class Places(NamedTuple):
     """Where a curve is asked for. The variables all have one shape."""
 
     variables: tuple[Floats, ...]
-    form: Form
+    form: PointForm
     widths: tuple[Floats, ...] = ()
 
     @classmethod
@@ -75,7 +75,7 @@ class Places(NamedTuple):
 
     @property
     def sites(self) -> Any:
-        given = self.rows if self.form.is_plain else self.variables
+        given = self.rows if self.form.is_real_row else self.variables
         return self.form.sites(
             *([v.astype(float_dtype()) for v in each] for each in (given, self.widths))
         )
@@ -158,7 +158,7 @@ class PredictedCurve(EvaluatedCurve[T]):
         """Those as rows of real numbers."""
         sites = places.sites
         if self._record.has_errors:
-            return self.propagate(lambda curve: evaluate(curve, known(sites)))
+            return self.propagate(lambda curve: evaluate(curve, as_known_arrays(sites)))
         return self._each(lambda curve, _, x: evaluate(curve, x), sites, None), None
 
     def band(self, x: Any, level: float = 0.95, new_points: bool = False) -> tuple[Any, Any]:
@@ -193,14 +193,14 @@ class PredictedCurve(EvaluatedCurve[T]):
     def _new_scatter(self, places: list[Floats], curve: Floats, level: float) -> Floats:
         """The standard deviation of new points; or under a robust loss, what serves for it."""
         points, noise = self._points, self._noise
-        if isinstance(noise, Written):
+        if isinstance(noise, LogProbNoise):
             raise LeafwiseValueError(
                 "A log_prob does not say what values new points can take.\nUse band(x) for the "
                 "curve, or draw new points from your distribution about it."
             )
         stated = points.sigma if points.covariance is None else self._error_bars()
         sigma = None if stated is None else _bands.between_points(points, stated, places)
-        if isinstance(noise, Fitted):
+        if isinstance(noise, FittedNoise):
             return self._deviations(noise, curve, sigma)
         scatter = np.ones(1) if sigma is None else sigma
         if points.x_sigma is not None:

@@ -36,7 +36,7 @@ def peak_properties(
         }
         peak = with_fields(node.value, {name: v.astype(float) for name, v in fields.items()})
         own = list(moving.values())
-        spread = CovarianceFactor(
+        covariance = CovarianceFactor(
             found.factor[:, own].astype(float), found.kinds, found.at_bound[:, own]
         )
         for name in peak._reported if moving else ():
@@ -44,7 +44,7 @@ def peak_properties(
                 value, *slopes = np.broadcast_arrays(
                     getattr(peak, name), *(_slope(peak, name, field) for field in moving)
                 )
-                errors = spread.through(np.stack(slopes, axis=-1)[:, None]).errors()[:, 0]
+                errors = covariance.through(np.stack(slopes, axis=-1)[:, None]).errors()[:, 0]
             properties[join(node.path, f".{name}")] = np.broadcast_to(value, errors.shape), errors
     return properties
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from leafwise.curves import _features
 from leafwise.curves._composites import Convolved, as_term
-from leafwise.curves._convolution import Term, is_exact
+from leafwise.curves._convolution import Term, has_closed_form
 from leafwise.curves._features import Floats
 from leafwise.curves._profiles import GAUSSIAN_FWHM
 from leafwise.curves._redundant import position_of
@@ -81,8 +81,8 @@ def _width(shape: Convolved, x: Floats, y: Floats, weights: Floats) -> tuple[Flo
 def _onset(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats]:
     """Where the signal is halfway up, or NaN if it begins at its top; and the rise as a fwhm."""
     *own, is_clear = _rise(x, y, weights)
-    pooled = _rise(x, *mean_row(x, y, weights))[:2]
-    common = [np.nanmedian(v) if np.isfinite(v).any() else np.nan for v in pooled]
+    of_mean = _rise(x, *mean_row(x, y, weights))[:2]
+    common = [np.nanmedian(v) if np.isfinite(v).any() else np.nan for v in of_mean]
     onset, fwhm = (
         np.where(is_clear, a, b) if is_clear.any() else np.full(1, b)
         for a, b in zip(own, common, strict=True)
@@ -159,7 +159,9 @@ class Lens:
         """A shape with fields by row and candidate, at an x by row, 1 and point."""
         response = [as_term(*each) for each in self._response(rows)]
         step = x.shape[-1]
-        if not all(is_exact(shape, term.shape, causal=self.shape.causal) for term in response):
+        if not all(
+            has_closed_form(shape, term.shape, causal=self.shape.causal) for term in response
+        ):
             lead = np.broadcast(shape(x[..., :1]), *(term.at(x[..., :1]) for term in response))
             step = max(1, _VALUES_AT_ONCE // lead.size)
         blocks = np.split(x, range(step, x.shape[-1], step), axis=-1)

@@ -16,8 +16,8 @@ from leafwise.curves import (
 from leafwise.curves._cautions import CheckedCurve
 from leafwise.curves._evaluation import of_noise
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Fitted
-from leafwise.curves._noise import BothAxes, Known, Likelihood
+from leafwise.curves._fitted import FittedNoise
+from leafwise.curves._noise import ErrorsInX, KnownSigma, LikelihoodNoise
 from leafwise.curves._params import params_of_curve
 from leafwise.curves._prediction import PredictedCurve
 from leafwise.curves._properties import peak_properties
@@ -71,7 +71,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
     @property
     def _not_in_posterior(self) -> tuple[str, ...]:
         # The restriction stands in for integrating over the curve, which a sampler does itself.
-        return ("args[0].shares",) if isinstance(self._noise, Fitted) else ()
+        return ("args[0].shares",) if isinstance(self._noise, FittedNoise) else ()
 
     @property
     def model_axes(self) -> Any:
@@ -82,7 +82,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
     @property
     def dof(self) -> Any:
         """The points used, less the directions that they determine."""
-        if not isinstance(self._noise, Likelihood):
+        if not isinstance(self._noise, LikelihoodNoise):
             return self._plain.dof
         return self._per_fit(
             self._totals(self._points.used.sum(axis=-1)) - self._record.estimates.determined
@@ -109,8 +109,8 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
             return by_row.reshape(len(found.points), -1).sum(axis=1) if by_row.size else by_row
 
         noise = self._noise
-        if isinstance(noise, BothAxes):
-            noise, points = Known(), dataclasses.replace(points, sigma=self._residual_bars())
+        if isinstance(noise, ErrorsInX):
+            noise, points = KnownSigma(), dataclasses.replace(points, sigma=self._residual_bars())
         surplus = 0 if self._setting.surplus is None else self._setting.surplus
         found = found._replace(
             log_likelihood=found.log_likelihood + totals(noise.constant(points) + surplus),
@@ -173,7 +173,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
 
     @property
     def _has_one_cost(self) -> bool:
-        return not isinstance(self._noise, Fitted)  # its restriction comes from a first fit
+        return not isinstance(self._noise, FittedNoise)  # its restriction comes from a first fit
 
     def _merged(self, other: Any, is_other: NDArray[np.bool_]) -> "CurveResult[T]":
         record = merged(self._record, other._record, is_other)
@@ -213,7 +213,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
             return dataclasses.replace(table, notes=[*table.notes, note])
         title = table.title
         if not np.ndim(self.cost):
-            cost = self.cost * (2 if isinstance(self._noise, Likelihood) else 1)
+            cost = self.cost * (2 if isinstance(self._noise, LikelihoodNoise) else 1)
             cost = -2 * self.log_likelihood if self._noise.units else cost
             statistic = "Robust cost" if self._setting.is_robust else self._noise.statistic
             opening = (

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from leafwise import solvers
 from leafwise.curves._features import Floats, span
-from leafwise.curves._parts import Part
+from leafwise.curves._parts import CurvePart
 from leafwise.curves._shapes import Fields, linear_shape
 
 _REDUNDANT = 1e-9
@@ -27,13 +27,13 @@ _NUDGE = 1e-7
 _MOST_SHRINKING = 10.0
 """Polishing divides a positive field by no more than this, so that it never reaches zero."""
 
-Rows = NDArray[np.intp]
+Positions = NDArray[np.intp]
 
-Placed = dict[Part, Fields]
+Placed = dict[CurvePart, Fields]
 """The fields, other than the linear one, of the parts placed so far. Each is a column."""
 
 
-class Solution(NamedTuple):
+class LinearFit(NamedTuple):
     """Placed parts with their linear fields at their best.
 
     Attributes:
@@ -48,7 +48,7 @@ class Solution(NamedTuple):
     residuals: Floats
     cost: Floats
 
-    def places(self) -> dict[Part, slice]:
+    def places(self) -> dict[CurvePart, slice]:
         """Which columns are each part's."""
         ends = np.cumsum([0, *map(_width, self.placed)]).tolist()
         return dict(zip(self.placed, map(slice, ends, ends[1:]), strict=True))
@@ -58,13 +58,13 @@ class Solution(NamedTuple):
         crossed = _products(self.columns, others)
         return crossed, solvers.regress(solvers.lanes_last(self.gram, 2), crossed)
 
-    def take(self, rows: Rows) -> "Solution":
+    def take(self, rows: Positions) -> "LinearFit":
         if len(rows) == len(self.cost):
             return self
         placed = {p: {k: v[rows] for k, v in own.items()} for p, own in self.placed.items()}
-        return Solution(placed, *(array[rows] for array in self[1:]))
+        return LinearFit(placed, *(array[rows] for array in self[1:]))
 
-    def improved(self, other: "Solution", rows: Rows | None = None) -> "Solution":
+    def improved(self, other: "LinearFit", rows: Positions | None = None) -> "LinearFit":
         """With the rows of `other`, which stand for these `rows`, that have a lower cost."""
         rows = np.arange(len(self.cost)) if rows is None else rows
         better = np.flatnonzero(other.cost < self.cost[rows])
@@ -80,15 +80,15 @@ class Solution(NamedTuple):
             part: {name: put(old, other.placed[part][name]) for name, old in fields.items()}
             for part, fields in self.placed.items()
         }
-        return Solution(placed, *map(put, self[1:], other[1:]))
+        return LinearFit(placed, *map(put, self[1:], other[1:]))
 
 
-def own(array: Any, rows: Rows) -> Any:
+def own(array: Any, rows: Positions) -> Any:
     """Some rows of an array, unless it has one for all."""
     return array if len(array) == 1 else array[rows]
 
 
-def _width(part: Part) -> int:
+def _width(part: CurvePart) -> int:
     return linear_shape(part.shape)[0] if part.linear and linear_shape(part.shape) else 1
 
 
@@ -101,21 +101,26 @@ class Separable:
     """Some rows of the data, which are at `positions` in the batch."""
 
     def __init__(
-        self, parts: Sequence[Part], x: Floats, y: Floats, weights: Floats, positions: Rows
+        self,
+        parts: Sequence[CurvePart],
+        x: Floats,
+        y: Floats,
+        weights: Floats,
+        positions: Positions,
     ) -> None:
         self.parts, self.x, self.weights, self.roots = parts, x, weights, np.sqrt(weights)
         self.data, self.y, self.positions = y, y * self.roots, positions
 
-    def rows(self, rows: Rows) -> Self:
+    def rows(self, rows: Positions) -> Self:
         if len(rows) == len(self.y):
             return self
         x, weights = own(self.x, rows), own(self.weights, rows)
         return type(self)(self.parts, x, self.data[rows], weights, self.positions[rows])
 
-    def sign(self, part: Part) -> Any:
+    def sign(self, part: CurvePart) -> Any:
         return own(part.sign, self.positions) if np.ndim(part.sign) else part.sign
 
-    def evaluate(self, part: Part, fields: Fields) -> Floats:
+    def evaluate(self, part: CurvePart, fields: Fields) -> Floats:
         """Weighted values, of shape (rows, candidates or columns, points)."""
         if part.values is None:
             values = {name: v[..., None] for name, v in fields.items()}
@@ -128,7 +133,7 @@ class Separable:
         found = found * self.roots[:, None]
         return found if self.roots.all() else np.where(self.roots[:, None] > 0, found, 0)
 
-    def solve(self, placed: Placed, like: Solution | None = None) -> Solution:
+    def solve(self, placed: Placed, like: LinearFit | None = None) -> LinearFit:
         """The best linear fields. Parts with the very fields of `like` keep their columns."""
         places = like.places() if like else {}
         blocks = {
@@ -139,7 +144,7 @@ class Separable:
         }
         return self.projected(placed, blocks)
 
-    def projected(self, placed: Placed, columns: dict[Part, Floats]) -> Solution:
+    def projected(self, placed: Placed, columns: dict[CurvePart, Floats]) -> LinearFit:
         count, points = self.y.shape
         placed = {
             part: {name: np.broadcast_to(v, (count, 1)) for name, v in placed[part].items()}
@@ -157,9 +162,9 @@ class Separable:
         # The cost is summed afresh, since the Gram matrix loses it beside a large offset.
         left = self.y - (coefficients[:, None] @ both[:, :-1])[:, 0]
         gram = solvers.lanes_first(bordered[:-1, :-1])
-        return Solution(placed, both[:, :-1], gram, coefficients, left, np.vecdot(left, left))
+        return LinearFit(placed, both[:, :-1], gram, coefficients, left, np.vecdot(left, left))
 
-    def with_best(self, found: Solution, part: Part, candidates: Fields) -> Solution:
+    def with_best(self, found: LinearFit, part: CurvePart, candidates: Fields) -> LinearFit:
         """With one more part, at the candidate that lowers the cost most."""
         values = self.evaluate(part, candidates)
         known = {p: found.columns[:, at] for p, at in found.places().items()}
@@ -182,7 +187,9 @@ class Separable:
         fields = {name: picked(values) for name, values in candidates.items()}
         return self.projected(found.placed | {part: fields}, known | {part: picked(values)})
 
-    def polish(self, found: Solution, tolerance: float, parts: Sequence[Part] = ()) -> Solution:
+    def polish(
+        self, found: LinearFit, tolerance: float, parts: Sequence[CurvePart] = ()
+    ) -> LinearFit:
         """With the solver's steps in the other fields of `parts`, or by default of them all."""
         placed = found.placed
         free = [(p, k) for p in parts or placed if p.linear for k in placed[p] if k not in p.held]
@@ -199,11 +206,11 @@ class Separable:
         criteria = solvers.StoppingCriteria(
             tolerance, _POLISHING_STEPS, floats.eps, floats.tiny, np.inf
         )
-        solver = solvers.Solver(solvers.Normal(), solvers.SumOfSquares())
+        solver = solvers.Solver(solvers.NormalEquations(), solvers.SumOfSquares())
         state = solvers.begin(zero, self.y.shape[1])
         best, some, rows = found, self, np.arange(len(self.y))
         while True:
-            at = solvers.Normal.quadratic(some.reduced(found, free))
+            at = solvers.NormalEquations.quadratic(some.reduced(found, free))
             state = solver.advance(state, at, geometry, criteria)
             going = np.flatnonzero(state.status == solvers.RUNNING)
             if not going.size:
@@ -217,7 +224,7 @@ class Separable:
             found = some.solve(trial, found)
             best = best.improved(found, rows)
 
-    def reduced(self, found: Solution, free: Sequence[tuple[Part, str]]) -> Floats:
+    def reduced(self, found: LinearFit, free: Sequence[tuple[CurvePart, str]]) -> Floats:
         """The bordered Gram matrix of the free fields, with Kaufman's (1975) Jacobian."""
         both = np.stack([*self.slopes(found, free), found.residuals], axis=1)
         crossed, shares = found.explain(both)
@@ -225,7 +232,7 @@ class Separable:
             _products(both, both) - solvers.product(solvers.transposed(crossed), shares)
         )
 
-    def slopes(self, found: Solution, free: Sequence[tuple[Part, str]]) -> Iterator[Floats]:
+    def slopes(self, found: LinearFit, free: Sequence[tuple[CurvePart, str]]) -> Iterator[Floats]:
         """Those of the residuals, with the linear fields held."""
         places = found.places()
         for part, name in free:

@@ -56,7 +56,7 @@ def as_x(x: Values) -> Values:
     return plain_numpy(as_array(x, "'x'")) * 1.0
 
 
-def listed(values: Any, name: str) -> Values:
+def float_array(values: Any, name: str) -> Values:
     """A number or a list of them as an array of floats, with NaN for what is masked."""
     if any(map(is_quantity, values if isinstance(values, list | tuple) else ())):
         raise LeafwiseTypeError(
@@ -410,7 +410,9 @@ class Polynomial(Basis):
             )
         object.__setattr__(self, "degree", int(self.degree))
         if isinstance(self.coefficients, list | tuple | numbers.Real):
-            object.__setattr__(self, "coefficients", listed(self.coefficients, "'coefficients'"))
+            object.__setattr__(
+                self, "coefficients", float_array(self.coefficients, "'coefficients'")
+            )
         if self.coefficients is not None and np.shape(self.coefficients)[-1:] != (self.degree + 1,):
             raise LeafwiseValueError(
                 f"A Polynomial of degree {self.degree} has {self.degree + 1} coefficients, but got "
@@ -470,7 +472,7 @@ class Function:
             )
         start = start or _default_starts(f)
         _check_keywords(f, start)
-        arrays = {k: listed(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
+        arrays = {k: float_array(v, repr(k)) for k, v in start.items() if isinstance(v, list)}
         vars(self).update(_function=f, _values=start | arrays)
 
     def __call__(self, x: Values) -> Values:

@@ -10,8 +10,8 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points, flat, float_dtype, refuse_where
 from leafwise.curves._evaluation import arguments
 from leafwise.curves._features import Floats
-from leafwise.curves._fitted import Fitted, restriction
-from leafwise.curves._noise import Known, Likelihood, Noise
+from leafwise.curves._fitted import FittedNoise, restriction
+from leafwise.curves._noise import KnownSigma, LikelihoodNoise, Noise
 from leafwise.curves._result import CurveResult
 from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves, within_rows
 from leafwise.curves._storing import Setting
@@ -40,7 +40,7 @@ class Choices(NamedTuple):
     by_row: RowBounds
 
 
-def solve(
+def fit_once(
     kind: Noise,
     start: Start,
     choices: Choices,
@@ -61,14 +61,14 @@ def solve(
     used = flat(points.used)
     has_points = used.any(axis=1)
     options["where"] = has_points if points.batch else None
-    function = kind.checked if isinstance(kind, Likelihood) else kind.residuals
+    function = kind.checked if isinstance(kind, LikelihoodNoise) else kind.residuals
 
     def objective(model: Any, data: Any) -> Any:
         if kind.units:
             return function(without_noise(model, like), model[NOISE], data)
         return function(model, None, data)
 
-    if isinstance(kind, Likelihood):
+    if isinstance(kind, LikelihoodNoise):
         found = without_warning(minimize)(objective, start.model(), params, **options)
     else:
         options.setdefault("scale_errors", not kind.is_known)
@@ -83,12 +83,12 @@ def by_least_squares(
     start: Start, choices: Choices, points: Points, options: Mapping[str, Any]
 ) -> CurveResult[Any]:
     """The fit that knows nothing of the noise but any `sigma`."""
-    kind = NOISES[Noise.name if points.sigma is None else Known.name]
-    return solve(kind, start, choices, Setting(points, kind.name, start.one, False, {}), options)
+    kind = NOISES[Noise.name if points.sigma is None else KnownSigma.name]
+    return fit_once(kind, start, choices, Setting(points, kind.name, start.one, False, {}), options)
 
 
 def with_fitted_noise(
-    kind: Fitted,
+    kind: FittedNoise,
     start: Start,
     choices: Choices,
     constraints: Mapping[str, Any],
@@ -142,13 +142,13 @@ def with_fitted_noise(
     data, axes = given = arguments(kind, points, _restriction(kind, first, sizes, points))
     more = {name: array.astype(float_dtype()) for name, array in kind.within(limits).items()}
     data, axes = data | more, axes | dict.fromkeys(more)
-    result = solve(kind, start, choices, setting, options, (data, axes))
+    result = fit_once(kind, start, choices, setting, options, (data, axes))
 
     # Models compare by the greatest plain likelihood, which the same compiled code finds.
     data_alone = data | {"shares": np.zeros_like(data["shares"])}
     briefly = {**options, **QUIETLY, "starts": 1, "tolerance": _NEAR_ENOUGH}
     start = _carried_on(start, result, choices.shared)
-    plain = solve(kind, start, choices, setting, briefly, (data_alone, axes))
+    plain = fit_once(kind, start, choices, setting, briefly, (data_alone, axes))
     has_prior = any(map(names_noise, options.get("priors") or ()))
     return CurveResult(
         _with_noise_dof(kind, result, *given, has_prior=has_prior),
@@ -192,7 +192,7 @@ def _with_sizes(curve: Start, sizes: dict[str, Floats], shared: list[str], point
 
 
 def _restriction(
-    kind: Fitted, first: CurveResult[Any], sizes: dict[str, Floats], points: Points
+    kind: FittedNoise, first: CurveResult[Any], sizes: dict[str, Floats], points: Points
 ) -> dict[str, Floats]:
     """From the tangents of a first fit, in the shape of the batch."""
     tangents = first._tangents
@@ -212,7 +212,7 @@ def _restriction(
 
 
 def _with_noise_dof(
-    kind: Fitted, result: CurveResult[Any], data: Any, axes: Any, *, has_prior: bool
+    kind: FittedNoise, result: CurveResult[Any], data: Any, axes: Any, *, has_prior: bool
 ) -> FitRecord:
     """With Satterthwaite's degrees of freedom: 2 over the variance of a squared error's log."""
     record, points, shares = result._record, result._points, flat(data["shares"])

@@ -11,7 +11,7 @@ from leafwise.curves import _features
 from leafwise.curves._cubics import Cubics
 from leafwise.curves._features import Floats
 from leafwise.curves._profiles import Values, namespace
-from leafwise.curves._shapes import OF_X, OF_Y, Basis, Fields, Units, listed, ready
+from leafwise.curves._shapes import OF_X, OF_Y, Basis, Fields, Units, float_array, ready
 from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _methods_ignoring_float_errors
 from leafwise.nodes import model, static
@@ -113,7 +113,9 @@ class Spline(Basis):
         _check_distinct(knots, "The knots of a Spline")
         object.__setattr__(self, "knots", tuple(knots.tolist()))
         if isinstance(self.coefficients, list | tuple | numbers.Real):
-            object.__setattr__(self, "coefficients", listed(self.coefficients, "'coefficients'"))
+            object.__setattr__(
+                self, "coefficients", float_array(self.coefficients, "'coefficients'")
+            )
         if self.coefficients is not None and np.shape(self.coefficients)[-1:] != (self._size,):
             raise LeafwiseValueError(
                 f"A Spline with {knots.size} knots has {self._size} coefficients, but got shape "

@@ -17,7 +17,7 @@ from leafwise.curves._features import Floats, despiked
 from leafwise.curves._form import Sites
 from leafwise.curves._given import values_by_row
 from leafwise.curves._guessing import guess
-from leafwise.curves._parts import Part, like_parts
+from leafwise.curves._parts import CurvePart, like_parts
 from leafwise.curves._responses import Lens, response_starts
 from leafwise.curves._shapes import (
     Basis,
@@ -210,7 +210,7 @@ class Draft:
         found |= {path: np.broadcast_to(v, len(y)) for path, v in responses.items()}
         return within_rows(Start(self.one, found), by_row).rows
 
-    def settled(self, guessed: Start, shared: set[str]) -> Start:
+    def as_start(self, guessed: Start, shared: set[str]) -> Start:
         """With one value for each leaf that is shared, and for every leaf of a single fit."""
         rows = dict(guessed.rows)
         common = {
@@ -280,7 +280,7 @@ class Draft:
 
     def _guesses(
         self,
-        parts: list[Part],
+        parts: list[CurvePart],
         limits: dict[str, Any],
         data: tuple[Floats, Floats, Floats],
         counts: bool,
@@ -319,7 +319,7 @@ class Draft:
         fixed: set[str],
         shared: set[str],
         lens: Lens | None,
-    ) -> Part:
+    ) -> CurvePart:
         shape, points, fields = node.value, self._points, dict(_fields(node))
         is_simple, is_one = _is_simple(node), takes_one_variable(shape)
         if isinstance(shape, Product) and not points.form.is_complex:
@@ -336,7 +336,7 @@ class Draft:
                 )
         if not is_simple or (is_one and not form.is_along_x):
             values = points.in_order(self._values(node, lens))
-            return Part(node.path, shape, {}, (), frozenset(), {}, values)
+            return CurvePart(node.path, shape, {}, (), frozenset(), {}, values)
         given = {
             name: np.asarray(self._rows.get(child.path, child.value), float).reshape(
                 -1, child.value.size
@@ -344,7 +344,7 @@ class Draft:
             for name, child in fields.items()
             if name not in missing
         }
-        return Part(
+        return CurvePart(
             node.path,
             with_fields(shape, dict.fromkeys(missing)),
             given,

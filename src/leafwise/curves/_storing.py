@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from leafwise.curves._choosing import NOISES
 from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
-from leafwise.curves._form import Form
+from leafwise.curves._form import PointForm
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting import Deferred
 from leafwise.fitting.results import FitRecord
@@ -140,7 +140,7 @@ def from_state(state: dict[str, Any], batch: tuple[int, ...]) -> Setting:
     shapes = {array.shape for array in (*variables, sigma, x_sigma) if array is not None}
     if not y.ndim or y.shape[:-1] != batch or not shapes <= {y.shape, y.shape[-1:]}:
         raise ValueError("its data do not have a row for each fit and a column for each point")
-    form = Form(
+    form = PointForm(
         tuple(map(int, np.ravel(state["axis"]))),
         tuple(map(int, state.get("point_shape") or y.shape[-1:])),
         tuple(map(str, state.get("point_dims") or ())),

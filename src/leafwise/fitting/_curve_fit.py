@@ -134,7 +134,7 @@ def _residuals(values: Any, y: Any, sigma: Any, whitener: Any) -> Any:
 
 def _fitted(
     f: Callable[..., Any],
-    data: arguments.Data,
+    data: arguments.CurveFitData,
     batch: tuple[int, ...],
     start: Array,
     free: dict[str, Bounds | None],
@@ -210,7 +210,7 @@ def _outcome(
 
 
 def _misled_by_gaps(
-    f: Callable[..., Any], data: arguments.Data, result: FitResult[Any]
+    f: Callable[..., Any], data: arguments.CurveFitData, result: FitResult[Any]
 ) -> list[str]:
     """SciPy would drop the x of a row's missing points, but the rows of a batch share theirs."""
     record = result._record
@@ -236,7 +236,7 @@ def _misled_by_gaps(
     return []
 
 
-def _misses(f: Callable[..., Any], data: arguments.Data, popt: Array) -> Array:
+def _misses(f: Callable[..., Any], data: arguments.CurveFitData, popt: Array) -> Array:
     misses = np.full(data.y.shape, np.nan)
     sigma = None if data.sigma is None else np.broadcast_to(data.sigma, data.y.shape)
     for row in np.ndindex(popt.shape[:-1]):

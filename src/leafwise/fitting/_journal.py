@@ -34,7 +34,7 @@ _BLOCK_WORDS = 2**12
 _WEIGHTS = np.cumprod(np.full(_BLOCK_WORDS, 0x9E3779B97F4A7C15, np.uint64))
 """Odd and all different, so that changing a word changes the sum, as does swapping two."""
 
-Rows = dict[str, Any]
+RowArrays = dict[str, Any]
 """Arrays with an entry for each of some rows, whose numbers are under "rows"."""
 
 
@@ -131,11 +131,11 @@ class Stage:
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self._name = folder, name
-        self._waiting: list[Rows] = []
+        self._waiting: list[RowArrays] = []
         self._lock = threading.Lock()
         self._begun = self._written = time.monotonic()
 
-    def finished(self) -> Iterator[Rows]:
+    def finished(self) -> Iterator[RowArrays]:
         """What earlier calls have kept."""
         for path in sorted(self._folder.glob(f"{self._name}-row-*.safetensors")):
             try:
@@ -149,14 +149,14 @@ class Stage:
         return _refusal(self._folder, contents)
 
     @contextlib.contextmanager
-    def keeping(self) -> Iterator[Callable[[Rows], None]]:
+    def keeping(self) -> Iterator[Callable[[RowArrays], None]]:
         """A way for any thread to hand rows in. All are written by the end, even after Ctrl-C."""
         try:
             yield self._keep
         finally:
             self._write(self._taken())
 
-    def _keep(self, rows: Rows) -> None:
+    def _keep(self, rows: RowArrays) -> None:
         with self._lock:
             self._waiting.append(rows)
             now = time.monotonic()
@@ -165,12 +165,12 @@ class Stage:
             self._written = now
         self._write(self._taken())
 
-    def _taken(self) -> list[Rows]:
+    def _taken(self) -> list[RowArrays]:
         with self._lock:
             taken, self._waiting = self._waiting, []
         return taken
 
-    def _write(self, pieces: list[Rows]) -> None:
+    def _write(self, pieces: list[RowArrays]) -> None:
         if pieces:
             joined = jax.tree.map(lambda *each: np.concatenate(each), *pieces)
             save(self._folder / f"{self._name}-row-{joined['rows'][0]}.safetensors", joined)

@@ -21,7 +21,7 @@ _NEEDLESS = frozenset(
 """These tune SciPy's solvers. Ours scales itself, and stops by the size of the errors."""
 
 
-class Data(NamedTuple):
+class CurveFitData(NamedTuple):
     """`y` has the batch's axes and then the points', and `sigma` broadcasts against it.
 
     Attributes:
@@ -121,7 +121,7 @@ def omits_gaps(nan_policy: Any, check_finite: bool | None, given: Mapping[str, A
     return nan_policy == "omit" or any(map(np.ma.is_masked, given.values()))
 
 
-def data_of(x: Any, y: Array, sigma: Any, unit: Any, axes: int, omits: bool) -> Data:
+def data_of(x: Any, y: Array, sigma: Any, unit: Any, axes: int, omits: bool) -> CurveFitData:
     """The data of a function that returns the last `axes` of `y`."""
     points, covariance = y.shape[y.ndim - axes :], None
     if sigma is not None:
@@ -154,7 +154,7 @@ def data_of(x: Any, y: Array, sigma: Any, unit: Any, axes: int, omits: bool) -> 
             "The rows lack different points, so one covariance matrix cannot serve them all.\n"
             "Fit such rows one at a time."
         )
-    return Data(x, y, sigma, None if covariance is None else _whitener(covariance), omits)
+    return CurveFitData(x, y, sigma, None if covariance is None else _whitener(covariance), omits)
 
 
 def _whitener(covariance: Array) -> Array:

@@ -46,7 +46,7 @@ NOISIER, MAX_FITS = 100, 2
 """A fit is repeated if the precision at its answer is this many times what was assumed, or if it is
 in doubt and the precision is that much better."""
 
-Solve = Callable[[Problem], FitResult[Any]]
+FitProblem = Callable[[Problem], FitResult[Any]]
 
 
 class _Point(NamedTuple):
@@ -65,7 +65,7 @@ def verified(
     function: Callable[..., Any],
     inputs: Inputs,
     selection: Selection,
-    solve: Solve,
+    solve: FitProblem,
     *,
     residuals: bool,
     order: int,
@@ -144,7 +144,7 @@ def _answers(record: FitRecord) -> list[_Point]:
     return list(map(_Point, rows.tolist(), found.estimates.values[:, : found.layout.free_count]))
 
 
-def _by_differences(problem: Problem, solve: Solve, order: int) -> FitResult[Any]:
+def _by_differences(problem: Problem, solve: FitProblem, order: int) -> FitResult[Any]:
     """A single sum of squares first tries one call for each slope. Most need no more."""
     try:
         if problem.outputs is None or problem.inputs.rows is not None:
@@ -161,7 +161,7 @@ def _by_differences(problem: Problem, solve: Solve, order: int) -> FitResult[Any
 
 
 def _carefully(
-    problem: Problem, solve: Solve, order: int, last: FitResult[Any] | None
+    problem: Problem, solve: FitProblem, order: int, last: FitResult[Any] | None
 ) -> FitResult[Any]:
     """With the best steps there are, and a warning if even those are not good enough."""
     found = _measured(problem, _answers(last._record) if last else _starts(problem), order, True)
@@ -231,7 +231,7 @@ def _needs_no_more(record: FitRecord, problem: Problem, allowed: Precision) -> b
     return not precision.unresolved and error <= UNSPOILT
 
 
-def _carried_on(problem: Problem, solve: Solve, last: FitResult[Any] | None) -> FitResult[Any]:
+def _carried_on(problem: Problem, solve: FitProblem, last: FitResult[Any] | None) -> FitResult[Any]:
     """A single fit goes on from where it last ended. A batch begins again."""
     if last is None or problem.inputs.rows is not None:
         return solve(problem)

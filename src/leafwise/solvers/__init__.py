@@ -10,13 +10,12 @@ from leafwise.solvers._arrays import (
     joined,
     lanes_first,
     lanes_last,
-    length,
     matmul,
     norm,
     or_one,
     product,
     put,
-    rounded,
+    rounded_to,
     take,
     total,
     transposed,
@@ -35,9 +34,16 @@ from leafwise.solvers._edges import (
     vanished,
 )
 from leafwise.solvers._incidence import Incidence
-from leafwise.solvers._krylov import Finding, Times, balancing, conjugate_gradients, signs, way_down
+from leafwise.solvers._krylov import (
+    DecrementTest,
+    HessianProduct,
+    balancing,
+    conjugate_gradients,
+    signs,
+    way_down,
+)
 from leafwise.solvers._namespace import ABSENT, Array, Index, from_jax, jnp, namespace, to_jax
-from leafwise.solvers._normal import Normal
+from leafwise.solvers._normal import NormalEquations
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._probes import (
     BESIDE,
@@ -52,9 +58,8 @@ from leafwise.solvers._probes import (
     off_the_bounds,
     revived,
 )
-from leafwise.solvers._projection import Projection, project, regress
+from leafwise.solvers._projection import project, regress
 from leafwise.solvers._quadratic import (
-    Algebra,
     Curvature,
     Eigenbasis,
     Quadratic,
@@ -76,7 +81,6 @@ from leafwise.solvers._state import (
     State,
     StoppingCriteria,
     begin,
-    persevere,
     rescaled,
     restart,
     resume,
@@ -121,27 +125,26 @@ __all__ = [
     "PLACES",
     "RUNNING",
     "SCAN_POINTS",
-    "Algebra",
     "Array",
     "Bundle",
     "Complement",
     "CostKind",
     "CostTolerances",
     "Curvature",
+    "DecrementTest",
     "Eigenbasis",
     "Elimination",
-    "Finding",
     "Geometry",
+    "HessianProduct",
     "Incidence",
     "Index",
     "Leftover",
     "LogLikelihood",
-    "Normal",
+    "NormalEquations",
     "NormalSchur",
     "Orthogonal",
     "Probe",
     "ProjectedSchur",
-    "Projection",
     "Quadratic",
     "Scan",
     "Schur",
@@ -151,7 +154,6 @@ __all__ = [
     "Status",
     "StoppingCriteria",
     "SumOfSquares",
-    "Times",
     "WeighedSquares",
     "along_coordinates",
     "along_flat_axes",
@@ -187,7 +189,6 @@ __all__ = [
     "just_inside",
     "lanes_first",
     "lanes_last",
-    "length",
     "line_weights",
     "lines_wanted",
     "matmul",
@@ -197,7 +198,6 @@ __all__ = [
     "off_the_bounds",
     "on_bound",
     "or_one",
-    "persevere",
     "product",
     "project",
     "put",
@@ -207,7 +207,7 @@ __all__ = [
     "restart",
     "resume",
     "revived",
-    "rounded",
+    "rounded_to",
     "run_off",
     "signs",
     "switched_off",

@@ -148,7 +148,7 @@ def column_at(matrix: Array, index: Array) -> Array:
     return matrix[:, index, np.arange(len(index))]
 
 
-def rounded(x: Array, dtype: np.dtype[Any]) -> Array:
+def rounded_to(x: Array, dtype: np.dtype[Any]) -> Array:
     """The point that a function of this dtype would really see."""
     return x.astype(dtype, copy=False).astype(float, copy=False)
 

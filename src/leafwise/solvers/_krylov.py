@@ -9,7 +9,7 @@ import numpy as np
 from leafwise.solvers._arrays import finite_or_zero, length, total
 from leafwise.solvers._namespace import Array
 
-Times = Callable[[Array], Array]
+HessianProduct = Callable[[Array], Array]
 """The product of each lane's `H` with a vector."""
 
 MAX_BALANCING = 16
@@ -27,7 +27,7 @@ def signs(like: Array, seed: int) -> Array:
     return np.random.default_rng(seed).choice([-1.0, 1.0], (len(like), 1))
 
 
-def balancing(times: Times, scale: Array) -> Array:
+def balancing(times: HessianProduct, scale: Array) -> Array:
     """The scale of each coordinate that gives the rows of `H` unit length, starting from a guess.
 
     By Ruiz's iteration, with the lengths estimated from random vectors (Bradley and Murray, 2011).
@@ -46,7 +46,7 @@ def balancing(times: Times, scale: Array) -> Array:
     return np.exp2(np.round(np.log2(scale)))
 
 
-class Finding(enum.IntEnum):
+class DecrementTest(enum.IntEnum):
     """What conjugate gradients showed of `vector . H^-1 . vector`."""
 
     UNKNOWN = 0
@@ -55,28 +55,32 @@ class Finding(enum.IntEnum):
 
 
 def conjugate_gradients(
-    times: Times, vector: Array, enough: Array, flat: float, most: int
+    times: HessianProduct, vector: Array, enough: Array, flat: float, most: int
 ) -> Array:
     """Whether `vector . H^-1 . vector` is below `enough`, taking no eigenvalue as below `flat`.
 
     The iterates give only a lower bound, which may stall for many steps. What is left is at most
     the squared residual over the least eigenvalue, and only that proves anything.
     """
-    gain = np.zeros_like(enough)
-    finding = np.where(total(vector**2) <= flat * enough, Finding.BELOW, Finding.UNKNOWN)
+    decrement = np.zeros_like(enough)
+    outcome = np.where(
+        total(vector**2) <= flat * enough, DecrementTest.BELOW, DecrementTest.UNKNOWN
+    )
     steps = _iterates(times, vector, flat)
     for _ in range(most):
-        if (finding != Finding.UNKNOWN).all():
+        if (outcome != DecrementTest.UNKNOWN).all():
             break
-        _, is_down, gained, left = next(steps)
-        gain += gained
-        is_above = is_down | ~(gain <= enough)
-        found = np.where(is_above, Finding.ABOVE, (gain + left / flat <= enough) * Finding.BELOW)
-        finding = np.where(finding == Finding.UNKNOWN, found, finding)
-    return finding
+        _, is_down, fall, left = next(steps)
+        decrement += fall
+        is_above = is_down | ~(decrement <= enough)
+        found = np.where(
+            is_above, DecrementTest.ABOVE, (decrement + left / flat <= enough) * DecrementTest.BELOW
+        )
+        outcome = np.where(outcome == DecrementTest.UNKNOWN, found, outcome)
+    return outcome
 
 
-def way_down(times: Times, vector: Array, most: int) -> Array:
+def way_down(times: HessianProduct, vector: Array, most: int) -> Array:
     """A unit direction along which `H` curves down, or zero if none shows from this vector."""
     eps, first = float(np.finfo(float).eps), total(vector**2)
     found, going = np.zeros_like(vector), first > 0
@@ -88,8 +92,8 @@ def way_down(times: Times, vector: Array, most: int) -> Array:
     return found
 
 
-def _iterates(times: Times, vector: Array, flat: float) -> Iterator[tuple[Array, ...]]:
-    """Each direction, whether it curves down, what it gains, and the squared residual after it."""
+def _iterates(times: HessianProduct, vector: Array, flat: float) -> Iterator[tuple[Array, ...]]:
+    """Each direction, whether it curves down, the fall along it, and the squared residual."""
     largest: Array | float = 0.0
     rest, direction, before = vector, vector, total(vector**2)
     while True:

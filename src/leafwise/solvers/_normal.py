@@ -16,7 +16,7 @@ it, so that a singular `J'J` still gives a step."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Normal:
+class NormalEquations:
     """`matrix` is `H` itself. Nothing here calls LAPACK, so that lanes vectorise."""
 
     is_accurate: ClassVar[bool] = False

@@ -12,7 +12,7 @@ import numpy as np
 
 from leafwise.solvers._arrays import anywhere, column_at, for_each, rungs, total
 from leafwise.solvers._namespace import NUMPY, Array, Index, namespace
-from leafwise.solvers._normal import Normal
+from leafwise.solvers._normal import NormalEquations
 from leafwise.solvers._projection import project
 from leafwise.solvers._state import Geometry, State, StoppingCriteria
 from leafwise.solvers._status import RUNNING, Status
@@ -117,7 +117,7 @@ class Scan(NamedTuple):
             tried = (is_linear | is_new)[:, None]
             moved = self._inside(xp.where(tried, NUDGE * x, x))
             both = xp.stack([x, moved], axis=1)
-            scale = Normal.quadratic(self.bordered(both.reshape(size, -1))).scale
+            scale = NormalEquations.quadratic(self.bordered(both.reshape(size, -1))).scale
             before, after = scale.reshape(both.shape).swapaxes(0, 1)
             has_changed = (tried & (abs(after - before) > close * before)).any(axis=(0, 1))
             is_seen = ((before > 0) & xp.isfinite(before + after) & (moved != x))[i]

@@ -23,7 +23,7 @@ from leafwise.solvers._arrays import (
 )
 from leafwise.solvers._incidence import Incidence, triangle
 from leafwise.solvers._namespace import Array
-from leafwise.solvers._normal import Normal
+from leafwise.solvers._normal import NormalEquations
 from leafwise.solvers._orthogonal import Orthogonal
 from leafwise.solvers._quadratic import Curvature, Eigenbasis, Quadratic, cancellation
 from leafwise.solvers._spectral import Spectral
@@ -121,7 +121,7 @@ class NormalSchur:
         slopes = np.where(free & ~resting, bordered[-1, :own], 0)
         matrix = np.where(mask, bordered[:own, :own], 0)
         at = Quadratic(bordered[-1, -1], slopes, np.where(free, scale[:own], 0), matrix)
-        basis, condition = Normal().axes(at)
+        basis, condition = NormalEquations().axes(at)
         if (lanes := np.flatnonzero(~(condition < self.algebra.eps**-MOST_LOST))).size:
             every = np.ones((own, lanes.size), bool)
             basis = put(basis, lanes, self.algebra.axes(take(at, lanes), every))

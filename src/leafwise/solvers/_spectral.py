@@ -13,7 +13,7 @@ from leafwise.solvers._arrays import (
     weighted,
 )
 from leafwise.solvers._namespace import Array, namespace
-from leafwise.solvers._normal import Normal
+from leafwise.solvers._normal import NormalEquations
 from leafwise.solvers._quadratic import (
     Curvature,
     Eigenbasis,
@@ -37,7 +37,7 @@ class Spectral:
     # One factorisation serves every damping.
     damping_tries: ClassVar[int] = 12
 
-    quadratic = staticmethod(Normal.quadratic)
+    quadratic = staticmethod(NormalEquations.quadratic)
 
     @property
     def cutoff(self) -> float:

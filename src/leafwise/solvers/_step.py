@@ -74,7 +74,7 @@ def _shortened(step: Array, region: Region) -> Array:
     return step * namespace(step).where(size > TOO_LONG * region.radius, region.radius / size, 1)
 
 
-class _Search(NamedTuple):
+class _DampingSearch(NamedTuple):
     """`step` is what `damping` gave. `least` is too little damping, and `following` is next."""
 
     step: Array
@@ -86,11 +86,13 @@ class _Search(NamedTuple):
     going: Array
 
 
-def _search_damping(solve: Solve, region: Region, steepness: Array, most_tries: int) -> _Search:
+def _search_damping(
+    solve: Solve, region: Region, steepness: Array, most_tries: int
+) -> _DampingSearch:
     """The damping whose scaled step is about as long as the radius, or none if that is shorter."""
     xp, radius = namespace(region.scale), region.radius
 
-    def refine(last: _Search) -> _Search:
+    def refine(last: _DampingSearch) -> _DampingSearch:
         damping, first = last.following, last.tries == 0
         found = solve(damping)
         size = length(found.step)
@@ -110,9 +112,11 @@ def _search_damping(solve: Solve, region: Region, steepness: Array, most_tries: 
             indefinite & ~first, (last.step, last.damping), (found.step, damping)
         )
         return choose(
-            last.going, _Search(step, damping, newton, least, following, tries, going), last
+            last.going, _DampingSearch(step, damping, newton, least, following, tries, going), last
         )
 
     nothing, zero = xp.zeros_like(region.scale), xp.zeros_like(radius)
-    start = _Search(nothing, zero, Damped(nothing, zero, zero, zero), zero, zero, zero, zero == 0)
+    start = _DampingSearch(
+        nothing, zero, Damped(nothing, zero, zero, zero), zero, zero, zero, zero == 0
+    )
     return repeat_while(lambda search: search.going, refine, start)

@@ -17,7 +17,7 @@ from leafwise.solvers._arrays import (
 )
 from leafwise.solvers._edges import FADED, movable, on_bound, run_off, switched_off
 from leafwise.solvers._namespace import Array, Index, namespace
-from leafwise.solvers._normal import Normal
+from leafwise.solvers._normal import NormalEquations
 from leafwise.solvers._projection import project
 from leafwise.solvers._quadratic import Curvature, Eigenbasis
 from leafwise.solvers._state import Geometry, State, persevere
@@ -48,7 +48,7 @@ class Leftover(NamedTuple):
     """Whether a fit that gets nowhere has an idle part, and then whether only noise is left."""
 
     is_idle: Array
-    is_nothing: Array
+    is_only_noise: Array
 
 
 def verdict(
@@ -87,7 +87,7 @@ def verdict(
     is_aimless = (status == RUNNING) & detects_little(state, axes, geometry, tolerances)
     left = examine(is_creeping | is_aimless | (status == Status.STALLED) & (culprit >= 0))
     status = xp.where(is_creeping, xp.where(left.is_idle, Status.STALLED, RUNNING), status)
-    status = xp.where(left.is_nothing, Status.WEAK_SIGNAL, status)
+    status = xp.where(left.is_only_noise, Status.WEAK_SIGNAL, status)
     return persevere(state, is_creeping & ~left.is_idle)._replace(status=status), culprit
 
 
@@ -165,7 +165,7 @@ def has_idle_part(
         others = rungs(np.arange(len(zeros)), chance) != i
         x = inside(xp.where(others, state.x, zeros))
         found = bordered(x)
-        is_off = others & (before > 0) & (Normal.quadratic(found).scale <= FADED * before)
+        is_off = others & (before > 0) & (NormalEquations.quadratic(found).scale <= FADED * before)
         rise = project(found, x, others & ~is_off).cost - state.at.cost
         return is_idle | anywhere(is_off) & (rise <= chance)
 

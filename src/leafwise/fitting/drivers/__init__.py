@@ -2,8 +2,8 @@
 
 from leafwise.fitting.drivers._diagnose import pinned_coordinates
 from leafwise.fitting.drivers._fits import NOT_BEGUN, Fits, begin_fits, coordinates
-from leafwise.fitting.drivers._minimize import minimize
-from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends
+from leafwise.fitting.drivers._minimize import run_fits
+from leafwise.fitting.drivers._multistart import SAME_MINIMUM, StartOutcomes
 from leafwise.fitting.drivers._one_row import RowAmongOthers
 from leafwise.fitting.drivers._reduced import (
     Eliminated,
@@ -22,7 +22,6 @@ __all__ = [
     "NOT_BEGUN",
     "SAME_MINIMUM",
     "Eliminated",
-    "Ends",
     "Evaluation",
     "Fits",
     "InnerFits",
@@ -32,12 +31,13 @@ __all__ = [
     "RowAmongOthers",
     "RowStore",
     "SharedSolution",
+    "StartOutcomes",
     "Task",
     "begin_fits",
     "coordinates",
     "in_chunks",
-    "minimize",
     "pinned_coordinates",
+    "run_fits",
     "solve_rows",
     "solve_shared",
     "solve_traced",

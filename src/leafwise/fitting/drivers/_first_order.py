@@ -17,11 +17,11 @@ from leafwise.solvers import (
     RUNNING,
     Array,
     Curvature,
+    DecrementTest,
     Eigenbasis,
-    Finding,
+    HessianProduct,
     State,
     Status,
-    Times,
     balancing,
     conjugate_gradients,
     is_active,
@@ -95,7 +95,7 @@ def _free(function: CostFunction, rows: Array, state: State) -> Array:
     return ~(is_active(state, function.geometry_of(rows)) | function.geometry.held)
 
 
-def _times(function: CostFunction, rows: Array, state: State, scale: Array) -> Times:
+def _times(function: CostFunction, rows: Array, state: State, scale: Array) -> HessianProduct:
     """Products with `H` among the free coordinates, in units of `1 / scale`."""
     free = _free(function, rows, state)
 
@@ -117,21 +117,23 @@ def _judged(
     enough = _enough(function, state)
     enough = np.where(is_spent, np.maximum(enough, function.tolerances(state).significant), enough)
 
-    def finding(scale: Array, most: int) -> Array:
+    def tested(scale: Array, most: int) -> Array:
         slope = np.where(_free(function, rows, state), state.at.gradient / scale, 0)
         times = _times(function, rows, state, scale)
         return conjugate_gradients(times, slope, enough, task.criteria.eps**0.8, most)
 
     # One product shows that most rounds have not ended near, whatever the scales.
     scale, is_near = state.at.scale, np.zeros(len(rows), bool)
-    is_hopeful = finding(scale, 1) != Finding.ABOVE
+    is_hopeful = tested(scale, 1) != DecrementTest.ABOVE
     if method.is_scaled or is_hopeful.any():
         balanced = balancing(_times(function, rows, state, np.ones(1)), scale)
         scale = np.where(is_hopeful | method.is_scaled, balanced, scale)
     if is_hopeful.any():
-        found = finding(scale, min(PROOF_STEPS, 10 * len(scale)))
+        found = tested(scale, min(PROOF_STEPS, 10 * len(scale)))
         # What is unknown here, Newton steps can prove.
-        is_near = found != Finding.ABOVE if task.ends_with_newton else found == Finding.BELOW
+        is_near = (
+            found != DecrementTest.ABOVE if task.ends_with_newton else found == DecrementTest.BELOW
+        )
     status = np.select(
         [is_near & is_hopeful, is_spent, state.steps >= task.criteria.max_steps],
         [Status.CONVERGED, Status.STALLED, Status.MAX_STEPS],

@@ -99,7 +99,7 @@ def _jacobian(
 
     Also gives directions, as columns, in which the solution could move at no cost.
     """
-    _, state, geometry, tolerances, unit = found
+    _, state, geometry, tolerances, residual_scale = found
     scale, eps, count = state.at.scale, function.algebra.eps, len(x)
     edge, is_lost = (
         at_edge(state, geometry, tolerances),
@@ -110,7 +110,7 @@ def _jacobian(
     is_faint &= (scale * geometry.size(state.x)) ** 2 <= NEGLIGIBLE * tolerances.variance
     basis = _whitening(function.algebra, state, geometry, ~pinned & ~is_faint & ~is_lost)
     x = x + (just_inside(state.x, geometry, function.dtype) - state.x)
-    gradient, products = _second_derivatives(function, x, basis, unit, inputs, places)
+    gradient, products = _second_derivatives(function, x, basis, residual_scale, inputs, places)
     curvature = matmul(products[:, :count], basis)
     hessian = jax.lax.stop_gradient(curvature + curvature.T) / 2
 
@@ -127,7 +127,9 @@ def _jacobian(
     )
     moved = matmul(_with_entries(function, x, basis), along)
     # The cost is stationary, so that it changes only by what the data do to it directly.
-    jacobian = jnp.concatenate([moved, 2 * gradient[None, count:] * unit * unit])
+    jacobian = jnp.concatenate(
+        [moved, 2 * gradient[None, count:] * residual_scale * residual_scale]
+    )
 
     # What rounding leaves in a flat direction would make every entry look undetermined.
     flat = matmul(basis, flat)
@@ -140,7 +142,7 @@ def _second_derivatives(
     function: Residuals,
     x: Array,
     basis: Array,
-    unit: Array,
+    residual_scale: Array,
     inputs: Sequence[Array],
     places: list[int],
 ) -> tuple[Array, Array]:
@@ -153,7 +155,7 @@ def _second_derivatives(
         )
         changed = dict(zip(places, others, strict=True))
         data = [_from_reals(changed[i], a) if i in changed else a for i, a in enumerate(inputs)]
-        return to_jax(jnp.sum((function.at(x, data[1:]).astype(float) / unit) ** 2) / 2)
+        return to_jax(jnp.sum((function.at(x, data[1:]).astype(float) / residual_scale) ** 2) / 2)
 
     def products(derivatives: Derivatives) -> tuple[Array, Array]:
         reals = jnp.concatenate(parts)

@@ -19,7 +19,7 @@ from leafwise.solvers import (
     Array,
     Curvature,
     Eigenbasis,
-    Normal,
+    NormalEquations,
     Quadratic,
     Solver,
     State,
@@ -32,7 +32,7 @@ from leafwise.solvers import (
     put,
     restart,
     resume,
-    rounded,
+    rounded_to,
     take,
 )
 
@@ -76,7 +76,7 @@ def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pau
     rows, geometry = fits.rows, function.geometry_of(fits.rows)
     observe = None if fits.history is None else functools.partial(fits.note, function)
     state = task.compiled_steps(function, rows, fits.state, pause, observe)
-    axes, condition = Normal().axes(state.at)
+    axes, condition = NormalEquations().axes(state.at)
     is_sound = (state.status == Status.CONVERGED) & (condition <= task.criteria.most_condition)
     is_sound &= ~function.needs_conditioning(rows, state)
     is_sound &= ~function.may_hide_fall(rows, state, fits.start).any(axis=0)
@@ -100,7 +100,7 @@ def iterate_normal_equations(task: Task, function: CostFunction, fits: Fits, pau
 def _normal_axes(at: Quadratic, free: Array) -> Eigenbasis:
     """The axes among the `free` coordinates."""
     at = at._replace(scale=at.scale * free, matrix=at.matrix * (free & free[:, None]))
-    axes, _ = Normal().axes(at)
+    axes, _ = NormalEquations().axes(at)
     return axes._replace(directions=axes.directions * free[:, None])
 
 
@@ -111,7 +111,7 @@ def iterate_accurately(function: CostFunction, fits: Fits, pause: Array) -> Fits
     solver = Solver(algebra, function.cost.kind)
     lanes, state, ended = np.arange(len(fits.rows)), resume(fits.state), None
     while lanes.size:
-        trial = state.trial._replace(x=rounded(state.trial.x, function.block.dtype))
+        trial = state.trial._replace(x=rounded_to(state.trial.x, function.block.dtype))
         found = function.quadratic(fits.rows[lanes], trial.x)
         own = function.geometry_of(fits.rows[lanes])
         state = solver.advance(state._replace(trial=trial), found, own, criteria)

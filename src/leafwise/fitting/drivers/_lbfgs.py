@@ -11,8 +11,8 @@ FIRST_ROUND = 50
 """Steps before the scales are renewed. Each round is twice as long, as the curvature settles."""
 
 CAUTION = 0.03
-"""A round aims for a squared gradient of this share of the gain that is enough, and each further
-round for this share again, since correlations make the gain the larger."""
+"""A round aims for a squared gradient of this share of the Newton decrement that is enough.
+Each further round aims for this share again, since correlations make the decrement the larger."""
 
 
 class Lbfgs:

@@ -28,10 +28,10 @@ MAX_ROUNDS = 16
 """A fit that has moved is diagnosed afresh. Each saddle or kink on its way takes a round."""
 
 NEWTON_STEPS, NEWTON_TOLERANCE = 400, 1e-6
-"""After a first-order method, a few Newton steps settle the last digits. A scan needs the rest."""
+"""After a first-order method, a few Newton steps find the last digits. A scan needs the rest."""
 
 
-def minimize(task: Task, function: CostFunction, fits: Fits) -> Fits:
+def run_fits(task: Task, function: CostFunction, fits: Fits) -> Fits:
     """Take each fit that can begin to its end. Its status is then the verdict."""
     fits = _looped(task, function, fits)
     return _confirmed(task, function, fits) if task.ends_with_newton else fits

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.fitting.drivers._fits import Fits, begin_fits, no_axes
-from leafwise.fitting.drivers._minimize import minimize
+from leafwise.fitting.drivers._minimize import run_fits
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction
 from leafwise.solvers import RUNNING, Array, Status, joined, or_one, restart, take
@@ -65,7 +65,7 @@ def _other_starts(task: Task, function: CostFunction, rows: Array, x: Array) -> 
     return np.where(geometry.held[..., None], x, points)
 
 
-class Ends(NamedTuple):
+class StartOutcomes(NamedTuple):
     """Where every start ended. `rises` and `status` have a row for each fit, and `x` lanes last."""
 
     x: Array
@@ -75,7 +75,7 @@ class Ends(NamedTuple):
 
 def best_start(
     task: Task, function: CostFunction, x: Array, is_valid: Array
-) -> tuple[Fits, Ends | None]:
+) -> tuple[Fits, StartOutcomes | None]:
     """The best fit from each of these points and its other starts, and where all of those ended.
 
     The block has each row once for each start, one after the other.
@@ -83,7 +83,7 @@ def best_start(
     starts, rows = task.options.starts, np.arange(function.block.count)
     function.omit_gaps(rows[::starts], x)
     if starts == 1:
-        return minimize(task, function, begin_fits(task, function, rows, x, is_valid)), None
+        return run_fits(task, function, begin_fits(task, function, rows, x, is_valid)), None
     others = _other_starts(task, function, rows[::starts], x).reshape(len(x), -1)
     others = function.inside(rows[rows % starts > 0], others)
     x, is_valid = x.repeat(starts, axis=1), is_valid.repeat(starts)
@@ -93,7 +93,7 @@ def best_start(
     def ended(some: Array) -> Fits:
         fits = begin_fits(task, function, some, x[:, some], is_valid[some])
         axes = take(no_axes(task, 1), np.zeros(0, int))  # only the best start's are needed
-        return minimize(task, function, fits)._replace(axes=axes, free_axes=axes)
+        return run_fits(task, function, fits)._replace(axes=axes, free_axes=axes)
 
     width = max(1, MAX_STARTS_TOGETHER // len(x) ** 2)
     every = joined([ended(some) for some in np.split(rows, range(width, len(rows), width))])
@@ -102,8 +102,8 @@ def best_start(
     chosen = take(every._replace(axes=axes, free_axes=axes), rows[::starts] + best)
     status = np.where(chosen.has_begun, RUNNING, chosen.state.status)
     again = chosen.restarted(restart(chosen.state, chosen.state.x)).ending(status)
-    ends = Ends(every.state.x, rises, every.state.status.reshape(rises.shape))
-    return minimize(task, function, again), ends
+    ends = StartOutcomes(every.state.x, rises, every.state.status.reshape(rises.shape))
+    return run_fits(task, function, again), ends
 
 
 def _ranked(function: CostFunction, fits: Fits, starts: int) -> tuple[Array, Array]:

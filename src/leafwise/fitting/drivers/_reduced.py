@@ -25,7 +25,7 @@ from leafwise.fitting.evaluators import (
     LocalRows,
     RowSource,
     SharedPoint,
-    Table,
+    SharedTable,
     slot_places,
 )
 from leafwise.fitting.objectives import LeastSquares, Likelihood, Mode, Objective, Remainder, Rows
@@ -148,7 +148,7 @@ class InnerProblems:
                 "mesh, or none."
             )
         self.problem, self.objective, self.options, self.share = problem, objective, options, share
-        self.rows, self.table = np.arange(share.rows), Table(problem)
+        self.rows, self.table = np.arange(share.rows), SharedTable(problem)
         self.own_size = problem.own.selection.solver_chart.size
         inner = options._replace(
             tolerance=INNER_TOLERANCE * options.tolerance, errors=False, starts=1
@@ -235,8 +235,8 @@ class InnerProblems:
         fits, totals = zip(*in_chunks(task, self.rows, solve), strict=True)
         return joined(fits), Totals(*self.summed(totals))
 
-    def plainly_solved(self, point: SharedPoint, near: InnerFits) -> Totals:
-        """The totals of just those rows that the first compiled steps settle."""
+    def verified_totals(self, point: SharedPoint, near: InnerFits) -> Totals:
+        """The totals of just those rows that converge in the first compiled steps."""
         task = self._own.with_data({SHARED: point.entries})
 
         def solve(rows: Array, device: int) -> Totals:
@@ -405,7 +405,7 @@ class ReducedObjective:
             return near.totals.cost
         if not inner.own_size:
             return self._checked(self.at(row, x).totals)
-        totals = inner.plainly_solved(point, near.fits)
+        totals = inner.verified_totals(point, near.fits)
         # Far away, many rows would need restarts, and those can only add to a sum of squares.
         if isinstance(inner.objective, LeastSquares) and totals.cost > HOPELESS * near.totals.cost:
             return totals.cost

@@ -1,4 +1,4 @@
-"""Points from which a fit that has not plainly converged might do better.
+"""Points from which a fit that is not verified might do better.
 
 A generator proposes lines of points. `best_proposals` evaluates them, and the loop fits again from
 the lowest and keeps what ends lower. To add a restart, write a generator and list it at the end.

@@ -13,7 +13,7 @@ from leafwise.solvers import (
     SCAN_POINTS,
     Array,
     Curvature,
-    Normal,
+    NormalEquations,
     Scan,
     detects_little,
     is_lost,
@@ -39,7 +39,7 @@ def is_worth_scanning(task: Task, function: CostFunction, fits: Fits) -> Array:
         state, start, variance = take((state, fits.start, tolerances.variance), lanes)
         left = function.remainder(fits.rows[lanes], state.x)
         # A likelihood has no residuals to judge by, but a start in the wrong unit is blind.
-        at_start = Normal.quadratic(function.bordered(fits.rows[lanes], start))
+        at_start = NormalEquations.quadratic(function.bordered(fits.rows[lanes], start))
         effect = at_start.scale * or_one(task.geometry.size(start))
         is_blind = ~(effect**2 > NEGLIGIBLE * variance) & ~task.idle
         is_unknown = (left == Remainder.UNKNOWN) & is_blind.any(axis=0)

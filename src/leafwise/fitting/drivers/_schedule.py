@@ -13,7 +13,7 @@ import numpy as np
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
 from leafwise.fitting.drivers._iterate import iterate_normal_equations, refine
 from leafwise.fitting.drivers._minimize import PATIENCE, review
-from leafwise.fitting.drivers._multistart import Ends, best_start
+from leafwise.fitting.drivers._multistart import StartOutcomes, best_start
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import BATCH_LANES, CostFunction, as_index
 from leafwise.programs import same_settings, unchecked
@@ -27,7 +27,7 @@ CHUNK_ROWS, CHUNK_BYTES = 16 * BATCH_LANES, 2**25
 WAVE_CHUNKS = 4
 """A second pass comes after this many chunks for each thread, which bounds the states that wait."""
 
-Finish = Callable[[Array, CostFunction, Fits, Array, Ends | None], None]
+Finish = Callable[[Array, CostFunction, Fits, Array, StartOutcomes | None], None]
 """Is given some rows of a task, their cost, their fits, their starting entries, and where any other
 starts ended."""
 

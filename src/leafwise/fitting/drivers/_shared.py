@@ -6,8 +6,8 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
-from leafwise.fitting.drivers._minimize import minimize
-from leafwise.fitting.drivers._multistart import SAME_MINIMUM, Ends, best_start
+from leafwise.fitting.drivers._minimize import run_fits
+from leafwise.fitting.drivers._multistart import SAME_MINIMUM, StartOutcomes, best_start
 from leafwise.fitting.drivers._reduced import Evaluation, InnerFits, InnerProblems, ReducedObjective
 from leafwise.fitting.drivers._schedule import in_chunks
 from leafwise.fitting.drivers._task import Task
@@ -27,7 +27,7 @@ class SharedSolution(NamedTuple):
     task: Task
     function: CostFunction
     fits: Fits
-    ends: Ends | None
+    ends: StartOutcomes | None
     last: Evaluation
 
 
@@ -48,7 +48,7 @@ def solve_shared(
         else:
             fresh = begin_fits(task, function, FIRST, x)
             state = fresh.state._replace(steps=fits.state.steps)
-            fits = minimize(task, function, fresh._replace(state=state, history=fits.history))
+            fits = run_fits(task, function, fresh._replace(state=state, history=fits.history))
         last = reduced.at(fits.rows.item(), fits.state.x[:, 0])
         if (origin := _sharpened(inner, last)) is not last:
             continue

@@ -11,10 +11,10 @@ import numpy as np
 
 from leafwise.fitting.evaluators import (
     SIZES,
-    Block,
     CompiledSteps,
     CostFunction,
     Evaluator,
+    RowBlock,
     RowSource,
 )
 from leafwise.fitting.objectives import Cost, Objective
@@ -148,7 +148,7 @@ class Task:
         given, entries = self.source.read(rows, repeats)
         lanes = rows.repeat(repeats)
         own = self.source.wanted(lanes), self.source.domain(lanes)
-        block = Block(self.evaluators[device], given, self.held, *own)
+        block = RowBlock(self.evaluators[device], given, self.held, *own)
         return self.cost_function(block), entries
 
     def abscissae(self, function: CostFunction, rows: Array) -> Array:
@@ -161,7 +161,7 @@ class Task:
             )
         return function.block.abscissae(rows, MAX_ABSCISSAE, PLACES)
 
-    def cost_function(self, block: Block) -> CostFunction:
+    def cost_function(self, block: RowBlock) -> CostFunction:
         """That of rows which have been read already."""
         settings = self.geometry, self.criteria, self.is_small, self.cancelled
         return CostFunction(block, self.cost, *settings)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.fitting.evaluators._evaluator import Evaluator, Program
+from leafwise.fitting.evaluators._evaluator import CompiledFormula, Evaluator
 from leafwise.fitting.objectives import Formula, Reads
 from leafwise.programs import Call, meeting_order, to_host
 from leafwise.solvers import Array, lanes_last
 
 
-class Block:
+class RowBlock:
     """The objectives' `Rows`. Only one thread may use it.
 
     Args:
@@ -108,7 +108,7 @@ class Block:
         held = np.append(self.held, False)[:, None]
         return np.where(held | held[:, None] if is_symmetric else held, 0, found)
 
-    def program(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> Program:
+    def program(self, formula: Formula, rows: Array, inputs: tuple[Array, ...]) -> CompiledFormula:
         """The compiled formula, which has been checked on such lanes."""
         evaluator = self.evaluator
         program = evaluator.program(formula, rows, inputs, self.data)

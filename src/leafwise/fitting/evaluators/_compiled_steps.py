@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._block import RowBlock
 from leafwise.fitting.evaluators._cost_function import CostFunction
 from leafwise.fitting.evaluators._evaluator import is_native_off
 from leafwise.fitting.evaluators._packed_step import layout_for, native_step, packed_step, xla_step
@@ -122,7 +122,7 @@ class CompiledSteps:
             going = (state.status[lanes] == RUNNING) & (state.steps[lanes] < pause[lanes])
             waiting = np.concatenate([in_loops(lanes[going]), waiting])
 
-    def _loop(self, block: Block, iterates: Iterates, columns: Array, is_guarded: bool) -> Loop:
+    def _loop(self, block: RowBlock, iterates: Iterates, columns: Array, is_guarded: bool) -> Loop:
         """The quickest way to evaluate and step columns like these."""
         formula = self._objective.normal_formula._replace(is_guarded=is_guarded)
         x = iterates.states[iterates.point, columns].astype(iterates.dtype)

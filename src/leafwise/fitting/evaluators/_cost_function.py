@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._block import RowBlock
 from leafwise.fitting.evaluators._penalty import QuadraticPenalty
 from leafwise.fitting.objectives import Cost, Formula, Likelihood, Reads, Row
 from leafwise.programs import making_no_nan
@@ -25,7 +25,7 @@ from leafwise.solvers import (
     Array,
     CostTolerances,
     Geometry,
-    Normal,
+    NormalEquations,
     Quadratic,
     State,
     Status,
@@ -37,7 +37,7 @@ from leafwise.solvers import (
     on_bound,
     put,
     rescaled,
-    rounded,
+    rounded_to,
     take,
 )
 
@@ -65,7 +65,7 @@ class CostFunction:
         penalty: What draws some entries towards given values, for a profile.
     """
 
-    block: Block
+    block: RowBlock
     cost: Cost
     geometry: Geometry
     criteria: StoppingCriteria
@@ -106,7 +106,7 @@ class CostFunction:
     def inside(self, rows: Array, x: Array) -> Array:
         """The nearest points that the function can be given. The rows repeat to match them."""
         geometry = self.geometry_of(np.resize(rows, x.shape[1]))
-        return rounded(np.clip(x, geometry.lower, geometry.upper), self.block.dtype)
+        return rounded_to(np.clip(x, geometry.lower, geometry.upper), self.block.dtype)
 
     def reported(self, rows: Array, cost: Array) -> Array:
         """A solver's cost as the user sees it."""
@@ -118,14 +118,14 @@ class CostFunction:
 
     def has_normal_equations(self, rows: Array) -> Array:
         """Which rows can be stepped by the compiled solver, from `bordered`."""
-        is_plain: Array = (self.block.residual_scale[rows] == 1) & (
+        is_compiled: Array = (self.block.residual_scale[rows] == 1) & (
             self.is_small and not self.penalty
         )
-        return is_plain
+        return is_compiled
 
     def bordered(self, rows: Array, x: Array) -> Array:
         """`H`, above half the gradient and the cost. It has no penalty, and no rescaling."""
-        return self._evaluated(self.cost.normal, Normal.quadratic, rows, x)
+        return self._evaluated(self.cost.normal, NormalEquations.quadratic, rows, x)
 
     def quadratic(self, rows: Array, x: Array) -> Quadratic:
         """The quadratic as the cost's accurate algebra holds it."""
@@ -171,7 +171,7 @@ class CostFunction:
 
     def _evaluated(
         self,
-        formula: Callable[[Block, Array, Array], T],
+        formula: Callable[[RowBlock, Array, Array], T],
         as_quadratic: Callable[[T], Quadratic],
         rows: Array,
         x: Array,

@@ -59,7 +59,7 @@ def is_native_off() -> bool:
     return os.environ.get("LEAFWISE_NATIVE", "").lower() == "off"
 
 
-class Program(NamedTuple):
+class CompiledFormula(NamedTuple):
     """A compiled formula.
 
     Attributes:
@@ -100,7 +100,7 @@ class Evaluator:
         # What calls a Python function serves no other fit, and would keep that function alive.
         self._programs = Cache[Any](MAX_PROGRAMS) if problem.is_opaque else _programs
         self._where = self._device or tuple(getattr(x, "sharding", None) for x in given)
-        self._found: dict[object, Program] = {}
+        self._found: dict[object, CompiledFormula] = {}
         self._shared = given + self._shared_stage(given)
         self.description = f"differences, because {problem.calls.why}" * problem.is_opaque
 
@@ -198,7 +198,7 @@ class Evaluator:
         rows: NDArray[Any],
         inputs: Sequence[NDArray[Any]],
         data: Callable[[Formula, bool], list[Any]],
-    ) -> Program:
+    ) -> CompiledFormula:
         """The formula, compiled for lanes with inputs like these.
 
         Native code is first checked on them, with the `data` that it would be bound to.
@@ -208,9 +208,9 @@ class Evaluator:
         if key in self._found:
             return self._found[key]
 
-        def compiled(why_xla: str) -> Program:
+        def compiled(why_xla: str) -> CompiledFormula:
             like = [jax.ShapeDtypeStruct(*pair) for pair in kinds]
-            found: Program = self.cached(
+            found: CompiledFormula = self.cached(
                 (key, why_xla), lambda: self._compile(formula, like, why_xla)
             )
             return found
@@ -240,7 +240,7 @@ class Evaluator:
             return f"there are more than {MAX_UNROLLED} coordinates"
         return ""
 
-    def _compile(self, formula: Formula, inputs: list[Any], why_xla: str) -> Program:
+    def _compile(self, formula: Formula, inputs: list[Any], why_xla: str) -> CompiledFormula:
         part, reduction = self.part(formula), formula.reduction
         settings = inputs.pop().shape if reduction else ()
         trace = functools.cache(lambda: traced(formula, self.problem, self.objective, part, inputs))
@@ -256,20 +256,20 @@ class Evaluator:
         if not why_xla:
             try:
                 if not is_pointwise:
-                    return Program(
+                    return CompiledFormula(
                         CheckedProgram(*trace(), _each_output(trace(), is_long)), False, ""
                     )
-                return Program(CheckedProgram(*fused(), [False]), True, "")
+                return CompiledFormula(CheckedProgram(*fused(), [False]), True, "")
             except Unsupported as reason:
                 why_xla, is_fault = str(reason), isinstance(reason, Faulty)
         # Otherwise NumPy reduces about as fast, and one program serves every reduction.
         if (reduction and self._is_remote) or (
             is_pointwise and self._is_batch and not self.problem.is_opaque
         ):
-            return Program(self._xla(fused(), part, False), True, why_xla, is_fault)
+            return CompiledFormula(self._xla(fused(), part, False), True, why_xla, is_fault)
         key = formula._replace(reduction=None, is_long=is_long), *inputs
         code = self.cached(key, lambda: self._xla(trace(), part, is_long))
-        return Program(code, False, why_xla, is_fault)
+        return CompiledFormula(code, False, why_xla, is_fault)
 
     def _xla(self, trace: Traced, part: Part, is_long: bool, lanes: int = 0) -> XlaProgram:
         long = _each_output(trace, is_long)

@@ -6,19 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._block import RowBlock
 from leafwise.fitting.evaluators._tracing import traced
 from leafwise.fitting.objectives import Formula
 from leafwise.programs import Role, with_fast_convolutions
 
 
-def first_row_data(block: Block, formula: Formula) -> list[Any]:
+def first_row_data(block: RowBlock, formula: Formula) -> list[Any]:
     """What the formula reads in the block's first row."""
     data, shared = block.data(formula, False), len(block.evaluator.part(formula).shared)
     return [*data[:shared], *(array[0] for array in data[shared:])]
 
 
-def inlined(block: Block, formula: Formula, *like: Any) -> Callable[..., list[jax.Array]]:
+def inlined(block: RowBlock, formula: Formula, *like: Any) -> Callable[..., list[jax.Array]]:
     """A function of `first_row_data`, and then of inputs like these. It holds no data."""
     evaluator, problem = block.evaluator, block.evaluator.problem
     shapes = [jax.ShapeDtypeStruct(np.shape(x), problem.dtype) for x in like]

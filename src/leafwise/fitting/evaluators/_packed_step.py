@@ -23,7 +23,7 @@ from leafwise.solvers import (
     Array,
     CostKind,
     Geometry,
-    Normal,
+    NormalEquations,
     Solver,
     State,
     StoppingCriteria,
@@ -40,7 +40,7 @@ _xla = Cache[XlaStep](4 * len(SIZES))
 _native = Cache[NativeIteration | Unsupported](4 * len(SIZES))
 
 
-class Layout:
+class StateLayout:
     """A state as the rows of one array, above each fit's box and the steps at which it pauses.
 
     Attributes:
@@ -96,12 +96,12 @@ class Layout:
 
 
 @functools.cache
-def layout_for(size: int) -> Layout:
+def layout_for(size: int) -> StateLayout:
     """That of the smallest solver with room for this many coordinates."""
-    return Layout(size) if size in SIZES else layout_for(size + 1)
+    return StateLayout(size) if size in SIZES else layout_for(size + 1)
 
 
-def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array:
+def packed_step(kind: CostKind, layout: StateLayout, *arrays: jax.Array) -> jax.Array:
     """The next columns, whether each goes on, and whether what it found needs a second opinion."""
     packed, found, constants = map(from_jax, arrays)
     size, count = layout.size, len(StoppingCriteria._fields)
@@ -112,8 +112,8 @@ def packed_step(kind: CostKind, layout: Layout, *arrays: jax.Array) -> jax.Array
     geometry = geometry._replace(**{name: getattr(geometry, name) != 0 for name in flags})
     before, pause = layout.unpack(packed), packed[-1:].reshape(-1)
     before = before._replace(trial=before.trial._replace(blocked=before.trial.blocked != 0))
-    at = Normal.quadratic(found.reshape(size + 1, size + 1, -1))
-    state = Solver(Normal(), kind).advance(
+    at = NormalEquations.quadratic(found.reshape(size + 1, size + 1, -1))
+    state = Solver(NormalEquations(), kind).advance(
         before, at, geometry, StoppingCriteria(*constants[-count:])
     )
     goes_on = (state.status == RUNNING) & (state.steps < pause)
@@ -137,11 +137,11 @@ def _source_digest() -> str:
     return programs.source_digest(this, files(solvers), files(programs))
 
 
-def _name(kind: CostKind, layout: Layout) -> str:
+def _name(kind: CostKind, layout: StateLayout) -> str:
     return repr((kind, layout.size, _source_digest()))
 
 
-def xla_step(kind: CostKind, layout: Layout, width: int) -> XlaStep:
+def xla_step(kind: CostKind, layout: StateLayout, width: int) -> XlaStep:
     """The step for this many lanes, from the disk if it is there."""
     step = functools.partial(packed_step, kind, layout)
     return _xla.get(
@@ -150,7 +150,9 @@ def xla_step(kind: CostKind, layout: Layout, width: int) -> XlaStep:
     )
 
 
-def native_step(kind: CostKind, layout: Layout, *, is_wide: bool) -> NativeIteration | Unsupported:
+def native_step(
+    kind: CostKind, layout: StateLayout, *, is_wide: bool
+) -> NativeIteration | Unsupported:
     """The same for any number of lanes, with the loop about it; or why there is none."""
 
     def load() -> NativeIteration | Unsupported:
@@ -163,7 +165,7 @@ def native_step(kind: CostKind, layout: Layout, *, is_wide: bool) -> NativeItera
     return _native.get((kind, layout.size, is_wide), load)
 
 
-def _rehearsal(kind: CostKind, layout: Layout) -> Rehearsal:
+def _rehearsal(kind: CostKind, layout: StateLayout) -> Rehearsal:
     """Two fits on a bound and off it, that start, accept a step and reject one."""
     size, points, noise = layout.size, 4 * layout.size, np.random.default_rng(0)
     with jax.enable_x64(True):

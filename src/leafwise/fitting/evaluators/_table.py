@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from leafwise.fitting.evaluators._block import Block
+from leafwise.fitting.evaluators._block import RowBlock
 from leafwise.fitting.evaluators._cost_function import CostFunction
 from leafwise.fitting.evaluators._evaluator import Evaluator
 from leafwise.fitting.objectives import Formula, Likelihood, Reads, Row
@@ -61,7 +61,7 @@ def slot_places(function: CostFunction) -> Array:
     return block.run(formula, np.arange(block.count), np.zeros((len(block.held), block.count)))[0].T
 
 
-class Table:
+class SharedTable:
     """Evaluates it a point at a time. Most are the coordinates themselves, and need no code."""
 
     def __init__(self, problem: SharedProblem) -> None:
@@ -70,7 +70,7 @@ class Table:
         self._is_identity = chart.is_flat and problem.slots == problem.table_size
 
     def _run(self, formula: Formula, *inputs: Array) -> list[Array]:
-        block = Block(self._evaluator, [], np.zeros(self._size, bool), np.ones(1, bool), None)
+        block = RowBlock(self._evaluator, [], np.zeros(self._size, bool), np.ones(1, bool), None)
         found = block.run(formula, np.zeros(1, int), *(x[..., None] for x in inputs))
         return [array[..., 0] for array in found]
 

@@ -8,7 +8,7 @@ from leafwise.fitting.inference._joint import Inheritance
 from leafwise.fitting.inference._levels import check_level, errors_for, rise_for
 from leafwise.fitting.inference._profile import ProfileCurve, profile_curve, profile_intervals
 from leafwise.fitting.inference._recosting import has_other_costs
-from leafwise.fitting.inference._refitting import Quantity, Refitter
+from leafwise.fitting.inference._refitting import Refitter
 from leafwise.fitting.inference._sampling import Draws, draw, split_r_hat
 from leafwise.fitting.inference._shared import SharedRefitter, fit_shared
 from leafwise.fitting.inference._surface import Minima, Target
@@ -22,7 +22,6 @@ __all__ = [
     "Inheritance",
     "Minima",
     "ProfileCurve",
-    "Quantity",
     "Refitter",
     "SharedRefitter",
     "Target",

@@ -12,7 +12,7 @@ from leafwise.solvers import Array, Curvature, Quadratic, finite_or_zero, or_one
 
 CONFINEMENT = 12.0
 """The multiple. Spread evenly over `1 / (2 g)`, `t` has a mean square of `1 / (12 g**2)`. Beside a
-bound that is pressed hard, that puts every error within 16% of the model's profile half-width."""
+strongly active bound, that puts every error within 16% of the model's profile half-width."""
 
 LEAST_SHRINKAGE = 1e-6
 """A direction that shrinks further has no effect either, and would be lost in rounding."""

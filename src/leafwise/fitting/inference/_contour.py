@@ -8,7 +8,7 @@ import numpy as np
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.inference._profile import profile_intervals
 from leafwise.fitting.inference._refitting import ProfileSolver
-from leafwise.fitting.inference._surface import Minima, Points, Surface, Target
+from leafwise.fitting.inference._surface import Minima, ProfilePoints, Surface, Target
 from leafwise.solvers import Array, Curvature, put, take
 from leafwise.tree import quoted
 
@@ -45,20 +45,20 @@ def contour(minima: Minima, pair: list[Target]) -> tuple[Array, list[str]]:
     return at, [*warnings, f"{said} Use profile, or entries that are less curved together."]
 
 
-def _floor(minima: Minima, target: Target, ends: Array) -> Points:
+def _floor(minima: Minima, target: Target, ends: Array) -> ProfilePoints:
     """The best fits across an entry's interval, closer together near its ends."""
     count = RAYS // 2
 
-    def work(fits: Array, solver: ProfileSolver) -> Points:
+    def work(fits: Array, solver: ProfileSolver) -> ProfilePoints:
         surface = Surface(minima, [target], fits.repeat(count), solver)
         targets = ends[0] + np.ptp(ends) * np.sin(np.linspace(0, np.pi / 2, count)) ** 2
         return surface.at(np.arange(count), np.clip(targets, *ends)[None], surface.best)
 
-    return minima.refitter.holding(np.array([target.place]), work, count)[0]
+    return minima.refitter.profiling(np.array([target.place]), work, count)[0]
 
 
 def _traced(
-    minima: Minima, pair: list[Target], along: int | None, floor: Points | None
+    minima: Minima, pair: list[Target], along: int | None, floor: ProfilePoints | None
 ) -> tuple[Array, list[str]]:
     """By rays from the best fit, or else by rungs from the `floor` that runs `along` one entry."""
     origins, lanes = np.array([target.place for target in pair]), np.arange(RAYS)
@@ -87,7 +87,7 @@ def _traced(
         at = points.at[:, (points.at != np.roll(points.at, 1, axis=1)).any(axis=0)].T
         return np.concatenate([at, at[:1]]), list(surface.warnings.values())
 
-    return minima.refitter.holding(origins, work, RAYS)[0]
+    return minima.refitter.profiling(origins, work, RAYS)[0]
 
 
 def _root(minima: Minima, pair: list[Target], widths: Array) -> Array:
@@ -112,8 +112,8 @@ def _check_closed(pair: list[Target], values: Array) -> None:
 
 
 def _split(
-    surface: Surface, points: Points, is_rough: Array, root: Array, rise: float
-) -> tuple[Points, Array]:
+    surface: Surface, points: ProfilePoints, is_rough: Array, root: Array, rise: float
+) -> tuple[ProfilePoints, Array]:
     """Add a point across the middle of each rough side. That follows a contour that bends back.
 
     Side `i` runs from point `i` to the next.

@@ -10,14 +10,14 @@ import numpy as np
 
 from leafwise.fitting.drivers import (
     SAME_MINIMUM,
-    Ends,
     Fits,
     RowStore,
+    StartOutcomes,
     Task,
     pinned_coordinates,
     solve_rows,
 )
-from leafwise.fitting.evaluators import Block, CostFunction, refusal
+from leafwise.fitting.evaluators import CostFunction, RowBlock, refusal
 from leafwise.fitting.inference._bounds import confined, confinement, stiffened
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.inference._sandwich import sandwiched
@@ -48,6 +48,7 @@ class Estimates(NamedTuple):
     Attributes:
         switched_off: Which entries lost their effect when another reached a bound.
         cost: In units of `unit` squared.
+        unit: The `residual_scale`, under the name that saved results have for it.
         used: How many residuals counted.
         lost: How many were left out because the model, and not the data, made them NaN.
         determined: How many directions the data determine.
@@ -145,14 +146,14 @@ def _jacobians(row: Row, x: jax.Array) -> list[jax.Array]:
     return [jax.jacfwd(row.chart.forward)(x), jax.jacfwd(row.outputs)(row.chart.forward(x))]
 
 
-def physical(block: Block, rows: Array, x: Array) -> Array:
+def physical(block: RowBlock, rows: Array, x: Array) -> Array:
     """The free and tied entries at coordinates `x`, with the lanes last."""
     entries = np.zeros((len(block.evaluator.problem.selection.solver_chart.domain[0]), len(rows)))
     return described(block, rows, x, np.zeros(x.shape, bool), entries, entries != 0)[0]
 
 
 def described(
-    block: Block, rows: Array, x: Array, pinned: Array, given: Array, is_given: Array
+    block: RowBlock, rows: Array, x: Array, pinned: Array, given: Array, is_given: Array
 ) -> list[Array]:
     """The free and tied entries, with some `given` in place of `x`, and which lie on a bound."""
     selection = block.evaluator.problem.selection
@@ -183,7 +184,7 @@ def estimate_rows(
         is_left[rows] = False
 
     def finish(
-        rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: Ends | None
+        rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: StartOutcomes | None
     ) -> None:
         if fits.history is not None:
             if fits.state.status[0] == Status.NON_FINITE:
@@ -205,7 +206,7 @@ def _blank(task: Task) -> Estimates:
     found = RowStore[Estimates](1)
 
     def finish(
-        rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: Ends | None
+        rows: Array, function: CostFunction, fits: Fits, entries: Array, ends: StartOutcomes | None
     ) -> None:
         found.store(rows, estimates(blank, function, fits, entries))
 
@@ -313,7 +314,7 @@ def _lost(function: CostFunction, fits: Fits) -> Array:
 
 
 def with_errors(
-    block: Block, rows: Array, x: Array, found: Estimates, covariance: CovarianceFactor
+    block: RowBlock, rows: Array, x: Array, found: Estimates, covariance: CovarianceFactor
 ) -> Estimates:
     """The estimates, given the covariance of their coordinates."""
     selection = block.evaluator.problem.selection
@@ -333,7 +334,7 @@ def with_errors(
     )
 
 
-def compared(block: Block, found: Estimates, ends: Ends | None) -> Estimates:
+def compared(block: RowBlock, found: Estimates, ends: StartOutcomes | None) -> Estimates:
     """The estimates of the best starts, with what the others say of them."""
     if ends is None:
         return found

@@ -40,7 +40,7 @@ def profile_intervals(minima: Minima, target: Target) -> tuple[Array, list[str]]
         return ends
 
     found = (
-        minima.refitter.holding(np.array([target.place]), work, quantity=target.quantity)
+        minima.refitter.profiling(np.array([target.place]), work, quantity=target.quantity)
         if minima.cost.size
         else []
     )
@@ -77,4 +77,4 @@ def profile_curve(minima: Minima, target: Target) -> ProfileCurve:
             values, rises, ends, best, surface.errors.item(), list(surface.warnings.values())
         )
 
-    return minima.refitter.holding(np.array([target.place]), work, quantity=target.quantity)[0]
+    return minima.refitter.profiling(np.array([target.place]), work, quantity=target.quantity)[0]

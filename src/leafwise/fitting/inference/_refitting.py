@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.drivers import Options, Task, begin_fits, coordinates, in_chunks, minimize
+from leafwise.fitting.drivers import Options, Task, begin_fits, coordinates, in_chunks, run_fits
 from leafwise.fitting.evaluators import CostFunction, LocalRows, QuadraticPenalty, RowSource
 from leafwise.fitting.inference._estimates import Estimates, estimate_rows, physical
 from leafwise.fitting.inference._recosting import has_other_costs
@@ -92,7 +92,7 @@ class ProfileSolver:
             by_row[..., rows] = targets[~exact], stiffness[~exact]
             penalty = QuadraticPenalty(self._drawn, *by_row)
             function = dataclasses.replace(function, penalty=penalty)
-        state = minimize(task, function, begin_fits(task, function, rows, x)).state
+        state = run_fits(task, function, begin_fits(task, function, rows, x)).state
         cost = self._function.slope(rows, state.x)[0] if function.penalty else state.at.cost
         cost = np.where((state.status == Status.NON_FINITE) | np.isnan(cost), np.inf, cost)
         values = self.extended(rows, physical(function.block, rows, state.x))[0]
@@ -150,7 +150,7 @@ class Refitter(NamedTuple):
             problem, self.objective, options, source, held=held, cost=self.cost, parent=self.parent
         )
 
-    def holding(
+    def profiling(
         self,
         places: Array,
         work: Callable[[Array, ProfileSolver], T],

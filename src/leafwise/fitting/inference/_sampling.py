@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.errors import _require
-from leafwise.fitting.evaluators import Block, CostFunction, first_row_data, inlined
+from leafwise.fitting.evaluators import CostFunction, RowBlock, first_row_data, inlined
 from leafwise.fitting.inference._covariance import CovarianceFactor
 from leafwise.fitting.objectives import (
     Formula,
@@ -124,7 +124,7 @@ def draw(
 
 
 def _chain(
-    block: Block, chart: Chart, formulas: tuple[Formula, Formula], like: _Frame, draws: int
+    block: RowBlock, chart: Chart, formulas: tuple[Formula, Formula], like: _Frame, draws: int
 ) -> Callable[..., tuple[jax.Array, jax.Array]]:
     """The program for one chain. It gives the draws, and how many of them diverged."""
     blackjax = _require("blackjax", "sample")

@@ -20,10 +20,11 @@ APPROACH = np.array([0.3, 0.03, 1e-4, 1e-12])
 """Shares of the way still left to a limit. Models degenerate there, so look on the way."""
 
 STIFFNESS = 30.0
-"""A spring of this many standard errors for each one of stretch comes to rest within 0.1%."""
+"""Of the penalty that draws a quantity to its target, in standard errors for each one that it
+misses by. The fit then ends within 0.1% of the target."""
 
 BEYOND_REACH = 1e3
-"""A spring stretched this many times as far as its entry has moved is pulling on a wall."""
+"""A quantity whose target is this many times as far away as it has moved has met a limit."""
 
 CLOSE = 1e-7
 """A crossing is found to this share of its distance."""
@@ -74,11 +75,11 @@ class Minima(NamedTuple):
     where: Callable[[int], str]
 
 
-class Points(NamedTuple):
+class ProfilePoints(NamedTuple):
     """The best fits at some values of the entries, with the lanes last.
 
     Attributes:
-        at: Those values. On springs, they are where the entries came to rest.
+        at: Those values. Under a penalty, they are where the fit ended, and not its targets.
         rise: How far the cost is above the fit's, in squared standard errors.
         values: All the free and tied entries there.
     """
@@ -111,7 +112,7 @@ class Surface:
         values = solver.extended(np.arange(len(fits)), refitter.values[fits].T)[0]
         self.is_sound = np.isfinite(self._cost + self.rise) & (self._variance > 0)
         self.is_sound &= ~np.isnan(values[self._origins]).any(axis=0)
-        self.best = Points(values[self._origins], 0 * self._cost, values, self.is_sound)
+        self.best = ProfilePoints(values[self._origins], 0 * self._cost, values, self.is_sound)
         self.errors = np.array([target.errors[fits] for target in targets], float)
         stand_in = np.where(self.best.at != 0, np.abs(self.best.at), 1) / 10
         self.widths = np.where((self.errors > 0) & np.isfinite(self.errors), self.errors, stand_in)
@@ -130,19 +131,19 @@ class Surface:
                 "\nFit again, or pass a copy of arrays that you go on to change."
             )
 
-    def _where(self, points: Points, lanes: Array, flags: Array) -> str:
+    def _where(self, points: ProfilePoints, lanes: Array, flags: Array) -> str:
         first = int(flags.argmax())
         row = self._minima.where(self._fits[lanes[first]])
         return f"{self._name} = {', '.join(f'{x:.8g}' for x in points.at[:, first])}{row}"
 
-    def at(self, lanes: Array, targets: Array, near: Points) -> Points:
-        """The points at, or on springs very near, `targets`."""
+    def at(self, lanes: Array, targets: Array, near: ProfilePoints) -> ProfilePoints:
+        """The points at `targets`, or under a penalty very near them."""
         variance, share = self._variance[lanes], self._minima.refitter.objective.cost_share
         stiffness = STIFFNESS * np.sqrt(variance / share) / self.widths[:, lanes]
         fits = self._solver.at(lanes, near.values, targets, stiffness)
         rise = (fits.cost - self._cost[lanes]) / variance
         is_lost = np.isinf(rise)
-        points = Points(
+        points = ProfilePoints(
             np.where(is_lost, targets, fits.values[self._origins]),
             rise,
             np.where(is_lost, near.values, fits.values),
@@ -158,8 +159,8 @@ class Surface:
         return points
 
     def crossing(
-        self, lanes: Array, start: Points, direction: Array, retries: int = MAX_RETRIES
-    ) -> Points:
+        self, lanes: Array, start: ProfilePoints, direction: Array, retries: int = MAX_RETRIES
+    ) -> ProfilePoints:
         """Where the cost first passes its level, going from `start` about as far as `direction`.
 
         If it never does, that is the limit of the entries, or infinitely far.
@@ -215,11 +216,13 @@ class _Stop(NamedTuple):
 
     distance: Array
     excess: Array
-    points: Points
+    points: ProfilePoints
 
 
 class _Ray:
-    def __init__(self, surface: Surface, lanes: Array, start: Points, direction: Array) -> None:
+    def __init__(
+        self, surface: Surface, lanes: Array, start: ProfilePoints, direction: Array
+    ) -> None:
         self.surface = surface
         self.lanes = lanes
         self.start = start
@@ -240,7 +243,7 @@ class _Ray:
         )
         return signed
 
-    def _visit(self, some: Array, distance: Array, near: Points) -> _Stop:
+    def _visit(self, some: Array, distance: Array, near: ProfilePoints) -> _Stop:
         targets = self.start.at[:, some] + distance * self.direction[:, some]
         targets = np.where(
             distance >= self.reach[some],

@@ -14,12 +14,12 @@ from leafwise.fitting.objectives._objective import (
     Row,
     Rows,
 )
-from leafwise.fitting.objectives._penalized import NUMBERS, PenalizedSquares
-from leafwise.fitting.objectives._priors import Priors, Term, with_priors, with_units
+from leafwise.fitting.objectives._penalized import TAIL_NUMBERS, PenalizedSquares
+from leafwise.fitting.objectives._priors import Priors, PriorTerm, with_priors, with_units
 
 __all__ = [
     "LOSSES",
-    "NUMBERS",
+    "TAIL_NUMBERS",
     "Cost",
     "Derivatives",
     "Formula",
@@ -31,12 +31,12 @@ __all__ = [
     "Objective",
     "PenalizedSquares",
     "Prior",
+    "PriorTerm",
     "Priors",
     "Reads",
     "Remainder",
     "Row",
     "Rows",
-    "Term",
     "plain_quadratic",
     "with_priors",
     "with_units",

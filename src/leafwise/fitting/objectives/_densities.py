@@ -106,7 +106,7 @@ class Density(Protocol):
         """The Jacobian of those for each row, or its diagonal unless the density `is_joint`."""
 
 
-class Gaussian(NamedTuple):
+class GaussianDensity(NamedTuple):
     """A normal density of the entries or their logs, given its peak and `1 / sigma`.
 
     The Jacobian of the log only moves the peak, so the cost is a square either way.

@@ -137,9 +137,9 @@ class _Tall:
         return xp.concatenate([expansion.mT, last], axis=-2)
 
 
-def plain_quadratic(expansion: Array, unit: Array) -> Quadratic:
+def plain_quadratic(expansion: Array, residual_scale: Array) -> Quadratic:
     """That of one fit with no robust loss, from its Jacobian's columns and then its residuals."""
-    settings = namespace(expansion).ones(len(expansion) + 1) / unit
+    settings = namespace(expansion).ones(len(expansion) + 1) / residual_scale
     return Orthogonal.quadratic(_Triangle("linear")(expansion, settings, shards=1))
 
 
@@ -248,12 +248,14 @@ class LeastSquares:
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         return self.normal(data, rows, x)
 
-    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+    def error_size(
+        self, cost: Array, used: Array, dof: Array | None, residual_scale: Array
+    ) -> Array:
         assert dof is not None
         dof = np.where(dof > 0, dof, np.nan)
         if self.is_robust:
             return np.sqrt(used / dof)
-        return np.sqrt(cost / dof) if self.scale_errors else 1 / unit
+        return np.sqrt(cost / dof) if self.scale_errors else 1 / residual_scale
 
     @property
     def is_robust(self) -> bool:
@@ -272,10 +274,12 @@ class LeastSquares:
 
     def sandwich_terms(self, data: Rows, rows: Array, x: Array) -> tuple[Array, Array, Array]:
         """The Jacobian, and the loss's curvatures and squared scores, with the lanes first."""
-        unit = data.residual_scale[rows, None]
-        expansion = finite_or_zero(self.expansion(data, rows, x) / unit[..., None])
+        residual_scale = data.residual_scale[rows, None]
+        expansion = finite_or_zero(self.expansion(data, rows, x) / residual_scale[..., None])
         residuals = expansion[:, -1]
-        _, slopes, curvatures = LOSSES[self.loss]((residuals * (unit / self.loss_scale)) ** 2)
+        _, slopes, curvatures = LOSSES[self.loss](
+            (residuals * (residual_scale / self.loss_scale)) ** 2
+        )
         return expansion[:, :-1].mT, curvatures, (slopes * residuals) ** 2
 
     def dof(self, used: Array, determined: Array) -> Array:
@@ -287,11 +291,11 @@ class LeastSquares:
             return np.ones_like(cost)
         return cost / np.where(dof > 0, dof, np.nan)
 
-    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
+    def deviance(self, cost: Array, used: Array, residual_scale: Array) -> Array:
         if self._is_scaled:
-            profiled: Array = used * (np.log(cost / used) + 2 * np.log(unit))
+            profiled: Array = used * (np.log(cost / used) + 2 * np.log(residual_scale))
             return profiled
-        squares: Array = cost * unit**2
+        squares: Array = cost * residual_scale**2
         return squares
 
     def why_no_profile(self, cost: Array, dof: Array | None) -> str | None:

@@ -144,7 +144,9 @@ class Likelihood:
             at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix
         )
 
-    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+    def error_size(
+        self, cost: Array, used: Array, dof: Array | None, residual_scale: Array
+    ) -> Array:
         return np.ones_like(cost)
 
     def sandwich_layers(self, data: Rows, rows: Array, x: Array, axes: Eigenbasis) -> Array:
@@ -156,7 +158,7 @@ class Likelihood:
     def variance(self, cost: Array, dof: Array | None) -> Array:
         return np.full_like(cost, 0.5)
 
-    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
+    def deviance(self, cost: Array, used: Array, residual_scale: Array) -> Array:
         return 2 * cost
 
     def why_no_profile(self, cost: Array, dof: Array | None) -> None:
@@ -183,9 +185,9 @@ class _Rebased(Likelihood):
     def accurate(self, data: Rows, rows: Array, x: Array) -> Quadratic:
         at = super().accurate(data, rows, x)
         scale, is_live = or_one(at.scale).T, (at.scale > 0).T[:, None]
-        unit = np.eye(len(x))
+        identity = np.eye(len(x))
         # The rows of `basis` come ever closer to unit curvature, and `root` stays its inverse.
-        basis, root = unit * is_live / scale[:, None], unit * is_live * scale[:, None]
+        basis, root = identity * is_live / scale[:, None], identity * is_live * scale[:, None]
         curvature = basis @ lanes_first(at.matrix) @ basis.mT
         for number in range(WHITENINGS):
             if number:

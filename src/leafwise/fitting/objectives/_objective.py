@@ -187,7 +187,9 @@ class Objective(Cost, Protocol):
     def straight(self, data: Rows, rows: Array, x: Array) -> Array:
         """The bordered `H` that `straightened` takes its axes from."""
 
-    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+    def error_size(
+        self, cost: Array, used: Array, dof: Array | None, residual_scale: Array
+    ) -> Array:
         """What the axes are multiplied by to be one standard error long."""
 
     @property
@@ -203,8 +205,8 @@ class Objective(Cost, Protocol):
     def variance(self, cost: Array, dof: Array | None) -> Array:
         """The rise in the reported cost that makes one standard error."""
 
-    def deviance(self, cost: Array, used: Array, unit: Array) -> Array:
-        """-2 log L, up to a constant, from a cost in units of `unit` squared."""
+    def deviance(self, cost: Array, used: Array, residual_scale: Array) -> Array:
+        """-2 log L, up to a constant, from a cost in units of `residual_scale` squared."""
 
     def why_no_profile(self, cost: Array, dof: Array | None) -> str | None:
         """Why a rise in this cost gives no interval, and what to do; None if it does."""

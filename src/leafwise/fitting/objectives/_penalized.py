@@ -37,7 +37,7 @@ from leafwise.solvers import (
     namespace,
 )
 
-NUMBERS = 3
+TAIL_NUMBERS = 3
 """The priors' cost, the given variance and the degrees of freedom end the tail."""
 
 
@@ -67,8 +67,8 @@ class _Parts(NamedTuple):
 
     @classmethod
     def of(cls, expansion: Array, terms: int) -> "_Parts":
-        numbers = (_widened(expansion[..., -1, i]) for i in range(-NUMBERS, 0))
-        data, priors = expansion[..., :terms], expansion[..., terms:-NUMBERS]
+        numbers = (_widened(expansion[..., -1, i]) for i in range(-TAIL_NUMBERS, 0))
+        data, priors = expansion[..., :terms], expansion[..., terms:-TAIL_NUMBERS]
         return cls(_widened(data), _widened(priors), *numbers)
 
     def weighed(self, squares: Array, is_estimated: bool) -> tuple[Array, Array]:
@@ -188,10 +188,12 @@ class PenalizedSquares(LeastSquares):
         scores = weight[:, 0] * (slopes * residuals) ** 2
         return jacobian.mT, np.hstack([curvatures, ones]), np.hstack([scores, known])
 
-    def error_size(self, cost: Array, used: Array, dof: Array | None, unit: Array) -> Array:
+    def error_size(
+        self, cost: Array, used: Array, dof: Array | None, residual_scale: Array
+    ) -> Array:
         assert dof is not None
         if self.is_robust:
-            return super().error_size(cost, used, dof, unit)
+            return super().error_size(cost, used, dof, residual_scale)
         return np.where((dof > 0) | (not self.scale_errors), 1.0, np.nan)
 
     def variance(self, cost: Array, dof: Array | None) -> Array:
@@ -200,7 +202,7 @@ class PenalizedSquares(LeastSquares):
 
     def prior_cost(self, outputs: jax.Array) -> jax.Array:
         """That of the priors, from the outputs of the trace."""
-        return outputs[-NUMBERS]
+        return outputs[-TAIL_NUMBERS]
 
     def squares(self, cost: Array, used: Array, coordinates: int, variance: float) -> Array:
         """The data's sum of squares, from the cost less that of the priors."""

@@ -15,7 +15,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.objectives._densities import (
     Density,
     Differentiated,
-    Gaussian,
+    GaussianDensity,
     LogNormal,
     Normal,
     Prior,
@@ -29,7 +29,7 @@ MAX_DESCRIBED = 4
 """How many of a prior's numbers a report spells out."""
 
 
-class Term(NamedTuple):
+class PriorTerm(NamedTuple):
     """One prior on some entries of one leaf.
 
     Attributes:
@@ -61,7 +61,7 @@ class Priors:
         held: How many coordinates a refit holds, which gives the data their freedom back.
     """
 
-    terms: tuple[Term, ...]
+    terms: tuple[PriorTerm, ...]
     dtype: Any
     rows: int = 1
     variance: float = 1.0
@@ -162,7 +162,7 @@ def _places(selection: Selection, leaf: int) -> NDArray[np.intp]:
 
 def _terms(
     selector: str, prior: Any, selection: Selection, rows: int | None, dtype: Any
-) -> Iterator[Term]:
+) -> Iterator[PriorTerm]:
     if not isinstance(prior, Prior) or isinstance(prior, type):
         raise LeafwiseTypeError(
             f"The prior of {selector!r} is a {kind_name(prior)}, which is not a distribution.\n"
@@ -185,7 +185,7 @@ def _terms(
             density = Differentiated(prior, at.shape, varies)
             _check_log_prob(density, what, dtype)
             text = type(prior).__name__
-            yield Term(leaf, at.ravel(), places, density, (), text, np.zeros(at.size, bool))
+            yield PriorTerm(leaf, at.ravel(), places, density, (), text, np.zeros(at.size, bool))
             continue
         centre, sigma = (
             _spread(value, f"The {name} of {what}", unit, at.shape, rows)[..., varies]
@@ -196,7 +196,9 @@ def _terms(
         peak = np.log(centre) - sigma**2 if is_logarithmic else centre
         settings = peak.astype(dtype), (1 / sigma).astype(dtype)
         entries = at.ravel()[varies], places[varies]
-        yield Term(leaf, *entries, Gaussian(is_logarithmic), settings, text, ~varies[varies])
+        yield PriorTerm(
+            leaf, *entries, GaussianDensity(is_logarithmic), settings, text, ~varies[varies]
+        )
 
 
 def with_units(prior: Normal | LogNormal, unit: Any) -> list[tuple[str, Any, Any]]:
@@ -252,12 +254,12 @@ def _check_log_prob(density: Differentiated, what: str, dtype: Any) -> None:
         )
 
 
-def _name(selection: Selection, term: Term, entry: int) -> str:
+def _name(selection: Selection, term: PriorTerm, entry: int) -> str:
     slot = selection.reference.slots[term.leaf]
     return quoted(entry_name(slot.path, slot.shape, int(term.positions[entry])))
 
 
-def _check_once(terms: list[Term], selection: Selection) -> None:
+def _check_once(terms: list[PriorTerm], selection: Selection) -> None:
     taken: set[int] = set()
     for term in terms:
         for entry in (i for i, place in enumerate(term.places.tolist()) if place in taken):
@@ -268,7 +270,7 @@ def _check_once(terms: list[Term], selection: Selection) -> None:
 
 
 def _check_start(
-    terms: list[Term], selection: Selection, inputs: Inputs, leaves: list[Any], dtype: Any
+    terms: list[PriorTerm], selection: Selection, inputs: Inputs, leaves: list[Any], dtype: Any
 ) -> None:
     """Refuse a prior that no row can start under. A row with a start of its own fails alone."""
     free = sum(entries.positions.size for entries in selection.free)

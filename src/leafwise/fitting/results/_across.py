@@ -12,7 +12,7 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.fitting.inference import CovarianceFactor, Refitter, Target, profile_intervals
-from leafwise.fitting.objectives import NUMBERS, LeastSquares, PenalizedSquares
+from leafwise.fitting.objectives import TAIL_NUMBERS, LeastSquares, PenalizedSquares
 from leafwise.fitting.results import _intervals
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._propagation import ModelFunction, as_returned
@@ -204,7 +204,7 @@ def _joined(
             "fewer rows."
         )
     entries = refitter.values[began, : len(chart.domain[0])]
-    tail = NUMBERS if isinstance(objective, PenalizedSquares) else 0
+    tail = TAIL_NUMBERS if isinstance(objective, PenalizedSquares) else 0
     with unchecked():
         joint = JointProblem(whole, began, entries, is_shared, refitter.held, tail)
         problem = joint.problem()

@@ -53,10 +53,10 @@ def variables(
             names = (entry_name(path, slot.shape, entry) for entry in range(slot.size))
             own = tuple(units.get(name) or str(slot.unit or "") for name in names)
         found.append(Variable(path, values, errors.get(path), values.ndim > len(slot.shape), own))
-    for name, (values, spread) in derived.items():
-        if np.any(spread != 0):
+    for name, (values, error) in derived.items():
+        if np.any(error != 0):
             unit = (units.get(name, ""),)
-            found.append(Variable(name, rows.shaped(values), rows.shaped(spread), units=unit))
+            found.append(Variable(name, rows.shaped(values), rows.shaped(error), units=unit))
     outcomes = {"status": rows.estimates.status.astype(np.int8), "cost": rows.cost}
     return found + [
         Variable(f"fit_{name}" if name in slots else name, rows.shaped(values), is_outcome=True)

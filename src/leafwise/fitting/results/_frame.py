@@ -24,7 +24,7 @@ class Column(NamedTuple):
     prior_share: Array | float = 0.0
 
 
-Ends = Callable[[Column], Array]
+IntervalOf = Callable[[Column], Array]
 """The lower and upper ends of an interval, for each fit or for them all."""
 
 
@@ -50,7 +50,7 @@ def _columns(record: FitRecord, derived: Mapping[str, tuple[Array, Array]]) -> l
 
 
 def data_frame(
-    record: FitRecord, derived: Mapping[str, tuple[Array, Array]], ends: Ends | None
+    record: FitRecord, derived: Mapping[str, tuple[Array, Array]], ends: IntervalOf | None
 ) -> Any:
     """A row for each entry of one fit, or for each fit of a batch."""
     pandas, columns = _require("pandas", "pandas"), _columns(record, derived)

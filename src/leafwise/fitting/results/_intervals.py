@@ -160,8 +160,8 @@ class _Outputs:
         errors = np.full(record.count, np.nan)
         if record.has_errors:
             slopes = quantity(np.arange(record.count), entries)[1][record.layout.origins]
-            spread = CovarianceFactor(found.factor, found.kinds, found.at_bound & False)
-            errors = spread.through(slopes.T[:, None]).errors()[:, 0]
+            covariance = CovarianceFactor(found.factor, found.kinds, found.at_bound & False)
+            errors = covariance.through(slopes.T[:, None]).errors()[:, 0]
         return Target(self.names[index], len(entries), errors, None, quantity)
 
     def restructured(self, numbers: Array) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from leafwise.fitting.inference import Estimates
-from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors, Term
+from leafwise.fitting.objectives import Objective, PenalizedSquares, Priors, PriorTerm
 from leafwise.fitting.results._record import FitRecord, PriorNote
 from leafwise.fitting.results._shared import SharedRecord
 from leafwise.fitting.results._warnings import in_how_many, listed, names
@@ -58,7 +58,7 @@ def apart_from_priors(
     return dataclasses.replace(common, estimates=found, own=of_rows)
 
 
-def _values(record: FitRecord, term: Term) -> Array:
+def _values(record: FitRecord, term: PriorTerm) -> Array:
     """The entries of a term in each row. A refit may have fixed them all."""
     slot = record.layout.reference.slots[term.leaf]
     leaf = record.values.get(slot.path)
@@ -116,7 +116,7 @@ def _with_shares(record: FitRecord, priors: Priors, slopes: list[Array]) -> Esti
     return found._replace(prior_share=shares, determined=found.determined - unseen)
 
 
-def _places(record: FitRecord, term: Term) -> Array:
+def _places(record: FitRecord, term: PriorTerm) -> Array:
     """Where each entry of a term is among those of the record, or -1."""
     leaves, positions = record.layout.entries
     places = np.full(record.layout.reference.slots[term.leaf].size, -1)

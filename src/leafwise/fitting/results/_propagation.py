@@ -109,10 +109,10 @@ def propagate(
     links = record.selection.links if refitter and record.selection and whole is record else ()
 
     def one(row: Any) -> Any:
-        entries, own, spread = row
+        entries, own, covariance = row
         values, jacobians = quantities(entries, own), quantities.jacobians(entries, own)
         errors = jax.tree.map(
-            lambda j, v: spread.through(j.reshape(v.size, count)).errors().reshape(v.shape),
+            lambda j, v: covariance.through(j.reshape(v.size, count)).errors().reshape(v.shape),
             jacobians,
             values,
         )

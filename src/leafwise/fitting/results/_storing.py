@@ -81,7 +81,9 @@ def from_state(state: dict[str, Any]) -> FitRecord:
     nodes, fits, own = root.leaves(), state["fits"], state["own"]
     shape = tuple(map(int, (own or fits)["shape"]))
     leaves = [
-        plain_numpy(node.value) if is_numeric(node.value) and _is_plain(node.value) else node.value
+        plain_numpy(node.value)
+        if is_numeric(node.value) and _is_jax_numbers(node.value)
+        else node.value
         for node in nodes
     ]
     numbers = _leaf_numbers(
@@ -176,7 +178,7 @@ def _selection(
     return rules_from_state(state | {"leaves": kept}, reference, numbers)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_jax_numbers(value: Any) -> bool:
     return isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
 
 
