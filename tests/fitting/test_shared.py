@@ -177,7 +177,7 @@ def test_a_row_that_cannot_begin_is_left_out_by_name():
 def test_a_whole_chunk_of_rows_may_be_left_out(monkeypatch):
     ys, options = simulated(), {"loss": "soft_l1", "loss_scale": 0.05}
     expected = together(ys[2:], **options)
-    monkeypatch.setattr("leafwise.fitting.drivers._reduced.CHUNK_ROWS", 2)
+    monkeypatch.setattr("leafwise.fitting.drivers._inner.CHUNK_ROWS", 2)
     ys[:2] = np.nan
     found = together(ys, **options)
     np.testing.assert_allclose(found[4].covariance, expected[2].covariance, rtol=1e-6)

@@ -4,15 +4,21 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._composites import Convolved, Refined
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites
-from leafwise.curves._terms import every_term, term_over_bins, term_values, terms
-from leafwise.tree import quoted, walk
+from leafwise.curves._terms import (
+    every_term,
+    on_host,
+    term_name,
+    term_over_bins,
+    term_values,
+    terms,
+)
+from leafwise.tree import walk
 
 TOLERANCE = 1e-3
 """As a share of the largest value of a term."""
@@ -48,7 +54,7 @@ def _refined(node: Any) -> Any:
 def errors(curve: Any, x: Any, used: NDArray[np.bool_]) -> Iterator[tuple[str, bool, float]]:
     """For each integral in a term: its path, whether it is that over bins, and its error."""
     sites = Sites.of(x)
-    curve = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, curve)
+    curve = on_host(curve)
     for path, term in terms(curve):
         finer = {}
         if sites.widths:
@@ -63,7 +69,7 @@ def errors(curve: Any, x: Any, used: NDArray[np.bool_]) -> Iterator[tuple[str, b
 
 def caution(path: str, is_bins: bool, error: float, rows: str) -> str:
     """`rows` says where in a batch."""
-    term = quoted(path) if path else "the curve"
+    term = term_name(path, "the curve")
     if is_bins:
         what, why = f"integral of {term} over the bins", "it changes too sharply within one"
         fix = "Keep its width above a third of a bin with constraints, or use narrower bins."

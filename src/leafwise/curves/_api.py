@@ -1,11 +1,9 @@
 """`fit_curve`."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
-import jax
 import numpy as np
 
 from leafwise.curves import _data
@@ -14,40 +12,43 @@ from leafwise.curves._bins import bins_in, unbinned
 from leafwise.curves._blocks import guessed_in_blocks
 from leafwise.curves._choosing import check_suits, noise_model
 from leafwise.curves._chunked import fit_curve_in_chunks, is_chunked
-from leafwise.curves._composites import Convolved
-from leafwise.curves._data import flat, float_dtype
+from leafwise.curves._constraints import free_entries, named_leaves, touched_leaves
 from leafwise.curves._fitted import FittedNoise
 from leafwise.curves._given import laid_out
 from leafwise.curves._lines import at_best_angle
-from leafwise.curves._noise import ErrorsInX, LikelihoodNoise, Noise
+from leafwise.curves._noise import ErrorsInX, LikelihoodNoise, Noise, Poisson
+from leafwise.curves._points import Points
 from leafwise.curves._pointwise import check_pointwise
-from leafwise.curves._priors import priors_in_units
 from leafwise.curves._redundant import Held, causal_domains, redundant
+from leafwise.curves._refusals import (
+    check_defined,
+    check_degrees,
+    check_free_count,
+    check_noise_is_free,
+    check_range,
+    check_shared,
+    check_variables,
+)
 from leafwise.curves._result import CurveResult
-from leafwise.curves._shapes import Exponential, Logistic, Polynomial, PowerLaw, is_peak
 from leafwise.curves._solving import QUIETLY, Choices, by_least_squares, fit_once, with_fitted_noise
 from leafwise.curves._spots import Gaussian2D
-from leafwise.curves._start import (
-    Draft,
-    Start,
-    entry_units,
-    free_entries,
-    in_units,
-    named_leaves,
-    touched_leaves,
-)
-from leafwise.curves._steps import Hill, Step
+from leafwise.curves._start import Draft, Start
 from leafwise.curves._storing import Setting
-from leafwise.curves._table import columns
+from leafwise.curves._table import Columns, columns
 from leafwise.curves._terms import (
     NOISE,
     Composite,
     every_term,
     names_noise,
-    takes_one_variable,
-    terms,
 )
-from leafwise.curves._units import spelled_units
+from leafwise.curves._units import (
+    constraints_in_units,
+    density_unit,
+    entry_units,
+    noise_units,
+    priors_in_units,
+    spelled_units,
+)
 from leafwise.data import (
     Axis,
     Grid,
@@ -59,24 +60,21 @@ from leafwise.data import (
     is_named,
     label_doubts,
     labelled_leaves,
-    step_unit,
     unit_of,
 )
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _ignoring_float_errors, _warn
 from leafwise.fitting import (
     Prior,
     check_options,
-    check_size,
     choosing_precision,
     fit,
     in_batch_order,
     journal_of,
     minimize,
 )
-from leafwise.fitting.drivers import MAX_DENSE
 from leafwise.fitting.tracing import apart_by_row, flags_of
-from leafwise.params import AbstractBijector, Bounds, Parameterization, Tie
-from leafwise.tree import is_array, join, nearest, quoted
+from leafwise.params import AbstractBijector, Bounds, Tie
+from leafwise.tree import nearest
 
 T = TypeVar("T")
 
@@ -91,9 +89,6 @@ _OURS = {
     "absolute_sigma": "A given sigma is believed. To rescale it, pass scale_errors=True.",
 }
 """Options of `fit` that `fit_curve` sets itself, or of other libraries, and what to do instead."""
-
-_WIDEST = 1e18
-"""Of x in float32, whose smallest normal number is 1e-38. This leaves digits for a peak's tails."""
 
 
 @_ignoring_float_errors
@@ -155,7 +150,7 @@ def fit_curve(
         `band(x, level=0.95, new_points=False)`, `p_value` and `plot(ax=None, *, level=0.6827)`.
     """
     _check_options(options, noise_model(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma))
-    _check_degrees(curve)
+    check_degrees(curve)
     if len(bins := bins_in(x)) > 1 and axis == -1:
         axis = tuple(range(-len(bins), 0))
     given = {"curve": curve, "x": x, "y": y, "data": data, "by": by, "axis": axis, **options}
@@ -195,107 +190,116 @@ def _in_memory(
     kind = noise_model(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     x, widths = _middles(x, y, axis, data, by, x_sigma) if bins_in(x) else (x, [])
     given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
-    table = columns(curve, given, data, by, axis, counts=noise == "poisson")
-    x, y, sigma, x_sigma, axis = *table[:4], -1 if table.groups else axis
-
-    def wanted(axes: list[int]) -> Any:
-        if where is None:
-            return True
-        return flags_of(
-            where, table.labels(axes) or Labels.plain(tuple(np.shape(y)[i] for i in axes))
-        )
-
-    points, grid = _data.read(
-        x, y, sigma, x_sigma, covariance, axis, counts=noise == "poisson", wanted=wanted
-    )
-    points, labels = table.described(points), table.labels(grid.batch if points.batch else [])
-    points = points.in_bins(widths)
-    check_suits(kind, points.form)
-    _check_variables(curve, points)
-    if shared and not points.batch:
-        raise LeafwiseValueError(
-            "shared names what the rows of a batch have in common, but y is one row.\n"
-            "Give y a row for each data set, or name the groups of a table with by. For entries "
-            "that are equal, use tied."
-        )
-    if shared and not points.used.any():
-        raise _data.every_point_left_out()
-    _check_range(curve, points)
-    units = _data.x_unit_of(x), unit_of(y)
+    table = columns(curve, given, data, by, axis, counts=isinstance(kind, Poisson))
+    points, grid = _read(table, covariance, axis, where, counts=isinstance(kind, Poisson))
+    points, labels = points.in_bins(widths), table.labels(grid.batch if points.batch else [])
     row_labels = labels or Labels.plain(points.batch)
+    check_suits(kind, points.form)
+    check_variables(curve, points)
+    check_shared(shared, points)
+    check_range(curve, points)
+
+    # What was said of the fitted noise is kept apart, since the curve is guessed without it.
     constraints = in_batch_order({} if constraints is None else constraints, row_labels)
     priors = in_batch_order(priors, row_labels)
-    options["checkpoint"] = journal = journal_of(checkpoint, bool(points.batch) and not shared)
+    options["checkpoint"] = journal_of(checkpoint, bool(points.batch) and not shared)
     of_noise = {}
     if kind.units and isinstance(constraints, Mapping):
         of_noise = {k: rule for k, rule in constraints.items() if names_noise(k)}
         constraints = {k: rule for k, rule in constraints.items() if k not in of_noise}
     of_curve = [name for name in shared if not (kind.units and names_noise(name))]
-
-    for name in filter(names_noise, fixed if kind.units else ()):
-        raise LeafwiseValueError(
-            f"{name!r} is fixed, but fitted noise has no given value to hold.\nLimit it with "
-            "constraints, hold it with result.refit, or pass noise that is known as covariance."
-        )
+    check_noise_is_free(kind, fixed)
 
     plain, rows = laid_out(curve, points, grid, row_labels)
     weighted = kind.weighted(points, None) if isinstance(kind, FittedNoise) else points
-    curve_units = units[0], _density_unit(x, units[1]) if widths else units[1]
+    x_unit, y_unit = _data.x_unit_of(table.x), unit_of(table.y)
+    curve_units = x_unit, density_unit(table.x, y_unit) if widths else y_unit
     draft = Draft(plain, weighted, curve_units, rows)
     draft.check_given(fixed)
     unasked = _redundant(draft.one, fixed, tied, constraints, priors)
     draft.hold(unasked.defaults)
-    own_units = entry_units(draft.one, curve_units, unasked.bare)
-    if kind.units:
-        sizes = {name: {"x": units[0], "y": units[1]}.get(of) for name, of in kind.units.items()}
-        own_units |= {f"{NOISE}.{k}": step_unit(v) for k, v in sizes.items() if str(v or "")}
-        of_noise = in_units({NOISE: dict.fromkeys(sizes, 1.0)}, of_noise, own_units)
-    constraints = in_units(draft.one, constraints, own_units)
+
+    units = entry_units(draft.one, curve_units, unasked.bare)
+    units |= noise_units(kind.units, x_unit, y_unit)
+    of_noise = constraints_in_units({NOISE: dict.fromkeys(kind.units, 1.0)}, of_noise, units)
+    constraints = constraints_in_units(draft.one, constraints, units)
     constraints, by_row = apart_by_row(constraints, draft.one, points.batch)
     free = free_entries(draft.one, constraints, causal_domains(draft.one))
     choices = Choices(free, [*fixed, *unasked.entries], tied or {}, of_curve, by_row)
-    _check_size(draft.one, choices, kind, options)
-    held, common = (
-        named_leaves(draft.one, choices.fixed, "fixed"),
-        named_leaves(draft.one, of_curve, "shared"),
-    )
-    is_robust = options.get("loss", "linear") != "linear"
-    guessed = guessed_in_blocks(
-        draft, choices, held, common, journal, is_robust=is_robust, counts=noise == "poisson"
-    )
-    _check_defined(guessed, points)
-    if choices.tied and draft.alike:
-        guessed = reassigned(
-            guessed,
-            draft.alike,
-            choices.tied,
-            points,
-            lambda trial: _costs(draft.as_start(trial, set()), choices, weighted, kind, options),
-        )
-    is_apart = not (choices.tied or shared)
-    if isinstance(kind, ErrorsInX) and is_apart and not is_robust and options.get("max_steps") != 0:
-        guessed = at_best_angle(guessed, points, choices.free, fixed)
-    start = draft.as_start(guessed, common - held)
-    names = {name: str(unit) for name, unit in own_units.items()}
-    if all(unit_of(each) is None for each in (*_data.variables_of(x).values(), y)):
+    check_free_count(draft.one, choices, kind, options)
+    start = _start(draft, choices, points, kind, options, is_shared=bool(shared))
+
+    variables = _data.variables_of(table.x)
+    names = {name: str(unit) for name, unit in units.items()}
+    if all(unit_of(each) is None for each in (*variables.values(), table.y)):
         names = spelled_units(
             draft.one, points.units, kind.units, unasked.bare, is_binned=bool(widths)
         )
-    setting = Setting(points, kind.name, start.one, is_robust, names)
+    setting = Setting(points, kind.name, start.one, _is_robust(options), names)
     check_pointwise(start.one, points)
-    options |= {"priors": priors_in_units(start.one, priors, own_units)}
+    options |= {"priors": priors_in_units(start.one, priors, units)}
     if isinstance(kind, FittedNoise):
         choices = choices._replace(shared=shared)
         result = with_fitted_noise(kind, start, choices, of_noise, setting, options)
     else:
         result = fit_once(kind, start, choices, setting, options)
-    given = _data.variables_of(x) | {"y": y, "sigma": sigma, "x_sigma": x_sigma}
+
+    given = variables | {"y": table.y, "sigma": table.sigma, "x_sigma": table.x_sigma}
     doubts = _label_doubts(given | {"covariance": covariance}, curve, grid, row_labels)
     return result._described(labels, [*table.doubts, *doubts])
 
 
+def _read(
+    table: Columns, covariance: Any, axis: Any, where: Any, *, counts: bool
+) -> tuple[Points, Grid]:
+    """The points of a call. The rows outside `where` have none."""
+
+    def wanted(axes: list[int]) -> Any:
+        if where is None:
+            return True
+        labels = table.labels(axes) or Labels.plain(tuple(np.shape(table.y)[i] for i in axes))
+        return flags_of(where, labels)
+
+    axis = -1 if table.groups else axis
+    points, grid = _data.read(*table[:4], covariance, axis, counts=counts, wanted=wanted)
+    return table.described(points), grid
+
+
+def _is_robust(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("loss", "linear") != "linear")
+
+
+def _start(
+    draft: Draft,
+    choices: Choices,
+    points: Points,
+    kind: Noise,
+    options: Mapping[str, Any],
+    *,
+    is_shared: bool,
+) -> Start:
+    """Guess the missing fields, and then improve on that for ties and for errors in x."""
+    held = named_leaves(draft.one, choices.fixed, "fixed")
+    common = named_leaves(draft.one, choices.shared, "shared")
+    is_robust, counts = _is_robust(options), isinstance(kind, Poisson)
+    guessed = guessed_in_blocks(
+        draft, choices, held, common, options["checkpoint"], is_robust=is_robust, counts=counts
+    )
+    check_defined(guessed, points)
+
+    def costs(trial: Start) -> Any:
+        return _costs(draft.as_start(trial, set()), choices, draft.points, kind, options)
+
+    if choices.tied and draft.alike:
+        guessed = reassigned(guessed, draft.alike, choices.tied, points, costs)
+    may_turn = not (choices.tied or is_shared or is_robust) and options.get("max_steps") != 0
+    if isinstance(kind, ErrorsInX) and may_turn:
+        guessed = at_best_angle(guessed, points, choices.free, choices.fixed)
+    return draft.as_start(guessed, common - held)
+
+
 def _middles(x: Any, y: Any, axis: Any, data: Any, by: Any, x_sigma: Any) -> tuple[Any, list[Any]]:
-    """Those of bins, to stand for x, and their widths."""
+    """The middles of the bins, which stand for x, and their widths."""
     if by is not None or x_sigma is not None:
         raise LeafwiseValueError(
             "x is Bins, which are exact and the same for every row.\n"
@@ -312,73 +316,14 @@ def _middles(x: Any, y: Any, axis: Any, data: Any, by: Any, x_sigma: Any) -> tup
     return unbinned(x, [own[each] for each in axes], axis)
 
 
-def _density_unit(x: Any, y_unit: Any) -> Any:
-    """That of a curve whose integral over the variables is in the unit of y."""
-    units = [step_unit(unit_of(each)) for each in _data.variables_of(x).values()]
-    powers = [unit**-1 for unit in units if unit is not None]
-    powers += [] if y_unit is None else [y_unit]
-    return math.prod(powers[1:], start=powers[0]) if powers else None
-
-
 def _redundant(one: Any, fixed: list[str], tied: Any, *rules: Any) -> Held:
-    """What to hold beside that. An entry with a constraint or a prior of its own may be freed."""
+    """The entries that no data could determine. `rules` are the constraints and the priors."""
     if not any(isinstance(term, Composite | Gaussian2D) for _, term in every_term(one)):
         return Held([], {}, [])
     tied = tied if isinstance(tied, Mapping) else {}
     pinned = touched_leaves(one, fixed, "fixed") | touched_leaves(one, list(tied), "tied")
     named = {name for each in rules if isinstance(each, Mapping) for name in each}
     return redundant(one, pinned, named, tied)
-
-
-def _check_variables(curve: Any, points: _data.Points) -> None:
-    """Refuse a built-in shape that would be called with a tuple."""
-    for path, term in every_term(curve):
-        if isinstance(term, Gaussian2D) and len(points.variables) != 2:
-            raise LeafwiseValueError(
-                f"{quoted(path) if path else 'The curve'} is a Gaussian2D, which takes two "
-                "variables.\nPass x as (X, Y), with axis=(-2, -1) for images, or as two Bins."
-            )
-    for path, term in terms(curve) if points.form.is_tuple else ():
-        if takes_one_variable(term):
-            raise LeafwiseValueError(
-                f"{quoted(path) if path else 'The curve'} is a {type(term).__name__} of one "
-                f"variable, but x is a tuple of {len(points.variables)}.\nWrite a function or a "
-                "model that takes the tuple; Polynomial(0) adds a constant to it. If these are "
-                "the x of each row of a batch, pass a list."
-            )
-
-
-def _check_defined(start: Start, points: _data.Points) -> None:
-    """Refuse points at which a power law has no value, before they are taken for missing ones."""
-    for path, term in terms(start.one):
-        if isinstance(term, PowerLaw | Hill):
-            _data.refuse_where(
-                (points.variables[0] < 0) & points.used,
-                np.broadcast_to(points.variables[0], points.y.shape),
-                "x",
-                f"{quoted(path) if path else 'The curve'} is a {type(term).__name__}, which needs "
-                "x from 0 up. To leave a point out, make its y NaN.",
-            )
-        elif isinstance(term, Convolved) and not term.causal:
-            for own, inner in terms(term.curve, join(path, ".curve")):
-                if isinstance(inner, PowerLaw | Hill) and np.isnan(term(flat(points.x)[0])).any():
-                    raise LeafwiseValueError(
-                        f"{quoted(own)} is a {type(inner).__name__}, which needs x from 0 up, but "
-                        "the response reaches below 0.\nPass causal=True, so that it is 0 there."
-                    )
-
-
-def _check_range(curve: Any, points: _data.Points) -> None:
-    """Refuse an x whose square is beyond float32: the slope of x / width has 1 / width**2 in it."""
-    if float_dtype() != np.float32 or not (span := np.ptp(points.x)):
-        return
-    for path, term in terms(curve) if not 1 / _WIDEST <= span <= _WIDEST else ():
-        if isinstance(term, Exponential | Logistic | Step) or is_peak(term):
-            raise LeafwiseValueError(
-                f"x spans {span:.2g}, so the derivatives of "
-                f"{quoted(path) if path else 'the curve'} are beyond the range of float32.\n"
-                f"Fit against x / {10 ** np.floor(np.log10(span)):g}, or pass it as float64."
-            )
 
 
 def _label_doubts(data: Mapping[str, Any], curve: Any, grid: Grid, labels: Labels) -> list[str]:
@@ -413,28 +358,8 @@ def _check_options(options: Mapping[str, Any], kind: Noise) -> None:
     check_options(**options)
 
 
-def _check_degrees(curve: Any) -> None:
-    """Refuse a degree that is past the limit before even its stand-ins take any memory."""
-    for path, term in terms(curve):
-        if isinstance(term, Polynomial) and term.coefficients is None and term.degree >= MAX_DENSE:
-            raise LeafwiseValueError(
-                f"{quoted(path) if path else 'The curve'} is a Polynomial of degree "
-                f"{term.degree:,}, but a fit has at most {MAX_DENSE:,} free values.\n"
-                "Its first argument is the highest power of x: 1 for a line."
-            )
-
-
-def _check_size(one: Any, choices: Choices, kind: Noise, options: Mapping[str, Any]) -> None:
-    """Refuse too many entries now, since guessing them would take longer than any fit."""
-    if isinstance(kind, LikelihoodNoise) and not options.get("errors", True):
-        return
-    if sum(np.size(leaf) for leaf in jax.tree.leaves(one) if is_array(leaf)) > MAX_DENSE:
-        params = Parameterization(one, choices.free, fixed=choices.fixed, tied=choices.tied)
-        check_size(params._selection, "fit_curve forms their Jacobian", "Use a simpler curve.")
-
-
 def _costs(
-    start: Start, choices: Choices, points: _data.Points, kind: Noise, options: Mapping[str, Any]
+    start: Start, choices: Choices, points: Points, kind: Noise, options: Mapping[str, Any]
 ) -> Any:
     """What each row comes to when fitted alone, with no fitted noise and no errors in x."""
     loss = {name: value for name, value in options.items() if name in ("loss", "loss_scale")}

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points, flat
 from leafwise.curves._start import Start
 from leafwise.curves._terms import evaluate
 from leafwise.params import Parameterization

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points
 
 
 def between_points(points: Points, sizes: Floats, places: Sequence[Floats]) -> Floats:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.curves._data import flat
+from leafwise.curves._points import flat
 from leafwise.curves._solving import Choices
 from leafwise.curves._start import Draft, Start
 from leafwise.fitting import Journal, digest

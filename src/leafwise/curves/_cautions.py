@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves import _accuracy, _checks, _counts, _red, _scatter
-from leafwise.curves._data import flat, float_dtype
 from leafwise.curves._evaluation import EvaluatedCurve, arguments, of_noise
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import Proportional, RedNoise
 from leafwise.curves._noise import LogProbNoise, Poisson
+from leafwise.curves._points import flat, float_dtype
 from leafwise.curves._shapes import Exponential, Polynomial
 from leafwise.curves._terms import terms
 from leafwise.fitting.results import (

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from leafwise.curves._data import Points, grid_of
+from leafwise.curves._data import grid_of
+from leafwise.curves._points import Points
 from leafwise.curves._result import CurveResult
 from leafwise.curves._storing import Setting
 from leafwise.data import Labels, is_lazy, is_named, labels_of

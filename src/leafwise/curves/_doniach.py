@@ -6,13 +6,17 @@ from typing import ClassVar
 from leafwise.curves import _features
 from leafwise.curves._features import Floats
 from leafwise.curves._profiles import Values, crossing, namespace
-from leafwise.curves._shapes import OF_X, OF_Y, Domain, Fields, Units, ready
+from leafwise.curves._shapes import OF_X, OF_Y, Domain, Fields, Units, ready, split_peak
 from leafwise.errors import _methods_ignoring_float_errors
 from leafwise.nodes import model
 from leafwise.params import Bounds, Exp
 
 _USUAL_ASYMMETRY = 0.1
 """Those of metals lie between 0 and about 0.25."""
+
+
+_USUAL_FWHM = 2.3
+"""About the full width at that asymmetry, in units of `gamma`."""
 
 
 @model(name="leafwise.shapes.Doniach")
@@ -75,13 +79,10 @@ class Doniach:
         return -math.pi / 2 * self.asymmetry / (2 - self.asymmetry)
 
     def _widths(self, fwhm: Floats) -> Fields:
-        return {"gamma": fwhm / 2.3, "asymmetry": _USUAL_ASYMMETRY}
+        return {"gamma": fwhm / _USUAL_FWHM, "asymmetry": _USUAL_ASYMMETRY}
 
     def _rough_fwhm(self) -> Values:
-        return 2.3 * self.gamma
+        return _USUAL_FWHM * self.gamma
 
     def _halves(self) -> list[Fields]:
-        fwhm = self._rough_fwhm()
-        return [
-            {"center": self.center + side * fwhm / 4} | self._widths(0.6 * fwhm) for side in (-1, 1)
-        ]
+        return split_peak(self.center, self._rough_fwhm(), self._widths)

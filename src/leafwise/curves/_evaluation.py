@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._choosing import NOISES
-from leafwise.curves._data import Points, float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import FittedNoise
 from leafwise.curves._form import Sites
 from leafwise.curves._grids import changes_without
 from leafwise.curves._noise import ErrorsInX, LogProbNoise, Noise, Poisson
+from leafwise.curves._points import Points, float_dtype
 from leafwise.curves._shapes import is_built_in
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, every_term, names_noise, without_noise

@@ -51,6 +51,10 @@ _SPIKE_WINDOW = 5
 """A running median this long removes outliers that come alone or in pairs."""
 
 
+_WIDEST_BOX = 0.6
+"""As a share of the points. A wider bump cannot be told from the background."""
+
+
 def despiked(y: Floats) -> Floats:
     """The running median of each row. Missing points stay missing."""
     padded = np.pad(y, ((0, 0), (_SPIKE_WINDOW // 2,) * 2), mode="reflect")
@@ -127,7 +131,7 @@ def peaks(x: Floats, y: Floats, weights: Floats, near: Any, sign: Any) -> tuple[
     `sign` is, only bumps of that sign count.
     """
     count, sums, totals = y.shape[1], _running(weights * y), _running(weights)
-    lengths = _lengths(0.6 * count)
+    lengths = _lengths(_WIDEST_BOX * count)
     starts = np.empty((len(y), len(lengths)), np.intp)
     contrasts = np.empty(starts.shape)
     for i, length in enumerate(lengths):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points
 from leafwise.errors import _require
-from leafwise.fitting.results import literal
+from leafwise.fitting.results import axis_label, literal
 
 _GRID = 1500
 """More places than a printed figure has dots across."""
@@ -70,11 +70,6 @@ def grid_for(points: Points) -> Floats:
     if (positive := x[x > 0]).size:
         grids.append(np.geomspace(positive[0], x[-1], _GRID))
     return np.unique(np.concatenate(grids))
-
-
-def label(name: str, unit: str) -> str:
-    """That of an axis."""
-    return literal(f"{name} ({unit})" if unit else name)
 
 
 def _panels(ax: Any) -> tuple[Any, Any]:
@@ -177,7 +172,7 @@ def draw(drawing: Drawing, ax: Any) -> Any:
         markerscale=1 if x.size <= _MOST_BARS else 3,
     )
     _draw_residuals(drawing, below)
-    _label_panels(top, below, *map(label, points.names, points.units))
+    _label_panels(top, below, *map(axis_label, points.names, points.units))
     return top
 
 

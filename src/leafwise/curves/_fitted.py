@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.curves import _red
-from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites, other_parts
 from leafwise.curves._noise import Data, LikelihoodNoise
+from leafwise.curves._points import Points, flat
 from leafwise.curves._terms import evaluate
 from leafwise.params import Bounds
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.curves._data import Points, flat, float_dtype
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points, flat, float_dtype
 from leafwise.curves._shapes import Function, is_built_in
 from leafwise.curves._terms import Composite, term_values, terms
 from leafwise.data import (

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves._data import float_dtype
 from leafwise.curves._features import Floats
 from leafwise.curves._form import PointForm
+from leafwise.curves._points import float_dtype
 from leafwise.curves._terms import evaluate
 from leafwise.functions import SAME_CURVE, Calls, calling, knowing
 from leafwise.programs import interpreted

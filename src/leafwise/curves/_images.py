@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
-from leafwise.curves._figure import label
+from leafwise.curves._points import Points
 from leafwise.errors import _require
-from leafwise.fitting.results import literal
+from leafwise.fitting.results import axis_label, literal
 
 _SIZE = (10.0, 3.2)
 """In inches: three square panels and their colour bars."""
@@ -43,7 +42,7 @@ def _plane(points: Points) -> tuple[list[Floats], list[str], bool]:
     """The two coordinates of each point, their labels, and whether they make a mesh."""
     shape = points.form.shape
     variables = [variable.reshape(shape) for variable in points.variables]
-    names = list(map(label, points.names[:-1], points.units))
+    names = list(map(axis_label, points.names[:-1], points.units))
     if len(shape) != 2:
         return variables, names, False
     if len(variables) == 2 and any(map(_is_mesh, (variables, variables[::-1]))):
@@ -93,5 +92,5 @@ def draw(points: Points, fitted: Floats, ax: Any) -> Any:
     panels[0].set_ylabel(names[1])
     for panel, artist in zip(panels[1:], drawn[1:], strict=True):
         bar = panel.figure.colorbar(artist, cax=panel.inset_axes([1.04, 0, 0.05, 1]))
-    bar.set_label(label(points.names[-1], points.units[-1]))
+    bar.set_label(axis_label(points.names[-1], points.units[-1]))
     return panels[0]

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from leafwise.curves._data import Points, flat, float_dtype
+from leafwise.curves._constraints import inside, limits_of, selected_entries
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points, flat, float_dtype
 from leafwise.curves._shapes import Polynomial
-from leafwise.curves._start import Start, inside, limits_of, selected_entries
+from leafwise.curves._start import Start
 from leafwise.curves._terms import terms
 from leafwise.tree import join, walk
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from leafwise.curves import _counts, _orthogonal
-from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
 from leafwise.curves._form import Sites, from_parts
+from leafwise.curves._points import Points, flat
 from leafwise.curves._profiles import namespace
 from leafwise.curves._terms import evaluate
 from leafwise.errors import LeafwiseValueError

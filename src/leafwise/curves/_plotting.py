@@ -1,23 +1,22 @@
 """Which picture suits a result, and the numbers that go into it."""
 
 import math
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves import _figure, _images
 from leafwise.curves._composites import Convolved
-from leafwise.curves._data import Points, flat
 from leafwise.curves._features import Floats
+from leafwise.curves._points import Points, flat
 from leafwise.curves._prediction import Places, PredictedCurve
 from leafwise.curves._shapes import Basis, is_peak
-from leafwise.curves._terms import term_values, terms
+from leafwise.curves._terms import on_host, term_values, terms
 from leafwise.errors import LeafwiseValueError
-from leafwise.fitting.results import MAX_GROUPS
+from leafwise.fitting.inference import check_level
+from leafwise.fitting.results import MAX_GROUPS, axis_label
 
 
 def plot(result: PredictedCurve[Any], ax: Any, level: float) -> Any:
@@ -29,15 +28,14 @@ def plot(result: PredictedCurve[Any], ax: Any, level: float) -> Any:
             f"plot takes one fit, or overlays up to {MAX_GROUPS} curves, but this is a batch of "
             f"{'images of ' * is_image}shape {points.batch}.\nUse result[i].plot(), or plot_map."
         )
-    if not isinstance(level, numbers.Real) or not 0 < level < 1:
-        raise LeafwiseValueError(f"level is {level!r}.\nPass a probability, such as 0.95.")
+    check_level(level)
     if not points.used.any():
         raise LeafwiseValueError("Every point of this fit was left out.\nPlot another row.")
     if is_image or (len(points.variables) == 2 and not (points.batch or form.is_complex)):
         return _images.draw(points, result._fitted, ax)
     if form.is_real_row and not points.batch:
         return _figure.draw(_drawing(result, level), ax)
-    x, *_, y = map(_figure.label, points.names, points.units)
+    x, *_, y = map(axis_label, points.names, points.units)
     heading = result._record.row_labels.heading if points.batch else ""
     series = list(_series(result, level))
     return _figure.overlay(series, heading, x if _has_line(result) else f"fitted {y}", y, ax)
@@ -120,11 +118,6 @@ def _series(result: PredictedCurve[Any], level: float) -> Iterator[_figure.Serie
             )
 
 
-def _on_host(leaf: Any) -> Any:
-    """Shapes compute with NumPy if they can, which spares JAX compiling each operation."""
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
-
-
 def _is_line(term: Any) -> bool:
     """Whether this is a peak, even if seen through a response."""
     own = term.curve if isinstance(term, Convolved) else term
@@ -133,7 +126,7 @@ def _is_line(term: Any) -> bool:
 
 def _components(result: PredictedCurve[Any], grid: Floats) -> dict[str, Floats]:
     """Each term, standing on the background: what is not a peak, or else each `Basis`."""
-    each = dict(terms(jax.tree.map(_on_host, result.model)))
+    each = dict(terms(on_host(result.model)))
     sites = _places(result._points, grid).sites
     values = {k: np.asarray(term_values(k, v, sites)) for k, v in each.items()}
     above = [path for path, term in each.items() if _is_line(term)]

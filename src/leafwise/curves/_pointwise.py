@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from leafwise.curves._composites import Convolved
-from leafwise.curves._data import Points
 from leafwise.curves._form import Sites
+from leafwise.curves._points import Points
 from leafwise.curves._shapes import is_built_in
-from leafwise.curves._terms import Composite, every_term, term_values
+from leafwise.curves._terms import Composite, every_term, on_host, term_name, term_values
 from leafwise.errors import LeafwiseValueError
 from leafwise.functions import SAME_CURVE
-from leafwise.tree import quoted
 
 _LAGS = np.geomspace(1e-6, 1, 200)
 """As shares of the largest x: where a response is tried, on both sides of 0."""
@@ -38,13 +36,13 @@ _IN_CONVOLVED = (
 
 def check_pointwise(curve: Any, points: Points) -> None:
     """`curve` has the starting values of one row."""
-    curve = jax.tree.map(lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, curve)
+    curve = on_host(curve)
     for part, where, sites, (why, fix) in _demands(curve, points):
         for path, term in every_term(part, where):
             is_own = not (is_built_in(term) or isinstance(term, Composite))
             if is_own and _reads_other_points(path, term, sites):
                 raise LeafwiseValueError(
-                    f"{why}, but the value of {quoted(path) if path else 'this curve'} at one x "
+                    f"{why}, but the value of {term_name(path, 'this curve')} at one x "
                     f"depends on the others, as with x.mean(), k / k.sum() or a convolution.\n{fix}"
                 )
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from leafwise.curves import _bands
 from leafwise.curves._bins import bins_in, middles_and_widths
-from leafwise.curves._data import Points, float_dtype, variables_of
+from leafwise.curves._data import variables_of
 from leafwise.curves._evaluation import EvaluatedCurve, as_known_arrays
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import FittedNoise
 from leafwise.curves._form import PointForm, Sites
 from leafwise.curves._noise import LogProbNoise, Poisson
+from leafwise.curves._points import Points, float_dtype
 from leafwise.curves._properties import peak_property
 from leafwise.curves._terms import evaluate
 from leafwise.data import as_floats, unit_of

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves._data import Points
+from leafwise.curves._checks import where
+from leafwise.curves._points import Points
 from leafwise.fitting.results import counted, rounded
 from leafwise.tree import Table
 
@@ -87,11 +88,9 @@ def notes(points: Points, is_white: NDArray[np.bool_]) -> Iterator[str]:
     if used < given:
         yield f"Left out as missing: {given - used:,} of {counted(given, 'point')}."
     if is_white.any():
-        where = f" in {np.count_nonzero(is_white):,} of {is_white.size:,} fits" * (
-            is_white.size > 1
-        )
         yield (
-            f"White noise alone fits about as well{where}, so the red size and length mean little."
+            f"White noise alone fits about as well{where(is_white)}, so the red size and length "
+            "mean little."
         )
 
 

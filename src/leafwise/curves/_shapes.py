@@ -38,6 +38,13 @@ _MODE_REACH = 12.0
 """An `ExpGaussian` peaks within this many sigmas, unless its decay is over 1e30 of them long."""
 
 
+_VOIGT_FWHM = 3.6
+"""The full width of a Voigt whose `sigma` and `gamma` are both 1."""
+
+_HALF_WIDTH = 0.6
+"""A peak looks like two with this share of its width, which lie half of its width apart."""
+
+
 def ready(shape: Any, x: Values) -> Values:
     """`x` as an array, if the shape has all its values."""
     for field in dataclasses.fields(shape):
@@ -105,10 +112,12 @@ class Peak:
 
     def _halves(self) -> list[Fields]:
         """Two peaks that together look like this one."""
-        fwhm = self._rough_fwhm()
-        return [
-            {"center": self.center + side * fwhm / 4} | self._widths(0.6 * fwhm) for side in (-1, 1)
-        ]
+        return split_peak(self.center, self._rough_fwhm(), self._widths)
+
+
+def split_peak(center: Values, fwhm: Values, widths: Callable[[Floats], Fields]) -> list[Fields]:
+    """The fields of two peaks that look like one. `widths` gives those for a full width."""
+    return [{"center": center + side * fwhm / 4} | widths(_HALF_WIDTH * fwhm) for side in (-1, 1)]
 
 
 @model(name="leafwise.shapes.Gaussian")
@@ -177,7 +186,7 @@ class Voigt(Peak):
         return _profiles.voigt(offset, self.sigma, self.gamma)
 
     def _widths(self, fwhm: Floats) -> Fields:
-        return {"sigma": fwhm / 3.6, "gamma": fwhm / 3.6}
+        return {"sigma": fwhm / _VOIGT_FWHM, "gamma": fwhm / _VOIGT_FWHM}
 
     def _rough_fwhm(self) -> Values:
         return self.gamma + (self.gamma**2 + (GAUSSIAN_FWHM * self.sigma) ** 2) ** 0.5

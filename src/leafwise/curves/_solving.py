@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leafwise.curves._choosing import NOISES
-from leafwise.curves._data import Points, flat, float_dtype, refuse_where
+from leafwise.curves._constraints import free_entries, inside, limits_of, named_leaves
+from leafwise.curves._data import refuse_where
 from leafwise.curves._evaluation import arguments
 from leafwise.curves._features import Floats
 from leafwise.curves._fitted import FittedNoise, restriction
 from leafwise.curves._noise import KnownSigma, LikelihoodNoise, Noise
+from leafwise.curves._points import Points, flat, float_dtype
 from leafwise.curves._result import CurveResult
-from leafwise.curves._start import Start, free_entries, inside, limits_of, named_leaves, within_rows
+from leafwise.curves._start import Start, within_rows
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, names_noise, with_noise, without_noise
 from leafwise.errors import LeafwiseValueError

@@ -1,44 +1,40 @@
-"""From the curve that the user wrote to a starting model, and what is free in it."""
+"""From the curve that the user wrote to a starting model."""
 
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._composites import Convolved, Product
-from leafwise.curves._data import Points, float_dtype
+from leafwise.curves._constraints import inside, limits_of, row_limits_of, touched_leaves
 from leafwise.curves._factors import SCALE, Factors
 from leafwise.curves._features import Floats, despiked
 from leafwise.curves._form import Sites
 from leafwise.curves._given import values_by_row
 from leafwise.curves._guessing import guess
 from leafwise.curves._parts import CurvePart, like_parts
+from leafwise.curves._points import Points, float_dtype
 from leafwise.curves._responses import Lens, response_starts
 from leafwise.curves._shapes import (
     Basis,
     Exponential,
     Function,
-    Polynomial,
     Sine,
     is_built_in,
-    is_peak,
     linear_shape,
     with_fields,
 )
-from leafwise.curves._terms import takes_one_variable, terms
-from leafwise.data import as_floats, step_unit, unit_of
+from leafwise.curves._terms import fields_of, takes_one_variable, term_name, terms
+from leafwise.curves._units import field_unit
+from leafwise.data import as_floats, unit_of
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.fitting.tracing import RowBounds, by_leaf
-from leafwise.params import Bounds, Exp, Reference, Sigmoid, Softplus
-from leafwise.tree import Node, entry_name, is_array, join, quoted, walk
-
-_INSIDE = 1e-3
-"""A guess keeps this share of its own size, or of the room there is, away from a limit."""
+from leafwise.fitting.tracing import RowBounds
+from leafwise.tree import Node, is_array, join, quoted, walk
 
 _MANY_COUNTS = 25.0
 """From here up a count gives its own error to within 10%. Fewer would bias a guess that they
@@ -71,37 +67,6 @@ def _is_shape(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and callable(getattr(value, "guess", None))
 
 
-def _fields(node: Node) -> Iterator[tuple[str, Node]]:
-    return ((step[1:], child) for step, child in node.children.items())
-
-
-def field_unit(shape: Any, name: str, units: tuple[Any, Any], entry: int = 0) -> Any:
-    """The unit of a shape's field, from those of x and y. None if it has none, or none is known."""
-    declared = getattr(type(shape), "units", None)
-    powers = declared.get(name) if isinstance(declared, Mapping) else None
-    powers = (-entry, 1) if isinstance(shape, Polynomial) else powers
-    each = zip(map(step_unit, units), powers or (0, 0), strict=True)
-    factors = [unit**power for unit, power in each if power and unit is not None]
-    return math.prod(factors[1:], start=factors[0]) if factors else None
-
-
-def entry_units(one: Any, units: tuple[Any, Any], bare: Sequence[str] = ()) -> dict[str, Any]:
-    """The unit of each entry, and of each reported property, that has one.
-
-    The curves at the `bare` paths are pure numbers, and not in the unit of y.
-    """
-    found = {}
-    for node in walk(one).nodes() if units != (None, None) else ():
-        names = {name: np.shape(child.value) for name, child in _fields(node) if child.is_leaf}
-        derived = node.value._reported if is_peak(node.value) else ()
-        is_bare = any(f"{node.path}.".startswith((f"{path}.", f"{path}[")) for path in bare)
-        for name, shape in (names | dict.fromkeys(derived, ())).items():
-            for entry in range(math.prod(shape)):
-                unit = field_unit(node.value, name, (units[0], None) if is_bare else units, entry)
-                found[entry_name(join(node.path, f".{name}"), shape, entry)] = unit
-    return {name: unit for name, unit in found.items() if str(unit or "")}
-
-
 class Draft:
     """The user's curve with plain floats in it, and stand-ins for the fields left as None."""
 
@@ -109,7 +74,9 @@ class Draft:
         self, curve: Any, points: Points, units: tuple[Any, Any], rows: Mapping[str, Any]
     ) -> None:
         self._points, self._units = points, units
-        self._order = [path for path, term in terms(curve) if _checked(path, term)]
+        for path, term in terms(curve):
+            _check_term(path, term)
+        self._order = [path for path, _ in terms(curve)]
         self._missing: set[str] = set()
         self._rows = dict(rows)
         self.one = self._cleaned(walk(curve))
@@ -127,7 +94,7 @@ class Draft:
             is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
             return float(value) if is_whole else value
         if _is_shape(value):
-            return with_fields(value, {k: self._field(value, k, c) for k, c in _fields(node)})
+            return with_fields(value, {k: self._field(value, k, c) for k, c in fields_of(node)})
         children = [self._cleaned(child) for child in node.children.values()]
         if isinstance(value, Function):
             children = [c.astype(float_dtype()) if _is_integers(c) else c for c in children]
@@ -197,7 +164,7 @@ class Draft:
     ) -> dict[str, Any]:
         """Each row's guesses, by path. `fixed` and `shared` name leaves."""
         root = walk(self.one)
-        limits, own = limits_of(root, free), _row_limits(root, by_row)
+        limits, own = limits_of(root, free), row_limits_of(root, by_row)
         self._check_hints(root, {k: v for k, v in limits.items() if k not in fixed})
         nodes = {node.path: node for node in root.nodes()}
         x, y, weights = self._ordered(is_robust, counts)
@@ -320,7 +287,7 @@ class Draft:
         shared: set[str],
         lens: Lens | None,
     ) -> CurvePart:
-        shape, points, fields = node.value, self._points, dict(_fields(node))
+        shape, points, fields = node.value, self._points, dict(fields_of(node))
         is_simple, is_one = _is_simple(node), takes_one_variable(shape)
         if isinstance(shape, Product) and not points.form.is_complex:
             shape, fields, is_simple = *self._factors(node, fixed), True
@@ -382,7 +349,7 @@ class Draft:
         """A product as one shape, and its fields."""
         guessed, given, fields, scales = {}, [], dict[str, Node](), []
         for step, node in product.children[".factors"].children.items():
-            path, own = f"factors{step}", dict(_fields(node))
+            path, own = f"factors{step}", dict(fields_of(node))
             is_given = not any(child.path in self._missing for child in own.values())
             if not _is_simple(node) or (isinstance(node.value, Basis) and is_given):
                 given.append(node.value)
@@ -415,8 +382,8 @@ def _is_integers(value: Any) -> bool:
     return is_array(value) and value.dtype.kind in "iu"
 
 
-def _checked(path: str, term: Any) -> bool:
-    where = quoted(path) if path else "The curve"
+def _check_term(path: str, term: Any) -> None:
+    where = term_name(path)
     if isinstance(term, type):
         raise LeafwiseTypeError(f"{where} is a class.\nPass an instance: {term.__name__}().")
     if jax.tree_util.all_leaves([term]):
@@ -425,134 +392,13 @@ def _checked(path: str, term: Any) -> bool:
             "Name them and their starts, as in shapes.Function(f, slope=1.0), or decorate its "
             "class with @leafwise.model."
         )
-    return True
-
-
-def selected_entries(root: Node, selectors: Any, use: str) -> dict[int, Any]:
-    """Which entries of each leaf the selectors name."""
-    reference = Reference.of(root)
-    flags: dict[int, Any] = {}
-    for selector in [selectors] if isinstance(selectors, str) else selectors:
-        for leaf, positions in reference.floating(root, selector, use):
-            flags.setdefault(leaf, np.zeros(reference.slots[leaf].size, bool))[positions] = True
-    return flags
-
-
-def touched_leaves(model: Any, selectors: Any, use: str) -> set[str]:
-    """The paths of the leaves any of whose entries the selectors name."""
-    root = walk(model)
-    leaves = root.leaves()
-    return {
-        leaves[i].path for i, flags in selected_entries(root, selectors, use).items() if flags.any()
-    }
-
-
-def named_leaves(model: Any, selectors: Any, use: Literal["fixed", "shared"]) -> set[str]:
-    """The paths of the leaves that are wholly fixed, or that have any shared entry."""
-    root, counts = walk(model), np.all if use == "fixed" else np.any
-    leaves, named = root.leaves(), selected_entries(root, selectors, use)
-    return {leaves[i].path for i, flags in named.items() if counts(flags)}
-
-
-def free_entries(model: Any, constraints: Any, natural: Mapping[str, Any]) -> dict[str, Any]:
-    """Everything, under the user's constraints and elsewhere under the natural ones."""
-    if not isinstance(constraints, Mapping):
-        raise LeafwiseTypeError(
-            f"constraints is {constraints!r}.\n"
-            f"Pass a dict such as {{'line.area': leafwise.Bounds(0)}}."
-        )
-    root, natural = walk(model), dict(natural)
-    for node in root.nodes():
-        if isinstance(domain := getattr(type(node.value), "domain", None), Mapping):
-            natural |= {join(node.path, f".{name}"): rule for name, rule in domain.items()}
-    leaves, taken, free = root.leaves(), selected_entries(root, constraints, "free"), {"**": None}
-    for selector, rule in natural.items():
-        for i, flags in selected_entries(root, selector, "free").items():
-            path, shape = leaves[i].path, np.shape(leaves[i].value)
-            left = flags & ~taken.get(i, np.False_)
-            names = (
-                [path]
-                if left.all()
-                else [entry_name(path, shape, int(k)) for k in np.flatnonzero(left)]
-            )
-            free |= dict.fromkeys(names, rule)
-    return free | dict(constraints)
-
-
-def in_units(model: Any, constraints: Any, units: Mapping[str, Any]) -> Any:
-    """The constraints, with limits that are quantities as numbers in the units of their entries."""
-    if not isinstance(constraints, Mapping):
-        return constraints
-    root, plain = walk(model), dict(constraints)
-    leaves = root.leaves()
-    for selector, rule in constraints.items():
-        ends = _ends(rule) if isinstance(rule, Bounds | Sigmoid) else ()
-        if all(unit_of(end) is None for end in ends):
-            continue
-        own = {
-            units.get(entry_name(leaves[i].path, np.shape(leaves[i].value), int(entry)))
-            for i, flags in selected_entries(root, selector, "free").items()
-            for entry in np.flatnonzero(flags)
-        }
-        if len(own) > 1:
-            raise LeafwiseValueError(
-                f"The limits of {selector!r} have a unit, but its entries differ in theirs.\n"
-                "Give each entry its own limits."
-            )
-        unit = own.pop()
-        plain[selector] = type(rule)(
-            *(as_floats(end, f"A limit of {selector!r}", unit, of="the entry") for end in ends)
-        )
-    return plain
-
-
-def _ends(rule: Bounds | Sigmoid) -> tuple[Any, Any]:
-    return (rule.lower, rule.upper) if isinstance(rule, Bounds) else (rule.lo, rule.hi)
-
-
-def limits_of(root: Node, free: Mapping[str, Any]) -> dict[str, Any]:
-    """The lower and upper limits of the constrained leaves, over their flat entries."""
-    reference = Reference.of(root)
-    found: dict[str, Any] = {}
-    for selector, rule in free.items():
-        if isinstance(rule, Bounds | Sigmoid):
-            ends = _ends(rule)
-        elif isinstance(rule, Exp | Softplus):
-            ends = 0.0, np.inf
-        else:
-            continue
-        for leaf, positions in reference.floating(root, selector, "free"):
-            slot = reference.slots[leaf]
-            limits = found.setdefault(
-                slot.path, np.repeat([[-np.inf], [np.inf]], slot.size, axis=1)
-            )
-            for row, end in zip(limits, ends, strict=True):
-                row[positions] = np.ravel(end)[positions] if np.size(end) == slot.size else end
-    return found
-
-
-def _row_limits(root: Node, by_row: RowBounds) -> dict[str, Any]:
-    """By path, those of the shape (rows, 2, entries)."""
-    reference = Reference.of(root)
-    return {reference.slots[leaf].path: x for leaf, x in by_leaf(reference, by_row).items()}
 
 
 def within_rows(start: Start, by_row: RowBounds) -> Start:
     """With the values that each row has of its own moved inside that row's limits."""
     rows = dict(start.rows)
-    for path, limits in _row_limits(walk(start.one), by_row).items():
+    for path, limits in row_limits_of(walk(start.one), by_row).items():
         if path in rows:
             moved = inside(rows[path].reshape(1, -1), limits.swapaxes(0, 1))
             rows[path] = moved.reshape(rows[path].shape).astype(rows[path].dtype)
     return Start(start.one, rows)
-
-
-def inside(values: Any, limits: Any) -> Any:
-    """Guesses that are off their limits, on which a bijector cannot start and a component dies."""
-    if limits is None:
-        return values
-    lower, upper = limits.reshape(2, *values.shape[1:])
-    margin = _INSIDE * np.minimum(np.where(values, abs(values), 1), upper - lower)
-    return np.where(
-        values <= lower, lower + margin, np.where(values >= upper, upper - margin, values)
-    )

@@ -13,8 +13,8 @@ from leafwise.errors import _methods_ignoring_float_errors
 from leafwise.nodes import model
 from leafwise.params import Exp
 
-_SLOPES = (1.0, 3.0, -1.0, -3.0)
-_HALVES = 9
+_SLOPES, _HALVES = (1.0, 3.0, -1.0, -3.0), 9
+"""A `Hill` is guessed with each of these slopes, at this many values of `half` across the data."""
 
 
 @model(name="leafwise.shapes.Step")

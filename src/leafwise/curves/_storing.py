@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.curves._choosing import NOISES
-from leafwise.curves._data import Points
 from leafwise.curves._features import Floats
 from leafwise.curves._form import PointForm
+from leafwise.curves._points import Points
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting import Deferred
 from leafwise.fitting.results import FitRecord

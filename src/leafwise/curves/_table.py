@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leafwise.curves import _data
+from leafwise.curves._points import Points
 from leafwise.curves._terms import takes_one_variable, terms
 from leafwise.data import (
     PADDING,
@@ -42,7 +43,7 @@ class Columns(NamedTuple):
     groups: Groups | None = None
     doubts: tuple[str, ...] = ()
 
-    def described(self, points: _data.Points) -> _data.Points:
+    def described(self, points: Points) -> Points:
         """The points that were read from these arrays, with what the table adds."""
         names = tuple(a or b for a, b in zip(self.names, points.names, strict=True))
         points = dataclasses.replace(points, names=names)

@@ -16,7 +16,7 @@ from leafwise.curves._shapes import Function, Polynomial, as_x, is_built_in
 from leafwise.curves._spots import Gaussian2D
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.functions import call
-from leafwise.tree import join, key_step, kind_name, quoted, walk
+from leafwise.tree import Node, join, key_step, kind_name, quoted, walk
 
 NOISE = "noise"
 """The path of the fitted noise."""
@@ -25,6 +25,16 @@ NOISE = "noise"
 def names_noise(selector: Any) -> bool:
     """Whether a selector is one of the fitted noise."""
     return isinstance(selector, str) and selector.partition(".")[0] == NOISE
+
+
+def term_name(path: str, whole: str = "The curve") -> str:
+    """What a message calls a term. One with no path is the `whole` curve."""
+    return quoted(path) if path else whole
+
+
+def on_host(curve: Any) -> Any:
+    """The curve with NumPy's arrays. Shapes then compute with NumPy, which compiles nothing."""
+    return jax.tree.map(lambda v: np.asarray(v) if isinstance(v, jax.Array) else v, curve)
 
 
 def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,7 +49,7 @@ def terms(curve: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from terms(term, join(path, key_step(key)))
     else:
         raise LeafwiseTypeError(
-            f"{quoted(path) if path else 'The curve'} is a {kind_name(curve)}, with nothing to "
+            f"{term_name(path)} is a {kind_name(curve)}, with nothing to "
             "call with x.\nPass a shape such as shapes.Gaussian(), a model with __call__, or a "
             "dict or list of them. A constant is shapes.Polynomial(0)."
         )
@@ -125,7 +135,7 @@ def _one_for_each(path: str, values: Any, shape: tuple[int, ...], is_complex: bo
         or xp.iscomplexobj(values) > is_complex
     ):
         raise LeafwiseValueError(
-            f"{quoted(path) if path else 'The curve'} returns a {kind_name(values)} of shape "
+            f"{term_name(path)} returns a {kind_name(values)} of shape "
             f"{xp.shape(values)} for x of shape {shape}.\nReturn one real number for each point, "
             "or a complex one if y is complex. For anything else, write residuals for fit."
         )
@@ -161,3 +171,8 @@ def without_noise(joined: Any, like: Any) -> Any:
     # In a loaded result, renaming may have changed the order, and a migration the names.
     steps = root.children if parts.keys() >= root.children.keys() else parts
     return root.layout.unflatten([parts[step] for step in steps])
+
+
+def fields_of(node: Node) -> Iterator[tuple[str, Node]]:
+    """The children of a shape, by the names of its fields."""
+    return ((step[1:], child) for step, child in node.children.items())

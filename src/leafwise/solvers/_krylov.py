@@ -22,6 +22,11 @@ DOWNHILL = 1e-4
 """A curvature below minus this share of the largest is not rounding."""
 
 
+SAMPLED_MOST, SAMPLED_MEAN = 3, 0.5
+"""In powers of two. Sampling alone moves no scale by more than the first, nor their average by more
+than the second."""
+
+
 def signs(like: Array, seed: int) -> Array:
     """Random signs, the same for every lane and every run."""
     return np.random.default_rng(seed).choice([-1.0, 1.0], (len(like), 1))
@@ -39,8 +44,8 @@ def balancing(times: HessianProduct, scale: Array) -> Array:
         lengths = np.hypot(*products) / SAMPLES**0.5
         powers = np.where(np.isfinite(lengths) & (lengths > 0) & going, np.log2(lengths) / 2, 0)
         scale = scale * np.exp2(powers)
-        # Sampling alone moves a few scales by more than this, but not their average.
-        going &= (np.abs(powers).max(axis=0) > 3) | (np.abs(powers.mean(axis=0)) > 0.5)
+        most, mean = np.abs(powers).max(axis=0), np.abs(powers.mean(axis=0))
+        going &= (most > SAMPLED_MOST) | (mean > SAMPLED_MEAN)
         if not going.any():
             break
     return np.exp2(np.round(np.log2(scale)))

@@ -2,16 +2,11 @@
 
 from leafwise.fitting.drivers._diagnose import pinned_coordinates
 from leafwise.fitting.drivers._fits import NOT_BEGUN, Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._inner import Eliminated, Evaluation, InnerFits, InnerProblems
 from leafwise.fitting.drivers._minimize import run_fits
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, StartOutcomes
 from leafwise.fitting.drivers._one_row import RowAmongOthers
-from leafwise.fitting.drivers._reduced import (
-    Eliminated,
-    Evaluation,
-    InnerFits,
-    InnerProblems,
-    ReducedObjective,
-)
+from leafwise.fitting.drivers._reduced import ReducedObjective
 from leafwise.fitting.drivers._schedule import RowStore, in_chunks, solve_rows
 from leafwise.fitting.drivers._shared import SharedSolution, solve_shared
 from leafwise.fitting.drivers._task import MAX_DENSE, Options, Task

@@ -20,6 +20,7 @@ from leafwise.solvers import (
     DecrementTest,
     Eigenbasis,
     HessianProduct,
+    Spectral,
     State,
     Status,
     balancing,
@@ -120,7 +121,7 @@ def _judged(
     def tested(scale: Array, most: int) -> Array:
         slope = np.where(_free(function, rows, state), state.at.gradient / scale, 0)
         times = _times(function, rows, state, scale)
-        return conjugate_gradients(times, slope, enough, task.criteria.eps**0.8, most)
+        return conjugate_gradients(times, slope, enough, Spectral(task.criteria.eps).cutoff, most)
 
     # One product shows that most rounds have not ended near, whatever the scales.
     scale, is_near = state.at.scale, np.zeros(len(rows), bool)

@@ -6,9 +6,10 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting.drivers._fits import Fits, begin_fits, coordinates
+from leafwise.fitting.drivers._inner import Evaluation, InnerFits, InnerProblems
 from leafwise.fitting.drivers._minimize import run_fits
 from leafwise.fitting.drivers._multistart import SAME_MINIMUM, StartOutcomes, best_start
-from leafwise.fitting.drivers._reduced import Evaluation, InnerFits, InnerProblems, ReducedObjective
+from leafwise.fitting.drivers._reduced import ReducedObjective
 from leafwise.fitting.drivers._schedule import in_chunks
 from leafwise.fitting.drivers._task import Task
 from leafwise.fitting.evaluators import CostFunction, RowSource, refusal

@@ -76,14 +76,13 @@ def criteria_of(
     )
 
 
-def unread_coordinates(problem: Problem, paths: tuple[str, ...]) -> Array:
-    """Which coordinates belong to the leaves at these paths."""
+def unread_entries(problem: Problem, paths: tuple[str, ...]) -> Array:
+    """Which free entries belong to the leaves at these paths."""
     selection = problem.selection
-    flags = np.repeat(
+    return np.repeat(
         [selection.reference.slots[entries.leaf].path in paths for entries in selection.free],
         [entries.positions.size for entries in selection.free],
     )
-    return flags[selection.solver_chart.nearest_entry]
 
 
 class Task:
@@ -180,4 +179,5 @@ class Task:
     @functools.cached_property
     def idle(self) -> Array:
         """Which coordinates are held, or never read by the function, as a column."""
-        return (self.held | unread_coordinates(self.problem, self.traced.unread))[:, None]
+        is_unread = unread_entries(self.problem, self.traced.unread)[self.chart.nearest_entry]
+        return (self.held | is_unread)[:, None]

@@ -14,7 +14,7 @@ import numpy as np
 
 from leafwise.fitting.drivers._implicit import Minimum, following
 from leafwise.fitting.drivers._minimize import MAX_ROUNDS, PATIENCE
-from leafwise.fitting.drivers._task import Options, criteria_of, geometry_of, unread_coordinates
+from leafwise.fitting.drivers._task import Options, criteria_of, geometry_of, unread_entries
 from leafwise.fitting.drivers._traced_cost import Residuals, TracedCost
 from leafwise.fitting.evaluators import SIZES
 from leafwise.fitting.objectives import LeastSquares
@@ -87,17 +87,13 @@ def solve_traced(
     problem: Problem, options: Options, start: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The free entries, the status and the cost. The start and the data may be tracers."""
-    selection, unread = problem.selection, problem.unread
-    chart, slots = selection.solver_chart, selection.reference.slots
+    chart, unread = problem.selection.solver_chart, problem.unread
     # What the function never reads stays at its start, and is differentiated as a fixed leaf is.
-    is_unread = np.repeat(
-        [slots[entries.leaf].path in unread for entries in selection.free],
-        [entries.positions.size for entries in selection.free],
-    )
+    is_unread = unread_entries(problem, unread)
     objective = LeastSquares(problem.size, "linear", 1.0, scale_errors=True, omits=False)
     widest = np.dtype(jax.dtypes.canonicalize_dtype(float))
     with jax.ensure_compile_time_eval():
-        geometry = geometry_of(problem, unread_coordinates(problem, unread))
+        geometry = geometry_of(problem, is_unread[chart.nearest_entry])
     criteria = criteria_of(problem, objective, options, geometry, widest)
     function = Residuals(problem.jaxpr, chart, problem.dtype, objective.algebra(criteria.eps))
     key = problem.key, program_key(problem.jaxpr, order=2)

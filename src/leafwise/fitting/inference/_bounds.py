@@ -8,7 +8,7 @@ multiple of `g**2` to the curvature gives both limits in one covariance.
 
 import numpy as np
 
-from leafwise.solvers import Array, Curvature, Quadratic, finite_or_zero, or_one
+from leafwise.solvers import Array, Curvature, Quadratic, diagonal, finite_or_zero, or_one
 
 CONFINEMENT = 12.0
 """The multiple. Spread evenly over `1 / (2 g)`, `t` has a mean square of `1 / (12 g**2)`. Beside a
@@ -29,7 +29,7 @@ def confinement(pinned: Array, variance: Array | float) -> Array:
 def stiffened(at: Quadratic, added: Array) -> Quadratic:
     """A Hessian with this on its diagonal. The lanes are last."""
     matrix = at.matrix + np.eye(len(added))[..., None] * added
-    return at._replace(matrix=matrix, scale=np.sqrt(np.abs(np.einsum("ii...->i...", matrix))))
+    return at._replace(matrix=matrix, scale=np.sqrt(np.abs(diagonal(matrix))))
 
 
 def confined(directions: Array, kinds: Array, added: Array) -> Array:

@@ -16,6 +16,11 @@ PLOTTED_POINTS = 20
 """On each side. A curve through this many looks smooth."""
 
 
+OPEN_REACH, NEAR_EDGE = 6, 0.999
+"""A plot goes this many errors along a side with no end, and this share of the way to the edge of
+a bijector's domain, which no coordinate reaches."""
+
+
 def _ends(surface: Surface) -> Array:
     ends = np.full((2, len(surface.is_sound)), np.nan)
     if (lanes := np.flatnonzero(surface.is_sound)).size:
@@ -65,8 +70,10 @@ def profile_curve(minima: Minima, target: Target) -> ProfileCurve:
         surface, lanes = Surface(minima, [target], fits, solver), np.zeros(1, int)
         ends, best, points = _ends(surface)[:, 0], surface.best.at.item(), [surface.best]
         for side, end, limit in zip((-1, 1), ends, surface.limits[:, 0, 0], strict=True):
-            reach = 2 * abs(end - best) if math.isfinite(end) else 6 * surface.widths.item()
-            reach = min(reach, abs(limit - best) * (0.999 if surface.is_open else 1))
+            reach = (
+                2 * abs(end - best) if math.isfinite(end) else OPEN_REACH * surface.widths.item()
+            )
+            reach = min(reach, abs(limit - best) * (NEAR_EDGE if surface.is_open else 1))
             near = surface.best
             for distance in np.linspace(0, reach, PLOTTED_POINTS + 1)[1:] if reach else ():
                 points.append(

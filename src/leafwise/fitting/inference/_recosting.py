@@ -13,6 +13,12 @@ MOST_OPAQUE_ROWS = 64
 """Every row is looked at, unless each takes calls of Python."""
 
 
+def cost_slack(cost: Array, variance: Array, eps: float) -> Array:
+    """By how much the same cost may differ when computed again. Sums lose some of their digits."""
+    slack: Array = SAME_COST * variance + eps**0.7 * np.abs(cost)
+    return slack
+
+
 def has_other_costs(task: Task, rows: Array, found: Estimates) -> bool:
     """Whether these rows of a task cost something else at the values that were found for them."""
     objective, places = task.objective, np.flatnonzero(np.isfinite(found.cost) & ~found.is_exact)
@@ -20,7 +26,7 @@ def has_other_costs(task: Task, rows: Array, found: Estimates) -> bool:
         places = places[:: 1 + len(places) // MOST_OPAQUE_ROWS]
     before = found.cost * found.unit**2 if found.minimized is None else found.minimized
     variance = objective.variance(before, objective.dof(found.used, found.determined))
-    slack = SAME_COST * variance + task.problem.eps**0.7 * np.abs(before)
+    slack = cost_slack(before, variance, task.problem.eps)
 
     def differs(some: Array, device: int) -> bool:
         function, lanes = task.read(rows[some], device)[0], np.arange(len(some))

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from leafwise.errors import LeafwiseValueError
+from leafwise.fitting.drivers import SAME_MINIMUM
 from leafwise.fitting.inference._estimates import Estimates
+from leafwise.fitting.inference._recosting import cost_slack
 from leafwise.fitting.inference._refitting import ProfileSolver, Quantity, Refitter
 from leafwise.solvers import Array, choose, put, take
 from leafwise.tree import quoted
@@ -40,6 +42,16 @@ ON_LEVEL = 1e-3
 
 MAX_REFINEMENTS = 60
 """Bisection, which a cliff forces, has reached the last digit by then."""
+
+
+ROUNDINGS = 100
+"""A fall in the cost of this many roundings is real."""
+
+BLURRED = 0.02
+"""Rounding of this share of the rise moves the end of an interval by 1%, which is warned of."""
+
+STEEP = 100
+"""A cost that has risen this many times too far says little of where it crossed the level."""
 
 
 class Target(NamedTuple):
@@ -122,7 +134,7 @@ class Surface:
         self.is_open = np.isin(self._origins, chart.entry_of[chart.curved])[:, None]
         self.warnings: dict[str, str] = {}
         self._lowest = 0.0
-        slack = 1e-3 * self._variance + self._eps**0.7 * np.abs(self._cost)
+        slack = cost_slack(self._cost, self._variance, self._eps)
         now = solver.cost_at_start()
         is_limit = np.isnan(now) & found.at_bound[fits].any(axis=1)  # as of 0 * log(0)
         if np.any(self.is_sound & ~is_limit & ~(np.abs(now - self._cost) <= slack)):
@@ -149,7 +161,7 @@ class Surface:
             np.where(is_lost, near.values, fits.values),
             fits.has_converged,
         )
-        noise = 1e-2 + 100 * self._eps * np.abs(self._cost[lanes]) / variance
+        noise = SAME_MINIMUM + ROUNDINGS * self._eps * np.abs(self._cost[lanes]) / variance
         if (is_better := (rise < -noise) & (rise < self._lowest) & (rise == rise.min())).any():
             self._lowest = rise.min()
             self.warnings["better"] = (
@@ -165,9 +177,8 @@ class Surface:
 
         If it never does, that is the limit of the entries, or infinitely far.
         """
-        if (
-            noise := np.max(self._eps * np.abs(self._cost[lanes]) / self._variance[lanes])
-        ) > 0.02 * self.rise[lanes].min():
+        noise = np.max(self._eps * np.abs(self._cost[lanes]) / self._variance[lanes])
+        if noise > BLURRED * self.rise[lanes].min():
             self.warnings["rounding"] = (
                 f"Rounding blurs the cost by about {noise:.2g} in chi-square, so the profile of "
                 f"{self._name} is unreliable. Use float64, or subtract each term's constant."
@@ -220,6 +231,8 @@ class _Stop(NamedTuple):
 
 
 class _Ray:
+    """The search along one direction for where the cost crosses its level."""
+
     def __init__(
         self, surface: Surface, lanes: Array, start: ProfilePoints, direction: Array
     ) -> None:
@@ -239,7 +252,7 @@ class _Ray:
 
     def _excess(self, some: Array, rise: Array) -> Array:
         signed: Array = self.sense[some] * (
-            np.sqrt(np.clip(rise, 0, 100 * self.rise[some])) - np.sqrt(self.rise[some])
+            np.sqrt(np.clip(rise, 0, STEEP * self.rise[some])) - np.sqrt(self.rise[some])
         )
         return signed
 
@@ -299,7 +312,7 @@ class _Ray:
                 break
             low, high = -near.excess * weights[0], far.excess * weights[1]
             share = np.where(
-                np.maximum(near.points.rise, far.points.rise) < 100 * self.rise[some],
+                np.maximum(near.points.rise, far.points.rise) < STEEP * self.rise[some],
                 low / (low + high),
                 0.5,
             )

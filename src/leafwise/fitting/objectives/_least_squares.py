@@ -68,9 +68,11 @@ def _reweighted(expansion: Array, loss: str, scale: Array) -> tuple[Array, Array
     return xp.concatenate(parts, axis=-2), scale**2 * losses[..., 0, :].sum(axis=-1)
 
 
-def _with_cost(square: Array, cost: Array) -> Array:
-    corner = np.arange(square.shape[-1]) == square.shape[-1] - 1
-    return namespace(square).where(corner & corner[:, None], cost[..., None, None], square)
+def _with_cost(matrix: Array, cost: Array) -> Array:
+    """The matrix with the cost as its last entry."""
+    is_last_row, is_last_column = (np.arange(n) == n - 1 for n in matrix.shape[-2:])
+    corner = is_last_row[:, None] & is_last_column
+    return namespace(matrix).where(corner, cost[..., None, None], matrix)
 
 
 @dataclasses.dataclass(frozen=True)

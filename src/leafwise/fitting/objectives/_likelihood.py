@@ -18,6 +18,7 @@ from leafwise.solvers import (
     Orthogonal,
     Quadratic,
     Spectral,
+    diagonal,
     finite_or_zero,
     lanes_first,
     lanes_last,
@@ -25,7 +26,10 @@ from leafwise.solvers import (
 )
 
 WHITENINGS = 4
-"""Each resolves a further `eps**-0.6` of the condition number, which together pass `eps**-2`."""
+"""Each resolves a further `eps**-RESOLVED` of the condition number, and all pass `eps**-2`."""
+
+RESOLVED = 0.6
+"""The share of a float's digits that one round trusts in the eigenvalues."""
 
 _Outputs = Callable[[jax.Array], jax.Array]
 
@@ -139,7 +143,7 @@ class Likelihood:
     def with_penalty(self, at: Quadratic, stretch: Quadratic) -> Quadratic:
         slope = stretch.gradient
         matrix = at.matrix + slope * slope[:, None] + stretch.cost * stretch.matrix
-        scale = np.sqrt(np.abs(np.einsum("ii...->i...", matrix)))
+        scale = np.sqrt(np.abs(diagonal(matrix)))
         return Quadratic(
             at.cost + stretch.cost**2, at.gradient + stretch.cost * slope, scale, matrix
         )
@@ -194,7 +198,7 @@ class _Rebased(Likelihood):
                 products = lanes_first(self.along(data, rows, x, lanes_last(basis, 2))[:-1, :-1])
                 curvature = (products @ basis.mT + basis @ products.mT) / 2
             values, vectors = np.linalg.eigh(finite_or_zero(curvature))
-            sizes = np.sqrt(np.maximum(np.abs(values), self.eps**0.6))[..., None]
+            sizes = np.sqrt(np.maximum(np.abs(values), self.eps**RESOLVED))[..., None]
             basis, root = vectors.mT @ basis / sizes, vectors.mT @ root * sizes
         matrix = np.concatenate([root, basis @ at.gradient.T[..., None]], axis=-1)
         return at._replace(matrix=lanes_last(matrix, 2))

@@ -24,6 +24,7 @@ from leafwise.fitting.objectives._least_squares import (
     _Tall,
     _Triangle,
     _widened,
+    _with_cost,
 )
 from leafwise.fitting.objectives._losses import LOSSES
 from leafwise.fitting.objectives._objective import Formula, Reduction, Row, Rows
@@ -79,12 +80,6 @@ class _Parts(NamedTuple):
         squares = squares + np.finfo(squares.dtype).tiny ** 0.75
         cost = self.dof * namespace(squares).log(squares) + self.prior_cost
         return (self.dof / squares)[..., None, None], cost
-
-
-def _with_cost(matrix: Array, cost: Array) -> Array:
-    is_last_row, is_last_column = (np.arange(n) == n - 1 for n in matrix.shape[-2:])
-    corner = is_last_row[:, None] & is_last_column
-    return namespace(matrix).where(corner, cost[..., None, None], matrix)
 
 
 @dataclasses.dataclass(frozen=True)

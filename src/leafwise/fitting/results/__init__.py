@@ -4,7 +4,7 @@ from leafwise.fitting.results._comparison import compare
 from leafwise.fitting.results._evidence import Evidence
 from leafwise.fitting.results._gathering import gathered, merged, scattered
 from leafwise.fitting.results._layout import EntryLayout
-from leafwise.fitting.results._plots import literal
+from leafwise.fitting.results._plots import axis_label, literal
 from leafwise.fitting.results._priors import apart_from_priors
 from leafwise.fitting.results._propagation import ModelFunction
 from leafwise.fitting.results._record import FitRecord
@@ -32,6 +32,7 @@ __all__ = [
     "ModelFunction",
     "SharedRecord",
     "apart_from_priors",
+    "axis_label",
     "compare",
     "counted",
     "faults",

@@ -93,16 +93,9 @@ def _by_row(record: FitRecord, leaf: int) -> Array:
 def is_better(record: FitRecord, other: FitRecord) -> Array:
     """In which rows `other` has the better fit. Refuses batches that cannot be compared."""
     _check_alike(record, other)
-    ours, theirs = (
-        np.where(
-            x.began, x.cost if x.estimates.minimized is None else x.estimates.minimized, np.inf
-        )
-        for x in (record, other)
-    )
-    failed, succeeded = (
-        record.estimates.status != Status.CONVERGED,
-        other.estimates.status == Status.CONVERGED,
-    )
+    ours, theirs = (np.where(x.began, x.minimized, np.inf) for x in (record, other))
+    failed = record.estimates.status != Status.CONVERGED
+    succeeded = other.estimates.status == Status.CONVERGED
     is_tie = np.isclose(theirs, ours, SAME_COST, 0)
     is_news = record.is_empty & ~other.is_empty
     better: Array = np.where(is_tie, failed & succeeded | is_news, theirs < ours)

@@ -190,8 +190,7 @@ def minima(
 ) -> Minima:
     """The fits of a record, to be followed along one target or two as far as a level."""
     refitter = _checked(record, refitter, targets[0].name)
-    objective, minimized = refitter.objective, record.estimates.minimized
-    cost = record.cost if minimized is None else minimized
+    objective, cost = refitter.objective, record.minimized
     is_logarithmic = not objective.needs_scatter or (
         isinstance(objective, PenalizedSquares) and objective.is_logarithmic
     )

@@ -9,16 +9,13 @@ import numpy as np
 from leafwise.data import Labels
 from leafwise.errors import LeafwiseValueError, _require
 from leafwise.fitting.results._dataset import Variable
-from leafwise.fitting.results._plots import axes_or_new, literal
+from leafwise.fitting.results._plots import MAX_TICKS, axes_or_new, axis_label, literal
 from leafwise.fitting.results._record import FitRecord
 from leafwise.solvers import Array, Status
 from leafwise.tree import entry_name, nearest
 
 CLIPPED = 0.01
 """The share of values beyond each end of the colours. A few wild fits would leave the rest flat."""
-
-MAX_TICKS = 25
-"""More names than this do not fit along an axis."""
 
 
 class _Layer(NamedTuple):
@@ -64,7 +61,7 @@ def draw(found: Sequence[Variable], name: str, rows: FitRecord, ax: Any) -> Any:
     layer = layer._replace(
         values=np.ma.masked_where(~is_shown | ~np.isfinite(layer.values), layer.values)
     )
-    title = _titled(name, layer.unit)
+    title = axis_label(name, layer.unit)
     if len(rows.shape) == 1:
         _points(ax, layer, rows.row_labels, title)
     else:
@@ -72,16 +69,12 @@ def draw(found: Sequence[Variable], name: str, rows: FitRecord, ax: Any) -> Any:
     return ax
 
 
-def _titled(name: str, unit: Any) -> str:
-    return literal(f"{name} ({unit})" if unit else name)
-
-
 def _places(axis: Any, labels: Labels, number: int) -> Array:
     """Where the rows lie along an axis of the picture, which this labels."""
     keys = labels.keys_or_positions(number)
     values, attributes = keys[0].values, dict(keys[0].attributes)
     name = ", ".join(key.name for key in keys)
-    axis.set_label_text(_titled(str(attributes.get("long_name", name)), attributes.get("units")))
+    axis.set_label_text(axis_label(str(attributes.get("long_name", name)), attributes.get("units")))
     if len(keys) == 1 and values.dtype.kind in "iufM":
         is_sorted = (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all()
         if is_sorted or len(labels.shape) == 1:

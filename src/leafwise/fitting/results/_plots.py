@@ -11,6 +11,15 @@ from leafwise.fitting.inference import ProfileCurve
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.tree import printable
 
+MAX_TICKS = 25
+"""More names than this do not fit along an axis."""
+
+MAX_WRITTEN = 12
+"""With more entries than this, the cells of a correlation matrix are too small for numbers."""
+
+DARK = 0.6
+"""The colour of a stronger correlation needs white text."""
+
 
 def axes_or_new(ax: Any, layout: str = "constrained") -> Any:
     """The given axes, or those of a new figure."""
@@ -22,27 +31,31 @@ def literal(text: str) -> str:
     return printable(text).replace("$", r"\$")
 
 
+def axis_label(name: str, unit: Any) -> str:
+    """The name of a quantity, with any unit in brackets."""
+    return literal(f"{name} ({unit})" if unit else name)
+
+
 def correlation(matrix: Any, names: Sequence[str], ax: Any) -> Any:
     """A correlation matrix as coloured cells; grey where there is none."""
     ax = axes_or_new(ax)
     colours = _require("matplotlib", "plot").colormaps["RdBu_r"].with_extremes(bad="0.7")
     image = ax.imshow(matrix, cmap=colours, vmin=-1, vmax=1)
     ax.figure.colorbar(image, ax=ax, label="correlation")
-    ticks = range(0, len(names), math.ceil(len(names) / 25))
+    ticks = range(0, len(names), math.ceil(len(names) / MAX_TICKS))
     labels = [literal(names[i]) for i in ticks]
     ax.set_xticks(ticks, labels, rotation=45, ha="right", rotation_mode="anchor")
     ax.set_yticks(ticks, labels)
-    for (row, column), value in np.ndenumerate(matrix) if len(names) <= 12 else ():
+    for (row, column), value in np.ndenumerate(matrix) if len(names) <= MAX_WRITTEN else ():
         if np.isfinite(value):
-            colour = "white" if abs(value) > 0.6 else "black"
+            colour = "white" if abs(value) > DARK else "black"
             text = f"{round(value, 2) + 0:.2f}"
             ax.text(column, row, text, ha="center", va="center", color=colour, size="x-small")
     return ax
 
 
 def _label(layout: EntryLayout, place: int) -> str:
-    name, unit = layout.name(place), layout.unit_name(place)
-    return literal(f"{name} ({unit})" if unit else name)
+    return axis_label(layout.name(place), layout.unit_name(place))
 
 
 def profile(

@@ -20,6 +20,10 @@ _ENTRIES_AT_ONCE = 2**20
 """Bounds the memory that the covariance factors of a large batch take."""
 
 
+_SAME_TIE = 1e-3
+"""A tied entry that is within this share of its error from where it was has not changed."""
+
+
 class ModelFunction:
     """A user's function of the model, as one of a fit's free and tied entries.
 
@@ -165,7 +169,7 @@ def _check_ties(record: FitRecord, tied: list[Any]) -> None:
         then = found.values[:, places]
         close = float(float_info(layout.reference.slots[leaf].dtype).eps)
         # A value near zero may be a difference of large ones, which its error shows.
-        slack = np.nan_to_num(1e-3 * found.errors[:, places], nan=0)
+        slack = np.nan_to_num(_SAME_TIE * found.errors[:, places], nan=0)
         if np.any(np.abs(np.asarray(now) - then) > close**0.5 * np.abs(then) + slack):
             raise LeafwiseValueError(
                 f"The function that sets {quoted(layout.name(places.start))} has changed since "

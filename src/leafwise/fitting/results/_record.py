@@ -141,6 +141,11 @@ class FitRecord:
             return cost
 
     @property
+    def minimized(self) -> Array:
+        """The cost with any priors in it, which is what the solver minimised."""
+        return self.cost if self.estimates.minimized is None else self.estimates.minimized
+
+    @property
     def dof(self) -> Array | None:
         return self.objective.dof(self.estimates.used, self.estimates.determined)
 

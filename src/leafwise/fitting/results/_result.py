@@ -397,7 +397,7 @@ class FitResult(Generic[T]):
 
     def reshape(self, *shape: int) -> "FitResult[T]":
         """The same batch with several leading axes, so that `result[i, j]` is one fit."""
-        len(self)
+        self._needs_rows()
         try:
             positions = self._positions.reshape(*shape)
         except (TypeError, ValueError):
@@ -485,12 +485,15 @@ class FitResult(Generic[T]):
                 "Fit again with errors=True."
             )
 
-    def __len__(self) -> int:
+    def _needs_rows(self) -> None:
         if not self._record.batch.shape:
             raise LeafwiseTypeError(
                 "This is a single fit, which has no rows.\n"
                 "Read result.model, result.values[path] or result.errors[path]."
             )
+
+    def __len__(self) -> int:
+        self._needs_rows()
         return self._record.batch.shape[0]
 
     def __bool__(self) -> bool:
@@ -501,7 +504,7 @@ class FitResult(Generic[T]):
 
         Text picks rows by their labels. An integer is always a position.
         """
-        len(self)
+        self._needs_rows()
         labels = self._record.row_labels
         if is_by_label(index, labels) and as_array(index, "The mask").dtype == bool:
             index = np.ma.filled(np.asanyarray(per_row(index, labels, "The mask")), False)

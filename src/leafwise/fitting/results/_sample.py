@@ -46,7 +46,7 @@ def sample(
     free, origins = layout.free_count, layout.origins
     with unchecked(), jax.enable_x64(record.is_x64):
         function, entries, cost = refitter.first_fit()
-        before = record.cost if found.minimized is None else found.minimized
+        before = record.minimized
         if np.abs(cost - before) > CHANGED * (np.abs(before) + (found.minimized is not None)):
             raise LeafwiseValueError(
                 "The data have changed since this fit, so it cannot be sampled.\n"
