@@ -84,7 +84,7 @@ def test_a_large_batch_is_drawn_by_row():
 
 
 def test_a_level_must_be_a_probability():
-    refusal(lambda: fit_line().plot(level=95), "such as 0.95")
+    refusal(lambda: fit_line().plot(level=95), "0.95 for 95%")
 
 
 @pytest.mark.slow

@@ -75,8 +75,8 @@ REFUSED = {
     "sigma[7] is -1, and 1 more": {"sigma": changed(ERRORS, -1, 7, 9)},
     "x_sigma[3] is -1": {"sigma": SIGMA, "x_sigma": changed(ERRORS, -1, 3)},
     "y[4] is -1": {"y": changed(Y, -1, 4), "noise": "poisson"},
-    "leave covariance[6, 6] no variance": {"covariance": changed(np.eye(80), 2, (5, 6), (6, 5))},
-    "leave covariance[9, 9] no variance": {"covariance": changed(np.eye(80), 1, (2, 9), (9, 2))},
+    "covariance[6, 6] is too small": {"covariance": changed(np.eye(80), 2, (5, 6), (6, 5))},
+    "covariance[9, 9] is too small": {"covariance": changed(np.eye(80), 1, (2, 9), (9, 2))},
     "covariance[5, 5] is 0": {"covariance": changed(MATRIX, 0, (5, 5))},
     "covariance[1, 2] is nan": {"covariance": changed(MATRIX, np.nan, (1, 2))},
     "Pass a symmetric matrix": {"covariance": changed(MATRIX, 0, (1, 2))},
@@ -87,7 +87,7 @@ REFUSED = {
     "sigma and covariance describe": {"sigma": SIGMA, "covariance": MATRIX},
     "noise='poisson' and sigma describe": {"sigma": SIGMA, "noise": "poisson"},
     "belongs to least squares": {"noise": "red", "loss": "huber"},
-    "fitted noise has no given value": {"noise": "red", "fixed": "noise.length"},
+    "fitted noise cannot be given a value": {"noise": "red", "fixed": "noise.length"},
 }
 
 

@@ -116,7 +116,7 @@ def test_fixing_or_tying_determines_the_rest():
         return line(m["a"] + m["b"], X, Y)
 
     start = {"a": 0.5, "b": 1.0}
-    with pytest.warns(lw.LeafwiseWarning, match="Fix or tie"):
+    with pytest.warns(lw.LeafwiseWarning, match="hold one with fixed, or tie"):
         lw.fit(residuals, start)
     for remedy in ({"fixed": "b"}, {"tied": {"b": "a"}}):
         result = lw.fit(residuals, start, lw.Parameterization(start, **remedy))

@@ -34,7 +34,7 @@ def has_convolution(curve: Any) -> bool:
 
 
 def rows_to_check(values: Floats, is_fitted: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """Those of a batch whose integrals are likeliest to be hard. `values` are by row and entry."""
+    """The rows whose integrals are likeliest to be hard. `values` are by row and entry."""
     if not (rows := np.flatnonzero(is_fitted & np.isfinite(values).all(axis=1))).size:
         return rows
     even = np.linspace(0, rows.size - 1, _SPREAD).astype(int)
@@ -68,7 +68,7 @@ def errors(curve: Any, x: Any, used: NDArray[np.bool_]) -> Iterator[tuple[str, b
 
 
 def caution(path: str, is_bins: bool, error: float, rows: str) -> str:
-    """`rows` says where in a batch."""
+    """The warning of an inaccurate integral. `rows` says where in a batch."""
     term = term_name(path, "the curve")
     if is_bins:
         what, why = f"integral of {term} over the bins", "it changes too sharply within one"
@@ -76,7 +76,10 @@ def caution(path: str, is_bins: bool, error: float, rows: str) -> str:
     else:
         what = f"convolution in {term}"
         why = "the curve or the response has detail that is too fine, or outlasts many periods"
-        fix = "Build sharp features from the shapes, whose places it knows, or limit the values."
+        fix = (
+            "Write sharp features with the built-in shapes, which are integrated more finely "
+            "where they are sharp, or keep the widths larger with constraints."
+        )
     return (
         f"The {what} is off by {error:.2g} of its peak{rows}, since {why}. So the values may be "
         f"biased. {fix}"

@@ -80,13 +80,15 @@ T = TypeVar("T")
 
 _OURS = {
     "args": "A curve is called with x alone; close over anything else.",
-    "params": "Use constraints, fixed and tied.",
+    "params": "Limit values with constraints, hold them with fixed, and link them with tied.",
     "in_axes": "More axes in y make a batch; axis says which holds the points.",
     "nan_policy": "Points that are NaN are always left out.",
     "weights": "Pass standard deviations as sigma: for lmfit's weights, sigma=1 / weights.",
     "p0": "Starting values are the fields of the curve, as in shapes.Function(f, slope=1.0).",
     "bounds": "Use constraints, as in constraints={'sigma': leafwise.Bounds(0.5, 5)}.",
-    "absolute_sigma": "A given sigma is believed. To rescale it, pass scale_errors=True.",
+    "absolute_sigma": (
+        "A given sigma is always taken as absolute. To rescale the errors, pass scale_errors=True."
+    ),
 }
 """Options of `fit` that `fit_curve` sets itself, or of other libraries, and what to do instead."""
 
@@ -113,35 +115,44 @@ def fit_curve(
     axis: int | str | tuple[int | str, ...] = -1,
     **options: Any,
 ) -> CurveResult[T]:
-    """Fit a curve to points, guessing the fields that are None.
+    """Fit a curve to data. Starting values are guessed for the fields that are left as None.
 
-    With nothing said of the noise, the errors are equal and come from the scatter. Points whose x,
-    y or sigma is NaN or masked, or whose sigma is infinite, are left out.
+    If you say nothing of the noise, all points count equally and the errors come from their
+    scatter. A point is left out if its x, y or sigma is NaN or masked, or its sigma is infinite.
+
+    Several arguments take *selectors*. A selector is the path of a parameter, such as
+    `"line.center"`, or a pattern that matches several, such as `"*.sigma"`.
 
     Args:
-        curve: A model that can be called with x, or a dict, list or tuple of curves, which add.
-            Every floating leaf is free, and a Python int counts as a float.
-        x: One value for each point, or the shape of `y`. For several variables, a tuple of such,
-            which the curve gets as a tuple. Or `Bins`, over each of which the curve is integrated.
-        y: The data, real or complex. Axes other than `axis` make a batch of that shape.
+        curve: A shape or any other model that can be called with x. A dict, list or tuple of
+            curves stands for their sum. Every float in it is fitted, and so is every Python int.
+        x: One value for each point, or an array with the shape of `y`. For several variables,
+            pass a tuple of such arrays; the curve is then called with a tuple. For a histogram,
+            pass `Bins`, and the curve is integrated over each bin.
+        y: The data, real or complex. If it has axes other than `axis`, each position along them
+            is a data set of its own, and the result is a batch of fits.
         data: A table, such as a pandas or Polars frame. `x`, `y`, `sigma`, `x_sigma` and `by` may
             then be the names of its columns.
-        by: A column, or a list of them. Its groups, in sorted order, make a batch.
-        sigma: Known standard deviations of `y`, which are not rescaled.
+        by: A column, or a list of columns, that divides the table into groups. Each group is
+            fitted as one row of a batch, in sorted order.
+        sigma: Known standard deviations of `y`. They are taken as absolute, and not rescaled.
         covariance: A known covariance matrix of `y`.
-        noise: `"poisson"` for counts. `"proportional"` fits a scatter of `noise.relative` times
-            the curve, and `"combined"` adds `noise.white` in quadrature. `"red"` fits white noise
-            plus noise whose correlation falls exponentially with distance in x, as `noise.white`,
-            `noise.red` and `noise.length`. With these three, `sigma` is a known part of the white
-            noise. A function `log_prob(y, curve)` gives the log of each point's probability.
+        noise: What kind of noise the data have. `"poisson"` is for counts. `"proportional"` fits
+            a scatter of `noise.relative` times the curve, and `"combined"` adds a constant
+            `noise.white` to that in quadrature. `"red"` fits independent noise, `noise.white`,
+            plus noise of size `noise.red` whose correlation falls exponentially over a distance
+            `noise.length` in x. With these three, any `sigma` is a known part of the independent
+            noise. For any other distribution, pass a function `log_prob(y, curve)` that gives
+            the log of each point's probability.
         x_sigma: Standard deviations of `x`, for orthogonal distance regression. Needs `sigma`.
-        constraints: By selector. They take the place of a shape's natural domain.
-        fixed: Selectors of entries to hold at their given values.
-        tied: As for `Parameterization`.
-        priors: By selector, as for `fit`.
-        shared: Selectors of entries that all the rows of a batch have in common.
-        axis: That of `y` along which the points lie, or a tuple of them for an image. An x with
-            named dimensions, as xarray and netCDF give it, sets this itself.
+        constraints: `Bounds` or a bijector for each selector. They replace the limits that a
+            shape has by itself, such as a positive width.
+        fixed: Selectors of the parameters to hold at their given values.
+        tied: Parameters that are computed from others, as for `Parameterization`.
+        priors: A prior for each selector, as for `fit`.
+        shared: Selectors of the parameters that have one value for all the rows of a batch.
+        axis: The axis of `y` along which the points lie, or a tuple of axes for an image. If x
+            has named dimensions, as in xarray, they decide this.
         **options: Passed to `fit`, or to `minimize` if `noise` is given. Among them are `starts`,
             `loss`, `where` and `checkpoint`.
 

@@ -57,7 +57,7 @@ def bins_in(x: Any) -> tuple[Bins, ...]:
 
 
 def middles_and_widths(edges: Sequence[Floats]) -> tuple[list[Floats], list[Floats]]:
-    """Those of each variable, in the shape of the points."""
+    """The middles and widths of the bins along each variable, in the shape of the points."""
 
     def spread(rows: list[Floats]) -> list[Floats]:
         return list(np.meshgrid(*rows[::-1], indexing="ij"))[::-1]

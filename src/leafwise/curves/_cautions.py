@@ -146,9 +146,10 @@ class CheckedCurve(EvaluatedCurve[T]):
             is_filled[row := int(is_filled.sum(axis=1).argmax())], row
         ):
             yield (
-                "The curve uses x as a whole, as with x.mean(), and a missing x or the end of a "
-                "short row reaches it as a repeat of its neighbour. So the result is wrong. Drop "
-                "those points and fit such rows one at a time, or compute that from x beforehand."
+                "The curve uses x as a whole, as with x.mean(), so the result is wrong: where an "
+                "x is missing or a row is short, the curve is given a copy of the nearest x "
+                "instead. Drop those points and fit such rows one at a time, or compute what the "
+                "curve needs of x beforehand."
             )
 
     def _far_from_zero(self) -> Iterator[str]:
@@ -169,7 +170,10 @@ class CheckedCurve(EvaluatedCurve[T]):
         rows = self._record.batch
         is_refused = (rows.estimates.status == Status.INVALID_START) & ~rows.is_empty
         if self._noise.units and is_refused.any():
-            yield "A row that the curve passes through exactly has no noise to fit, and ends so."
+            yield (
+                "The curve passes through every point of some rows, which leaves no noise to "
+                "fit. Those rows have the status INVALID_START."
+            )
 
     def _starved(self) -> Iterator[str]:
         if isinstance(self._noise, Poisson):
@@ -179,9 +183,10 @@ class CheckedCurve(EvaluatedCurve[T]):
                     map(str, np.argwhere(self._points.as_given(is_starved.astype(float)) == 1)[0])
                 )
                 yield (
-                    f"The curve expects no counts, or fewer, at y[{at}] and "
-                    f"{is_starved.sum() - 1:,} other points, so the likelihood and its errors do "
-                    "not hold. Add a background, and keep it from going negative with Bounds(0)."
+                    f"The curve expects no counts (it is zero or negative) at y[{at}] and "
+                    f"{is_starved.sum() - 1:,} other points that have some, so the likelihood and "
+                    "its errors do not hold. Add a background, and keep it from going negative "
+                    "with Bounds(0)."
                 )
 
     def _few_points(self) -> Iterator[str]:

@@ -32,9 +32,15 @@ def check_suits(kind: Noise, form: PointForm) -> None:
         )
     if isinstance(kind, RedNoise | ErrorsInX) and not form.is_along_x:
         found = "x is a tuple of variables" if form.is_tuple else "y is complex"
-        what, fix = "noise='red' follows real values along one x", "Pass covariance for correlated"
+        what, fix = (
+            "noise='red' needs real y and one variable in x",
+            "Pass covariance for correlated",
+        )
         if isinstance(kind, ErrorsInX):
-            what, fix = "x_sigma moves real values along one x", "Add its effect to sigma for such"
+            what, fix = (
+                "x_sigma needs real y and one variable in x",
+                "Add its effect to sigma for such",
+            )
         raise LeafwiseValueError(
             f"{what}, but {found}.\n{fix} errors. Noise that is 'proportional', 'combined' or a "
             "function works here too."

@@ -37,7 +37,11 @@ def _as_curve(curve: Any, path: str) -> Any:
 @model(name="leafwise.shapes.Product")
 @_methods_ignoring_float_errors
 class Product(Composite):
-    """Curves that multiply. `fit_curve` holds the scale of all the `factors` but one."""
+    """The product of two or more curves, such as `Product(Exponential(), Sine())`.
+
+    The data can determine only one overall scale, so `fit_curve` fits that of one factor and holds
+    those of the others.
+    """
 
     factors: tuple[Any, ...]
 
@@ -66,16 +70,18 @@ class Product(Composite):
 @model(name="leafwise.shapes.Convolved")
 @_methods_ignoring_float_errors
 class Convolved(Composite):
-    """A curve seen through a response, which is scaled to unit area.
+    """A curve convolved with an instrument's response, which is scaled to unit area.
 
-    The value at one x does not depend on the others, so any grid will do.
+    The integral is computed separately at each x, so the points need not be evenly spaced.
 
     Attributes:
         curve: Any curve of one variable, or a sum of them.
-        response: A function of the lag: a peak, a `Tabulated`, a function of your own, or a sum.
-            `fit_curve` holds its scale, and without `causal` its position.
-        causal: Whether the curve is 0 before x = 0.
-        period: In the unit of x. A causal curve begins again this often, and the pulses add up.
+        response: A peak, a `Tabulated`, a function of your own, or a sum of them. `fit_curve`
+            holds its scale, which has no effect. Unless `causal` is True it also holds its
+            position, which the data cannot tell from that of the curve.
+        causal: Whether the curve is 0 before x = 0, as for a decay after a pulse.
+        period: The time between pulses, in the unit of x. A causal curve starts again this often,
+            and what is left of earlier pulses is added.
     """
 
     curve: Any
@@ -104,8 +110,8 @@ class Convolved(Composite):
             )
         if not self.causal:
             raise LeafwiseValueError(
-                "period adds up pulses, but without causal the curve has no beginning.\n"
-                "Pass causal=True as well."
+                "period repeats a curve that starts at x = 0, but causal is False, so this one "
+                "has no start.\nPass causal=True as well."
             )
         object.__setattr__(self, "period", float(self.period))
 

@@ -154,7 +154,7 @@ def _by_cells(
 
 
 def area(response: Term, like: Values, effort: int) -> Values:
-    """That of one term of a response. `like` is an array of the kind to compute with."""
+    """The area of one term of a response. `like` is an array of the kind to compute with."""
     if isinstance(response.shape, Tabulated):
         return response.shape.amplitude * response.shape._cubics.area
     if isinstance(response.shape, Peak):

@@ -133,7 +133,7 @@ def _covariance(given: Any, unit: Any, used: NDArray[np.bool_], grid: Grid) -> F
 
 
 def name_of(value: Any, default: str) -> str:
-    """That of a column or a DataArray."""
+    """The name of a column or a DataArray."""
     name = getattr(value, "name", None)
     return name if isinstance(name, str) and name else default
 
@@ -182,7 +182,7 @@ def checked_axes(axis: Any, y: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def grid_of(given: Mapping[str, Any]) -> Grid:
-    """That of a call's arguments, whose y is an array. No data are read."""
+    """The grid of a call's arguments, whose y is an array. No data are read."""
     x, y = given["x"], given["y"]
     axes = checked_axes(given["axis"], y, y.shape)
     return Grid(y, y.shape, axes, x, (given["sigma"], given["x_sigma"]))

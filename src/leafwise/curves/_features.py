@@ -107,7 +107,7 @@ def _prominence(sums: Floats, totals: Floats, first: NDArray[np.intp], length: i
 
 
 def noise(y: Floats, weights: Floats) -> Floats:
-    """That of a point of unit weight, from the steps between neighbours, as a column."""
+    """The noise of a point of unit weight, from the steps between neighbours, as a column."""
     steps = np.abs(np.diff(y)) * np.sqrt(np.minimum(weights[:, 1:], weights[:, :-1]))
     ascending = np.sort(np.pad(steps, ((0, 0), (1, 0))))
     middle = y.shape[1] - 1 - np.count_nonzero(steps, axis=1, keepdims=True) // 2
@@ -200,7 +200,7 @@ def frequency(
 
 
 def phase(x: Floats, y: Floats, weights: Floats, frequency: Floats) -> Floats:
-    """That of the best sine at each row's frequency, as a column."""
+    """The phase of the best sine at each row's frequency, as a column."""
     phasors = np.exp(-2j * np.pi * frequency * x)
     weights, y = _centred(y, weights)
     sums = (

@@ -36,7 +36,7 @@ _CROSSOVERS = 12
 
 
 class FittedNoise(LikelihoodNoise):
-    """Any `sigma` is a known part of the white noise.
+    """Normal noise of unknown size. Any `sigma` is a known part of its white noise.
 
     Attributes:
         rounds: How many fits by least squares find the start, each weighted by the one before.
@@ -209,7 +209,7 @@ class Proportional(FittedNoise):
 
 
 class Combined(Proportional):
-    """That, and `white` noise, in quadrature."""
+    """Proportional noise plus `white` noise, in quadrature."""
 
     name, rounds = "combined", 3
     units: ClassVar[Mapping[str, str]] = {"relative": "", "white": "y"}

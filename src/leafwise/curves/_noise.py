@@ -145,9 +145,9 @@ def _whitener(points: Points, used: Any) -> Floats:
     if failed or lost.size:
         at = np.flatnonzero(used)[failed - 1 if failed else lost[0]]
         raise LeafwiseValueError(
-            f"covariance is not positive definite: the points before it leave covariance[{at}, "
-            f"{at}] no variance of its own.\n"
-            "Check that row, or add each point's independent variance to the diagonal."
+            f"covariance is not positive definite: covariance[{at}, {at}] is too small for that "
+            "point's covariances with the points before it.\nCheck that row, or add each point's "
+            "independent variance to the diagonal."
         )
     whitener = np.zeros(matrix.shape)
     if scale.size:

@@ -12,12 +12,12 @@ from leafwise.tree import walk
 
 
 def params_of_curve(params: Parameterization, curve_in: Callable[[Any], Any]) -> Parameterization:
-    """`curve_in` takes the noise out of a model."""
+    """The same without the noise. `curve_in` takes the noise out of a model."""
     selection = params._selection
     if not is_data(selection):
         raise LeafwiseValueError(
-            "The params of this fit hold a tie by function or a bijector of your own, so they "
-            "cannot be parted from its fitted noise.\nBuild the Parameterization on result.model."
+            "params is not available for a fit that has both fitted noise and a tie by function "
+            "or a bijector of your own.\nBuild the Parameterization on result.model."
         )
     curve, state = curve_in(selection.reference.blank()), rules_state(selection)
     numbers = {leaf.path: i for i, leaf in enumerate(walk(curve).leaves())}

@@ -144,5 +144,5 @@ def flat(array: Any) -> Any:
 
 
 def float_dtype() -> np.dtype[Any]:
-    """That in which curves are fitted."""
+    """The dtype in which curves are fitted."""
     return np.dtype(jax.dtypes.canonicalize_dtype(float))

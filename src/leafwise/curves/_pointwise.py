@@ -35,7 +35,7 @@ _IN_CONVOLVED = (
 
 
 def check_pointwise(curve: Any, points: Points) -> None:
-    """`curve` has the starting values of one row."""
+    """Refuse a term that must be pointwise but is not. `curve` is the start of one row."""
     curve = on_host(curve)
     for part, where, sites, (why, fix) in _demands(curve, points):
         for path, term in every_term(part, where):

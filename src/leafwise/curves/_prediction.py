@@ -156,25 +156,26 @@ class PredictedCurve(EvaluatedCurve[T]):
         )
 
     def _predicted(self, places: Places) -> tuple[Floats, Any]:
-        """Those as rows of real numbers."""
+        """The curve and its error at these places, as rows of real numbers."""
         sites = places.sites
         if self._record.has_errors:
             return self.propagate(lambda curve: evaluate(curve, as_known_arrays(sites)))
         return self._each(lambda curve, _, x: evaluate(curve, x), sites, None), None
 
     def band(self, x: Any, level: float = 0.95, new_points: bool = False) -> tuple[Any, Any]:
-        """`(lower, upper)` at each `x`, laid out as `predict` gives the curve.
+        """`(lower, upper)`: a confidence band at each `x`, in the shape that `predict` gives.
 
-        The band holds the true curve at any one x, or with `new_points` a new, independent
-        measurement there. Stated errors are interpolated to `x`.
+        At any one x, the band holds the true curve with probability `level`. With `new_points` it
+        is a prediction band, which holds a new measurement there with that probability. Any errors
+        that you gave for the data are then interpolated to `x`.
         """
         self._needs_errors("band")
         level, places = check_level(level), self._asked(x)
         if new_points and bool(places.widths) != bool(self._points.widths):
             kind = "Bins" if self._points.widths else "points"
             raise LeafwiseValueError(
-                f"The data of this fit were in {kind}, so its noise is only that of {kind}.\n"
-                f"Pass {kind} as x, or leave out new_points."
+                f"The data of this fit were in {kind}, so it can predict the scatter only of new "
+                f"{kind}.\nPass {kind} as x, or leave out new_points."
             )
         curve, error = self._predicted(places)
         if new_points and isinstance(self._noise, Poisson):

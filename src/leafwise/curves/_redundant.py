@@ -37,7 +37,7 @@ def position_of(path: str, shape: Any) -> str | None:
 
 
 def redundant(curve: Any, pinned: set[str], named: set[str], tied: Mapping[str, Any]) -> Held:
-    """`pinned` are the leaves that the user fixes or ties, and `named` those with a rule."""
+    """What to hold. The user fixes or ties the `pinned` leaves, and gives the `named` a rule."""
     held = Held([], {}, [])
 
     def hold(path: str, shape: Any) -> None:

@@ -121,6 +121,7 @@ def check_noise_is_free(kind: Noise, fixed: list[str]) -> None:
     """Refuse to fix an entry of the fitted noise."""
     for name in filter(names_noise, fixed if kind.units else ()):
         raise LeafwiseValueError(
-            f"{name!r} is fixed, but fitted noise has no given value to hold.\nLimit it with "
-            "constraints, hold it with result.refit, or pass noise that is known as covariance."
+            f"{name!r} is in fixed, but the sizes of fitted noise cannot be given a value.\nLimit "
+            "it with constraints, or hold it afterwards with result.refit. If the noise is "
+            "known, pass it as sigma or covariance."
         )

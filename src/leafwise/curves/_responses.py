@@ -91,7 +91,7 @@ def _onset(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats]:
 
 
 def _rise(x: Floats, y: Floats, weights: Floats) -> tuple[Floats, Floats, Any]:
-    """Those of each row alone, and whether it is clear of the noise."""
+    """Each row's own onset and rise, and whether that rise is clear of the noise."""
     is_used, places = np.broadcast_to(weights > 0, y.shape), np.arange(y.shape[1])
     nearest = np.where(is_used, places, is_used.argmax(axis=1)[:, None])
     y = np.take_along_axis(y, np.maximum.accumulate(nearest, axis=1), 1)

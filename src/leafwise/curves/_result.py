@@ -64,7 +64,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
 
     @property
     def params(self) -> Parameterization:
-        """Those of the curve, as `model` is. They leave out any fitted noise."""
+        """What was free, constrained and tied in the curve. Any fitted noise is left out."""
         params = self._plain.params
         return params_of_curve(params, self._curve) if self._noise.units else params
 
@@ -81,7 +81,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
 
     @property
     def dof(self) -> Any:
-        """The points used, less the directions that they determine."""
+        """Degrees of freedom: the points used, less the parameters that they determine."""
         if not isinstance(self._noise, LikelihoodNoise):
             return self._plain.dof
         return self._per_fit(
@@ -98,7 +98,7 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
 
     @property
     def bic(self) -> Any:
-        """As `aic`, with k ln N for 2k."""
+        """As `aic`, but with k ln N in place of 2k."""
         return self._plain.bic if self._setting.is_robust else self._per_fit(self._evidence().bic)
 
     def _evidence(self, *, as_one: bool = False) -> Evidence:

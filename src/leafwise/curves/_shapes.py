@@ -216,7 +216,7 @@ class PseudoVoigt(Peak):
 @model(name="leafwise.shapes.ExpGaussian")
 @_methods_ignoring_float_errors
 class ExpGaussian(Peak):
-    """A decay at `rate` that begins at `center`, seen through a Gaussian response of `sigma`."""
+    """An exponential decay at `rate`, starting at `center`, blurred by a Gaussian of `sigma`."""
 
     area: Values = None
     center: Values = None
@@ -461,9 +461,11 @@ class Polynomial(Basis):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Function:
-    """Any `f(x, **values)`. The keywords start its fields.
+    """Your own function `f(x, ...)` as a shape, as in `Function(f, slope=1.0)`.
 
-    With none, each argument after x is a field, which starts at its default or else at 1.
+    Each keyword names a parameter to fit, and gives its starting value. With no keywords, every
+    argument of `f` after x is fitted, starting from its default or else from 1. An argument whose
+    default is not a number is left alone.
     """
 
     _function: Callable[..., Values]

@@ -114,8 +114,8 @@ def with_fitted_noise(
         kind.is_noiseless(points, fitted) & points.used,
         points.y,
         "y",
-        f"The curve is 0 there, so noise={kind.name!r} could leave the point no scatter at all. "
-        "Make its y NaN to leave it out, or pass the least that any error can be as sigma.",
+        f"The curve is 0 there, so noise={kind.name!r} would give that point an error of 0. Make "
+        "its y NaN to leave it out, or pass as sigma the smallest error that a point can have.",
     )
 
     is_exact = ~first._is_noisy & (points.sigma is None)

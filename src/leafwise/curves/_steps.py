@@ -20,7 +20,7 @@ _SLOPES, _HALVES = (1.0, 3.0, -1.0, -3.0), 9
 @model(name="leafwise.shapes.Step")
 @_methods_ignoring_float_errors
 class Step:
-    """A step from 0 to `amplitude` at `center`, seen through a Gaussian of `sigma`."""
+    """A step from 0 to `amplitude` at `center`, blurred by a Gaussian of `sigma`."""
 
     amplitude: Values = None
     center: Values = None

@@ -113,37 +113,45 @@ def fit(
 ) -> FitResult[T]:
     """Minimise the sum of squares of `residuals(model, *args)`, within bounds.
 
-    A fit that fails, or has undetermined parameters, returns its best point and warns once. It
-    is in float64 whatever JAX's x64 switch says, unless all its floating arrays are float32.
+    If the fit fails, or the data leave a parameter undetermined, it warns once and returns the
+    best point that it found. It computes in float64 whatever JAX's x64 switch says, unless all the
+    floating arrays that it is given are float32.
 
     Args:
-        residuals: Returns any tree of real or complex arrays. It may be written with JAX,
-            NumPy or anything else. It is traced afresh on every call, and compiled only when that
-            trace is new. If it cannot be traced, its derivatives are differences.
-        model: Any pytree, holding the starting values.
-        params: A `Parameterization`, or anything its `free` takes. None frees every floating leaf.
-        args: Lists of numbers and pandas Series become arrays, and masked values NaN. Floats are
-            traced; ints, bools, strings and callables are static.
-        priors: By selector, what else is known of free or tied entries: a `Normal`, a `LogNormal`
-            or any object with `log_prob`. The result is then the peak of the posterior over the
-            physical values. Its `cost` is still that of the data alone.
-        loss: A robust loss, as in SciPy. Any but `"linear"` uses the sandwich covariance.
-        loss_scale: The size of residual at which a robust loss sets in.
-        scale_errors: Multiply the covariance by `cost / dof`. Turn it off when the residuals are
-            already divided by known errors.
-        nan_policy: `"omit"` drops the residuals that missing data make NaN.
-        max_steps: 5,000 by default.
-        tolerance: Stop this many standard errors from the optimum, or where rounding ends progress.
-            By default 1e-8; 1e-5 in a batch; 3e-4 in float32.
+        residuals: A function that returns an array, real or complex, or any tree of arrays. It
+            may be written with JAX, NumPy or anything else. Each call reads it afresh, and
+            compiles it only if it computes something new. If it cannot be compiled, its
+            derivatives are taken by finite differences.
+        model: Any pytree, such as a dict or a model class, that holds the starting values.
+        params: Which values are fitted, and within what limits: a `Parameterization`, or anything
+            that its `free` argument takes. With None, every floating value is fitted.
+        args: Further arguments of `residuals`, such as the data. Lists of numbers and pandas
+            Series become arrays, and masked values become NaN. Floats may change between calls
+            without a new compilation. Ints, bools, strings and functions are compiled in.
+        priors: What is known of some parameters from elsewhere. It maps a path or a pattern to a
+            `Normal`, a `LogNormal` or any object with `log_prob`. The result is then the peak of
+            the posterior density of the model's own values. Its `cost` is that of the data alone.
+        loss: A robust loss, as in SciPy, which gives outliers less weight. With any but
+            `"linear"`, the errors come from the sandwich covariance.
+        loss_scale: The size of residual beyond which a robust loss gives less weight.
+        scale_errors: Whether to multiply the covariance by `cost / dof`. Pass False if the
+            residuals are already divided by known errors.
+        nan_policy: `"omit"` leaves out the residuals that are NaN because data are missing.
+        max_steps: The most steps to take, 5,000 by default.
+        tolerance: The fit stops within this many standard errors of the minimum, or when rounding
+            prevents progress. By default it is 1e-8 for one fit, 1e-5 in a batch, and 3e-4 in
+            float32 or with finite differences.
         errors: Whether to compute errors and the covariance.
-        in_axes: As for `jax.vmap(residuals)`, model first. Makes a batch of independent fits.
-        mesh: Spreads a batch over devices and processes.
-        progress: None shows a bar for long work in a terminal or notebook.
-        starts: Try the given start and this many less one others, the same on every run, and keep
-            the best. They fill finite bounds, and otherwise surround the start on its own scale.
-        shared: A selector or a list of them, for entries that are common to all the rows of a
+        in_axes: Makes a batch of independent fits. For the model and then each of `args`, it
+            gives the axis that runs over the fits, or None, as for `jax.vmap(residuals)`.
+        mesh: A `jax.sharding.Mesh`, to spread a batch over devices and processes.
+        progress: Whether to show a progress bar. With None, one appears for long work in a
+            terminal or notebook.
+        starts: How many starts to try, counting yours. The best fit is kept. The others are the
+            same on every run: they fill any finite bounds, and otherwise lie around your start.
+        shared: The paths or patterns of parameters that have one value for all the rows of a
             batch. The rows then make one fit.
-        where: True for each row of a batch that is to be fitted. The others are `SKIPPED`.
+        where: True for each row of a batch that is to be fitted. The others end as `SKIPPED`.
         checkpoint: A folder in which a batch keeps its finished rows. After an interruption, the
             same call carries on from them.
     """
@@ -190,16 +198,17 @@ def minimize(
 ) -> FitResult[T]:
     """Minimise the real scalar `negative_log_likelihood(model, *args)`, within bounds.
 
-    The covariance is the inverse Hessian, so halve a chi-square or a deviance. The arguments that
-    are not listed here are those of `fit`.
+    The covariance is the inverse of its Hessian. So if your function is a chi-square or a
+    deviance, halve it. The arguments that are not listed here are those of `fit`.
 
     Args:
-        negative_log_likelihood: The objective.
-        optimizer: Any Optax optimiser, which sees the coordinates as one vector. The default is a
-            trust-region Newton method, and SciPy's L-BFGS-B above 200 coordinates.
-        max_steps: 5,000 Newton steps by default, or 20,000 of a first-order method.
-        tolerance: As for `fit`, but 1e-3 by default for a first-order method.
-        errors: With False, memory is linear in the number of free values.
+        negative_log_likelihood: The function to minimise.
+        optimizer: Any Optax optimiser. It sees all the free values as one vector. The default is
+            a trust-region Newton method, or SciPy's L-BFGS-B for one fit of over 200 values.
+        max_steps: By default 5,000 Newton steps, or 20,000 steps of Optax or L-BFGS-B.
+        tolerance: As for `fit`, but 1e-3 by default with Optax or L-BFGS-B.
+        errors: Whether to compute errors. Without them, Optax and L-BFGS-B need memory only in
+            proportion to the number of free values.
     """
     check_options(
         max_steps=max_steps, tolerance=tolerance, starts=starts, mesh=mesh, optimizer=optimizer

@@ -51,12 +51,13 @@ def curve_fit(
     nan_policy: Literal["raise", "omit"] | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """Fit `f(xdata, *params)` to `ydata`, as `scipy.optimize.curve_fit` does: `popt, pcov`.
+    """Fit `f(xdata, *params)` to `ydata` and return `popt, pcov`, like `scipy.optimize.curve_fit`.
 
-    Axes of `ydata` beyond those that `f` returns lead, and make a batch. `popt` and `pcov` gain
-    them, and `p0` and `sigma` may have them. A row that fails is NaN, and raises nothing.
+    If `ydata` has more axes than `f` returns, the leading ones make a batch of fits. `popt` and
+    `pcov` then have those axes in front, and `p0` and `sigma` may have them too. A fit of a batch
+    that fails gives NaN, and raises nothing.
 
-    `method`, `jac` and the options that tune SciPy's solvers are accepted and not needed. `maxfev`
+    `method`, `jac` and the options that tune SciPy's solvers are accepted but not needed. `maxfev`
     and `max_nfev` limit the steps. `loss` and `f_scale` choose a robust loss.
 
     Raises:

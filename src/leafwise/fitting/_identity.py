@@ -13,7 +13,7 @@ NUDGE = 0.01
 
 
 def stage_of(task: Task, journal: Journal) -> Stage:
-    """That in which the task's rows are kept."""
+    """The stage of the journal in which the task's rows are kept."""
     problem, options = task.problem, task.options
     selection, inputs = problem.selection, problem.inputs
     free = [inputs.model[leaf].value for leaf in selection.free_leaves]

@@ -86,7 +86,10 @@ class Journal:
             self._check(path, description, witness)
         else:
             if any(self._folder.glob(f"{name}-row-*.safetensors")):
-                raise _refusal(self._folder, f"rows without {path.name}, which says whose they are")
+                raise _refusal(
+                    self._folder,
+                    f"rows without {path.name}, the file that says which fit they belong to",
+                )
             save(path, witness, metadata={"fit": VERSION, "description": description})
         return Stage(self._folder, name)
 
@@ -115,7 +118,7 @@ def _refusal(folder: Path, contents: str) -> LeafwiseValueError:
 
 
 def journal_of(checkpoint: Any, has_independent_rows: bool) -> Journal | None:
-    """From the argument of that name."""
+    """The journal that the `checkpoint` argument asks for, if any."""
     if checkpoint is not None and not has_independent_rows:
         raise LeafwiseValueError(
             "checkpoint keeps the rows of a batch as they finish, but a single or shared fit ends "

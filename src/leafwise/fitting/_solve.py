@@ -48,9 +48,9 @@ def solve(
     The arguments are those of `fit`. The solution has `model`, `success`, `status` and `cost`.
     A fit that fails neither warns nor raises, so check `success`.
 
-    The model and the cost can be differentiated with respect to `args`, fixed leaves and whatever
-    the function closes over. An entry on a bound has no sensitivity. The derivatives of a fit that
-    failed are NaN, and so are those of an entry that the data do not determine.
+    You can differentiate the fitted model and the cost with respect to `args`, fixed values and
+    whatever the function closes over. A parameter that ends on a bound has a derivative of zero.
+    The derivatives are NaN if the fit failed, and for a parameter that the data do not determine.
     """
     check_options(max_steps=max_steps, tolerance=tolerance)
     inputs = take_apart(model, args, None, allows_tracers=True)

@@ -193,7 +193,7 @@ def _forward(problem: Problem) -> Iterator[None]:
 def _measured(
     problem: Problem, points: Sequence[_Point], order: int, is_thorough: bool
 ) -> Precision:
-    """That of the derivatives along the solver's coordinates."""
+    """The precision of the derivatives along the solver's coordinates."""
     chart, every = problem.selection.solver_chart, problem.calls.differences
 
     def derivatives(entries: jax.Array, *data: jax.Array) -> Any:

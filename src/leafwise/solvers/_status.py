@@ -9,12 +9,12 @@ class Status(enum.IntEnum):
     Attributes:
         CONVERGED: At a stationary point, to within `tolerance` or the limit of rounding.
         MAX_STEPS: Still moving when `max_steps` ran out.
-        STALLED: No step lowers the cost, yet the point is not a minimum that the data pin down.
+        STALLED: No step lowers the cost, but the point is not a well-defined minimum.
         NON_FINITE: The function or its derivatives are NaN or infinite at the start.
         INVALID_START: A row of a batch starts outside its bounds or domain.
         SADDLE: The gradient vanishes, but the objective falls in some direction.
-        WEAK_SIGNAL: Stopped early, because all that was left to gain is what noise could offer.
-        SKIPPED: A row of a batch is outside `where`, or has no points. That is no failure.
+        WEAK_SIGNAL: Stopped early, because some part of the model was fitting only noise.
+        SKIPPED: `where` left this row of a batch out, or it has no points. That is not a failure.
     """
 
     CONVERGED = 0

@@ -117,7 +117,7 @@ def coordinates(
 
 
 def no_axes(task: Task, count: int) -> Eigenbasis:
-    """Those of fits that have not been evaluated. A first-order method finds one at most."""
+    """The axes of fits that have not been evaluated. A first-order method finds one at most."""
     size = task.chart.size
     width = 1 if task.options.is_first_order else size
     return Eigenbasis(np.broadcast_to(0.0, (size, width, count)), np.zeros((width, count), np.int8))

@@ -97,7 +97,7 @@ class StateLayout:
 
 @functools.cache
 def layout_for(size: int) -> StateLayout:
-    """That of the smallest solver with room for this many coordinates."""
+    """The layout of the smallest solver with room for this many coordinates."""
     return StateLayout(size) if size in SIZES else layout_for(size + 1)
 
 

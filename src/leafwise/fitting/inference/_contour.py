@@ -42,7 +42,10 @@ def contour(minima: Minima, pair: list[Target]) -> tuple[Array, list[str]]:
     _, at, warnings = min(tried, key=lambda attempt: attempt[0])
     a, b = (quoted(target.name) for target in pair)
     said = f"The contour misses part of the region, which the profiles of {a} and {b} reach."
-    return at, [*warnings, f"{said} Use profile, or entries that are less curved together."]
+    return at, [
+        *warnings,
+        f"{said} Use profile, or choose parameters whose region is closer to an ellipse.",
+    ]
 
 
 def _floor(minima: Minima, target: Target, ends: Array) -> ProfilePoints:

@@ -11,7 +11,7 @@ from leafwise.solvers import Array, Curvature, Eigenbasis, finite_or_zero, lanes
 
 
 def symmetric_inverse(matrix: Array) -> Array:
-    """That of each matrix, which need not be positive definite."""
+    """The inverse of each matrix, which need not be positive definite."""
     values, basis = np.linalg.eigh(finite_or_zero(matrix))
     inverse: Array = basis / values[..., None, :] @ basis.mT
     return inverse

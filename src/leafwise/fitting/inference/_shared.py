@@ -157,7 +157,7 @@ def _estimates(inner: InnerProblems, solution: SharedSolution, given: Array) -> 
 
 
 def _shared_axes(final: Evaluation, held: Array, added: Array) -> Eigenbasis:
-    """Those of the reduced objective, with this added to the diagonal of its `H`."""
+    """The axes of the reduced objective, with this added to the diagonal of its `H`."""
     algebra, at = final.schur.algebra, final.schur.quadratic(final.complement, final.point.x, held)
     if isinstance(algebra, Spectral):
         axes = algebra.axes(stiffened(at, added[:, None]), ~held[:, None])

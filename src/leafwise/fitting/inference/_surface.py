@@ -199,7 +199,8 @@ class Surface:
                 self.warnings[f"cliff {np.sign(direction.flat[0])}"] = (
                     "The function is not finite beyond "
                     f"{self._where(closer, lanes[some], is_cliff)}, so the interval ends there, "
-                    "short of its level. If it is a limit, use Bounds."
+                    "before the cost has risen far enough. If that is a real limit, give it as "
+                    "Bounds."
                 )
             if (is_unsure := ~closer.has_converged & ~is_cliff).any():
                 self.warnings["unsure"] = (

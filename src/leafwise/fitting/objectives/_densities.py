@@ -45,10 +45,10 @@ def _check(prior: "Normal | LogNormal", name: str, *, is_positive: bool) -> None
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Normal:
-    """A Gaussian prior: what another measurement, `mean ± sigma`, says of an entry.
+    """A Gaussian prior: another measurement has found this parameter to be `mean ± sigma`.
 
-    Each may be a quantity, or an array with a value for each selected entry. With the axes of a
-    batch in front of those, each row has its own.
+    Each argument may be a number, a quantity, or an array with a value for each selected entry. To
+    give each fit of a batch its own prior, put the axes of the batch in front.
     """
 
     mean: Any

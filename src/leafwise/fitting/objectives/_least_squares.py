@@ -140,7 +140,7 @@ class _Tall:
 
 
 def plain_quadratic(expansion: Array, residual_scale: Array) -> Quadratic:
-    """That of one fit with no robust loss, from its Jacobian's columns and then its residuals."""
+    """The quadratic of one fit with no robust loss, from the Jacobian's columns and residuals."""
     settings = namespace(expansion).ones(len(expansion) + 1) / residual_scale
     return Orthogonal.quadratic(_Triangle("linear")(expansion, settings, shards=1))
 

@@ -25,19 +25,23 @@ _SAME = 1e-6
 
 @_ignoring_float_errors
 def compare(results: Mapping[Any, FitResult[Any]]) -> Any:
-    """A data frame of `k`, `log_likelihood`, `aic`, `bic` and `p_value` for fits of the same data.
+    """Compare fits of the same data, in a data frame with a row for each.
 
-    `p_value` tests each result against the one before it: the chance that the one with more
-    parameters would gain so much if the other were right. It is from F if both estimate the same
-    kind of noise, and otherwise from the likelihood ratio. That one is a special case of the other
-    is your claim. It is NaN beside a fit with priors. `k` counts the estimated parameters of the
-    noise too.
+    Its columns are `k`, `log_likelihood`, `aic`, `bic` and `p_value`. `k` counts the fitted
+    parameters, including those of the noise.
 
-    Batches are compared fit by fit. Beside a shared fit, a batch counts as one model of all the
-    rows. Results of `fit` and `minimize` keep no data, so only their number of points is checked.
+    `p_value` tests each result against the one before it. It is the chance that the model with more
+    parameters would fit this much better if the simpler one were right. That holds only if the
+    simpler is a special case of the other, which is not checked. It comes from an F test if both
+    fits estimate the same kind of noise, and otherwise from the likelihood ratio. It is NaN if
+    either fit has priors.
+
+    Batches are compared fit by fit. If a batch is compared with a shared fit, it counts as one
+    model of all the rows. Results of `fit` and `minimize` keep no data, so for them only the
+    number of points is checked to be the same.
 
     Args:
-        results: By the names that are to label the rows.
+        results: A dict of results. Its keys label the rows of the frame.
     """
     _check(results)
     pandas = _require("pandas", "pandas")

@@ -46,7 +46,7 @@ class Evidence(NamedTuple):
 
 
 def evidence(record: FitRecord, *, as_one: bool = False) -> Evidence:
-    """That of residuals which are standard normal, perhaps once scaled; or of a likelihood.
+    """The evidence of a likelihood, or of residuals that are normal, perhaps once scaled.
 
     With `as_one` a batch counts as a single model, with one scatter, as in a shared fit.
     """

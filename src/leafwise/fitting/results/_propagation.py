@@ -101,7 +101,7 @@ def _samples(record: FitRecord) -> list[tuple[Any, dict[int, Any]]]:
 def propagate(
     record: FitRecord, refitter: Refitter | None, function: Callable[[Any], Any]
 ) -> tuple[Any, Any]:
-    """Both in the structure that `function` returns, as NumPy values or quantities."""
+    """The value and its error, each in the structure that `function` returns."""
     if not callable(function):
         raise LeafwiseTypeError(
             f"propagate takes a function of the model, but got {function!r}.\n"

@@ -114,7 +114,7 @@ def _cautions(record: FitRecord, lopsided: dict[FitRecord, Array]) -> Iterator[s
             yield (
                 f"With under {SANDWICH_POINTS} residuals for each parameter, the errors of a "
                 f"robust loss are too small, so the intervals of {names(part, flags)} may not "
-                "cover. Write the likelihood of the outliers instead."
+                "cover. Fit a likelihood with heavy tails instead, such as Student's t."
             )
 
 

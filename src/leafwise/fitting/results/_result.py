@@ -45,15 +45,18 @@ T = TypeVar("T")
 
 @in_scope_of_fit
 class FitResult(Generic[T]):
-    """The outcome of `fit` or `minimize`, by path and in physical units.
+    """What `fit` and `minimize` return: the fitted model, its errors, and how the fit ended.
 
-    In a batch, whatever varies by fit has a leading axis, and `result[i]` is an ordinary result.
-    With `errors=False`, `errors`, `undetermined`, `covariance` and `correlation` are None.
-    A row that never began has NaN for its values. The rows keep the labels that the data gave
-    them, so `result["label"]` is one fit too.
+    `values`, `errors` and the like are dicts whose keys are paths, such as `"line.center"`. An
+    *entry* is one number of the model: a scalar, or one element of an array. If the fit ran with
+    `errors=False`, then `errors`, `undetermined`, `covariance` and `correlation` are None.
 
-    With `shared` it is one fit, so `cost` and the like are scalars, and `names` are the shared
-    entries. Only leaves with entries of each row's own have a leading axis.
+    For a batch, whatever differs between the fits has a leading axis, and `result[i]` is the
+    result of one fit. If the data had labels, so is `result["label"]`. A fit that could not start
+    has NaN for its values.
+
+    With `shared`, all the rows make one fit. So `cost` and the like are single numbers, `names`
+    are the shared entries, and only values that each row has for itself have a leading axis.
     """
 
     def __init__(self, record: FitRecord, refitter: Refitter | None) -> None:
@@ -74,15 +77,15 @@ class FitResult(Generic[T]):
 
     @cached_property
     def model(self) -> T:
-        """The fitted tree, of the same classes, with ties applied.
+        """The model with its fitted values, in the classes of the start, and with ties applied.
 
-        Its fitted leaves are JAX arrays. With x64 off, float64 ones are NumPy's.
+        Fitted values are JAX arrays, except that float64 ones are NumPy's while JAX's x64 is off.
         """
         return cast(T, self._record.model(self._record.values))
 
     @property
     def params(self) -> Parameterization:
-        """What was free, constrained and tied. With `model`, it carries a saved fit on."""
+        """What was free, constrained and tied. Pass it with `model` to carry on a saved fit."""
         if self._record.batch.row_limits:
             raise LeafwiseValueError(
                 "The rows of this fit had limits of their own, which a Parameterization cannot "
@@ -143,15 +146,16 @@ class FitResult(Generic[T]):
 
     @property
     def dof(self) -> Any:
-        """The residuals used, less the directions that they determine. None for `minimize`."""
+        """Degrees of freedom: residuals less the parameters they determine. None for `minimize`."""
         return self._per_fit(self._record.dof)
 
     @property
     def log_likelihood(self) -> Any:
-        """The greatest log L, with every constant and without the priors. None for a robust loss.
+        """The log-likelihood at the fitted values, without any priors. None for a robust loss.
 
-        For `fit` it is that of normal residuals, whose size is their scatter if errors are scaled
-        and 1 if not. For `minimize` it has the constants that the function has.
+        For `fit` it assumes normal residuals and includes every constant. Their standard deviation
+        is estimated from the scatter, or is 1 with `scale_errors=False`. For `minimize` it is minus
+        your function, with whatever constants that has.
         """
         is_robust = self._record.objective.is_robust
         return None if is_robust else self._per_fit(self._evidence().log_likelihood)
@@ -161,16 +165,16 @@ class FitResult(Generic[T]):
 
     @property
     def aic(self) -> Any:
-        """Akaike's criterion, -2 log L + 2k, where k counts the directions that the data determine.
+        """Akaike's criterion, -2 log L + 2k, where k counts the parameters the data determine.
 
-        -2 log L is `N ln(cost / N)` if errors are scaled, `cost` if not, and twice `cost` for
-        `minimize`.
+        Here -2 log L is `N ln(cost / N)` for N residuals, or `cost` with `scale_errors=False`, or
+        twice `cost` for `minimize`.
         """
         return self._per_fit(self._record.deviance + 2 * self._record.estimates.determined)
 
     @property
     def bic(self) -> Any:
-        """As `aic`, with k ln N for 2k. None for `minimize`, which does not know N."""
+        """As `aic`, but with k ln N in place of 2k. None for `minimize`, which does not know N."""
         record, found = self._record, self._record.estimates
         if record.dof is None:
             return None
@@ -178,17 +182,17 @@ class FitResult(Generic[T]):
 
     @property
     def evaluator(self) -> str:
-        """Which code evaluated the function: `"native"`, or why XLA or differences did."""
+        """How the function ran: `"native"`, or else by XLA or finite differences, and why."""
         return self._record.evaluator
 
     @cached_property
     def values(self) -> dict[str, NDArray[Any]]:
-        """Each leaf with a free or tied entry, by path."""
+        """The fitted values by path: every number or array that has a free or tied entry."""
         return {path: array.copy() for path, array in self._record.values.items()}
 
     @property
     def fixed(self) -> dict[str, NDArray[Any]]:
-        """Each numeric leaf that the fit held still, by path: those that `values` leaves out."""
+        """The numbers and arrays that were not fitted, by path: those that `values` lacks."""
         return fixed_values(self._record.whole)
 
     @cached_property
@@ -216,7 +220,11 @@ class FitResult(Generic[T]):
 
     @cached_property
     def covariance(self) -> NDArray[np.float64]:
-        """Over `names`. Its diagonal is the squared errors; NaN beside any that is not finite."""
+        """The covariance matrix, with its rows and columns in the order of `names`.
+
+        Its diagonal is the squared errors. An entry with no finite error has NaN for its
+        covariances with the others.
+        """
         covariance: Any = (
             self._record.shaped(self._record.covariance()) if self._record.has_errors else None
         )
@@ -224,7 +232,7 @@ class FitResult(Generic[T]):
 
     @cached_property
     def correlation(self) -> NDArray[np.float64]:
-        """Over `names`."""
+        """The correlation matrix, with its rows and columns in the order of `names`."""
         if not self._record.has_errors:
             return self.covariance
         errors = np.sqrt(np.einsum("...ii->...i", self.covariance))
@@ -234,13 +242,14 @@ class FitResult(Generic[T]):
             )
 
     def propagate(self, fn: Callable[[T], Any], *, across: bool = False) -> tuple[Any, Any]:
-        """`(value, error)` of any function of the model, to first order.
+        """`(value, error)` of any function of the model, by linear propagation of the covariance.
 
-        `fn` may return an array, a quantity or any tree of them. A combination of undetermined
-        entries has a finite error if the data determine it.
+        `fn` may return an array, a quantity or any tree of them. Its error is finite if the data
+        determine it, even when they do not determine the parameters that it is made of.
 
-        In a batch or a shared fit, `fn` is called for each row. With `across`, it is called once
-        with the whole of `model`, so it can combine rows, as in `m.center[0] / m.center[1]`.
+        In a batch or a shared fit, `fn` is called with the model of each row. With `across=True`
+        it is called once with the whole of `model`, so it can combine rows, as in
+        `m.center[0] / m.center[1]`.
         """
         self._needs_errors("propagate")
         if across and self._record.batch.shape and callable(fn):
@@ -250,15 +259,21 @@ class FitResult(Generic[T]):
     def profile(
         self, name: str | Callable[[T], Any], level: float = 0.6827, *, across: bool = False
     ) -> tuple[Any, Any]:
-        """`(lower, upper)` for one entry or a function of the model, with the rest fitted again.
+        """`(lower, upper)`: the profile-likelihood interval of one entry or function of the model.
 
-        The ends are where the cost has risen by the chi-square quantile of one degree of freedom,
-        or by that of F if the noise is estimated. An end that never gets there is the entry's
-        bound, or infinite. Warns if it comes upon a better minimum.
+        The quantity is moved away from its best value while the other parameters are fitted again.
+        Each end is where the cost has risen by the chi-square quantile of one degree of freedom,
+        or by that of F if the noise is estimated. If the cost never rises that far, the end is the
+        entry's bound, or infinite. It warns if it finds a better minimum on the way.
 
-        A function may return whatever `propagate` takes. A batch gives two arrays, with NaN for
-        fits that never began. So does a shared fit, for a function or an entry of each row's own.
-        With `across`, a function is one of the whole `model` of a shared fit, as for `propagate`.
+        Args:
+            name: The path of one entry, or a function of the model as for `propagate`.
+            level: The level of confidence. The default corresponds to one standard error.
+            across: Whether the function takes the whole `model` of a shared fit, and not one row.
+
+        Returns:
+            The two ends. For a batch they are arrays, with NaN for fits that could not start.
+            They are arrays for a shared fit too, unless `name` is shared or `across` is True.
         """
         if across and self._record.batch.shape:
             return _across.profile(self._record, self._refitter, name, level)
@@ -310,9 +325,10 @@ class FitResult(Generic[T]):
     def sample(self, draws: int = 1000, chains: int = 4, seed: int = 0) -> dict[str, NDArray[Any]]:
         """Draws from the posterior by NUTS: like `values`, with axes of chains and draws in front.
 
-        An entry with no prior has a flat one over its physical value, within its limits. Where
-        errors come from the scatter, the size of the noise is integrated out. Warns of divergences,
-        and of chains that disagree. Needs the extra `sample`.
+        An entry with no prior has a flat one within its limits, over the value in the model and
+        not over any bijector's transform of it. If the errors come from the scatter, the size of
+        the noise is integrated out. It warns of divergences, and of chains that disagree. It needs
+        the extra `leafwise[sample]`.
         """
         self._needs_one("sample")
         self._needs_errors("sample")
@@ -328,10 +344,10 @@ class FitResult(Generic[T]):
         return ()
 
     def refit(self, held: Mapping[str, Any]) -> "FitResult[T]":
-        """The fit with some free entries held at these values, and the rest fitted again from here.
+        """Hold some parameters at given values, and fit the rest again, starting from this result.
 
-        The keys are selectors. In a batch, a value may have a row for each fit. A DataArray or a
-        Series is matched to the rows by its labels.
+        `held` maps paths or patterns to values, as in `result.refit({"signal": 0.0})`. In a batch,
+        a value may have a row for each fit. A DataArray or a Series is matched to them by label.
         """
         if isinstance(held, Mapping):
             held = {name: self._held(name, value) for name, value in held.items()}
@@ -340,11 +356,11 @@ class FitResult(Generic[T]):
         return result
 
     def merge(self, other: "FitResult[T]") -> "FitResult[T]":
-        """For each row of a batch, the better of this fit and that in `other`.
+        """For each row of a batch, keep the better of this fit and the one in `other`.
 
-        They must be of the same data and model. The better has the lower cost, or if the costs are
-        equal has converged. So `result.merge(again)` takes in a second call, which had more starts
-        and `where=~result.success`.
+        Both must be fits of the same model to the same data. The better has the lower cost or, if
+        the costs are equal, is the one that converged. To retry the rows that failed, make the same
+        call again with more `starts` and `where=~result.success`, and merge its result.
         """
         if not isinstance(other, FitResult) or type(other) is not type(self):
             raise LeafwiseTypeError(
@@ -420,12 +436,12 @@ class FitResult(Generic[T]):
     ) -> Any:
         """A data frame with a row for each entry, or for each fit of a batch.
 
-        Either argument adds `lower` and `upper`, the ends of an interval.
+        Passing either argument adds the columns `lower` and `upper`, the ends of an interval.
 
         Args:
             level: Its level of confidence, 0.95 by default.
             method: `"wald"`, the default, is the value plus or minus a multiple of its error,
-                kept within its bounds. `"profile"` is as `profile` gives it.
+                kept within its bounds. `"profile"` is the interval that `profile` gives.
         """
         if method not in (None, "wald", "profile"):
             raise LeafwiseValueError(f"method is {method!r}.\nChoose 'wald' or 'profile'.")

@@ -134,7 +134,8 @@ def faults(record: FitRecord) -> Iterator[str]:
     elif record.count and record.is_empty.all():
         yield (
             "Every point is left out, so nothing was fitted. If that is a surprise, check that a "
-            "mask is True for the points to leave out, and where for the rows to fit."
+            "mask is True for the points to leave out, and that where= is True for the rows to "
+            "fit."
         )
     if found.lost.any():
         yield (
@@ -163,7 +164,11 @@ def _faults_of_rows(rows: FitRecord) -> Iterator[str]:
             named = ", ".join(row_name(rows, position) for position in positions[:MAX_NAMED])
             rest = f" and {positions.size - MAX_NAMED:,} more" * (positions.size > MAX_NAMED)
             is_out = status in (Status.NON_FINITE, Status.INVALID_START)
-            how = "Left out, having failed to begin" if is_out else "Own entries did not converge"
+            how = (
+                "Left out, having failed to begin"
+                if is_out
+                else "The entries that are not shared did not converge"
+            )
             yield f"{how} ({status.name}): {named}{rest}. {advice}"
     if rows.has_errors:
         yield from _undetermined(rows)
@@ -178,15 +183,16 @@ def _undetermined(record: FitRecord) -> Iterator[str]:
     is_dead = found.switched_off.any(axis=1, keepdims=True)
     if (flags := found.undetermined & ~found.switched_off).any():
         who = "fit leaves" if is_unread.any() else "data leave"
-        fix = " Fix or tie what the model uses only in combination." * bool(
-            (flags & ~is_unread).any()
+        fix = (
+            "The model uses them only in combination, so hold one with fixed, or tie them."
+            * bool((flags & ~is_unread).any())
         )
         yield f"The {who} {names(record, flags)} undetermined.{fix}"
     if is_unread.any():
         yield (
             f"The function never reads {listed(layout, is_unread.any(axis=0))}. If a class "
-            "computes from it in __init__, free what it computes, or compute in a method; "
-            "otherwise fix it."
+            "computes something from it in __init__, compute that in a method instead, or fit "
+            "the computed value. Otherwise list it in fixed."
         )
     if is_dead.any():
         yield (
