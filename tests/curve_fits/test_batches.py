@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from advice import refusal
@@ -14,6 +16,7 @@ from curve_fits.spectra import (
     with_scipy,
 )
 from scipy.optimize import curve_fit
+from scipy.stats import norm
 
 import leafwise as lw
 from leafwise import shapes
@@ -88,3 +91,29 @@ def test_guessed_lines_can_share_their_slope_alone():
     result = lw.fit_curve(shapes.Polynomial(1), x, y, shared="coefficients[1]")
     expected = np.column_stack([levels, np.full(3, 2)])
     np.testing.assert_allclose(result.values["coefficients"], expected, atol=0.02)
+
+
+LINE_X = np.linspace(0, 1, 12)
+LINE_Y = 1 + 2 * LINE_X + 0.1 * np.random.default_rng(0).normal(size=(3, 12))
+
+
+@pytest.mark.parametrize("missing", ["x", "sigma"])
+def test_a_merged_row_brings_its_own_x_and_errors(missing):
+    whole = {"x": np.tile(LINE_X, (3, 1)), "y": LINE_Y, "sigma": np.full((3, 12), 0.1)}
+    gappy = whole | {missing: whole[missing] * [[1], [np.nan], [1]]}
+    first, second = (lw.fit_curve(shapes.Polynomial(1), **data) for data in (gappy, whole))
+    merged = first.merge(second)
+    misses = LINE_Y - [np.polyval(np.polyfit(LINE_X, y, 1), LINE_X) for y in LINE_Y]
+    np.testing.assert_allclose(merged.residuals, misses, atol=1e-5)
+    expected = norm.logpdf(misses, scale=0.1).sum(axis=1)
+    np.testing.assert_allclose(merged.log_likelihood, expected, rtol=1e-5)
+
+
+def test_saved_fits_with_different_covariances_are_not_merged():
+    first, second = (
+        lw.fit_curve(shapes.Polynomial(1), LINE_X, LINE_Y, covariance=variance * np.eye(12))
+        for variance in (0.01, 1.0)
+    )
+    saved = pickle.loads(pickle.dumps(first))
+    refusal(lambda: saved.merge(second), "differ in their covariance")
+    assert saved.merge(first).success.all()

@@ -73,6 +73,10 @@ class Setting:
         ours, theirs = self.points, other.points
         if not np.array_equal(ours.widths, theirs.widths):
             raise _unlike("bins")
+        if ours.covariance is not None and not np.array_equal(
+            ours.covariance, np.asarray(theirs.covariance), equal_nan=True
+        ):
+            raise _unlike("covariance")
         both = np.asarray(ours.used.any(axis=-1) & theirs.used.any(axis=-1))
         for name, a, b in zip(
             ("y", "sigma", "x_sigma", *"x" * len(ours.variables)),
@@ -83,7 +87,18 @@ class Setting:
                 raise _unlike(name)
             if a is not None and ((a != b) & ~(np.isnan(a) & np.isnan(b)) & both[..., None]).any():
                 raise _unlike(name)
-        points = dataclasses.replace(ours, y=np.where(is_other[..., None], theirs.y, ours.y))
+
+        def chosen(a: Any, b: Any) -> Any:
+            """A row with no points has only stand-ins for its x and its errors."""
+            return a if a is None or np.array_equal(a, b) else np.where(is_other[..., None], b, a)
+
+        points = dataclasses.replace(
+            ours,
+            variables=tuple(np.broadcast_arrays(*map(chosen, ours.variables, theirs.variables))),
+            y=chosen(ours.y, theirs.y),
+            sigma=chosen(ours.sigma, theirs.sigma),
+            x_sigma=chosen(ours.x_sigma, theirs.x_sigma),
+        )
         return dataclasses.replace(self, points=points, surplus=surplus)
 
     def with_surplus(self, restricted: FitRecord, plain: FitRecord) -> "Setting":
