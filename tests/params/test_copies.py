@@ -100,3 +100,13 @@ def test_a_copy_still_warns_of_an_int_that_it_passed_over(copier):
         lw.fit(
             lambda m: m["slope"] * x + m["offset"] - 2, model, copier(lw.Parameterization(model))
         )
+
+
+def test_a_fit_returns_its_own_static_values_after_a_fit_with_equal_ones():
+    class Level(eqx.Module):
+        height: float
+        flag: object = eqx.field(static=True)
+
+    for flag in (1, True):
+        result = lw.fit(lambda m: m.height - np.array([1.0, 2.0]), Level(1.0, flag), "height")
+        assert result.model.flag is flag

@@ -22,7 +22,15 @@ from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Tie, links_from
 from leafwise.params._values import value_key
-from leafwise.tree import StoredClass, meaning_of, plain_numpy, register_stored, walk
+from leafwise.tree import (
+    StoredClass,
+    fingerprint,
+    meaning_of,
+    node_data,
+    plain_numpy,
+    register_stored,
+    walk,
+)
 
 T = TypeVar("T")
 
@@ -271,17 +279,21 @@ register_stored(
     )
 )
 
+_MAX_SELECTIONS_KEPT, _MAX_ENTRIES_KEPT = 64, 1000
+"""A selection holds several numbers for each entry, so together these stay within a few MB."""
+
 _recent: dict[Any, Selection] = {}
 
 
 def selection_for(model: Any, free: Free) -> Selection:
     """The selection of `Parameterization(model, free)`. Small ones are kept, for repeated fits."""
     reference = Reference.of(walk(model))
-    key = reference, value_key(free)
+    # JAX calls structures equal whose static values are, as 1 and True are, or 0.0 and -0.0.
+    key = reference, fingerprint(node_data(reference.structure)), value_key(free)
     plain = type(free) in (str, list, tuple, dict)
     selection = (plain and _recent.get(key)) or Parameterization(model, free)._selection
-    if plain and sum(reference.slots[leaf].size for leaf in selection.rules) <= 1000:
-        if len(_recent) >= 64:
+    if plain and sum(reference.slots[leaf].size for leaf in selection.rules) <= _MAX_ENTRIES_KEPT:
+        if len(_recent) >= _MAX_SELECTIONS_KEPT:
             _recent.clear()
         _recent[key] = selection
     return selection
