@@ -144,3 +144,20 @@ def test_a_tree_that_does_not_fit_is_refused_by_path(u, message):
     model = {"a": np.ones(2), "b": 1.0}
     with pytest.raises(lw.LeafwiseError, match=message):
         P(model, "a").constrain(model, u)
+
+
+def test_the_vector_of_a_bfloat16_leaf_can_have_two_limits():
+    model = {"p": jnp.array([0.25, 0.5], jnp.bfloat16)}
+    vec = P(model, {"p": lw.Bounds(0, 1)}).to_vector(model)
+    np.testing.assert_allclose(vec.astype(float), [-np.log(3), 0], atol=0.01)
+
+
+def test_limits_of_every_kind_in_one_leaf_give_the_closed_form_jacobian():
+    model = {"w": np.array([2.5, 6, 0, 7])}
+    p = P(model, {"w": lw.Bounds([2, 5, -np.inf, -np.inf], [4, np.inf, 3, np.inf])})
+    with jax.debug_nans(True):
+        vec = p.to_vector(model)
+        np.testing.assert_allclose(vec, [-np.log(3), 0, np.log(3), 7], atol=1e-12)
+        assert p.log_det_jacobian(vec) == pytest.approx(np.log(0.5 * 1.5 / 2 * 3))
+        gradient = jax.grad(lambda vec: p.from_vector(model, vec)["w"].sum())(vec.at[3].set(1e4))
+    np.testing.assert_allclose(gradient, [0.375, 1, -3, 1])

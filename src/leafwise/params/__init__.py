@@ -9,10 +9,11 @@ from leafwise.params._bijectors import (
     Sigmoid,
     Simplex,
     Softplus,
+    is_users,
 )
 from leafwise.params._bounds import Bounds, float_info, just_inside
 from leafwise.params._calling import real_scalar, widened
-from leafwise.params._chart import Chart, is_users
+from leafwise.params._chart import Chart
 from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
 from leafwise.params._parameterization import Free, Parameterization, selection_for
 from leafwise.params._records import is_data

@@ -61,6 +61,11 @@ class AbstractBijector(ByValue, abc.ABC):
         return jnp.any(spent & (moves > most / 2), axis=each)
 
 
+def is_users(constraint: object) -> bool:
+    """Whether a constraint is of a class that leafwise does not define."""
+    return type(constraint).__module__.partition(".")[0] != "leafwise"
+
+
 def _floating(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
     return x.astype(jnp.result_type(x, float))

@@ -10,19 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.params._bijectors import (
-    AbstractBijector,
-    Exp,
-    Identity,
-    Sigmoid,
-    Simplex,
-    Softplus,
-    Sticks,
-    innermost,
-)
-from leafwise.params._bounds import just_inside
+from leafwise.params._bijectors import Identity, Simplex, Sticks, innermost, is_users
 from leafwise.params._ends import End, probed
-from leafwise.params._rules import BOX, INTERVAL, Family
+from leafwise.params._rules import BOX, Family
+from leafwise.params._transforms import Map, Transform
 
 
 class Block(NamedTuple):
@@ -64,8 +55,9 @@ def merged(blocks: Sequence[Block]) -> list[Block]:
 class Chart:
     """Coordinates for the free entries.
 
-    In a solver's chart an entry under `Bounds` is its own coordinate, and the solver keeps it in
-    its box, and a `Simplex` is broken like a stick. Otherwise every coordinate is unconstrained.
+    In a sampler's chart every coordinate is unconstrained. A solver's differs in two ways: an entry
+    under `Bounds` is its own coordinate, which the solver keeps within the bounds, and a `Simplex`
+    has the stick-breaking coordinates of `Sticks`.
     """
 
     def __init__(self, blocks: Sequence[Block], *, for_solver: bool) -> None:
@@ -106,56 +98,53 @@ class Chart:
         """The entries at coordinates `x`."""
         if self.is_flat:
             return x
-        parts = [self._apply("forward", b, _pick(x, b.coordinates)) for b in self.blocks]
+        parts = [self._forward(b, _pick(x, b.coordinates)) for b in self.blocks]
         return _weave(parts, [block.entries for block in self.blocks])
 
     def inverse(self, entries: jax.Array) -> Any:
         """The coordinates of the entries."""
         if self.is_flat:
             return entries
-        parts = [self._apply("inverse", b, _pick(entries, b.entries)) for b in self.blocks]
+        parts = [self._inverse(b, _pick(entries, b.entries)) for b in self.blocks]
         return _weave(parts, [block.coordinates for block in self.blocks])
 
     def log_det_jacobian(self, x: jax.Array) -> jax.Array:
         """The log of the determinant of the Jacobian of `forward`."""
         terms = (
-            jnp.sum(self._apply("forward_log_det_jacobian", block, _pick(x, block.coordinates)))
-            for block in filter(self._is_curved, self.blocks)
+            _by_leaf(self._transform(b).log_det_jacobian, b, _pick(x, b.coordinates))
+            for b in filter(self._is_curved, self.blocks)
         )
-        return sum(terms, jnp.zeros((), x.dtype))
+        return sum(map(jnp.sum, terms), jnp.zeros((), x.dtype))
 
     def contains(self, entries: Any) -> Any:
         """Which entries lie in their domains. A solver checks its own box."""
         xp: Any = np if isinstance(entries, np.ndarray) else jnp
         parts = []
         for block in self.blocks:
-            y, (lower, upper) = _pick(entries, block.entries), block.limits[:2]
-            constraint = block.family.constraint
+            y = _pick(entries, block.entries)
             inside = xp.isfinite(y)
-            if block.family is BOX:
-                inside &= True if self.for_solver else (lower <= y) & (y <= upper)
-            elif type(constraint) in (Identity, Exp, Softplus, Sigmoid):
-                inside &= (lower < y) & (y < upper)
-            elif isinstance(constraint, AbstractBijector):
-                eps = float(block.eps.max())
-                each: Any = jax.vmap(lambda y, c=constraint, eps=eps: c._contains(y, eps))
-                inside &= xp.repeat(each(y.reshape(-1, *block.shape)), math.prod(block.shape))
+            if self._is_curved(block):
+                contains = self._transform(block).contains
+                inside &= xp.asarray(_by_leaf(contains, block, y, are_entries=True))
             parts.append(inside)
         return _weave(parts, [block.entries for block in self.blocks], xp)
 
-    def _apply(self, method: str, block: Block, values: jax.Array) -> jax.Array:
+    def _forward(self, block: Block, x: jax.Array) -> jax.Array:
+        return _by_leaf(self._transform(block).forward, block, x) if self._is_curved(block) else x
+
+    def _inverse(self, block: Block, y: jax.Array) -> jax.Array:
         if not self._is_curved(block):
-            return values
-        if block.family in (BOX, INTERVAL):
-            return _through_limits(method, block, values)
-        shape = block.shape if method == "inverse" else block.family.coordinates or ()
-        count = block.entries.size // math.prod(block.shape)
-        apply: Any = jax.vmap(lambda x: getattr(self._bijector(block), method)(x))
-        return jnp.ravel(apply(values.reshape(count, *shape))).astype(values.dtype)
+            return y
+        return _by_leaf(self._transform(block).inverse, block, y, are_entries=True)
+
+    def _transform(self, block: Block) -> Transform:
+        family = block.family
+        if self.for_solver and type(family.constraint) is Simplex:
+            family = Family(Sticks(), family.coordinates)
+        return Transform(family, tuple(block.limits), block.eps)
 
     def _bijector(self, block: Block) -> Any:
-        constraint = block.family.constraint
-        return Sticks() if self.for_solver and type(constraint) is Simplex else constraint
+        return self._transform(block).family.constraint
 
     def on_edge(self, x: jax.Array, pinned: jax.Array) -> Any:
         """Which entries lie on a bound or at the edge of their domain, if these coordinates do."""
@@ -271,34 +260,13 @@ class Chart:
         return np.asarray(own)
 
 
-def is_users(constraint: object) -> bool:
-    """Whether a constraint is of a class that leafwise does not define."""
-    return type(constraint).__module__.partition(".")[0] != "leafwise"
-
-
-def _through_limits(method: str, block: Block, values: jax.Array) -> jax.Array:
-    """A sigmoid between two limits, an exponential from one, or nothing where there are none."""
-    lower, upper, first, last = block.limits.astype(values.dtype)
-    has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
-    if method == "inverse" and block.family is BOX:
-        values = just_inside(values, lower, upper, block.eps.astype(values.dtype))
-    parts, places = [], []
-    if (at := np.flatnonzero(has_lower & has_upper)).size:
-        part = getattr(Sigmoid(lower[at], upper[at]), method)(_pick(values, at))
-        # A leaf may be narrower than the vector, and would round onto the limit.
-        parts.append(jnp.clip(part, first[at], last[at]) if method == "forward" else part)
-        places.append(at)
-    if (at := np.flatnonzero(has_lower ^ has_upper)).size:
-        part, edge = _pick(values, at), np.where(has_lower, lower, upper)[at]
-        side = np.where(has_lower, 1, -1).astype(values.dtype)[at]
-        if method == "forward":
-            part = edge + side * jnp.exp(part)
-        parts.append(jnp.log(side * (part - edge)) if method == "inverse" else part)
-        places.append(at)
-    if (at := np.flatnonzero(~has_lower & ~has_upper)).size:
-        parts.append(getattr(Identity(), method)(_pick(values, at)))
-        places.append(at)
-    return jnp.asarray(_weave(parts, places))
+def _by_leaf(function: Map, block: Block, values: Any, *, are_entries: bool = False) -> jax.Array:
+    """A function of a block's coordinates or entries. Whole leaves go in one by one, in shape."""
+    if block.family.coordinates is None:
+        return function(values)
+    shape = block.shape if are_entries else block.family.coordinates
+    leaves = values.reshape(block.entries.size // math.prod(block.shape), *shape)
+    return jnp.ravel(jax.vmap(lambda leaf: function(leaf))(leaves))
 
 
 def _pick(vector: Any, at: NDArray[np.intp]) -> Any:

@@ -6,15 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.params._bijectors import Identity, innermost
+from leafwise.params._bounds import float_info
 from leafwise.params._compact import first_marked
 from leafwise.params._reference import Slot, floating_dtype
 from leafwise.params._rules import Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import on_device
-from leafwise.params._transforms import constrained, contains, unconstrained
+from leafwise.params._transforms import Transform
 from leafwise.tree import (
     Difference,
     Node,
@@ -37,7 +39,7 @@ def unconstrain(selection: Selection, model: Any) -> Any:
         check_not_released(leaves[leaf], slots[leaf].path)
         if not isinstance(leaves[leaf], jax.core.Tracer):
             _check_domain(selection, leaf, leaves[leaf])
-        values[leaf] = unconstrained(
+        values[leaf] = _unconstrained(
             selection.rules[leaf], on_device(leaves[leaf], slots[leaf].path)
         )
     return _tree_of(selection, values)
@@ -57,7 +59,7 @@ def _check_domain(selection: Selection, leaf: int, given: ArrayLike) -> None:
     slot = selection.reference.slots[leaf]
     with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
         value = on_device(given, slot.path)
-        if (inside := contains(selection.rules[leaf], value)).all():
+        if (inside := _contains(selection.rules[leaf], value)).all():
             return
     position, values = first_marked(~np.asarray(inside), slot.shape), np.asarray(value)
     raise selection.outside(leaf, position, values.flat[position], values)
@@ -68,7 +70,7 @@ def constrain(selection: Selection, model: Any, u: Any) -> Any:
     leaves, slots = selection.leaves(model), selection.reference.slots
     for leaf, given in zip(selection.free_leaves, _values(selection, u), strict=True):
         slot, rules = slots[leaf], selection.rules[leaf]
-        value = constrained(rules, _checked(given, slot, rules), floating_dtype(leaves[leaf]))
+        value = _constrained(rules, _checked(given, slot, rules), floating_dtype(leaves[leaf]))
         if not rules.mask.all():
             check_not_released(leaves[leaf], slot.path)
             value = jnp.where(rules.mask, value, on_device(leaves[leaf], slot.path))
@@ -108,3 +110,48 @@ def _checked(value: Any, slot: Slot, rules: Rules) -> jax.Array:
         )
     check_not_released(value, slot.path)
     return on_device(value, slot.path)
+
+
+def _constrained(rules: Rules, u: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The physical values at `u`. Those of entries that are not free mean nothing."""
+    for transform in _transforms(rules, dtype):
+        u = transform.forward(u.astype(_working(u.dtype, dtype)))
+    return _strong(u, dtype)
+
+
+def _unconstrained(rules: Rules, value: jax.Array) -> jax.Array:
+    """A new array of unconstrained values, with zeros for the entries that are not free."""
+    u = value
+    for transform in _transforms(rules, value.dtype):
+        u = transform.inverse(u.astype(_working(u.dtype)))
+    u = _strong(u, value.dtype)
+    # A copy, so that a training step may donate it and leave the model whole.
+    return jnp.copy(u) if rules.mask.all() else jnp.where(rules.mask, u, 0)
+
+
+def _contains(rules: Rules, value: jax.Array) -> jax.Array:
+    """Which entries lie in their domains, or are not free."""
+    inside = jnp.isfinite(value) | ~rules.mask
+    for transform in _transforms(rules, value.dtype):
+        rounded = [limit.astype(value.dtype) for limit in transform.limits]
+        inside &= transform._replace(limits=rounded).contains(value.astype(_working(value.dtype)))
+    return inside
+
+
+def _transforms(rules: Rules, dtype: DTypeLike) -> Iterator[Transform]:
+    """One for each constraint on free entries. No two share an entry, so they apply in turn."""
+    eps = np.array(float(float_info(dtype).eps))
+    for family, mask, lower, upper in rules.given:
+        if (free := mask & rules.mask).any() and type(family.constraint) is not Identity:
+            first, last = innermost(lower.astype(dtype), upper.astype(dtype))
+            yield Transform(family, (lower, upper, first, last), eps, free)
+
+
+def _strong(value: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Never weakly typed, or a step would compile again once an update made it strong."""
+    return jax.lax.convert_element_type(value, dtype)
+
+
+def _working(*dtypes: DTypeLike) -> DTypeLike:
+    """At least single precision, which factorisations need."""
+    return jnp.result_type(np.float32, *dtypes)

@@ -1,132 +1,145 @@
-"""The constraints of one leaf, applied to an array in the leaf's own shape.
+"""The one place where a constraint is applied to an array.
 
-It gives the coordinates that `Chart` gives, but by masks that broadcast and not by positions, so a
-large leaf needs no index as large as itself, and keeps its sharding.
+`Chart` hands it entries that it has picked out of the vector. `unconstrain` and `constrain` hand it
+a whole leaf and a mask that broadcasts, so that a large leaf needs no index as large as itself, and
+keeps its sharding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
-from leafwise.params._bijectors import AbstractBijector, Identity, Sigmoid, innermost
-from leafwise.params._bounds import float_info, just_inside
-from leafwise.params._chart import is_users
+from leafwise.params._bijectors import AbstractBijector, Identity, Sigmoid, is_users
+from leafwise.params._bounds import just_inside
 from leafwise.params._compact import Mask
-from leafwise.params._rules import BOX, INTERVAL, Given, Rules
+from leafwise.params._rules import BOX, INTERVAL, Family
 
 Map = Callable[[jax.Array], jax.Array]
 
+_ALL = np.array(True)
+
 
 class _Piece(NamedTuple):
-    """The free entries that one map transforms."""
+    """The entries that one bijector transforms, and its three functions."""
 
     mask: Mask
     forward: Map
     inverse: Map
+    log_det_jacobian: Map
 
 
-def constrained(rules: Rules, u: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """The physical values at `u`. Those of entries that are not free mean nothing."""
-    value = _strong(u, dtype)
-    for mask, forward, _ in _pieces(rules, dtype):
-        # Other entries are kept out of the map, where they could overflow and spoil the gradient.
-        mapped = forward(_where(mask, u.astype(_working(u.dtype, dtype)), 0))
-        value = _where(mask, _strong(mapped, dtype), value)
-    return value
+class Transform(NamedTuple):
+    """A constraint, as functions of an array. Entries outside the mask pass through unchanged.
 
+    Attributes:
+        limits: Lower and upper, then the first and last numbers between them in the dtype of the
+            leaf. They broadcast to the array, as `eps` and `mask` do.
+        eps: The precision of the leaf.
+    """
 
-def unconstrained(rules: Rules, value: jax.Array) -> jax.Array:
-    """A new array of unconstrained values, with zeros for the entries that are not free."""
-    u, dtype = _strong(value, value.dtype), value.dtype
-    for mask, forward, inverse in _pieces(rules, dtype):
-        inside = value.astype(_working(dtype))
-        if not mask.all():
-            inside = jnp.where(mask, inside, forward(jnp.zeros_like(inside)))
-        u = _where(mask, _strong(inverse(inside), dtype), u)
-    # A copy, so that a training step may donate it and leave the model whole.
-    return jnp.copy(u) if rules.mask.all() else jnp.where(rules.mask, u, 0)
+    family: Family
+    limits: Sequence[NDArray[Any]]
+    eps: NDArray[np.float64]
+    mask: Mask = _ALL
 
+    def forward(self, x: jax.Array) -> jax.Array:
+        """The physical values at coordinates `x`."""
+        for piece in self._pieces():
+            # Other entries are kept out of the map, where they could overflow and spoil gradients.
+            mapped = piece.forward(_where(piece.mask, x, 0))
+            x = _where(piece.mask, jnp.asarray(mapped, x.dtype), x)
+        return x
 
-def contains(rules: Rules, value: jax.Array) -> jax.Array:
-    """Which entries lie in their domains, or are not free."""
-    inside, eps = jnp.isfinite(value), float(float_info(value.dtype).eps)
-    for family, mask, *limits in rules.given:
-        constraint = family.constraint
-        lower, upper = (limit.astype(value.dtype) for limit in limits)
+    def inverse(self, y: jax.Array) -> jax.Array:
+        """The coordinates of the physical values `y`. One on an edge of `Bounds` moves inside."""
+        for piece in self._pieces():
+            inside = y
+            if not piece.mask.all():
+                inside = jnp.where(piece.mask, y, piece.forward(jnp.zeros_like(y)).astype(y.dtype))
+            y = _where(piece.mask, jnp.asarray(piece.inverse(inside), y.dtype), y)
+        return y
+
+    def log_det_jacobian(self, x: jax.Array) -> jax.Array:
+        """The log of the determinant of the Jacobian of `forward`."""
+        terms = (
+            _where(piece.mask, piece.log_det_jacobian(_where(piece.mask, x, 0)), 0)
+            for piece in self._pieces()
+        )
+        return sum((jnp.sum(term).astype(x.dtype) for term in terms), jnp.zeros((), x.dtype))
+
+    def contains(self, y: Any) -> Any:
+        """Which entries lie in the domain. Limits are compared in NumPy if `y` is NumPy's."""
+        constraint, (lower, upper, *_) = self.family.constraint, self.limits
+        eps = float(self.eps.max())
         if not isinstance(constraint, AbstractBijector):
-            within = (value >= lower) & (value <= upper)
-        elif family.coordinates is not None:
-            within = constraint._contains(value.astype(_working(value.dtype)), eps)
+            inside = (y >= lower) & (y <= upper)
+        elif self.family.coordinates is not None:
+            inside = jnp.broadcast_to(constraint._contains(y, eps), y.shape)
         elif is_users(constraint):
-            within = jnp.vectorize(lambda y, c=constraint: c._contains(y, eps))(value)
+            inside = _each(lambda entry: constraint._contains(entry, eps))(y)
         else:
-            within = (value > lower) & (value < upper)
-        inside &= _where(mask, within, True)
-    return _where(rules.mask, inside, True)
+            inside = (y > lower) & (y < upper)
+        return _where(self.mask, inside, True)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        bijector: Any = self.family.constraint
+        if self.family in (BOX, INTERVAL):
+            has_lower, has_upper = map(np.isfinite, self.limits[:2])
+            if (self.mask & (both := has_lower & has_upper)).any():
+                yield self._between_limits(both)
+            if (self.mask & (one := has_lower ^ has_upper)).any():
+                yield self._from_one_limit(one)
+        elif type(bijector) is not Identity:
+            maps = [bijector.forward, bijector.inverse, bijector.forward_log_det_jacobian]
+            takes_numbers = is_users(bijector) and self.family.coordinates is None
+            yield _Piece(self.mask, *(map(_each, maps) if takes_numbers else maps))
+
+    def _between_limits(self, both: Mask) -> _Piece:
+        """A sigmoid. Entries without two limits get those of (0, 1), which keep it finite."""
+        lower, upper, first, last = (
+            np.where(both, np.asarray(limit, float), other)
+            for limit, other in zip(self.limits, (0, 1, 0, 1), strict=True)
+        )
+        sigmoid = Sigmoid(lower, upper)
+        return _Piece(
+            self.mask & both,
+            # The leaf may be narrower than `x`, and would round onto the limit.
+            lambda x: jnp.clip(sigmoid.forward(x), first.astype(x.dtype), last.astype(x.dtype)),
+            lambda y: sigmoid.inverse(self._off_edge(y, lower, upper)),
+            sigmoid.forward_log_det_jacobian,
+        )
+
+    def _from_one_limit(self, one: Mask) -> _Piece:
+        """An exponential, up from a lower limit or down from an upper one."""
+        lower, upper, *_ = self.limits
+        has_lower = np.isfinite(lower)
+        edge, side = np.where(one, np.where(has_lower, lower, upper), 0), np.where(has_lower, 1, -1)
+
+        def inverse(y: jax.Array) -> jax.Array:
+            distance = self._off_edge(y, lower, upper) - edge.astype(y.dtype)
+            return jnp.log(side.astype(y.dtype) * distance)
+
+        return _Piece(
+            self.mask & one,
+            lambda x: edge.astype(x.dtype) + side.astype(x.dtype) * jnp.exp(x),
+            inverse,
+            lambda x: x,
+        )
+
+    def _off_edge(self, y: jax.Array, lower: NDArray[Any], upper: NDArray[Any]) -> jax.Array:
+        if self.family is not BOX:
+            return y
+        return just_inside(y, *(array.astype(y.dtype) for array in (lower, upper, self.eps)))
 
 
 def _where(mask: Mask, marked: jax.Array, others: Any) -> jax.Array:
     return marked if mask.all() else jnp.where(mask, marked, others)
 
 
-def _strong(value: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Never weakly typed, or a step would compile again once an update made it strong."""
-    return jax.lax.convert_element_type(value, dtype)
-
-
-def _working(*dtypes: DTypeLike) -> DTypeLike:
-    """At least single precision, which factorisations need."""
-    return jnp.result_type(np.float32, *dtypes)
-
-
-def _pieces(rules: Rules, dtype: DTypeLike) -> Iterator[_Piece]:
-    for given in rules.given:
-        bijector: Any = given.family.constraint
-        mask = given.mask & rules.mask
-        if not mask.any() or type(bijector) is Identity:
-            continue
-        if given.family in (BOX, INTERVAL):
-            yield from _limited(given._replace(mask=mask), dtype)
-        elif is_users(bijector) and given.family.coordinates is None:
-            # As in the vector, it is handed one number at a time.
-            yield _Piece(mask, _each(bijector.forward), _each(bijector.inverse))
-        else:
-            yield _Piece(mask, bijector.forward, bijector.inverse)
-
-
 def _each(function: Map) -> Map:
+    """A user's bijector is handed one number at a time, as `per_element` promises."""
     return lambda x: jax.vmap(lambda entry: function(entry))(x.ravel()).reshape(x.shape)
-
-
-def _limited(given: Given, dtype: DTypeLike) -> Iterator[_Piece]:
-    """A sigmoid between two limits, and an exponential from one."""
-    family, mask, lower, upper = given
-    has_lower, has_upper = np.isfinite(lower), np.isfinite(upper)
-
-    def off_edge(y: jax.Array) -> jax.Array:
-        if family is not BOX:
-            return y
-        eps = np.asarray(float_info(dtype).eps, y.dtype)
-        return just_inside(y, lower.astype(y.dtype), upper.astype(y.dtype), eps)
-
-    if (mask & (both := has_lower & has_upper)).any():
-        low, high = np.where(both, lower, 0), np.where(both, upper, 1)
-        sigmoid, ends = Sigmoid(low, high), innermost(low.astype(dtype), high.astype(dtype))
-        yield _Piece(
-            mask & both,
-            # The leaf may be narrower than the working dtype, and would round onto the limit.
-            lambda x: jnp.clip(sigmoid.forward(x), *(end.astype(x.dtype) for end in ends)),
-            lambda y: sigmoid.inverse(off_edge(y)),
-        )
-    if (mask & (one := has_lower ^ has_upper)).any():
-        edge = np.where(one, np.where(has_lower, lower, upper), 0)
-        side = np.where(has_lower, 1, -1)
-        yield _Piece(
-            mask & one,
-            lambda x: edge.astype(x.dtype) + side.astype(x.dtype) * jnp.exp(x),
-            lambda y: jnp.log(side.astype(y.dtype) * (off_edge(y) - edge.astype(y.dtype))),
-        )
