@@ -20,7 +20,7 @@ from leafwise.checkpoint import (
     changes,
     contents,
     damaged_arrays,
-    explaining_os_errors,
+    explaining_read_errors,
     members,
     metadata_of,
     open_checkpoint,
@@ -58,7 +58,7 @@ def _content(record: dict[str, Any]) -> str:
 
 def _series_in(path: Path) -> dict[int, Path]:
     """The steps of a `CheckpointSeries`; none if the path is anything else."""
-    with explaining_os_errors("read", path, "Check the path and its permissions."):
+    with explaining_read_errors(path):
         return members(path) if path.is_dir() and not (path / INDEX).exists() else {}
 
 

@@ -114,7 +114,7 @@ VALUES = [
     ("jax.random.key_data of it", own_key, jax.random.key_data),
     ("flatter form", lambda: Box(1, functools.reduce(lambda x, _: (x,), range(33), 0)),
      lambda _: Box(1, (0,))),
-    ("simpler form", lambda: np.ones([1] * 33), np.squeeze),
+    ("less nesting", lambda: np.ones([1] * 33), np.squeeze),
     ("Save real arrays", lambda: jax.ShapeDtypeStruct((2,), "f4"), jnp.zeros_like),
     ("Save the tree before that", released, lambda _: jnp.ones(2)),
     ("'a' is under Log.*built-in constraint, or leave", lambda: chosen(Log()),

@@ -89,7 +89,7 @@ def test_without_like_every_foreign_class_and_function_is_named(tmp_path):
         round_trip(tmp_path, {"p": [Point(1, 2), Point(3, 4)], "f": Line(1.0, jnp.exp)})
     assert "'p[0]', 'p[1]' is a " in str(caught.value)
     assert "Point, which is not a leafwise class. Pass like=" in str(caught.value)
-    assert "'f.profile' holds <function exp>, which is not data. Pass like=" in str(caught.value)
+    assert "'f.profile' holds <function exp>, which is not data, so only its" in str(caught.value)
 
 
 def test_reordered_fields_are_matched_by_name(tmp_path):

@@ -1,7 +1,7 @@
 """Pytrees to disk and back. Private; import from `leafwise`."""
 
 from leafwise.checkpoint._api import PathLike, as_path, load, read_metadata, save
-from leafwise.checkpoint._errors import LeafwiseDamageError, damaged, explaining_os_errors, named
+from leafwise.checkpoint._errors import LeafwiseDamageError, damaged, explaining_read_errors, named
 from leafwise.checkpoint._inspecting import as_json, changes, contents, damaged_arrays, metadata_of
 from leafwise.checkpoint._manifest import FORMAT
 from leafwise.checkpoint._members import INDEX, members
@@ -26,7 +26,7 @@ __all__ = [
     "contents",
     "damaged",
     "damaged_arrays",
-    "explaining_os_errors",
+    "explaining_read_errors",
     "load",
     "members",
     "metadata_of",

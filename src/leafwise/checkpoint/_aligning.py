@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from leafwise.checkpoint._building import is_named
+from leafwise.checkpoint._building import may_be_stored_as
 from leafwise.checkpoint._names import short_name
 from leafwise.checkpoint._outline import Branch, Entry, Leaf, static_path, summary
 from leafwise.checkpoint._values import was_code_of
@@ -79,5 +79,5 @@ def same_class(left: Branch, right: Branch) -> bool:
     if left.kind != right.kind:
         return False
     if right.info is not None:
-        return is_named(right.info, left.name)
+        return may_be_stored_as(right.info, left.name)
     return short_name(left.name) == short_name(right.name)

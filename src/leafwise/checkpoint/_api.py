@@ -93,7 +93,7 @@ def load(
             needed for functions, and for nodes other than built-in containers and leafwise classes.
             Paths, static values, parameterizations, shapes and dtypes must match. Its arrays decide
             whether each leaf goes to NumPy or JAX, and with which sharding; quantities are
-            converted to its units. For a saved result of a fit, its model is template enough.
+            converted to its units. For the saved result of a fit, pass just its model.
         partial: Keep what `like` has wherever the checkpoint does not match it, and warn with those
             paths instead of refusing.
         device: A `jax.Device` or sharding for every JAX array, overriding those of `like`.

@@ -16,6 +16,7 @@ from pathlib import Path
 _PREFIX = ".leafwise-saving-"
 SCRATCH = re.compile(re.escape(_PREFIX) + "[0-9a-f]{8}-[0-9a-f]{16}")
 _ABANDONED_AFTER = 7 * 24 * 3600
+"""Seconds after which a scratch folder is removed, even if another host may have made it."""
 _NAMES_LISTED_PER_SAVE = 100
 """On average. Listing a large folder on every save would make many saves to it quadratic."""
 _UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY

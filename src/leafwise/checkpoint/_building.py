@@ -13,7 +13,7 @@ from leafwise.checkpoint._outline import (
     Branch,
     Entry,
     Maker,
-    Value,
+    PythonValue,
     entries,
     restorer,
     static_path,
@@ -43,7 +43,11 @@ class Classes:
         self._in_like = {info.name: info for info in infos.values()}
         self._found = dict(self._in_like)
         for path, entry in entries(stored) if infos else ():
-            if isinstance(entry, Branch) and path in infos and is_named(infos[path], entry.name):
+            if (
+                isinstance(entry, Branch)
+                and path in infos
+                and may_be_stored_as(infos[path], entry.name)
+            ):
                 self._found.setdefault(entry.name, infos[path])
         self._changes: dict[Any, list[str]] = {}
 
@@ -53,7 +57,7 @@ class Classes:
             try:
                 self._found[name] = _registered(name)
             except LeafwiseMissingError:
-                alike = [info for info in self._in_like.values() if is_named(info, name)]
+                alike = [info for info in self._in_like.values() if may_be_stored_as(info, name)]
                 if len(alike) != 1:
                     raise
                 self._found[name] = alike[0]
@@ -68,7 +72,7 @@ class Classes:
         return self._changes[key]
 
 
-def is_named(info: ClassInfo, name: str) -> bool:
+def may_be_stored_as(info: ClassInfo, name: str) -> bool:
     """Whether a class of `like` can be the one stored as `name`, allowing for a move."""
     return short_name(name) in (short_name(info.name), info.cls.__name__)
 
@@ -78,7 +82,7 @@ def _registered(name: str) -> ClassInfo:
     cls = find_class(name, ((info.name, info.cls) for info in known))
     if cls is not None and (info := class_info(cls)):
         return info
-    alike = [info.name for info in known if is_named(info, name)]
+    alike = [info.name for info in known if may_be_stored_as(info, name)]
     raise LeafwiseMissingError(
         f"is a {printable(name)}, but no class of that name is registered. Import the module that "
         f"defines it. If it has moved{f' to {alike[-1]}' if alike else ''} or has a new name, "
@@ -121,9 +125,9 @@ def _changes(info: ClassInfo, branch: Branch) -> Iterator[str]:
             yield f"{name!r} has become static"
 
 
-def value_of(entry: Value | Array) -> Any:
+def value_of(entry: PythonValue | Array) -> Any:
     """A leaf or static value itself, outside any quantity."""
-    if isinstance(entry, Value) and entry.value is ABSENT:
+    if isinstance(entry, PythonValue) and entry.value is ABSENT:
         entry.value = decode(entry.code)
     return entry.value
 
@@ -222,7 +226,7 @@ def obstacles(root: Entry, classes: Classes, prefix: str = "") -> list[str]:
 
     for path, entry in entries(root, prefix):
         entry.make = attempt(path, maker, entry, classes)
-        if isinstance(entry, Value):
+        if isinstance(entry, PythonValue):
             attempt(path, value_of, entry)
         elif isinstance(entry, Branch) and entry.kind != "foreign":
             for name, value in entry.static.items():

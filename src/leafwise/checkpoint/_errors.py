@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from leafwise.errors import LeafwiseError, LeafwiseValueError
@@ -68,6 +68,11 @@ def explaining_os_errors(action: str, path: Path, fix: str) -> Iterator[None]:
     except OSError as error:
         message = f"Cannot {action} {named(path)}: {error.strerror or error}.\n{fix}"
         raise os_error(error.errno, message) from error
+
+
+def explaining_read_errors(path: Path) -> AbstractContextManager[None]:
+    """The same, for any read."""
+    return explaining_os_errors("read", path, "Check the path and its permissions.")
 
 
 def os_error(number: int | None, message: str) -> LeafwiseOSError:

@@ -24,13 +24,14 @@ from leafwise.checkpoint._errors import (
 )
 from leafwise.checkpoint._manifest import Manifest
 from leafwise.checkpoint._outline import Array, arrays_in
-from leafwise.tree import quoted
+from leafwise.tree import aligned_bytes, quoted
 
 MAX_HEADER = 100_000_000
+"""Bytes. This is safetensors' own limit."""
 _KEY = "leafwise"
 _RESERVED = "__metadata__"
 _WORTH_A_THREAD = 1 << 18
-_ALIGNMENT = 64
+"""The bytes from which a checksum takes longer than handing it to another thread."""
 
 
 def _tensor_name(array: Array) -> str:
@@ -53,7 +54,7 @@ def _checksums(buffers: Iterable[Host]) -> list[str]:
         return [f"{crc.result() if isinstance(crc, Future) else crc:08x}" for crc in sums]
 
 
-def data_of(array: Array) -> Any:
+def data_to_store(array: Array) -> Any:
     """What is stored for an array that is in memory."""
     return jax.random.key_data(array.value) if array.key else array.value
 
@@ -62,7 +63,7 @@ def tensors_of(arrays: Sequence[Array]) -> dict[str, Host]:
     """The tensors to write for arrays in memory, whose checksums this fills in."""
     tensors = {}
     for array in arrays:
-        host = little_endian(data_of(array))
+        host = little_endian(data_to_store(array))
         if array.dtype not in SAFETENSORS:
             host = as_bytes(host).reshape(_tensor_form(array)[1])
         tensors[_tensor_name(array)] = host
@@ -155,7 +156,8 @@ class FileReader:
         found: dict[Array, Host] = {}
 
         def fetch(array: Array) -> Host:
-            data = _aligned(array.nbytes) if array.kind == "jax" else np.empty(array.nbytes, "u1")
+            size = array.nbytes
+            data = aligned_bytes(size) if array.kind == "jax" else np.empty(size, np.uint8)
             self._stream.seek(self._starts[array])
             self._stream.readinto(data)  # type: ignore[attr-defined]
             found[array] = data.view(parse_dtype(array.dtype)).reshape(array.shape)
@@ -172,10 +174,3 @@ def _span(tensor: Any, array: Array) -> tuple[int, int] | None:
             if (dtype, shape) == _tensor_form(array) and end - start == array.nbytes:
                 return start, end
     return None
-
-
-def _aligned(size: int) -> Host:
-    """Memory that JAX's CPU backend adopts without a copy."""
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return block[start : start + size]

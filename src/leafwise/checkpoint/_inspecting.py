@@ -10,7 +10,7 @@ from leafwise.checkpoint._dtypes import Host, is_number
 from leafwise.checkpoint._outline import (
     Array,
     Branch,
-    Value,
+    PythonValue,
     arrays_in,
     entries,
     static_path,
@@ -21,6 +21,7 @@ from leafwise.checkpoint._values import same_code, show, symbolic
 from leafwise.tree import Tolerance, key_step
 
 _BLOCK = 1 << 20
+"""Entries compared at once, so that the temporary arrays stay small."""
 
 
 class Change(NamedTuple):
@@ -48,9 +49,9 @@ def contents(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
             yield {"path": static_path(path, name), "kind": "static", "value": show(value.code)}
 
 
-def _leaf_record(leaf: Array | Value) -> dict[str, Any]:
+def _leaf_record(leaf: Array | PythonValue) -> dict[str, Any]:
     unit = {} if leaf.unit is None else {"unit": leaf.unit[0]}
-    if isinstance(leaf, Value):
+    if isinstance(leaf, PythonValue):
         return {"kind": "python", "value": show(leaf.code), **unit}
     form = {"dtype": leaf.visible_dtype, "shape": list(leaf.visible_shape), "bytes": leaf.nbytes}
     return {"kind": leaf.kind, **form, **unit}
@@ -118,9 +119,9 @@ def _kind(pair: Pair, tolerance: Tolerance) -> str:
         return kind
     if left.unit != right.unit:
         return "unit"
-    if isinstance(left, Value) and isinstance(right, Value):
+    if isinstance(left, PythonValue) and isinstance(right, PythonValue):
         return "" if _same_value(left, right, tolerance) else "value"
-    if isinstance(left, Value) or isinstance(right, Value):
+    if isinstance(left, PythonValue) or isinstance(right, PythonValue):
         return "type"
     if left.visible_shape != right.visible_shape:
         return "shape"
@@ -131,7 +132,7 @@ def _kind(pair: Pair, tolerance: Tolerance) -> str:
     )
 
 
-def _same_value(left: Value, right: Value, tolerance: Tolerance) -> bool:
+def _same_value(left: PythonValue, right: PythonValue, tolerance: Tolerance) -> bool:
     a, b = symbolic(left.code), symbolic(right.code)
     if any(tolerance) and type(a) is type(b) and type(a) in (float, complex):
         return bool(tolerance.agree(np.asarray(a), np.asarray(b)))

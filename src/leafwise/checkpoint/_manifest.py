@@ -11,7 +11,7 @@ from typing import Any
 
 from leafwise.checkpoint._dtypes import is_number, parse_dtype
 from leafwise.checkpoint._errors import damaged, named
-from leafwise.checkpoint._outline import CONTAINERS, Array, Branch, Entry, Value
+from leafwise.checkpoint._outline import CONTAINERS, Array, Branch, Entry, PythonValue
 from leafwise.checkpoint._units import check_spellings
 from leafwise.checkpoint._values import expect, symbolic
 from leafwise.errors import LeafwiseValueError
@@ -58,13 +58,13 @@ def dumps(manifest: Manifest) -> str:
             "Hold long lists of numbers as arrays, and stack many small arrays into one."
         )
     # The reader holds the limits, and no checkpoint is written that it would refuse.
-    reader = _Reader()
+    reader = _ManifestReader()
     try:
         reader.manifest(json.loads("{" + rest))
     except _MALFORMED as error:
         raise LeafwiseValueError(
-            f"{quoted(reader.path[:200])} is past what a checkpoint can store ({error}).\n"
-            "Hold it in a simpler form."
+            f"{quoted(reader.path[:200])} exceeds a limit of the checkpoint format ({error}).\n"
+            "Use less nesting, shorter names or fewer axes there."
         ) from error
     return _SEAL.format(zlib.crc32(rest.encode())) + rest
 
@@ -88,7 +88,7 @@ def _dump(entry: Entry) -> dict[str, Any]:
         }
     else:
         optional = {"quantity": entry.quantity, "unit": entry.unit}
-        if isinstance(entry, Value):
+        if isinstance(entry, PythonValue):
             node = {"type": "value", "value": entry.code}
         else:
             node = {"type": entry.kind, "dtype": entry.dtype, "shape": entry.shape}
@@ -108,7 +108,7 @@ def loads(text: str, file: Path) -> Manifest:
         raise damaged(file, "its manifest does not match its checksum")
     if "leafwise." in text:  # results and shapes are known only once their package has loaded
         importlib.import_module("leafwise.curves")
-    reader = _Reader()
+    reader = _ManifestReader()
     try:
         body = json.loads(text)
         version = _version(body["format"])
@@ -143,7 +143,7 @@ def _code(code: Any) -> Any:
     return code
 
 
-class _Reader:
+class _ManifestReader:
     """Turns JSON into entries, and knows where it is if that fails."""
 
     def __init__(self) -> None:
@@ -164,7 +164,7 @@ class _Reader:
             raise ValueError(f"the limits are {MAX_DEPTH} levels and {MAX_PATH:,} characters")
         kind = expect(expect(node, dict)["type"], str)
         if kind == "value" or kind in _ARRAYS:
-            leaf = Value(_code(node["value"])) if kind == "value" else self._array(node)
+            leaf = PythonValue(_code(node["value"])) if kind == "value" else self._array(node)
             if "unit" in node:
                 leaf.unit = check_spellings(node["unit"])
                 leaf.quantity = expect(node["quantity"], str)
@@ -207,7 +207,7 @@ class _Reader:
 def _branch(node: dict[str, Any], steps: list[str]) -> Branch:
     kind = node["type"]
     static = expect(node.get("static", {}), dict)
-    branch = Branch(kind, {}, {name: Value(_code(code)) for name, code in static.items()})
+    branch = Branch(kind, {}, {name: PythonValue(_code(code)) for name, code in static.items()})
     branch.keys = expect(node.get("keys", []), list)
     if kind in ("model", "foreign"):
         branch.name = expect(node["class"], str)

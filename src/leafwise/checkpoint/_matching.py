@@ -9,18 +9,27 @@ import numpy as np
 from leafwise.checkpoint._aligning import Pair, align
 from leafwise.checkpoint._building import assemble, value_of
 from leafwise.checkpoint._dtypes import is_number, parse_dtype
+from leafwise.checkpoint._encoding import is_function
 from leafwise.checkpoint._names import LeafwiseMissingError, full_name
-from leafwise.checkpoint._outline import Array, Branch, Entry, Leaf, Value, entries, is_setting
+from leafwise.checkpoint._outline import (
+    Array,
+    Branch,
+    Entry,
+    Leaf,
+    PythonValue,
+    entries,
+    is_setting,
+)
 from leafwise.checkpoint._units import convert, factor_between
-from leafwise.checkpoint._values import is_function, same_code, symbolic, was_code_of
+from leafwise.checkpoint._values import same_code, symbolic, was_code_of
 from leafwise.tree import PYTHON_NUMBERS, entry_name, join, key_step, printable, quoted
 
 
-class Source(NamedTuple):
+class StoredLeaf(NamedTuple):
     """The stored leaf for a leaf of `like`, and the factor between their units."""
 
     path: str
-    stored: Array | Value
+    stored: Array | PythonValue
     factor: float
 
 
@@ -35,7 +44,7 @@ class Matching:
 
     def __init__(self, stored: Entry, like: Entry, *, partial: bool) -> None:
         self._like = like
-        self.sources: dict[Entry, Source] = {}
+        self.sources: dict[Entry, StoredLeaf] = {}
         self.differences: list[str] = []
         self.unchecked: list[str] = []
         self._unmatched: list[str] = []
@@ -73,7 +82,7 @@ class Matching:
         path, _, stored, wanted = pair
         assert isinstance(stored, Leaf)
         assert isinstance(wanted, Leaf)
-        if isinstance(stored, Value) and isinstance(wanted, Value):
+        if isinstance(stored, PythonValue) and isinstance(wanted, PythonValue):
             if stored.unit == wanted.unit and same_code(stored.code, wanted.code):
                 return True
             if is_function(wanted.value) or not _is_decodable(stored):
@@ -83,7 +92,7 @@ class Matching:
         factor = factor_between(stored.unit, wanted.unit)
         if factor is None or (factor != 1 and not _is_scalable(stored)):
             return False
-        self.sources[wanted] = Source(path, stored, factor)
+        self.sources[wanted] = StoredLeaf(path, stored, factor)
         return True
 
     def without_values(self) -> list[str]:
@@ -132,7 +141,7 @@ def _difference(pair: Pair) -> str | None:
     assert isinstance(right, Leaf)
     if left.unit != right.unit:
         return _describe(pair)
-    if isinstance(left, Value) and isinstance(right, Value):
+    if isinstance(left, PythonValue) and isinstance(right, PythonValue):
         return None if same_code(left.code, right.code) else _describe(pair)
     if left.value.shape != right.value.shape:
         return _describe(pair)
@@ -143,7 +152,7 @@ def _difference(pair: Pair) -> str | None:
     return None
 
 
-def _is_decodable(value: Value) -> bool:
+def _is_decodable(value: PythonValue) -> bool:
     try:
         value_of(value)
     except LeafwiseMissingError:
@@ -151,13 +160,13 @@ def _is_decodable(value: Value) -> bool:
     return True
 
 
-def _is_one_number(leaf: Array | Value) -> bool:
-    if isinstance(leaf, Value):
+def _is_one_number(leaf: Array | PythonValue) -> bool:
+    if isinstance(leaf, PythonValue):
         return type(symbolic(leaf.code)) in PYTHON_NUMBERS
     return not leaf.shape and is_number(leaf.dtype)
 
 
-def _is_compatible(stored: Array | Value, wanted: Array | Value) -> bool:
+def _is_compatible(stored: Array | PythonValue, wanted: Array | PythonValue) -> bool:
     if isinstance(stored, Array) and isinstance(wanted, Array):
         # The width of text is a matter of its value.
         text = stored.dtype[:2] == wanted.dtype[:2] and stored.dtype[:2] in ("<U", "|S")
@@ -166,11 +175,11 @@ def _is_compatible(stored: Array | Value, wanted: Array | Value) -> bool:
     # A Python number has no dtype, and a fit or an optimiser step turns it into an array.
     if _is_one_number(stored) or _is_one_number(wanted):
         return _is_one_number(stored) and _is_one_number(wanted)
-    return isinstance(stored, Value) and isinstance(wanted, Value)
+    return isinstance(stored, PythonValue) and isinstance(wanted, PythonValue)
 
 
-def _is_scalable(leaf: Array | Value) -> bool:
-    if isinstance(leaf, Value):
+def _is_scalable(leaf: Array | PythonValue) -> bool:
+    if isinstance(leaf, PythonValue):
         return type(value_of(leaf)) in (float, complex)
     return bool(jnp.issubdtype(parse_dtype(leaf.dtype), jnp.inexact))
 

@@ -194,7 +194,7 @@ def _instance(info: ClassInfo, fields: dict[str, Any]) -> Any:
 def _as_built_as_possible(entry: Entry, classes: Classes) -> Any:
     if isinstance(entry, Branch) and entry.stored is not None:
         # Restoring reads the state, in which a stand-in would not do.
-        return StandIn(entry, classes) if obstacles(entry, classes) else build(entry, classes)
+        return StoredStandIn(entry, classes) if obstacles(entry, classes) else build(entry, classes)
     try:
         make = maker(entry, classes)
         if not isinstance(entry, Branch):
@@ -202,7 +202,7 @@ def _as_built_as_possible(entry: Entry, classes: Classes) -> Any:
         for value in entry.static.values():
             value_of(value)
     except LeafwiseMissingError:
-        return StandIn(entry, classes)
+        return StoredStandIn(entry, classes)
     return make([_as_built_as_possible(child, classes) for child in entry.children.values()])
 
 
@@ -210,7 +210,7 @@ class LeafwiseNoPartError(LeafwiseError, AttributeError, KeyError):
     """A stand-in was asked for a part that was not stored."""
 
 
-class StandIn(Outlined):
+class StoredStandIn(Outlined):
     """What a migration receives for a value that the file alone cannot rebuild."""
 
     def __init__(self, entry: Entry, classes: Classes) -> None:

@@ -4,7 +4,6 @@ Saving outlines a tree and writes that down. Loading reads an outline back, and 
 outline of `like`.
 """
 
-import dataclasses
 import math
 import sys
 from collections import OrderedDict, defaultdict
@@ -16,16 +15,16 @@ import jax
 import numpy as np
 
 from leafwise.checkpoint._dtypes import dtype_name, parse_dtype
-from leafwise.checkpoint._names import full_name, short_name
-from leafwise.checkpoint._units import Spellings, quantity_name, spell
-from leafwise.checkpoint._values import (
+from leafwise.checkpoint._encoding import (
     check_scalar,
     encode,
     is_function,
     public_attributes,
-    show,
     untagged,
 )
+from leafwise.checkpoint._names import full_name, short_name
+from leafwise.checkpoint._units import Spellings, quantity_name, spell
+from leafwise.checkpoint._values import show
 from leafwise.errors import LeafwiseError, LeafwiseTypeError
 from leafwise.tree import (
     ClassInfo,
@@ -77,7 +76,7 @@ class Leaf:
 
 
 @dataclass(slots=True, eq=False)
-class Value(Leaf):
+class PythonValue(Leaf):
     """A leaf or a static value that the manifest holds."""
 
     code: Any
@@ -135,7 +134,7 @@ class Branch:
 
     kind: str
     children: dict[str, "Entry"]
-    static: dict[str, Value] = field(default_factory=dict)
+    static: dict[str, PythonValue] = field(default_factory=dict)
     keys: list[Any] = field(default_factory=list)
     name: str = ""
     version: int = 0
@@ -148,7 +147,7 @@ class Branch:
     refusal: str = ""
 
 
-Entry = Value | Array | Branch
+Entry = PythonValue | Array | Branch
 
 
 class Outlined:
@@ -187,6 +186,16 @@ def model_parts(branch: Branch) -> dict[str, Entry]:
     )
     steps = *map(key_step, branch.stored.models), *inner
     return {step: branch.children[step] for step in steps if step in branch.children}
+
+
+def named_statics(branch: Branch) -> dict[str, PythonValue]:
+    """The static values that are fields of an object."""
+    return {k: v for k, v in branch.static.items() if branch.name and k != AUXILIARY}
+
+
+def parts_of(branch: Branch) -> dict[str, Entry]:
+    """Children and named static values, by step."""
+    return branch.children | {key_step(k): value for k, value in named_statics(branch).items()}
 
 
 def static_path(path: str, name: str) -> str:
@@ -264,7 +273,7 @@ def _leaf(value: Any, path: str, saving: bool) -> Entry:
     if isinstance(value, Outlined):
         return value._entry
     holds_nothing = is_function(value) or is_placeholder(value)
-    return Value(encode(value, path, data_only=saving and not holds_nothing), value=value)
+    return PythonValue(encode(value, path, data_only=saving and not holds_nothing), value=value)
 
 
 def _numpy_array(value: Any, path: str) -> Entry:
@@ -343,10 +352,12 @@ def _branch(node: Node) -> tuple[Branch, list[str], dict[str, Any]]:
     for name, item in static.items():
         if name in settings:
             continue
-        if isinstance(item, Outlined) and isinstance(item._entry, Value):
+        if isinstance(item, Outlined) and isinstance(item._entry, PythonValue):
             branch.static[name] = item._entry
         else:
-            branch.static[name] = Value(encode(item, static_path(node.path, name)), value=item)
+            branch.static[name] = PythonValue(
+                encode(item, static_path(node.path, name)), value=item
+            )
     return branch, steps, settings
 
 
@@ -364,11 +375,8 @@ def _foreign_statics(node: Node) -> dict[str, Any]:
         named = public_attributes(value).items()
         steps = node.children.keys()
         return {k: v for k, v in named if key_step(k) not in steps and f"[{k}]" not in steps}
-    if dataclasses.is_dataclass(value):
-        names = {key_step(f.name): f.name for f in dataclasses.fields(value)}
-        if names.keys() >= node.children.keys():
-            others = (name for step, name in names.items() if step not in node.children)
-            return {name: getattr(value, name) for name in others if hasattr(value, name)}
+    if (fields := node.static_fields()) is not None:
+        return fields
     if is_quantity(value):
         return {"unit": value.unit}
     auxiliary = node.layout.node_data()[1]

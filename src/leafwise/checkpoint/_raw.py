@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from leafwise.checkpoint._names import LeafwiseMissingError
-from leafwise.checkpoint._outline import AUXILIARY, CONTAINERS, Array, Branch, Entry, Value
+from leafwise.checkpoint._outline import (
+    CONTAINERS,
+    Array,
+    Branch,
+    Entry,
+    PythonValue,
+    named_statics,
+)
 from leafwise.checkpoint._units import quantity_maker
 from leafwise.checkpoint._values import decode, show
 from leafwise.errors import LeafwiseValueError
@@ -18,7 +25,9 @@ def build_raw(
 ) -> Any:
     """The tree of an outline in built-in containers, with the paths that it had."""
     if not isinstance(entry, Branch):
-        return _leaf(entry, data(entry) if isinstance(entry, Array) else plain(entry.code), path)
+        return _leaf(
+            entry, data(entry) if isinstance(entry, Array) else decoded_or_text(entry.code), path
+        )
     children = [build_raw(child, data, join(path, step)) for step, child in entry.children.items()]
     if entry.kind == "none":
         return None
@@ -26,21 +35,16 @@ def build_raw(
         return CONTAINERS[entry.kind](children)
     if not entry.name:
         mapping = OrderedDict if entry.kind == "ordered_dict" else dict
-        return mapping(zip(map(plain, entry.keys), children, strict=True))
-    static = {name: plain(value.code) for name, value in named_statics(entry).items()}
+        return mapping(zip(map(decoded_or_text, entry.keys), children, strict=True))
+    static = {name: decoded_or_text(value.code) for name, value in named_statics(entry).items()}
     if not static and list(entry.children) == [""]:  # a wrapper has the path of what it wraps
         return children[0]
     if children and not static and list(entry.children) == [*map(key_step, range(len(children)))]:
         return children
-    return dict(zip(map(key_of, entry.children), children, strict=True)) | static
+    return dict(zip(map(key_of_step, entry.children), children, strict=True)) | static
 
 
-def named_statics(branch: Branch) -> dict[str, Value]:
-    """The static values that are fields of an object."""
-    return {k: v for k, v in branch.static.items() if branch.name and k != AUXILIARY}
-
-
-def plain(code: Any) -> Any:
+def decoded_or_text(code: Any) -> Any:
     """The value of a code, or its description if that would take the author's source."""
     try:
         return decode(code)
@@ -48,7 +52,7 @@ def plain(code: Any) -> Any:
         return show(code)
 
 
-def _leaf(entry: Array | Value, value: Any, path: str) -> Any:
+def _leaf(entry: Array | PythonValue, value: Any, path: str) -> Any:
     if entry.unit is None:
         return value
     try:
@@ -57,7 +61,7 @@ def _leaf(entry: Array | Value, value: Any, path: str) -> Any:
         raise LeafwiseValueError(f"{quoted(path)} {error}") from None
 
 
-def key_of(step: str) -> Any:
+def key_of_step(step: str) -> Any:
     """The dict key that is reached by this step."""
     if step.startswith("."):
         return step[1:]

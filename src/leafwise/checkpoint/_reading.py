@@ -10,7 +10,7 @@ from leafwise.checkpoint._errors import (
     LeafwiseDamageError,
     LeafwiseOSError,
     damaged,
-    explaining_os_errors,
+    explaining_read_errors,
     named,
 )
 from leafwise.checkpoint._file import FileReader
@@ -23,16 +23,13 @@ from leafwise.tree import quoted
 T = TypeVar("T")
 
 _BATCH_BYTES = 256 << 20
+"""How much is read at once, which bounds the memory that a load needs beyond its result."""
 
 
 def listing(paths: list[str], limit: int = 10) -> str:
     """Some paths, for a message."""
     more = f" and {len(paths) - limit:,} more" if len(paths) > limit else ""
     return ", ".join(map(quoted, paths[:limit])) + more
-
-
-def _explained(path: Path) -> Any:
-    return explaining_os_errors("read", path, "Check the path and its permissions.")
 
 
 class Checkpoint:
@@ -58,7 +55,7 @@ class Checkpoint:
         self, shardings: Mapping[Array, Any]
     ) -> tuple[dict[Array, Any], list[Array]]:
         """As `read`, but returning the arrays that fail their checksums as well."""
-        with _explained(self.path):
+        with explaining_read_errors(self.path):
             found, bad = self._reader.read([array for array in shardings if not array.orbax])
         if in_shards := {array: to for array, to in shardings.items() if array.orbax}:
             try:
@@ -86,7 +83,7 @@ class Checkpoint:
 @contextmanager
 def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
     """Open a checkpoint and check its manifest. Reads no array data."""
-    with _explained(path):
+    with explaining_read_errors(path):
         # Asked once, since a first save may make the path at any moment.
         file = path / INDEX if stat.S_ISDIR(path.stat().st_mode) else path
         # Opening a pipe would wait for ever.
@@ -102,7 +99,7 @@ def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
             )
         stream = file.open("rb")
     with stream:
-        with _explained(path):
+        with explaining_read_errors(path):
             reader = FileReader(stream, file)
         yield Checkpoint(path, file, reader)
 

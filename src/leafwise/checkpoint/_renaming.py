@@ -10,7 +10,13 @@ from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
-from leafwise.checkpoint._outline import AUXILIARY, Branch, Entry, Value, model_parts
+from leafwise.checkpoint._outline import (
+    Branch,
+    Entry,
+    PythonValue,
+    model_parts,
+    parts_of,
+)
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import Node, has_wildcard, join, key_step, nearest, quoted, select, short_repr
 
@@ -38,7 +44,7 @@ def rename_fields(root: Entry, rules: Mapping[str, str], file: str) -> None:
     if not rules:
         return
     # A field of a result's model is known by its path in the file, and by that in the model.
-    views = _View(root, through=True), _View(root, through=False)
+    views = _SelectableOutline(root, through=True), _SelectableOutline(root, through=False)
     names: dict[Address, str] = {}
     for selector, name in rules.items():
         found = [address for view in views for address in view.addresses(selector)]
@@ -105,20 +111,14 @@ def _branches(entry: Entry, address: Address = ()) -> Iterator[tuple[Address, Br
         yield from _branches(child, (*address, step))
 
 
-def _parts(branch: Branch) -> dict[str, Entry]:
-    """Children and named static values, by step."""
-    static = branch.static.items() if branch.name else ()
-    return branch.children | {key_step(name): value for name, value in static if name != AUXILIARY}
-
-
 def _fields(root: Entry) -> dict[Address, set[str]]:
     found: dict[Address, set[str]] = {}
     for address, branch in _branches(root):  # of a model's copies, the first is the plain one
-        found.setdefault(address, set(_parts(branch)))
+        found.setdefault(address, set(parts_of(branch)))
     return found
 
 
-class _View:
+class _SelectableOutline:
     """An outline as a tree for selectors. With `through`, a stored object is just its model."""
 
     def __init__(self, root: Entry, *, through: bool) -> None:
@@ -143,7 +143,7 @@ class _View:
         node = Node([] if entry.kind in ("list", "tuple") else None, path, {}, (), 0)
         for step, model in models.items():
             node.children[step] = self._node(model, join(path, step), address)
-        for step, part in () if entry.stored else _parts(entry).items():
+        for step, part in () if entry.stored else parts_of(entry).items():
             node.children[step] = self._node(part, join(path, step), (*address, step))
             if step:  # what a wrapper holds has no name of its own
                 self._fields[node.children[step]] = (*address, step)
@@ -160,7 +160,7 @@ def _apply(entry: Entry, address: Address, names: Mapping[Address, str]) -> dict
             moves |= _apply(part, address, names)
         _move_paths(entry, {join("", old): join("", new) for old, new in moves.items()})
         return moves
-    own = {step: names[*address, step] for step in _parts(entry) if (*address, step) in names}
+    own = {step: names[*address, step] for step in parts_of(entry) if (*address, step) in names}
     for step, child in entry.children.items():
         now = key_step(own[step]) if step in own else step
         below = _apply(child, (*address, step), names)
@@ -173,7 +173,7 @@ def _apply(entry: Entry, address: Address, names: Mapping[Address, str]) -> dict
 
 def _check_names(branch: Branch, address: Address, names: Mapping[str, str]) -> None:
     sources = defaultdict(list)
-    for step in _parts(branch):
+    for step in parts_of(branch):
         sources[key_step(names[step]) if step in names else step].append(step)
     for step, name in names.items():
         path = quoted(_path((*address, step)))
@@ -221,7 +221,7 @@ def _move_paths(branch: Branch, moves: Mapping[str, str]) -> None:
 
     for pattern in branch.stored.paths:
         for entry in _at(branch, pattern.split(".")):
-            if isinstance(entry, Value) and isinstance(entry.code, str):
+            if isinstance(entry, PythonValue) and isinstance(entry.code, str):
                 entry.code = moved(entry.code)
             elif isinstance(entry, Branch):
                 keys = zip(entry.children, entry.keys, strict=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from leafwise.checkpoint._aligning import same_class
 from leafwise.checkpoint._dtypes import parse_dtype
+from leafwise.checkpoint._encoding import encode
 from leafwise.checkpoint._file import tensors_of
 from leafwise.checkpoint._manifest import Manifest, dumps, loads
 from leafwise.checkpoint._outline import (
@@ -17,16 +18,18 @@ from leafwise.checkpoint._outline import (
     Array,
     Branch,
     Entry,
-    Value,
+    PythonValue,
     arrays_in,
     entries,
+    named_statics,
     outline,
+    parts_of,
     static_path,
     summary,
 )
-from leafwise.checkpoint._raw import build_raw, named_statics, plain
+from leafwise.checkpoint._raw import build_raw, decoded_or_text
 from leafwise.checkpoint._units import factor_between
-from leafwise.checkpoint._values import encode, expect, same_code
+from leafwise.checkpoint._values import expect, same_code
 from leafwise.errors import LeafwiseTypeError
 from leafwise.tree import (
     PYTHON_NUMBERS,
@@ -72,8 +75,8 @@ class Schema:
         for path in slots:
             if path not in below:
                 raise LeafwiseTypeError(
-                    f"{quoted(path)} is inside an object that a file holds in another form.\n"
-                    "Use the arrays themselves, without that object."
+                    f"{quoted(path)} is an array inside an object that an export cannot take "
+                    "apart.\nPass or return the arrays themselves, without that object."
                 )
             array = below[path][1]
             if not all(isinstance(length, int) for length in array.shape):
@@ -135,7 +138,7 @@ class Schema:
                 yield from self._match_fields(ours, given, path, found)
             else:
                 yield _mismatch(path, ours, given)
-        elif isinstance(ours, Value):
+        elif isinstance(ours, PythonValue):
             if not _same_value(ours, given, path):
                 yield _mismatch(path, ours, given, "the static value ")
         elif isinstance(given, Branch) or factor_between(given.unit, ours.unit) != 1:
@@ -152,14 +155,14 @@ class Schema:
     def _match_fields(
         self, ours: Branch, given: Branch, path: str, found: list[Any]
     ) -> Iterator[str]:
-        wanted, present = _fields(ours), _fields(given)
+        wanted, present = parts_of(ours), parts_of(given)
         if given.name and AUXILIARY in ours.static and AUXILIARY in given.static:
             where = static_path(path, AUXILIARY)
             yield from self._match(ours.static[AUXILIARY], given.static[AUXILIARY], where, found)
         if not ours.name and ours.keys:  # raw, a key of the author's own class is its description
             for step, code in zip(ours.children, ours.keys, strict=True):
-                if step not in present and key_step(plain(code)) in present:
-                    present[step] = present.pop(key_step(plain(code)))
+                if step not in present and key_step(decoded_or_text(code)) in present:
+                    present[step] = present.pop(key_step(decoded_or_text(code)))
         for step, entry in wanted.items():
             if step in present:
                 yield from self._match(entry, present[step], join(path, step), found)
@@ -190,10 +193,6 @@ def _unwrapped(entry: Entry) -> Entry:
     return entry.children[""] if isinstance(entry, Branch) and _is_wrapper(entry) else entry
 
 
-def _fields(branch: Branch) -> dict[str, Entry]:
-    return branch.children | {key_step(k): value for k, value in named_statics(branch).items()}
-
-
 def _can_stand_for(given: Branch, ours: Branch) -> bool:
     """A built-in container can stand for any other, as the steps are compared next."""
     if given.name:
@@ -201,23 +200,23 @@ def _can_stand_for(given: Branch, ours: Branch) -> bool:
     return (given.kind == "none") == (ours.kind == "none")
 
 
-def _same_value(ours: Value, given: Entry, path: str) -> bool:
+def _same_value(ours: PythonValue, given: Entry, path: str) -> bool:
     """Whether they are equal once raw, when a function is its description."""
     one, other = (encode(build_raw(entry, path=path), path) for entry in (ours, given))
     return same_code(one, other)
 
 
-def _same_data(ours: Array, given: Array | Value) -> bool:
+def _same_data(ours: Array, given: Array | PythonValue) -> bool:
     if not isinstance(given, Array) or isinstance(given.value, jax.core.Tracer):
         return False
     tensors_of([given])
     return (given.dtype, given.shape, given.checksum) == (ours.dtype, ours.shape, ours.checksum)
 
 
-def _for_slot(slot: Array, given: Array | Value, path: str) -> Any:
+def _for_slot(slot: Array, given: Array | PythonValue, path: str) -> Any:
     """The array to pass, or None if it would have to be reshaped or change its type."""
     value, dtype = given.value, parse_dtype(slot.dtype)
-    if isinstance(value, PYTHON_NUMBERS) and isinstance(given, Value):
+    if isinstance(value, PYTHON_NUMBERS) and isinstance(given, PythonValue):
         if slot.shape or jnp.result_type(value, dtype) != dtype:
             return None
         try:

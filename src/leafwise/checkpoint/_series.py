@@ -17,7 +17,7 @@ from leafwise.checkpoint._errors import (
     LeafwiseFileExistsError,
     LeafwiseFileNotFoundError,
     LeafwiseForeignFileError,
-    explaining_os_errors,
+    explaining_read_errors,
     named,
 )
 from leafwise.checkpoint._members import INDEX, member_name, members
@@ -37,7 +37,7 @@ class CheckpointSeries:
     """The checkpoints of one run, in one folder: the last few, and the best.
 
     Each step is an ordinary checkpoint, such as `step-00000100.safetensors`. Other files in the
-    folder are left alone.
+    folder are left alone. A step is called *whole* if it passes its checksums.
 
     Args:
         folder: Where they are. The first save makes it.
@@ -54,7 +54,7 @@ class CheckpointSeries:
             )
         self._key = best
         self._verdicts = Verdicts()
-        with explaining_os_errors("read", self._folder, "Check the path and its permissions."):
+        with explaining_read_errors(self._folder):
             if self._folder.is_file() or (self._folder / INDEX).is_file():
                 raise LeafwiseValueError(
                     f"{named(self._folder)} is a file or a single checkpoint.\n"
@@ -83,7 +83,10 @@ class CheckpointSeries:
             why, fix = (
                 ("it was opened without best=", "Open it with that key, as in best='loss'.")
                 if self._key is None
-                else (f"no whole step has a number at {self._key!r}", "Save a step that has one.")
+                else (
+                    f"no undamaged step has a number at {self._key!r}",
+                    "Save a step that has one.",
+                )
             )
             _warn(
                 f"The series in {named(self._folder)} has no best step, since {why}. So best is "
@@ -201,7 +204,7 @@ class CheckpointSeries:
         if damage:
             listed = "".join(f"\n  {found}" for found in damage.values())
             raise LeafwiseDamageError(
-                f"No step in {named(self._folder)} is whole:{listed}\n{RESTORE}"
+                f"Every step in {named(self._folder)} is damaged:{listed}\n{RESTORE}"
             )
         raise LeafwiseFileNotFoundError(
             f"{named(self._folder)} holds no steps.\nCheck the path. To start afresh when there "
@@ -212,7 +215,7 @@ class CheckpointSeries:
         return f"CheckpointSeries({str(self._folder)!r}, keep={self._keep}, best={self._key!r})"
 
     def _members(self) -> dict[int, Path]:
-        with explaining_os_errors("read", self._folder, "Check the path and its permissions."):
+        with explaining_read_errors(self._folder):
             return members(self._folder)
 
     def _best_of(self, paths: Mapping[int, Path]) -> int | None:
@@ -228,8 +231,8 @@ class CheckpointSeries:
             if later > number and self._verdicts.is_whole(paths[later]):
                 raise LeafwiseValueError(
                     f"Cannot save step {number}: {named(self._folder)} holds step {later}, which "
-                    "load would go on returning.\nResume from that, use another folder for a new "
-                    "run, or remove the later steps."
+                    "load would go on returning as the newest.\nResume from that, use another "
+                    "folder for a new run, or remove the later steps."
                 )
         if number in paths and paths[number].is_dir() != bool(sharded):
             raise LeafwiseValueError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from leafwise.checkpoint._dtypes import SAFETENSORS, DType, parse_dtype
 from leafwise.checkpoint._errors import from_library, named
-from leafwise.checkpoint._file import data_of
+from leafwise.checkpoint._file import data_to_store
 from leafwise.checkpoint._outline import Array
 from leafwise.checkpoint._processes import together
 from leafwise.checkpoint._sum64 import MODULUS, sum64
@@ -114,7 +114,7 @@ def _logging_untouched() -> Iterator[None]:
 @_logging_untouched()
 def write_shards(folder: Path, arrays: Sequence[Array]) -> None:
     """Write arrays that are in memory, and fill in their checksums."""
-    items = {array.orbax: _viewed(data_of(array), _stored_dtype(array)) for array in arrays}
+    items = {array.orbax: _viewed(data_to_store(array), _stored_dtype(array)) for array in arrays}
     for array, checksum in zip(arrays, _checksums(list(items.values())), strict=True):
         array.checksum = checksum
     options = dict.fromkeys(items, orbax().SaveArgs(chunk_byte_size=_CHUNK_BYTES))

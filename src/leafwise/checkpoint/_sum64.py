@@ -17,6 +17,7 @@ MODULUS = 2**64
 BASE = 0x9E3779B97F4A7C15
 """Odd, so that no change to a single word can leave the sum as it was."""
 _BLOCK = 1 << 16
+"""Words summed at once, which bounds the size of the cached powers."""
 
 
 def sum64(shard: Host, corner: Sequence[int], shape: Sequence[int]) -> int:

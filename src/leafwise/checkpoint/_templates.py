@@ -10,7 +10,7 @@ from dataclasses import replace
 from leafwise.checkpoint._aligning import same_class
 from leafwise.checkpoint._building import Classes, obstacles
 from leafwise.checkpoint._outline import Array, Branch, Entry, is_setting, model_parts
-from leafwise.checkpoint._raw import key_of
+from leafwise.checkpoint._raw import key_of_step
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import NUMPY_TYPES, join, quoted
 
@@ -73,7 +73,7 @@ def _joined(stored: Entry, was: Entry, model: Entry, classes: Classes, path: str
     for step, child in others.items():
         _prepare(child, classes, join(path, step))
     children = model.children | others
-    keys = list(map(key_of, children))
+    keys = list(map(key_of_step, children))
     return Branch(stored.kind, children, make=lambda xs: OrderedDict(zip(keys, xs, strict=True)))
 
 

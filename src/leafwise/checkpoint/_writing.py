@@ -15,15 +15,15 @@ import jax
 
 from leafwise.checkpoint._atomic import publish, scratch_folders, scratch_in, sync, token_of
 from leafwise.checkpoint._dtypes import Host
+from leafwise.checkpoint._encoding import encode
 from leafwise.checkpoint._errors import LeafwiseDamageError, LeafwiseOSError, named
-from leafwise.checkpoint._file import data_of, tensors_of, write_file
+from leafwise.checkpoint._file import data_to_store, tensors_of, write_file
 from leafwise.checkpoint._manifest import SHARDS, Manifest, dumps
 from leafwise.checkpoint._members import INDEX
 from leafwise.checkpoint._outline import Array, Branch, Entry, arrays_in, entries, outline, summary
 from leafwise.checkpoint._processes import together
 from leafwise.checkpoint._reading import batches, open_checkpoint, opens
 from leafwise.checkpoint._shards import check_shard_path, orbax, write_shards
-from leafwise.checkpoint._values import encode
 from leafwise.errors import LeafwiseError, LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree import quoted
 
@@ -102,7 +102,7 @@ def _spans_processes(array: Array) -> bool:
 
 def _read_into(array: Array) -> Any:
     """Host memory, which spares the devices, unless no one host holds the array."""
-    return data_of(array).sharding if _spans_processes(array) else None
+    return data_to_store(array).sharding if _spans_processes(array) else None
 
 
 def save_folder(path: Path, tree: Any, metadata: dict[Any, Any]) -> None:

@@ -6,7 +6,6 @@ from leafwise.data._containers import as_array, is_container, is_lazy, may_hide_
 from leafwise.data._doubts import check_mapped_axes, label_doubts
 from leafwise.data._grid import Grid
 from leafwise.data._labels import (
-    Coordinate,
     Labels,
     labels_from_state,
     labels_of,
@@ -22,7 +21,6 @@ from leafwise.data._units import as_floats, as_numbers, step_unit, unit_of, unit
 __all__ = [
     "PADDING",
     "Axis",
-    "Coordinate",
     "Grid",
     "Groups",
     "Labels",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leafwise.data._axes import axes_of
-from leafwise.data._containers import as_array, is_container
+from leafwise.data._containers import MOST_AXES, as_array, is_container
 from leafwise.errors import LeafwiseTypeError
 from leafwise.tree import is_instance, kind_name, meaning_of, quoted, walk
 
@@ -28,14 +28,14 @@ def as_data(args: Any) -> tuple[Any, ...]:
     for number, arg in enumerate(args):
         root = walk(arg, _is_number_list, f"args[{number}]")
         leaves = [
-            as_argument(leaf.value, quoted(leaf.path)) if _is_data(leaf.value) else leaf.value
+            _as_argument(leaf.value, quoted(leaf.path)) if _is_data(leaf.value) else leaf.value
             for leaf in root.leaves()
         ]
         converted.append(root.rebuild(leaves))
     return tuple(converted)
 
 
-def as_argument(value: Any, name: str) -> NDArray[Any]:
+def _as_argument(value: Any, name: str) -> NDArray[Any]:
     """As `as_array`. Python floats have no precision of their own, so a list of them may narrow."""
     array = as_array(value, name)
     if isinstance(value, list | tuple) and array.dtype.kind in "fc":
@@ -60,7 +60,7 @@ def _is_number_list(value: Any) -> bool:
     if type(value) is not list:
         return False
     level = value
-    for _ in range(32):
+    for _ in range(MOST_AXES):
         if not level or not all(type(item) in (list, tuple) for item in level):
             break
         if len(set(map(len, level))) > 1:

@@ -28,7 +28,7 @@ _SCALARS = (numbers.Number, np.generic, type(None), str, datetime.date, datetime
 _FILL_ATTRIBUTES = ("_FillValue", "missing_value")
 """Those of the CF conventions, which netCDF4 and xarray both take for missing data."""
 
-_MOST_AXES = 32
+MOST_AXES = 32
 """Deeper lists are no array of NumPy's, and may hold themselves."""
 
 
@@ -146,8 +146,8 @@ def _stacked(items: Sequence[Any], name: str, depth: int) -> NDArray[Any]:
     """Each item is read on its own, since `np.array` of a list drops their masks and units."""
     if all(issubclass(kind, _SCALARS) for kind in set(map(type, items))):
         return bare_array(np.array(items), name)
-    if depth == _MOST_AXES:
-        raise not_numbers(name[: name.index("[")], f"its lists are over {_MOST_AXES} deep")
+    if depth == MOST_AXES:
+        raise not_numbers(name[: name.index("[")], f"its lists are over {MOST_AXES} deep")
     rows = []
     for i, item in enumerate(items):
         if meaning := meaning_of(item):

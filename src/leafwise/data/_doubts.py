@@ -14,7 +14,7 @@ from leafwise.tree import quoted
 
 _MISPLACED = (
     "have the same labels in different places, but are paired by position. Align them, as with "
-    "x, y = x.align(y, join='inner') or xarray.align, or pass .to_numpy() if position is meant."
+    "x, y = x.align(y, join='inner') or xarray.align, or pass .to_numpy() to pair by position."
 )
 
 
@@ -40,7 +40,7 @@ def check_mapped_axes(labelled: Mapping[str, Any], mapped: Mapping[str, int]) ->
                     f"in_axes maps over the dimension {axis.name!r} of "
                     f"{quoted(first[axis.name][0])}, but {how} {quoted(path)}, where {axis.name!r} "
                     f"is axis {place}.\nMap over the same dimension of both, or pass .to_numpy() "
-                    "if position is meant."
+                    "to pair by position."
                 )
     if len(first) < 2:
         return []
@@ -93,5 +93,5 @@ def _crossed(name: Hashable, first: tuple[Axis, ...], second: tuple[Axis, ...]) 
     return (
         f"have the dimensions {names[0]} and {names[1]}, but axes are paired by position, from the "
         "last. Give them one order with .transpose or xarray.broadcast, or pass .to_numpy() if "
-        "the function allows for it."
+        "the function expects these orders."
     )

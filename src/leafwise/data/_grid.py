@@ -158,9 +158,9 @@ class Grid:
             ]
             if len(alike) != 1:
                 raise LeafwiseValueError(
-                    f"{name} has the dimension {axis.name!r}, which is not one among those of y, "
-                    f"{names}.\nGive them the same names, as with .rename, or pass .to_numpy() if "
-                    "position is meant."
+                    f"{name} has the dimension {axis.name!r}, which cannot be matched to one of "
+                    f"those of y, {names}.\nGive them the same names, as with .rename, or pass "
+                    ".to_numpy() to pair by position."
                 )
             if (found := names[alike[0]]) not in (axis.name, None):
                 self._doubt(
@@ -203,7 +203,7 @@ class Grid:
         if not (is_real and np.allclose(labels, own.labels, rtol=SAME_LABEL, atol=0)):
             self._doubt(
                 f"{name} and y have different coordinates along {own.name!r}, so they are paired "
-                f"by position. Align them, or pass {name} as .to_numpy() if position is meant."
+                f"by position. Align them, or pass {name} as .to_numpy() to pair by position."
             )
         return values
 

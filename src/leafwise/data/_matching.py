@@ -152,7 +152,7 @@ def _positions(value: Any, own: int, labels: Labels, axis: int, name: str) -> Po
         which = ", ".join(f"{key.name} {x!r}" for (key, _), x in zip(pairs, label, strict=True))
         raise LeafwiseValueError(
             f"{name} has {len(places.get(label, ())) or 'no'} values for {which}.\nGive it one for "
-            "each, under that label, or pass .to_numpy() if position is meant."
+            "each, under that label, or pass .to_numpy() to pair by position."
         )
     return np.array([places[label][0] for label in wanted], np.intp)
 

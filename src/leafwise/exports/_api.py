@@ -9,7 +9,7 @@ import numpy as np
 from leafwise.checkpoint import PathLike, Schema, as_path
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _require
 from leafwise.exports._compatibility import Origin
-from leafwise.exports._format import Argument, Export, read_export, write_export
+from leafwise.exports._format import Export, ExportedArgument, read_export, write_export
 from leafwise.exports._function import ExportedFunction
 from leafwise.exports._symbols import check_one_scope, has_symbols
 from leafwise.plans import stage
@@ -36,7 +36,7 @@ def export(path: PathLike, f: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     staged = stage(f, args, kwargs)
     slots = {name: [leaf.path for leaf in leaves] for name, leaves in staged.inputs.items()}
     arguments = [
-        Argument(Schema.of(name, value, slots.get(name, [])), staged.keywords.get(name))
+        ExportedArgument(Schema.of(name, value, slots.get(name, [])), staged.keywords.get(name))
         for name, value in staged.arguments.items()
     ]
     leaves = walk(staged.result, path="result").leaves()

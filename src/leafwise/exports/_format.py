@@ -18,7 +18,7 @@ FORMAT = 2
 _KEY = "leafwise_export"
 
 
-class Argument(NamedTuple):
+class ExportedArgument(NamedTuple):
     """One argument, and its keyword if it was not passed by position."""
 
     schema: Schema
@@ -30,7 +30,7 @@ class Export(NamedTuple):
 
     name: str
     origin: Origin
-    arguments: list[Argument]
+    arguments: list[ExportedArgument]
     result: Schema
     program: bytes
 
@@ -73,7 +73,10 @@ def read_export(file: Path) -> Export:
         return Export(
             str(about["function"]),
             Origin(str(about["jax"]), date, tuple(map(str, about["platforms"]))),
-            [Argument(Schema.from_data(a, file), a["keyword"]) for a in signature["arguments"]],
+            [
+                ExportedArgument(Schema.from_data(a, file), a["keyword"])
+                for a in signature["arguments"]
+            ],
             Schema.from_data(signature["result"], file),
             tree["program"].tobytes(),
         )

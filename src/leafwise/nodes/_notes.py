@@ -14,7 +14,8 @@ DERIVED = "_leafwise_derived"
 # An object with only slots has no room for a note and takes no weak reference. So this table holds
 # on to it, which keeps its id from being reused, until nothing else does.
 _slotted: dict[int, tuple[Any, dict[str, bool]]] = {}
-_sweep_at = 64
+_sweep_at = _FIRST_SWEEP = 64
+"""The size at which unused objects are next dropped. It doubles, so sweeps cost O(1) for each."""
 
 
 def read_roles(obj: Any) -> dict[str, bool] | None:
@@ -36,7 +37,7 @@ def write_roles(obj: Any, roles: dict[str, bool]) -> None:
         for key, entry in list(_slotted.items()):
             if _references(entry) <= unused:
                 _slotted.pop(key, None)
-        _sweep_at = max(64, 2 * len(_slotted))
+        _sweep_at = max(_FIRST_SWEEP, 2 * len(_slotted))
     _slotted[id(obj)] = obj, roles
     if type(obj) not in copyreg.dispatch_table:
         copyreg.pickle(type(obj), _reduce_with_roles)

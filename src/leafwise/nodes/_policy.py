@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes._codegen import Flattened
 from leafwise.nodes._register import check_class, check_identity, register_class, set_identity
-from leafwise.nodes._roles import Roles, Rules
+from leafwise.nodes._roles import PolicyOptions, Roles
 from leafwise.tree import fingerprint
 
 T = TypeVar("T")
@@ -20,7 +20,11 @@ Flatteners = tuple[Callable[[Any], Flattened], Callable[[Any, Iterable[Any]], T]
 
 @dataclasses.dataclass(frozen=True, init=False)
 class PytreePolicy:
-    """Says which attributes are static and which are ignored; the rest are traced.
+    """Makes an ordinary class a pytree, by saying which attributes are static or ignored.
+
+    Static attributes are hashable configuration, and a new value compiles a new program. Ignored
+    ones are caches, which are dropped whenever JAX rebuilds the object, as `jit` and `grad` do. All
+    others are traced: they hold the arrays that JAX works on.
 
     A policy is immutable, and many classes can share one. A `functools.cached_property` is always
     ignored.
@@ -31,7 +35,8 @@ class PytreePolicy:
         ignore_defaults: What ignored attributes hold after a rebuild; these keys are ignored too.
             A callable is a factory, called for each rebuild.
         static_types: An attribute that holds one of these types is static.
-        validate_static: Whether to refuse static values that cannot identify a program.
+        validate_static: Whether to refuse static values that are unhashable or unequal to
+            themselves, such as lists and NaN.
     """
 
     static_keys: tuple[str, ...]
@@ -117,7 +122,7 @@ class PytreePolicy:
 
     def _roles(self, cls: type) -> Roles:
         defaults = tuple(self.ignore_defaults.items())
-        rules = Rules(
+        options = PolicyOptions(
             frozenset(self.static_keys),
             frozenset(self.ignore_keys),
             defaults,
@@ -126,13 +131,13 @@ class PytreePolicy:
         )
         if not isinstance(cls, type):
             check_class(cls)
-        return _roles_for(cls, rules, fingerprint(defaults))
+        return _roles_for(cls, options, fingerprint(defaults))
 
 
 @functools.lru_cache(maxsize=1024)
-def _roles_for(cls: type, rules: Rules, default_types: Hashable) -> Roles:
+def _roles_for(cls: type, options: PolicyOptions, default_types: Hashable) -> Roles:
     check_class(cls)
-    return Roles(cls, rules)
+    return Roles(cls, options)
 
 
 def flatten_func(

@@ -19,7 +19,7 @@ from leafwise.nodes._notes import DERIVED, ROLES, read_roles, write_roles
 from leafwise.tree import slots_of
 
 
-class Rules(NamedTuple):
+class PolicyOptions(NamedTuple):
     """A policy's options, checked. `ignore_keys` includes the keys of `ignore_defaults`."""
 
     static_keys: frozenset[str]
@@ -32,14 +32,14 @@ class Rules(NamedTuple):
 class Roles:
     """Flattens and rebuilds one class, working out each arrangement of attributes only once."""
 
-    def __init__(self, cls: type, rules: Rules) -> None:
-        self._cls, self._rules = cls, rules
+    def __init__(self, cls: type, options: PolicyOptions) -> None:
+        self._cls, self._options = cls, options
         self._slots = slots_of(cls)
         self._has_only_dict = not self._slots and cls.__dictoffset__ != 0
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
         self._field_order = {field.name: i for i, field in enumerate(fields)}
         marked = {field.name for field in fields if field.metadata.get("static")}
-        self._rule = StaticRule(rules.static_keys | marked, rules.static_types)
+        self._rule = StaticRule(options.static_keys | marked, options.static_types)
         self._flatteners: dict[tuple[Any, ...], Callable[[Any], Flattened]] = {}
         self._builders: dict[Layout, Callable[[Any, Any], Any]] = {}
         self._agreeing: set[tuple[Any, ...]] = set()
@@ -85,7 +85,7 @@ class Roles:
         key = (layout, *map(type, children), *map(type, aux))
         if key not in self._agreeing:
             self._note_roles(obj, layout, key)
-        for name, default in self._rules.ignore_defaults:
+        for name, default in self._options.ignore_defaults:
             if self._cls.__dictoffset__ or name in self._slots:
                 object.__setattr__(obj, name, default() if callable(default) else default)
         return obj
@@ -111,7 +111,7 @@ class Roles:
         return slots | dict(getattr(obj, "__dict__", {}))
 
     def _is_ignored(self, name: str) -> bool:
-        if name in self._rules.ignore_keys or name in (ROLES, DERIVED, "__orig_class__"):
+        if name in self._options.ignore_keys or name in (ROLES, DERIVED, "__orig_class__"):
             return True
         return isinstance(inspect.getattr_static(self._cls, name, None), functools.cached_property)
 
@@ -125,7 +125,7 @@ class Roles:
         kept = [name for name in state if not self._is_ignored(name)]
         static = {name for name in kept if noted.get(name, self._rule.holds(name, state[name]))}
         layout = self.arrange(set(kept) - static, static)
-        return make_flatten(self._cls, layout, self._rules.validate_static)
+        return make_flatten(self._cls, layout, self._options.validate_static)
 
     def _note_roles(self, obj: Any, layout: Layout, key: tuple[Any, ...]) -> None:
         roles = dict.fromkeys(layout.traced, False) | dict.fromkeys(layout.static, True)

@@ -15,17 +15,16 @@ from leafwise.params._bounds import Bounds, float_info, just_inside
 from leafwise.params._calling import real_scalar, widened
 from leafwise.params._chart import Chart
 from leafwise.params._integers import IntegerData, needed_as_integers, safer_dtypes
+from leafwise.params._leaves import on_device, put
 from leafwise.params._parameterization import Free, Parameterization, selection_for
 from leafwise.params._records import is_data
 from leafwise.params._reference import Entries, Reference, floating_dtype
-from leafwise.params._rules import BOX
 from leafwise.params._selection import Selection
 from leafwise.params._sharing import divide, with_extra_leaf
 from leafwise.params._state import rules_from_state, rules_state
-from leafwise.params._ties import Tie, follow, on_device, put
+from leafwise.params._ties import Tie, follow
 
 __all__ = [
-    "BOX",
     "AbstractBijector",
     "Bounds",
     "Chart",

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import checked_limits, float_info
@@ -17,14 +18,15 @@ from leafwise.tree import is_quantity
 
 
 class AbstractBijector(ByValue, abc.ABC):
-    """A smooth, invertible map from unconstrained coordinates onto an open domain.
+    """Base class of constraints that map any real numbers, smoothly, onto the allowed values.
 
-    Subclass it with `jax.numpy` code. Instances are equal when their classes and attributes are,
-    so do not change one after using it.
+    The real numbers are called *coordinates*, and the allowed values *physical*. To write your own,
+    define the three methods with `jax.numpy`. Instances are equal when their classes and attributes
+    are, so do not change one after using it.
 
     Attributes:
-        per_element: Whether it maps each entry on its own. Set it to False in a subclass that
-            takes a whole leaf; its coordinates then have whatever shape `inverse` returns.
+        per_element: Whether it maps each number on its own. Set it to False in a subclass that
+            takes a whole array; its coordinates then have whatever shape `inverse` returns.
     """
 
     per_element: ClassVar[bool] = True
@@ -42,23 +44,24 @@ class AbstractBijector(ByValue, abc.ABC):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         """`log |det d forward / dx|`, as terms that the caller sums."""
 
-    def _contains(self, y: jax.Array, eps: float) -> Any:
+    def _contains(self, y: jax.Array, eps: float) -> jax.Array:
         """Whether `y` is in the domain, as shown by a round trip that loses nothing."""
         x = self.inverse(y)
         gap = jnp.max(jnp.abs(self.forward(x) - y), initial=0)
         size = jnp.max(jnp.abs(y), initial=0)
+        # Half the digits may go in an inverse that is ill-conditioned, and all of them near zero.
         return jnp.all(jnp.isfinite(x)) & (gap <= jnp.sqrt(eps) * size + 100 * eps)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         """Below what value each coordinate acts as the log of a distance from an edge."""
         return -np.inf
 
-    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+    def _on_edge(self, x: jax.Array, diverged: jax.Array) -> jax.Array:
         """Which entries of a whole leaf are at an edge, if these coordinates have run to one."""
         moves = jnp.abs(jax.jacfwd(self.forward)(x))
         each = tuple(range(-x.ndim, 0))
         most = moves.max(axis=tuple(range(moves.ndim - x.ndim)))
-        return jnp.any(spent & (moves > most / 2), axis=each)
+        return jnp.any(diverged & (moves > most / 2), axis=each)
 
 
 def is_users(constraint: object) -> bool:
@@ -96,7 +99,7 @@ class Exp(AbstractBijector):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return _floating(x)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         return np.inf
 
 
@@ -113,7 +116,7 @@ class Softplus(AbstractBijector):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jax.nn.log_sigmoid(x)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         return 0.0
 
 
@@ -152,7 +155,7 @@ class Sigmoid(AbstractBijector):
         width = np.log(np.subtract(self.hi, self.lo)).astype(x.dtype)
         return jax.nn.log_sigmoid(x) + jax.nn.log_sigmoid(-x) + jnp.asarray(width)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         return np.inf
 
 
@@ -185,11 +188,11 @@ class Ordered(AbstractBijector):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jnp.sum(_floating(x)[..., 1:], axis=-1)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         return np.where(np.arange(shape[-1]) > 0, np.inf, -np.inf)
 
-    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
-        return spent | jnp.roll(spent, -1, axis=-1)
+    def _on_edge(self, x: jax.Array, diverged: jax.Array) -> jax.Array:
+        return diverged | jnp.roll(diverged, -1, axis=-1)
 
 
 class Simplex(AbstractBijector):
@@ -212,7 +215,7 @@ class Simplex(AbstractBijector):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jnp.sum(jax.nn.log_softmax(self._logits(x)), axis=-1)
 
-    def _contains(self, y: jax.Array, eps: float) -> Any:
+    def _contains(self, y: jax.Array, eps: float) -> jax.Array:
         # Wide enough for weights that have been through float32.
         slack = max(1e-6, 16 * eps)
         return jnp.all(y > 0) & jnp.all(jnp.abs(jnp.sum(y, axis=-1) - 1) <= slack)
@@ -242,11 +245,11 @@ class Sticks(Simplex):
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         return jnp.sum(jnp.log(self.forward(x)), axis=-1)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         return np.inf
 
-    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
-        weights = self.forward(jnp.where(spent, jnp.copysign(jnp.inf, x), x))
+    def _on_edge(self, x: jax.Array, diverged: jax.Array) -> jax.Array:
+        weights = self.forward(jnp.where(diverged, jnp.copysign(jnp.inf, x), x))
         return (weights == 0) | (jnp.sum(weights > 0, axis=-1, keepdims=True) == 1)
 
 
@@ -269,8 +272,10 @@ class PositiveDefinite(AbstractBijector):
         product = jnp.matmul(factor, factor.mT, precision="highest")
         # Where rounding could make it singular, a few units in the last place keep it definite.
         eps, variances = float_info(x.dtype).eps, jnp.sum(factor**2, axis=-1)
-        frail = jnp.any(entries[..., diagonal] ** 2 < eps**0.5 * variances, axis=-1, keepdims=True)
-        margin = jnp.where(frail, 4 * size * eps * variances, 0)[..., None] * np.eye(
+        is_near_singular = jnp.any(
+            entries[..., diagonal] ** 2 < eps**0.5 * variances, axis=-1, keepdims=True
+        )
+        margin = jnp.where(is_near_singular, 4 * size * eps * variances, 0)[..., None] * np.eye(
             size, dtype=x.dtype
         )
         return (product + product.mT) / 2 + jax.lax.stop_gradient(margin)
@@ -289,16 +294,16 @@ class PositiveDefinite(AbstractBijector):
         powers = np.where(rows == columns, size + 1 - rows, 0).astype(x.dtype)
         return jnp.sum(x * powers, axis=-1) + size * math.log(2)
 
-    def _logarithmic_below(self, shape: tuple[int, ...]) -> Any:
+    def _logarithmic_below(self, shape: tuple[int, ...]) -> ArrayLike:
         _, rows, columns = self._triangle(shape)
         return np.where(rows == columns, np.inf, -np.inf)
 
-    def _on_edge(self, x: jax.Array, spent: jax.Array) -> Any:
+    def _on_edge(self, x: jax.Array, diverged: jax.Array) -> jax.Array:
         size, rows, columns = self._triangle(x.shape)
         # A vanishing pivot makes its row and column a combination of those before.
         last = np.maximum.outer(np.arange(size), np.arange(size))
-        return spent[..., np.flatnonzero(rows == columns)[last]]
+        return diverged[..., np.flatnonzero(rows == columns)[last]]
 
-    def _triangle(self, shape: tuple[int, ...]) -> tuple[int, Any, Any]:
+    def _triangle(self, shape: tuple[int, ...]) -> tuple[int, NDArray[np.intp], NDArray[np.intp]]:
         size = math.isqrt(2 * shape[-1])
         return size, *np.tril_indices(size)

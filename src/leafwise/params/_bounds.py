@@ -21,13 +21,13 @@ float_info: Any = jnp.finfo
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bounds(ByValue):
-    """A closed box. A fit may start or land on an edge, which `FitResult.at_bound` reports.
+    """Lower and upper limits that a value may reach. `FitResult.at_bound` says if it ends on one.
 
     Attributes:
-        lower: A number, an array that broadcasts to the selected entries, or a quantity, from
-            unxt or Astropy, if the leaf is an unxt quantity. With the axes of a batch in front,
-            or with its labels, each row has its own.
-        upper: The same.
+        lower: A number, or an array that broadcasts to the selected entries. If the leaf is an unxt
+            quantity, it may be a quantity from unxt or Astropy. To give each fit of a batch its own
+            limit, pass an array that begins with the batch's axes, or one with the batch's labels.
+        upper: The upper limit, in the same forms.
     """
 
     lower: Any = -math.inf
@@ -72,8 +72,8 @@ def real_constant(value: Any, what: str, *, has_gaps: bool = False) -> Any:
         array = np.array(None)
     if array.dtype.kind not in "iuf":
         raise LeafwiseTypeError(
-            f"{what} must be real numbers known before tracing, but got {value!r}.\n"
-            "Pass a number, an array or a quantity."
+            f"{what} must be constant real numbers, but got {value!r}.\n"
+            "Pass a number, an array or a quantity, made outside jit, grad and vmap."
         )
     if (np.isnan(array).any() and not (has_gaps and array.ndim)) or np.ma.is_masked(value):
         raise LeafwiseValueError(f"{what} must not be NaN, but got {value}.\nPass a number.")
@@ -115,6 +115,7 @@ def just_inside(value: jax.Array, lower: Any, upper: Any, eps: Any) -> jax.Array
     width = upper - lower
     size = jnp.abs(value)
     scale = jnp.minimum(width, jnp.where(size > 0, jnp.minimum(size, 1), 1))
+    # Far below any error that a fit reports, yet some units in the last place, so that it counts.
     step = jnp.minimum(jnp.maximum(eps ** (2 / 3) * scale, 4 * eps * size), width / 2)
     step = jax.lax.stop_gradient(step)
     return value + jnp.where(value == lower, step, jnp.where(value == upper, -step, 0))

@@ -33,12 +33,12 @@ class Block(NamedTuple):
     shape: tuple[int, ...] = ()
 
 
-def limits_of(limits: NDArray[np.float64], dtype: Any) -> NDArray[np.float64]:
+def with_innermost(limits: NDArray[np.float64], dtype: Any) -> NDArray[np.float64]:
     """The `limits` of a block."""
     return np.concatenate([limits, np.array(innermost(*limits.astype(dtype)), float)])
 
 
-def merged(blocks: Sequence[Block]) -> list[Block]:
+def joined_by_family(blocks: Sequence[Block]) -> list[Block]:
     """One block for each family, in the order of their first entries."""
     groups: dict[Hashable, list[Block]] = {}
     for block in blocks:
@@ -79,7 +79,7 @@ class Chart:
     def within(self, domain: NDArray[np.float64]) -> "Chart":
         """The same, with these lower and upper limits for the entries that are under `Bounds`."""
         blocks = [
-            b._replace(limits=limits_of(domain[:, b.entries], float)) if b.family is BOX else b
+            b._replace(limits=with_innermost(domain[:, b.entries], float)) if b.family is BOX else b
             for b in self.blocks
         ]
         return Chart(blocks, for_solver=self.for_solver)

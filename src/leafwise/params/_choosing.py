@@ -20,12 +20,13 @@ def _rules(reference: Reference, chosen: Iterable[tuple[Picked, Any]]) -> dict[i
     return rules
 
 
-def _listed(selectors: Any) -> Iterable[Any]:
-    single = isinstance(selectors, str) or not isinstance(selectors, Iterable)
-    return [selectors] if single else list(selectors)
+def _listed(selectors: object) -> Iterable[Any]:
+    if isinstance(selectors, str) or not isinstance(selectors, Iterable):
+        return [selectors]
+    return list(selectors)
 
 
-def by_selectors(reference: Reference, root: Node, free: Any) -> dict[int, Rules]:
+def by_selectors(reference: Reference, root: Node, free: object) -> dict[int, Rules]:
     """Rules from a selector, a list of them, or a mapping from selector to constraint."""
     pairs = free.items() if isinstance(free, Mapping) else [(s, None) for s in _listed(free)]
     chosen = []

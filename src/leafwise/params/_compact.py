@@ -70,6 +70,6 @@ def within(values: NDArray[Any], mask: Mask, shape: Shape) -> NDArray[Any]:
     return compact(values, shape)
 
 
-def key_of(array: NDArray[Any]) -> Hashable:
+def compact_key(array: NDArray[Any]) -> Hashable:
     """Equal for equal compact arrays."""
     return array.shape, array.tobytes()

@@ -14,9 +14,10 @@ LEVELLED = 1e-3
 """A map has an edge if its last change is below this share of its largest."""
 
 EXPONENTIAL_BY = 6
-"""The rung, 64, by which an exponential has lost every digit or grown by `STEEP` in one rung."""
+"""By this doubling, at 64, an exponential has lost every digit or grown by `STEEP` in one step."""
 
 STEEP = 1e4
+"""No power up to the thirteenth grows this much when its argument doubles."""
 
 
 class End(NamedTuple):
@@ -44,9 +45,15 @@ def probed(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], si
         values = np.asarray(found, float).reshape(len(DISTANCES), size, -1)
         changes = np.abs(np.diff(values, axis=0)).max(axis=-1)
         finite = np.logical_and.accumulate(np.isfinite(changes), axis=0)
-        changes, rungs, each = np.where(finite, changes, 0), finite.sum(axis=0), np.arange(size)
+        changes, finite_count, each = (
+            np.where(finite, changes, 0),
+            finite.sum(axis=0),
+            np.arange(size),
+        )
         largest, early = changes.max(axis=0), changes[: EXPONENTIAL_BY + 1]
-        is_open = changes[np.maximum(rungs - 1, 0), each] > LEVELLED * largest
+        is_open = changes[np.maximum(finite_count - 1, 0), each] > LEVELLED * largest
         is_steep = ((early[1:] > STEEP * early[:-1]) & (early[:-1] > 0)).any(axis=0)
-        is_spent = early[-1] <= np.finfo(float).eps * largest
-    return End(is_open, np.where(is_open, is_steep, is_spent), values[0], values[rungs, each])
+        has_converged = early[-1] <= np.finfo(float).eps * largest
+    return End(
+        is_open, np.where(is_open, is_steep, has_converged), values[0], values[finite_count, each]
+    )

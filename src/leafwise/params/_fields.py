@@ -62,7 +62,7 @@ def _last_name(path: str) -> str:
     return found[0] if found else ""
 
 
-def filled(
+def set_from_vector(
     selection: Selection, fields: Sequence[Field], vec: jax.Array, leaves: Sequence[Any]
 ) -> list[Any]:
     """The leaves with their free entries set from `vec`, and the ties applied."""
@@ -70,7 +70,7 @@ def filled(
         return selection.scatter(selection.chart.forward(vec), leaves)[0]
     leaves, slots = list(leaves), selection.reference.slots
     for part, coordinates in fields:
-        entries = part.chart.forward(_take(vec, coordinates))
+        entries = part.chart.forward(_strided_pick(vec, coordinates))
         dtypes = {floating_dtype(leaves[leaf]) for leaf in part.free_leaves}
         if len(dtypes) == 1 and not any(slots[leaf].shape for leaf in part.free_leaves):
             # Quicker to trace than a split and a reshape for each.
@@ -82,7 +82,7 @@ def filled(
     return selection.with_ties(leaves)[0]
 
 
-def _take(vec: jax.Array, at: NDArray[np.intp]) -> jax.Array:
+def _strided_pick(vec: jax.Array, at: NDArray[np.intp]) -> jax.Array:
     """`vec[at]` for increasing positions, as a slice where they are evenly spaced."""
     steps = np.unique(np.diff(at))
     if at.size and steps.size == 1:

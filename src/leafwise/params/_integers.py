@@ -91,8 +91,8 @@ def needed_as_integers(data: IntegerData) -> LeafwiseValueError:
     """The error for data that wrap as integers, in a function that fails on them as floats."""
     return _can_wrap(
         data,
-        "It also needs them as integers. Use .astype(float) in the arithmetic, and keep the "
-        "integers for indexing.",
+        "They cannot be converted for you, since the function fails when they are floats. Inside "
+        "it, use .astype(float) in the arithmetic, and keep the integers for indexing.",
     )
 
 

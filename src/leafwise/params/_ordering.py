@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._reference import Entries, Picked, Reference
@@ -35,15 +36,15 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
         fix = "Leave one of them free or fixed."
         if any(links[i].source is None for i in error.args[1]):
             fix += (
-                " A function reads whatever any of its branches does; if it needs only some "
-                "entries of an array, pick those out before computing with them."
+                " A tie by function depends on every value that any of its branches uses. If it "
+                "needs only part of an array, index that part before computing with it."
             )
         raise LeafwiseValueError(f"Ties go in a circle: {circle}.\n{fix}") from None
 
 
-def _owners(links: Sequence[Link], reference: Reference) -> dict[int, Any]:
+def _owners(links: Sequence[Link], reference: Reference) -> dict[int, NDArray[np.intp]]:
     """The link that sets each entry of each tied leaf, or -1. One number may stand for a leaf."""
-    owners: dict[int, Any] = {}
+    owners: dict[int, NDArray[np.intp]] = {}
     for number, link in enumerate(links):
         leaf, slot = link.target.leaf, reference.slots[link.target.leaf]
         if leaf not in owners and link.size == slot.size and link.mask(slot).all():
@@ -63,7 +64,7 @@ def _owners(links: Sequence[Link], reference: Reference) -> dict[int, Any]:
     return owners
 
 
-def _owners_of(entries: Entries | Picked, owners: Any) -> Any:
+def _owners_of(entries: Entries | Picked, owners: NDArray[np.intp]) -> NDArray[np.intp]:
     return owners if owners.size == 1 else np.unique(owners[entries.positions])
 
 
@@ -104,7 +105,7 @@ def _abstract(value: Any) -> jax.ShapeDtypeStruct:
 def _probe(
     link: Link, links: Sequence[Link], reference: Reference, leaves: list[Any]
 ) -> Iterator[int]:
-    """Which links a function reads at these values, found by spoiling half of them at a time."""
+    """Which links a function reads at these values, by bisection: those whose NaN changes it."""
 
     def filled(leaves: list[Any], numbers: range, value: float) -> list[Any]:
         leaves = list(leaves)
@@ -114,8 +115,8 @@ def _probe(
         return leaves
 
     def search(numbers: range) -> Iterator[int]:
-        spoiled = (filled(sound, numbers, value) for value in (np.nan, np.inf, -np.inf))
-        if all(np.array_equal(follow(link, reference, s), usual, equal_nan=True) for s in spoiled):
+        poisoned = (filled(baseline, numbers, value) for value in (np.nan, np.inf, -np.inf))
+        if all(np.array_equal(follow(link, reference, s), usual, equal_nan=True) for s in poisoned):
             return
         if len(numbers) == 1:
             yield numbers[0]
@@ -129,7 +130,7 @@ def _probe(
         return jnp.asarray(leaf) if type(leaf) is float else leaf
 
     with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
-        sound = filled([concrete(leaf) for leaf in leaves], range(len(links)), 1.0)
-        usual = follow(link, reference, sound)
+        baseline = filled([concrete(leaf) for leaf in leaves], range(len(links)), 1.0)
+        usual = follow(link, reference, baseline)
         found = list(search(range(len(links))))
     yield from found

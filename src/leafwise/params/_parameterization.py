@@ -14,7 +14,7 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.nodes import LeafwiseFrozenError
 from leafwise.params import _choosing, _records, _shaped, _state
 from leafwise.params._calling import prepared_args, real_scalar
-from leafwise.params._fields import Field, fields_of, filled
+from leafwise.params._fields import Field, fields_of, set_from_vector
 from leafwise.params._ordering import in_order
 from leafwise.params._passed_over import passed_over
 from leafwise.params._reference import Reference
@@ -37,21 +37,27 @@ T = TypeVar("T")
 Free = str | Iterable[str] | Mapping[str, Constraint | None]
 Transforms = Sequence[Constraint | None] | None
 
+_PATHS_SHOWN = 12
+
 
 @jax.tree_util.register_static
 class Parameterization:
-    """Which entries of a model are free, how they are constrained, and which follow others.
+    """Which numbers in a model are free, how they are constrained, and which follow others.
 
-    It is immutable, equal and hashed by value, and valid as a static or ordinary `jit` argument.
-    It keeps the model's structure and none of its values. `save` stores it whole.
+    An *entry* is one number of one leaf. A *selector* is a path such as `"lines[0].width"`, which
+    may hold wildcards and indices. The *vector* holds the free entries in unconstrained form, as a
+    sampler or an optimiser needs them: the logarithm of a positive width, for example.
+
+    It is immutable, compares and hashes by value, and can be a static or ordinary `jit` argument.
+    It keeps the model's structure and none of its values. `save` can store it.
 
     Args:
         model: Any pytree.
         free: A selector, a list of them, or a mapping from selector to a constraint or None.
-            Wildcards and containers take floating leaves and skip the rest, and skip the settings
-            of Equinox's layers, such as a dropout rate.
+            A wildcard, or the path of a container, frees the floating leaves there. It skips other
+            leaves, and the settings of Equinox's layers, such as a dropout rate.
         fixed: Selectors to take out of `free`.
-        tied: Maps a selector to a path, a `Tie` or a function of the model.
+        tied: Maps a selector to what it follows: a path, a `Tie` or a function of the model.
     """
 
     _selection: Selection
@@ -101,11 +107,14 @@ class Parameterization:
 
     @classmethod
     def from_dict(cls, model: Any, data: Mapping[str, Any]) -> Self:
-        """The parameterization that `to_dict` stored, on `model`."""
+        """Rebuild a parameterization from what `to_dict` returned, for a model like the first."""
         return cls._of(_records.from_record(model, data))
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON-ready data. Refuses ties by function and user-written bijectors, which are code."""
+        """The selection as data that `json.dumps` takes, and that `from_dict` reads.
+
+        Ties by function and user-written bijectors are code, so they are refused.
+        """
         return _records.to_record(self._selection)
 
     @property
@@ -173,7 +182,9 @@ class Parameterization:
     def from_vector(self, model: T, vec: ArrayLike | Sequence[float]) -> T:
         """A copy of `model` with its free entries set from `vec`, and its ties applied."""
         selection = self._selection
-        leaves = filled(selection, self._fields, self._vector(vec), selection.leaves(model))
+        leaves = set_from_vector(
+            selection, self._fields, self._vector(vec), selection.leaves(model)
+        )
         return cast(T, selection.reference.structure.unflatten(leaves))
 
     def log_det_jacobian(self, vec: ArrayLike | Sequence[float]) -> jax.Array:
@@ -183,9 +194,10 @@ class Parameterization:
     def log_density(
         self, log_prob: Callable[..., Any], model: Any, args: Sequence[Any] = ()
     ) -> Callable[[jax.Array], jax.Array]:
-        """The function of the vector that a sampler needs.
+        """The log density as a function of the vector, which is what a sampler needs.
 
-        It is `log_prob(model, *args)`, a density over the physical entries, plus the log-Jacobian.
+        It is `log_prob(model, *args)` at the model for that vector, plus `log_det_jacobian`. So
+        write `log_prob` as a density over the model's own values, and not the unconstrained ones.
         """
         self._selection.leaves(model)
         data = prepared_args(
@@ -199,15 +211,16 @@ class Parameterization:
         return log_density
 
     def named(self, model: Any, vectors: ArrayLike) -> dict[str, Any]:
-        """Draws of shape `(..., size)` as `{path: array of shape (..., *leaf shape)}`.
+        """Turn many vectors, such as a sampler's draws, into the model's values by path.
 
-        Every leaf with a free or tied entry is there, in its own physical unit.
+        Vectors of shape `(..., size)` give `{path: array of shape (..., *leaf shape)}`. Every leaf
+        with a free or tied entry is there, in its own unit.
         """
         selection = self._selection
         leaves, draws = selection.leaves(model), self._vector(vectors, stacked=True)
 
         def varying(vec: jax.Array) -> list[Any]:
-            values = filled(selection, self._fields, vec, leaves)
+            values = set_from_vector(selection, self._fields, vec, leaves)
             return [values[leaf] for leaf in selection.varying]
 
         stack = draws.shape[:-1]
@@ -259,7 +272,7 @@ class Parameterization:
 
         def listed(leaves: Iterable[int]) -> str:
             paths = [repr(slots[leaf].path) for leaf in sorted(set(leaves))]
-            return f"[{', '.join(paths[:12])}{', ...' * (len(paths) > 12)}]"
+            return f"[{', '.join(paths[:_PATHS_SHOWN])}{', ...' * (len(paths) > _PATHS_SHOWN)}]"
 
         free = listed(self._selection.free_leaves)
         tied = f", tied={listed(link.target.leaf for link in links)}" if links else ""

@@ -20,11 +20,11 @@ from leafwise.params._bijectors import (
 from leafwise.params._bounds import Bounds
 from leafwise.params._compact import MAX_LISTED, Mask, count, flat
 from leafwise.params._ordering import in_order
-from leafwise.params._reference import Picked, Reference, Slot, whole
+from leafwise.params._reference import Picked, Reference, Slot, at_positions, whole
 from leafwise.params._rules import BOX, INTERVAL, Given, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._slices import as_slices, from_slices
-from leafwise.params._ties import Link, at_positions, linear_link
+from leafwise.params._ties import Link, linear_link
 from leafwise.tree import nearest, quoted, walk
 
 FORMAT = 2
@@ -125,11 +125,11 @@ def _marked(mask: Mask, slot: Slot) -> Any:
     return as_slices(mask, slot.shape) or np.flatnonzero(flat(mask, slot.shape)).tolist()
 
 
-def _listed(at: Any, slot: Slot) -> Any:
+def _listed(at: NDArray[np.intp], slot: Slot) -> str | list[int]:
     return "all" if np.array_equal(at, np.arange(slot.size)) else at.tolist()
 
 
-def _numbers(values: Any) -> Any:
+def _numbers(values: NDArray[np.float64]) -> Any:
     listed = [float(value) if np.isfinite(value) else None for value in values]
     return listed[0] if len(set(listed)) == 1 else listed
 
@@ -146,7 +146,7 @@ def from_record(model: Any, data: Any) -> Selection:
             else "This is not a stored Parameterization.\nPass the dict that to_dict returned."
         )
     root = walk(model)
-    reader = _Reader(Reference.of(root))
+    reader = _RecordReader(Reference.of(root))
     try:
         rules = dict(map(reader.rules, data["leaves"]))
         links = [reader.link(tie) for tie in data["ties"]]
@@ -171,7 +171,7 @@ def _read_limit(stored: Any, picked: Picked, missing: float) -> NDArray[np.float
     return np.broadcast_to(limit, picked.leaf_shape)[picked.indices[0]] if picked.indices else limit
 
 
-class _Reader:
+class _RecordReader:
     def __init__(self, reference: Reference) -> None:
         self.reference = reference
         self.by_path = {slot.path: leaf for leaf, slot in enumerate(reference.slots)}

@@ -107,6 +107,14 @@ def whole(slots: tuple[Slot, ...], leaf: int) -> Picked:
     return Picked(leaf, slots[leaf].shape)
 
 
+def at_positions(slots: tuple[Slot, ...], leaf: int, positions: NDArray[np.intp]) -> Picked:
+    """The entries of a leaf at these C-order positions, as a flat list."""
+    shape = slots[leaf].shape
+    if not shape:
+        return Picked(leaf, shape, ((np.newaxis,), (positions,)))
+    return Picked(leaf, shape, (np.unravel_index(positions, shape),))
+
+
 class Reference(NamedTuple):
     """The structure of a model and a slot for each of its leaves."""
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,12 +17,11 @@ from leafwise.params._compact import (
     Mask,
     Shape,
     compact,
+    compact_key,
     count,
     everywhere,
     first_marked,
     flat,
-    key_of,
-    mask_at,
     value_at,
     within,
 )
@@ -90,17 +89,6 @@ class Rules:
     def blank(cls, slot: Slot) -> "Rules":
         return cls(slot.shape, everywhere(slot.shape, False))
 
-    @classmethod
-    def from_flat(cls, shape: Shape, old: Mapping[str, Any]) -> "Rules":
-        """Rules from their flat arrays, which is what older pickles hold."""
-        rules = cls(shape, mask_at(shape, np.flatnonzero(old["free"])))
-        lower, upper = (limit.reshape(shape) for limit in old["limits"])
-        for place, family in enumerate(old["families"][1:], 1):
-            mask = mask_at(shape, np.flatnonzero(old["which"] == place))
-            family = shared_family(family.constraint, family.coordinates)
-            rules = rules._with(Given(family, mask, lower, upper))
-        return rules
-
     def __getstate__(self) -> dict[str, Any]:
         return {"shape": self.shape, "mask": self.mask, "given": self.given}
 
@@ -109,7 +97,7 @@ class Rules:
         changed = self.mask | mask if free else self.mask & ~mask
         return Rules(self.shape, compact(changed, self.shape), self.given)
 
-    def constrained(self, slot: Slot, picked: Picked, constraint: Any) -> "Rules":
+    def constrained(self, slot: Slot, picked: Picked, constraint: Constraint | None) -> "Rules":
         """A copy with these entries under a constraint. None yields to any other."""
         if constraint is None:
             return self
@@ -164,7 +152,9 @@ class Rules:
         return count(self.mask, self.shape) if shape is None else math.prod(shape)
 
     def key(self) -> Hashable:
-        return key_of(self.mask), *((g.family.key, *map(key_of, g[1:])) for g in self.given)
+        return compact_key(self.mask), *(
+            (g.family.key, *map(compact_key, g[1:])) for g in self.given
+        )
 
     def at(self, position: int) -> tuple[Family, float, float]:
         """The family and limits of one entry."""
@@ -275,14 +265,15 @@ def rounded_limits(limits: NDArray[np.float64], slot: Slot) -> NDArray[np.float6
     with np.errstate(over="ignore"):
         rounded = limits.astype(slot.dtype).astype(float)
     if np.any(rounded[0] >= rounded[1]):
-        raise _no_room("Its constraint", slot)
+        raise _no_room("The constraint", slot)
     return rounded
 
 
 def _no_room(constraint: str, slot: Slot) -> LeafwiseValueError:
     return LeafwiseValueError(
-        f"{constraint} leaves no room for {quoted(slot.path)}, which is {slot.dtype}.\n"
-        "Put the lower limit below the upper, or use fixed= to hold a value."
+        f"{constraint} allows no value of {quoted(slot.path)}: in its unit and in {slot.dtype}, "
+        "the lower limit is not below the upper.\n"
+        "Swap or widen the limits, or use fixed= to hold a value."
     )
 
 

@@ -11,12 +11,15 @@ import numpy as np
 
 from leafwise.errors import LeafwiseValueError
 from leafwise.params._bounds import float_info
-from leafwise.params._chart import Block, Chart, limits_of, merged
+from leafwise.params._chart import Block, Chart, joined_by_family, with_innermost
+from leafwise.params._leaves import on_device, put, take
 from leafwise.params._reference import Entries, Reference, floating_dtype
 from leafwise.params._rules import BOX, Rules, partly_free, rounded_limits
-from leafwise.params._ties import Link, follow, on_device, put, put_tied, take
+from leafwise.params._ties import Link, follow, put_tied
 from leafwise.params._values import value_key
 from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
+
+_IN_RANGE = "a value that the bijector's forward method can return"
 
 
 class Selection:
@@ -73,13 +76,8 @@ class Selection:
         return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        reference = state["reference"]
-        rules = {
-            leaf: r if "given" in vars(r) else Rules.from_flat(reference.slots[leaf].shape, vars(r))
-            for leaf, r in state["rules"].items()
-        }
-        Selection.__init__(self, reference, rules, state["links"])
-        self.passed_over = state.get("passed_over", ())
+        Selection.__init__(self, state["reference"], state["rules"], state["links"])
+        self.passed_over = state["passed_over"]
 
     def widened_for(self, leaves: Sequence[Any]) -> "Selection":
         """With float64 slots for float64 leaves, though it may have been built with x64 off."""
@@ -114,7 +112,7 @@ class Selection:
             for place in which[np.sort(np.unique(which, return_index=True)[1])]:
                 family, at = rules.families[place], np.flatnonzero(which == place)
                 limits = rounded_limits(rules.limits[:, positions[at]], slot)
-                limits = limits_of(limits, slot.dtype)
+                limits = with_innermost(limits, slot.dtype)
                 eps = np.full(at.size, float(float_info(slot.dtype).eps))
                 block = Block(family, coordinate + at, entry + at, limits, eps)
                 if family.coordinates is not None:
@@ -123,7 +121,7 @@ class Selection:
                     block = block._replace(coordinates=coordinates, shape=slot.shape)
                 blocks.append(block)
             coordinate, entry = coordinate + size, entry + positions.size
-        return merged(blocks)
+        return joined_by_family(blocks)
 
     @cached_property
     def key(self) -> Hashable:
@@ -220,7 +218,7 @@ class Selection:
         lower, upper = (f"{limit:.15g}" for limit in limits)
         if family.coordinates is not None:
             shown = " ".join(np.array2string(values.reshape(slot.shape), threshold=20).split())
-            domain = getattr(family.constraint, "_domain", "") or "a value that forward can return"
+            domain = getattr(family.constraint, "_domain", "") or _IN_RANGE
             return LeafwiseValueError(
                 f"{quoted(slot.path)} starts at {shown}, outside the domain of {constraint}.\n"
                 f"Make it {domain}."
@@ -230,10 +228,10 @@ class Selection:
         found = f"{name} starts at {value}, outside the domain of {constraint}"
         if family is BOX:
             return LeafwiseValueError(
-                f"{found} [{lower}, {upper}].\nStart it inside, or widen them."
+                f"{found} [{lower}, {upper}].\nStart it between the bounds, or widen them."
             )
         if lower == "-inf":
-            return LeafwiseValueError(f"{found}.\nStart it at a value that forward can return.")
+            return LeafwiseValueError(f"{found}.\nStart it at {_IN_RANGE}.")
         if upper == "inf":
             fix = f"Start it above {lower}, or use Bounds({lower}) if it may reach {lower}."
         else:

@@ -12,10 +12,10 @@ from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._bijectors import Identity, innermost
 from leafwise.params._bounds import float_info
 from leafwise.params._compact import first_marked
+from leafwise.params._leaves import on_device
 from leafwise.params._reference import Slot, floating_dtype
 from leafwise.params._rules import Rules
 from leafwise.params._selection import Selection
-from leafwise.params._ties import on_device
 from leafwise.params._transforms import Transform
 from leafwise.tree import (
     Difference,

@@ -51,8 +51,8 @@ def divide(
             )
         if rules.whole_leaf and is_shared.any() and not is_shared.all():
             raise LeafwiseValueError(
-                f"{quoted(slot.path)} is constrained as a whole, so it cannot be partly shared.\n"
-                "Share all of it, or none."
+                f"{quoted(slot.path)} has a constraint on the whole array, such as Simplex(), so "
+                "it cannot be partly shared.\nShare all of it, or none."
             )
         common[leaf] = rules.switched(mask_at(slot.shape, positions[~is_shared]), free=False)
         own[leaf] = rules.switched(mask_at(slot.shape, positions[is_shared]), free=False)
@@ -98,7 +98,8 @@ def _chosen(selection: Selection, selectors: Sequence[str]) -> dict[int, NDArray
         if not any(np.isin(x.positions, free.get(x.leaf, ())).any() for x in found):
             raise LeafwiseValueError(
                 f"{selector!r} is in shared, but names no free entry.\nFree it in params, or leave "
-                "it out of shared: what is fixed, or tied to shared entries, is common already."
+                "it out of shared: a value that is fixed, or tied to a shared one, is the same in "
+                "every row already."
             )
         for x in found:
             chosen[x.leaf] = np.append(chosen.get(x.leaf, np.zeros(0, np.intp)), x.positions)

@@ -13,11 +13,11 @@ from leafwise.params._bounds import Bounds
 from leafwise.params._compact import MAX_LISTED, Mask
 from leafwise.params._ordering import in_order
 from leafwise.params._records import CONSTRAINTS, check_is_data
-from leafwise.params._reference import Picked, Reference, Slot, whole
+from leafwise.params._reference import Picked, Reference, Slot, at_positions, whole
 from leafwise.params._rules import BOX, INTERVAL, Given, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._slices import as_slices, from_slices
-from leafwise.params._ties import Link, at_positions, linear_link
+from leafwise.params._ties import Link, linear_link
 from leafwise.tree import Node, quoted, walk
 
 VERSION = 1

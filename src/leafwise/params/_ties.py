@@ -12,19 +12,25 @@ import numpy as np
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.params._bounds import real_constant
 from leafwise.params._compact import MAX_LISTED, Mask, everywhere, mask_at
-from leafwise.params._reference import Entries, Picked, Reference, Slot, floating_dtype, whole
+from leafwise.params._leaves import is_everything, on_device, put, take
+from leafwise.params._reference import (
+    Entries,
+    Picked,
+    Reference,
+    Slot,
+    at_positions,
+    floating_dtype,
+    whole,
+)
 from leafwise.params._rules import broadcasts, spread
 from leafwise.params._values import ByValue
 from leafwise.tree import (
     Node,
-    check_not_narrowed,
     conversion_factor,
     has_wildcard,
     in_unit,
-    is_array,
     is_numeric,
     is_quantity,
-    plain_numpy,
     quoted,
     select,
 )
@@ -32,9 +38,10 @@ from leafwise.tree import (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tie(ByValue):
-    """`scale * (the value at path) + offset`, converted to the unit of the tied leaf.
+    """Make one value follow another: `scale * (the value at path) + offset`.
 
-    `scale` and `offset` may be arrays or quantities. A bare offset is in the tied leaf's unit.
+    The result is converted to the unit of the tied leaf. `scale` and `offset` may be arrays or
+    quantities. An offset without a unit is taken to be in the tied leaf's.
     """
 
     path: str
@@ -97,16 +104,8 @@ def linear_link(
     return Link(sets, None, follows, np.full(size, scale), np.full(size, offset))
 
 
-def at_positions(slots: tuple[Slot, ...], leaf: int, positions: Any) -> Picked:
-    """The entries of a leaf at these C-order positions, as a flat list."""
-    shape = slots[leaf].shape
-    if not shape:
-        return Picked(leaf, shape, ((np.newaxis,), (positions,)))
-    return Picked(leaf, shape, (np.unravel_index(positions, shape),))
-
-
 def _is_whole(picked: Picked) -> bool:
-    return not picked.indices or _is_everything(picked.positions, math.prod(picked.leaf_shape))
+    return not picked.indices or is_everything(picked.positions, math.prod(picked.leaf_shape))
 
 
 def links_from(reference: Reference, root: Node, tied: Any) -> list[Link]:
@@ -144,12 +143,13 @@ def _sources(reference: Reference, root: Node, path: str, targets: list[Picked])
     slots, matches = reference.slots, select(root, path)
     if has_wildcard(path) or len(matches) > 1 or matches[0].static:
         raise LeafwiseValueError(
-            f"A tie follows one traced value, but {path!r} is static or can name several.\n"
+            f"A tie must follow one array or number of the model, but {path!r} is a static field, "
+            "or can name several values.\n"
             "Give a single path, or a function of the model."
         )
     node = matches[0].node.unwrapped
     if node.is_leaf:
-        if "int" not in slots[node.start].kind:
+        if not slots[node.start].kind.startswith(("int", "uint")):
             reference.check_floating(node.start, "followed by a tie")
         return [Picked(node.start, slots[node.start].shape, matches[0].indices)] * len(targets)
     inner = [leaf.start for leaf in node.leaves() if slots[leaf.start].dtype is not None]
@@ -223,24 +223,6 @@ def follow(link: Link, reference: Reference, leaves: list[Any]) -> jax.Array:
     return jnp.broadcast_to(value, link.target.positions.shape).ravel()
 
 
-def on_device(leaf: Any, path: str) -> jax.Array:
-    """A numeric leaf as a JAX array."""
-    if isinstance(leaf, jax.Array):
-        return leaf
-    check_not_narrowed(leaf, path)
-    return jnp.asarray(plain_numpy(leaf) if is_array(leaf) else leaf)
-
-
-def _is_everything(positions: Any, size: int) -> bool:
-    return bool(positions.size == size and (positions.ravel() == np.arange(size)).all())
-
-
-def take(array: Any, positions: Any) -> Any:
-    """Entries of an array by C-order position, flat."""
-    flat = array.reshape(-1)
-    return flat if _is_everything(positions, flat.size) else flat[positions.ravel()]
-
-
 def put_tied(
     leaves: list[Any], slots: tuple[Slot, ...], link: Link, values: jax.Array
 ) -> jax.Array:
@@ -249,12 +231,3 @@ def put_tied(
     if isinstance(link.target, Picked):
         return values.astype(floating_dtype(leaf)).reshape(slot.shape)
     return put(leaf, slot, link.target.positions, values)
-
-
-def put(leaf: Any, slot: Slot, positions: Any, values: jax.Array) -> jax.Array:
-    """A leaf with new values at some positions, in its own dtype."""
-    if values.dtype != (dtype := floating_dtype(leaf)):
-        values = values.astype(dtype)
-    if not _is_everything(positions, slot.size):
-        values = on_device(leaf, slot.path).ravel().at[positions.ravel()].set(values)
-    return values if values.shape == slot.shape else jax.lax.reshape(values, slot.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from leafwise.tree import is_quantity, is_random_key
+from leafwise.tree import attributes_of, is_quantity, is_random_key
 
 
 def value_key(value: Any) -> Any:
@@ -30,19 +30,13 @@ def value_key(value: Any) -> Any:
         return frozenset((name, value_key(item)) for name, item in value.items())
     if isinstance(value, ByValue):
         return type(value), value_key(
-            {k: x for k, x in _attributes(value).items() if k != "_labelled"}
+            {k: x for k, x in attributes_of(value).items() if k != "_labelled"}
         )
     try:
         hash(value)
     except TypeError:
         return type(value), id(value)
     return value
-
-
-def _attributes(obj: object) -> dict[str, Any]:
-    state: Any = object.__getstate__(obj)
-    plain, slots = state if isinstance(state, tuple) else (state, None)
-    return (plain or {}) | (slots or {})
 
 
 class ByValue:
@@ -55,5 +49,5 @@ class ByValue:
         return hash(value_key(self))
 
     def __repr__(self) -> str:
-        shown = (f"{k}={v!r}" for k, v in _attributes(self).items() if not k.startswith("_"))
+        shown = (f"{k}={v!r}" for k, v in attributes_of(self).items() if not k.startswith("_"))
         return f"{type(self).__name__}({', '.join(shown)})"

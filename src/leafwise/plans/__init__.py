@@ -2,7 +2,8 @@
 
 from leafwise.plans._audit import Finding, audit
 from leafwise.plans._caches import LazyCache, classes_in, lazy_caches, uncompiled
-from leafwise.plans._compile import CompiledFunction, Plan, compile_tree, stage
+from leafwise.plans._compile import CompiledFunction, compile_tree, stage
+from leafwise.plans._plan import Plan
 
 __all__ = [
     "CompiledFunction",

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,15 +14,17 @@ from leafwise.tree import (
     compare,
     diff,
     entry_name,
+    host_numbers,
     is_numeric,
-    is_random_key,
-    plain_numpy,
     same_static,
     walk,
 )
 
+_ULPS = 16
+"""Units in the last place of the largest value that any entry may be off by."""
 
-class Tolerance(NamedTuple):
+
+class RoundingAllowance(NamedTuple):
     """Entries may differ by `eps ** power` of their size, and by a few `eps` of the `scale`.
 
     The size is that of the array's largest entry if `is_normwise`, and otherwise the entry's own.
@@ -34,14 +35,15 @@ class Tolerance(NamedTuple):
     is_normwise: bool = False
 
 
-def loose_tolerance(inputs: Sequence[Any]) -> Tolerance:
+def loose_allowance(inputs: Sequence[Any]) -> RoundingAllowance:
     """For programs that round differently: a result near 0 is only as exact as the inputs."""
-    arrays = (_numbers(value) for value in inputs)
+    arrays = (host_numbers(value) for value in inputs)
     sizes = [_largest(array) for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
-    return Tolerance(0.4, max(sizes, default=0.0), is_normwise=True)
+    # Fusion and reordered sums may cost most of the digits, and a real fault costs them all.
+    return RoundingAllowance(0.4, max(sizes, default=0.0), is_normwise=True)
 
 
-def disagreement(left: Any, right: Any, tolerance: Tolerance) -> str:
+def disagreement(left: Any, right: Any, allowance: RoundingAllowance) -> str:
     """The first place where two results differ, such as `result.mean: 9.0 against 16.0`."""
 
     def leaves(first: Node, second: Node) -> Iterator[Difference]:
@@ -50,10 +52,10 @@ def disagreement(left: Any, right: Any, tolerance: Tolerance) -> str:
             if not can_change(first.value) and not same_static(first.value, second.value):
                 yield Difference(first.path, "value", first.value, second.value)
             return
-        a, b = _numbers(first.value), _numbers(second.value)
+        a, b = host_numbers(first.value), host_numbers(second.value)
         if a.shape != b.shape:
             yield Difference(first.path, "shape", a.shape, b.shape)
-        elif (wrong := np.flatnonzero(~_close(a, b, tolerance))).size:
+        elif (wrong := np.flatnonzero(~_close(a, b, allowance))).size:
             at = int(wrong[0])
             yield Difference(entry_name(first.path, a.shape, at), "value", a.item(at), b.item(at))
 
@@ -76,20 +78,16 @@ def _is_opaque(left: Any, right: Any) -> bool:
     return kind.__eq__ is object.__eq__ and kind is type(right)
 
 
-def _numbers(value: Any) -> np.ndarray[Any, Any]:
-    return plain_numpy(jax.random.key_data(value) if is_random_key(value) else value)
-
-
 def _largest(array: np.ndarray[Any, Any]) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
-def _close(a: Any, b: Any, tolerance: Tolerance) -> np.ndarray[Any, Any]:
+def _close(a: Any, b: Any, allowance: RoundingAllowance) -> np.ndarray[Any, Any]:
     inexact = [x.dtype for x in (a, b) if jnp.issubdtype(x.dtype, jnp.inexact)]
     if not inexact:
         return np.asarray(a == b)
     eps = max(float(jnp.finfo(dtype).eps) for dtype in inexact)  # type: ignore[no-untyped-call]
     a, b = (x.astype(np.complex128) for x in (a, b))
-    floor = 16 * eps * max(tolerance.scale, _largest(a))
-    floor += eps**tolerance.power * _largest(a) if tolerance.is_normwise else 0
-    return np.asarray(np.isclose(a, b, rtol=eps**tolerance.power, atol=floor, equal_nan=True))
+    floor = _ULPS * eps * max(allowance.scale, _largest(a))
+    floor += eps**allowance.power * _largest(a) if allowance.is_normwise else 0
+    return np.asarray(np.isclose(a, b, rtol=eps**allowance.power, atol=floor, equal_nan=True))

@@ -7,12 +7,23 @@ from inspect import Parameter
 from typing import Any, NamedTuple
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.tree import PLAIN_TYPES, Node, check_static, fingerprint, join, key_step, quoted, walk
+from leafwise.tree import (
+    NUMPY_TYPES,
+    PLAIN_TYPES,
+    Node,
+    check_static,
+    fingerprint,
+    join,
+    key_step,
+    plain_numpy,
+    quoted,
+    walk,
+)
 
 _ANY_CALL = inspect.signature(lambda *args, **kwargs: None)
 
 
-class Label(NamedTuple):
+class CallLabel(NamedTuple):
     """What identifies a call, apart from the contents of its traced arguments."""
 
     traced_paths: tuple[str, ...]
@@ -57,13 +68,13 @@ class Form:
         statics = {path: found[path][0] for path in sorted(found.keys() - traced.keys())}
         self.traced_at, self._static = tuple(traced.values()), tuple(statics.values())
         self.paths = tuple(sorted(found, key=lambda path: found[path][0]))
-        self.label = Label(tuple(traced), tuple(statics))
+        self.label = CallLabel(tuple(traced), tuple(statics))
         self.is_plain = not keywords and not statics
         self.donated = tuple(i for i, path in enumerate(traced) if found[path][1] & donated)
 
     def split(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[tuple[Any, ...], Label]:
+    ) -> tuple[tuple[Any, ...], CallLabel]:
         """The traced arguments, and the label that holds the static ones."""
         pick = (*args, *kwargs.values(), *self.defaults).__getitem__
         statics = tuple(map(pick, self._static))
@@ -72,7 +83,7 @@ class Form:
             for path, value in zip(self.label.static_paths, statics, strict=True):
                 check_static(value, f"The static argument {quoted(path)}")
             kinds = tuple(map(fingerprint, statics))
-        return tuple(map(pick, self.traced_at)), Label._make((*self.label[:2], statics, kinds))
+        return tuple(map(pick, self.traced_at)), CallLabel._make((*self.label[:2], statics, kinds))
 
     split_whole = split
     """As `split`, but no subclass takes leaves out: the arguments are the caller's own objects."""
@@ -117,7 +128,7 @@ def forms_of(
     return functools.lru_cache(maxsize=256)(functools.partial(make, signature, static, donated))
 
 
-def walk_arguments(traced: Sequence[Any], label: Label) -> list[Node]:
+def walk_arguments(traced: Sequence[Any], label: CallLabel) -> list[Node]:
     """The root node of each traced argument, with paths that begin with its name."""
     return [walk(value, path=path) for value, path in zip(traced, label.traced_paths, strict=True)]
 
@@ -159,5 +170,12 @@ def _checked_names(
         if not isinstance(name, str):
             raise LeafwiseTypeError(f"{option} must hold names, but has {name!r}.\n{choices}")
         if name not in parameters and not takes_any:
-            raise LeafwiseValueError(f"{option} has {name!r}, which is no parameter.\n{choices}")
+            raise LeafwiseValueError(
+                f"{option} has {name!r}, but the function has no parameter of that name.\n{choices}"
+            )
     return frozenset(given)
+
+
+def for_jax(leaf: Any) -> Any:
+    """A NumPy leaf as JAX takes it, and any other leaf as it is."""
+    return plain_numpy(leaf) if isinstance(leaf, NUMPY_TYPES) else leaf

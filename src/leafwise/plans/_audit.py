@@ -8,8 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from leafwise.errors import LeafwiseError
-from leafwise.plans._agreement import Tolerance, disagreement, loose_tolerance, same_contents
-from leafwise.plans._arguments import Form, Label, forms_of, leaves_of, walk_arguments
+from leafwise.plans._agreement import (
+    RoundingAllowance,
+    disagreement,
+    loose_allowance,
+    same_contents,
+)
+from leafwise.plans._arguments import CallLabel, Form, for_jax, forms_of, leaves_of, walk_arguments
 from leafwise.plans._bound import bound_values
 from leafwise.plans._caches import classes_in, lazy_caches, uncompiled
 from leafwise.plans._checks import check_inputs, check_outputs
@@ -25,16 +30,15 @@ from leafwise.plans._copies import (
     private_state,
 )
 from leafwise.plans._plan import Program, flat_function, name_leaves, unused_leaves
-from leafwise.plans._signature import read_inputs
+from leafwise.plans._signature import flatten_call
 from leafwise.programs import program_key
 from leafwise.tree import (
     Difference,
     Node,
-    _compare_leaves,
     compare,
+    compare_leaves,
     is_array,
     is_released,
-    plain_numpy,
     printable,
     walk,
 )
@@ -90,7 +94,7 @@ class _Run(NamedTuple):
         if self.error is not None or other.error is not None:
             same = type(self.error) is type(other.error)
             return "" if same else _first_line(self.error or other.error)
-        return disagreement(self.result, other.result, Tolerance())
+        return disagreement(self.result, other.result, RoundingAllowance())
 
 
 class _Audit:
@@ -101,7 +105,7 @@ class _Audit:
         self._fn = fn._fn if self._compiled else fn
         self._form: Form = (fn._form if self._compiled else forms_of(fn))(len(args), *kwargs)
         traced, label = self._form.split(args, kwargs)
-        self._label: Label = label
+        self._label: CallLabel = label
         self._statics = dict(zip(self._label.static_paths, self._label.statics, strict=True))
         self._plan_roots = walk_arguments(traced, label)
         check_inputs(self._plan_roots, arrays_only=self._compiled is not None)
@@ -176,7 +180,7 @@ class _Audit:
             if has_state(before.value) and not is_array(before.value):
                 objects[before.path] = before.value, after.value
                 return ()
-            return () if is_released(after.value) else _compare_leaves(before, after)  # donated
+            return () if is_released(after.value) else compare_leaves(before, after)  # donated
 
         changed = {
             difference.path: difference.kind == "structure"
@@ -250,7 +254,7 @@ class _Audit:
     ) -> Iterator[Finding]:
         traced = self._traced_leaves(self._closed_over)
         paths = [leaf.path for leaf in traced]
-        inputs = [_for_jax(leaf.value) for leaf in traced]
+        inputs = [for_jax(leaf.value) for leaf in traced]
 
         def body(*leaves: Any) -> Any:
             given = dict(zip(traced, leaves, strict=True))
@@ -265,7 +269,7 @@ class _Audit:
             name_leaves(error, paths, self._roots)
             yield Finding("", "compile", f"It runs eagerly but does not compile: {_gist(error)}")
             return
-        if is_pure and (seen := disagreement(expected.result, result, loose_tolerance(inputs))):
+        if is_pure and (seen := disagreement(expected.result, result, loose_allowance(inputs))):
             yield Finding(
                 "",
                 "compile",
@@ -302,7 +306,7 @@ class _Audit:
         def call(arguments: Mapping[str, Any]) -> Any:
             return self._trace(list(arguments.values()), opened=True)
 
-        inputs = [_for_jax(leaf.value) for leaf in traced]
+        inputs = [for_jax(leaf.value) for leaf in traced]
         for cache in lazy_caches(build, call, inputs, range(len(inputs))):
             yield Finding(
                 cache.path,
@@ -319,10 +323,12 @@ class _Audit:
         fresh: Any,
         body: Callable[..., Any],
     ) -> Iterator[Finding]:
-        inputs = read_inputs(tuple(Copies(self._plan_roots).values), self._label)
+        inputs = flatten_call(tuple(Copies(self._plan_roots).values), self._label)
         program = compiled._find(inputs)
         is_outdated = program is not None and _is_outdated(program, body, inputs.leaves)
-        seen = disagreement(program.run(inputs.leaves), fresh, Tolerance()) if program else ""
+        seen = (
+            disagreement(program.run(inputs.leaves), fresh, RoundingAllowance()) if program else ""
+        )
         # What the function changes itself, such as a log of its calls, is not news.
         own = changed_paths(closure, read_closure(self._fn, self._statics))
         changed = {
@@ -385,10 +391,6 @@ def _state(hidden: Hidden, seen: str) -> Finding:
         f"The result depends on it ({seen}), but a rebuild drops it, so a compiled function never "
         "sees it. Make it traced or static.",
     )
-
-
-def _for_jax(value: Any) -> Any:
-    return plain_numpy(value) if is_array(value) and not isinstance(value, jax.Array) else value
 
 
 def _first_line(error: Exception | None) -> str:

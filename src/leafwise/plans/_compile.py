@@ -12,24 +12,22 @@ import jax
 from jax.tree_util import default_registry
 
 from leafwise.errors import LeafwiseValueError, _warn
-from leafwise.plans._arguments import Form, Label, forms_of, walk_arguments
+from leafwise.plans._arguments import CallLabel, Form, forms_of, walk_arguments
 from leafwise.plans._checks import check_inputs
-from leafwise.plans._plan import Plan, Program, SettingsChanged, name_of
+from leafwise.plans._plan import Plan, Program, SettingsChanged, function_name
 from leafwise.plans._signature import (
     SHARDING_OF,
     TYPE_OF,
-    Inputs,
+    FlatCall,
     Key,
     Signature,
+    call_skeleton,
     differences,
-    outline,
-    read_inputs,
+    flatten_call,
 )
 from leafwise.plans._staging import Staged
 from leafwise.plans._static_leaves import StaticLeafForm, StaticLeaves, checked_rule
 from leafwise.tree import Difference, Node, current_settings
-
-__all__ = ["CompiledFunction", "Plan", "compile_tree"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,10 +116,12 @@ class CompiledFunction(Generic[P, R]):
         """
         traced, label = self._form(len(args), *kwargs).split(args, kwargs)
         roots = _checked_roots(traced, label)
-        inputs = read_inputs(traced, label)
+        inputs = flatten_call(traced, label)
         if self._find(inputs):
             return []
-        found = self._nearest(Signature(inputs.key, current_settings(), outline(roots, label)))
+        found = self._nearest(
+            Signature(inputs.key, current_settings(), call_skeleton(roots, label))
+        )
         return found or [Difference("", "structure", "no plan", "first call")]
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -137,7 +137,8 @@ class CompiledFunction(Generic[P, R]):
         with self._lock:
             if not any(plan is held for held in self.plans):
                 raise LeafwiseValueError(
-                    f"{name_of(self._fn)} does not hold {plan!r}.\nPass one of its current plans."
+                    f"{function_name(self._fn)} does not hold {plan!r}.\n"
+                    "Pass one of its current plans."
                 )
             self._drop([program for program in self._programs if program.plan is plan])
 
@@ -167,13 +168,13 @@ class CompiledFunction(Generic[P, R]):
         return self  # like a function, which keeps its identity as a static value
 
     def __repr__(self) -> str:
-        return f"<compiled {name_of(self._fn)} at {id(self):#x}>"
+        return f"<compiled {function_name(self._fn)} at {id(self):#x}>"
 
-    def _call_any(self, form: Form, traced: tuple[Any, ...], label: Label) -> Any:
+    def _call_any(self, form: Form, traced: tuple[Any, ...], label: CallLabel) -> Any:
         if not self._programs:
             walk_arguments(traced, label)  # JAX's flatten does not survive a cycle
         try:
-            inputs = read_inputs(traced, label)
+            inputs = flatten_call(traced, label)
             program, result = self._call_warm(inputs)
         except Exception:
             _checked_roots(traced, label)
@@ -186,7 +187,7 @@ class CompiledFunction(Generic[P, R]):
         self._choose(program, as_recent=inputs.on_device)
         return result
 
-    def _call_warm(self, inputs: Inputs) -> tuple[Program | None, Any]:
+    def _call_warm(self, inputs: FlatCall) -> tuple[Program | None, Any]:
         """The plan that suits a call and its result, or no plan if it has yet to be captured."""
         fitting = [program for program in self._programs if program.suits(inputs.key)]
         # Reading every setting takes as long as a call, and a lone plan notices a change by itself.
@@ -199,12 +200,12 @@ class CompiledFunction(Generic[P, R]):
         except SettingsChanged:
             return None, None
 
-    def _call_cold(self, form: Form, roots: list[Node], inputs: Inputs) -> tuple[Program, Any]:
+    def _call_cold(self, form: Form, roots: list[Node], inputs: FlatCall) -> tuple[Program, Any]:
         leaves, key, _ = inputs
         with self._lock:
             program = self._find(inputs)  # another thread may have made it meanwhile
             if program is None:
-                signature = Signature(key, current_settings(), outline(roots, key[1]))
+                signature = Signature(key, current_settings(), call_skeleton(roots, key[1]))
                 program = Program(self._fn, form, signature, self._allow(signature))
                 result = program.capture(leaves, key)
                 by_age = sorted(self._programs, key=lambda held: held.last_use, reverse=True)
@@ -224,7 +225,7 @@ class CompiledFunction(Generic[P, R]):
         if len(found) > _REASONS_SHOWN:
             reason += f"; and {len(found) - _REASONS_SHOWN} more"
         message = (
-            f"{name_of(self._fn)} needs a new plan: {reason}.\n"
+            f"{function_name(self._fn)} needs a new plan: {reason}.\n"
             "Keep that the same from call to call, or pass on_recompile='allow'."
         )
         if self._on_recompile == "raise":
@@ -233,7 +234,7 @@ class CompiledFunction(Generic[P, R]):
             _warn(message, depth=4)
         return reason
 
-    def _find(self, inputs: Inputs) -> Program | None:
+    def _find(self, inputs: FlatCall) -> Program | None:
         settings = current_settings()
         found = (p for p in self._programs if p.suits(inputs.key) and p.settings == settings)
         return next(found, None)
@@ -303,7 +304,7 @@ def _gains_devices(program: Program, key: Key) -> bool:
     return program.key[3] is None and key[3] is not None
 
 
-def _checked_roots(traced: tuple[Any, ...], label: Label) -> list[Node]:
+def _checked_roots(traced: tuple[Any, ...], label: CallLabel) -> list[Node]:
     """The arguments' nodes. Refuses, with the path, whatever a call cannot take."""
     try:
         roots = walk_arguments(traced, label)
@@ -343,11 +344,11 @@ def compile_tree(
 ) -> Any:
     """Compile a function from trees of arrays to trees of arrays, like `jax.jit`.
 
-    The function is captured once for each signature: the arguments' structure and static values,
-    and each leaf's shape, dtype, weak type and device or sharding. Each capture is a `Plan`, which
-    says why it was made. A leaf that is not a JAX or NumPy array is refused before the body runs.
-    It works as a decorator, with or without options, on methods, and under `grad`, `vmap` and
-    `jit`.
+    The function is traced and compiled, or *captured*, whenever a call is new in the structure or
+    static values of its arguments, or in a leaf's shape, dtype, weak type, device or sharding. Each
+    capture is recorded as a `Plan`, which says why it was needed. A leaf that is not a JAX or NumPy
+    array is refused before the body runs. It works as a decorator, with or without options, on
+    methods, and under `grad`, `vmap` and `jit`.
 
     Args:
         fn: The function. What it closes over, such as the object of a bound method, is read once

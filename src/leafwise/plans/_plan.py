@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 import jax
 
 from leafwise.plans._advice import how_to_make_static
-from leafwise.plans._arguments import Form, Label, leaves_of
+from leafwise.plans._arguments import CallLabel, Form, leaves_of
 from leafwise.plans._checks import check_donation, check_outputs
 from leafwise.plans._closure import read_closure, tracing
 from leafwise.plans._devices import Portable
@@ -91,13 +91,13 @@ class Program:
     def __init__(
         self, fn: Callable[..., Any], form: Form, signature: Signature, reason: str
     ) -> None:
-        self.key, self.settings, self.outline = signature
+        self.key, self.settings, self.skeleton = signature
         self.plan, self.last_use = Plan(reason), 0
         self.keys = DictKeys(self.key[2])
         self.needs_search = bool(self.keys.places)
         self.prng_impl = jax.default_prng_impl.value
         self.closure: dict[str, Any] = {}
-        roots = list(self.outline.children.values())
+        roots = list(self.skeleton.children.values())
         self.paths = [leaf.path for leaf in leaves_of(roots)]
         self.donated = [leaf.value for leaf in leaves_of(roots[i] for i in form.donated)]
         body = _flat_body(fn, form, signature, self.plan._outputs)
@@ -108,7 +108,7 @@ class Program:
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.key, self.settings, self.outline)
+        return Signature(self.key, self.settings, self.skeleton)
 
     def suits(self, key: Key) -> bool:
         """Whether it serves calls with this key, under its own settings."""
@@ -130,7 +130,7 @@ class Program:
                 self.unused = unused_leaves(self.jitted, leaves)
             result = self.run(leaves)
         except Exception as error:
-            name_leaves(error, self.paths, list(self.outline.children.values()))
+            name_leaves(error, self.paths, list(self.skeleton.children.values()))
             raise
         self.plan._seconds += time.perf_counter() - start
         self.key = types, label, _, shardings = key
@@ -159,7 +159,7 @@ def _flat_body(
     return flat_function(body, fn)
 
 
-def trace_call(fn: Callable[..., Any], form: Form, label: Label, traced: Sequence[Any]) -> Node:
+def trace_call(fn: Callable[..., Any], form: Form, label: CallLabel, traced: Sequence[Any]) -> Node:
     """Call the function on tracers, and return the root of its checked result."""
     with tracing(fn, dict(zip(label.static_paths, label.statics, strict=True))):
         root = walk(form.call(fn, traced, label.statics), path="result")
@@ -169,7 +169,7 @@ def trace_call(fn: Callable[..., Any], form: Form, label: Label, traced: Sequenc
 
 def flat_function(body: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     """Make JAX's messages about `body`, a function of flat leaves, point at `fn`."""
-    body.__name__ = body.__qualname__ = name_of(fn)
+    body.__name__ = body.__qualname__ = function_name(fn)
     body.__wrapped__, body.__signature__ = fn, _FLAT_CALL
     return cast(Callable[..., Any], body)
 
@@ -202,7 +202,7 @@ def name_leaves(error: Exception, paths: Sequence[str], roots: Sequence[Node]) -
         )
 
 
-def name_of(fn: Any) -> str:
+def function_name(fn: Any) -> str:
     """What messages call a function."""
     return str(getattr(fn, "__name__", type(fn).__name__))
 

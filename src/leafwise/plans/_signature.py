@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from leafwise.plans._arguments import Label
+from leafwise.plans._arguments import CallLabel
 from leafwise.tree import (
     NUMPY_TYPES,
     PLAIN_TYPES,
     SETTING_NAMES,
     Difference,
     Node,
+    aligned_bytes,
     check_not_narrowed,
     compare,
     device_name,
@@ -28,7 +29,7 @@ from leafwise.tree import (
     same_static,
 )
 
-Key = tuple[list[Any], Label, Any, list[Any] | None]
+Key = tuple[list[Any], CallLabel, Any, list[Any] | None]
 """Each leaf's type, the label, the tree structure, and each leaf's sharding (None under tracing).
 
 A plain tuple, compared but never hashed. JAX interns the types, so they compare by identity.
@@ -37,13 +38,11 @@ A plain tuple, compared but never hashed. JAX interns the types, so they compare
 TYPE_OF = operator.attrgetter("aval")
 SHARDING_OF = operator.attrgetter("sharding")
 
-_ALIGNMENT = 64
-"""XLA's CPU backend borrows a buffer that is aligned to this many bytes, and copies any other."""
 _WORTH_ALIGNING = 1 << 16
 """The bytes from which a second copy takes longer than aligning the first."""
 
 
-class Inputs(NamedTuple):
+class FlatCall(NamedTuple):
     """The leaves of a call as JAX takes them, and their key."""
 
     leaves: list[Any]
@@ -51,7 +50,7 @@ class Inputs(NamedTuple):
     on_device: bool
 
 
-def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
+def flatten_call(traced: tuple[Any, ...], label: CallLabel) -> FlatCall:
     """Flatten a call. Raises, without a path, if a leaf cannot be used."""
     leaves, structure = jax.tree.flatten(traced)
     placing = jax.enable_x64.value, jax.default_device.value
@@ -73,15 +72,14 @@ def read_inputs(traced: tuple[Any, ...], label: Label) -> Inputs:
         types.append(kind)
         shardings.append(sharding)
     key = types, label, structure, None if is_traced else shardings
-    return Inputs(leaves, key, on_device)
+    return FlatCall(leaves, key, on_device)
 
 
 def _own_copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """JAX may read a NumPy array after the call has returned, when its owner may have reused it."""
     if array.nbytes < _WORTH_ALIGNING:
         return array.copy()
-    block = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, block, -block.ctypes.data % _ALIGNMENT)
+    copy = np.ndarray(array.shape, array.dtype, aligned_bytes(array.nbytes))
     np.copyto(copy, array)
     return copy
 
@@ -142,33 +140,35 @@ def _has_other_keys(structure: Any) -> Iterator[bool]:
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Outline(Node):
+class _SkeletonNode(Node):
     """A node that keeps no data alive. A leaf's value is its position among the call's leaves."""
 
-    was: type = object
-    had: dict[str, Any] = dataclasses.field(default_factory=dict)
+    original_kind: type = object
+    static_values: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def kind(self) -> type:
-        return self.was
+        return self.original_kind
 
     def statics(self) -> dict[str, Any]:
-        return self.had
+        return self.static_values
 
 
-def outline(roots: Sequence[Node], label: Label) -> Node:
+def call_skeleton(roots: Sequence[Node], label: CallLabel) -> Node:
     """One tree of all of a call's arguments, static ones included, without their arrays."""
     positions = itertools.count()
 
     def copy(node: Node) -> Node:
         position = next(positions) if node.is_leaf else None
         children = {step: copy(child) for step, child in node.children.items()}
-        return _Outline(
+        return _SkeletonNode(
             position, node.path, children, node.layout, 0, None, node.kind, node.statics()
         )
 
     statics = dict(zip(label.static_paths, label.statics, strict=True))
-    return _Outline(None, "", {root.path: copy(root) for root in roots}, (), 0, had=statics)
+    return _SkeletonNode(
+        None, "", {root.path: copy(root) for root in roots}, (), 0, static_values=statics
+    )
 
 
 class Signature(NamedTuple):
@@ -176,7 +176,7 @@ class Signature(NamedTuple):
 
     key: Key
     settings: tuple[Any, ...]
-    outline: Node
+    skeleton: Node
 
 
 def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
@@ -205,12 +205,12 @@ def differences(old: Signature, new: Signature) -> tuple[list[Difference], int]:
 
     settings = zip(SETTING_NAMES, old.settings, new.settings, strict=True)
     found = [Difference(name, "setting", _named(a), _named(b)) for name, a, b in settings if a != b]
-    before, after = (s.outline.statics() | s.outline.children for s in (old, new))
+    before, after = (s.skeleton.statics() | s.skeleton.children for s in (old, new))
     for path in before | after:
         if path not in before or path not in after:
             sides = ("given" if path in side else "missing" for side in (before, after))
             found.append(Difference(path, "structure", *sides))
-        elif path in old.outline.children:
+        elif path in old.skeleton.children:
             found += compare(before[path], after[path], leaves)
         elif not same_static(before[path], after[path]):
             found.append(Difference(path, "static", before[path], after[path]))

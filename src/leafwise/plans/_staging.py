@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from leafwise.plans._arguments import Form, leaves_of, walk_arguments
+from leafwise.plans._arguments import Form, for_jax, leaves_of, walk_arguments
 from leafwise.plans._checks import check_inputs
-from leafwise.plans._plan import flat_function, name_leaves, name_of, trace_call
+from leafwise.plans._plan import flat_function, function_name, name_leaves, trace_call
 from leafwise.plans._static_leaves import without_static_leaves
-from leafwise.tree import NUMPY_TYPES, Node, plain_numpy
+from leafwise.tree import Node
 
 
 class Staged:
@@ -35,13 +35,13 @@ class Staged:
         traced, label = form.split(args, kwargs)
         roots = walk_arguments(traced, label)
         check_inputs(roots, shapes=True)
-        self.name = name_of(fn)
+        self.name = function_name(fn)
         values = (*args, *kwargs.values(), *form.defaults)
         self.arguments = dict(zip(form.paths, values, strict=True))
         keywords = (*kwargs, *form.paths[len(args) + len(kwargs) :])
         self.keywords = dict(zip(form.paths[len(args) :], keywords, strict=True))
         self.inputs: dict[str, list[Node]] = {root.path: root.leaves() for root in roots}
-        self._traced = jax.tree.map(_for_jax, traced)
+        self._traced = jax.tree.map(for_jax, traced)
         leaves, structure = jax.tree.flatten(self._traced)
 
         def body(*leaves: Any) -> Any:
@@ -75,7 +75,3 @@ class Staged:
         )
         named = {keyword: given[path] for keyword, path in by_keyword.items()}
         return jitted.lower(*(given[path] for path in positional), **named)
-
-
-def _for_jax(leaf: Any) -> Any:
-    return plain_numpy(leaf) if isinstance(leaf, NUMPY_TYPES) else leaf

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
-from leafwise.plans._arguments import Form, Label, leaves_of, walk_arguments
+from leafwise.plans._arguments import CallLabel, Form, leaves_of, walk_arguments
 from leafwise.tree import (
     NUMPY_TYPES,
     Node,
@@ -71,7 +71,7 @@ class StaticLeafForm(Form):
 
     def split(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[tuple[Any, ...], Label]:
+    ) -> tuple[tuple[Any, ...], CallLabel]:
         traced, label = super().split(args, kwargs)
         if not self._layouts:
             walk_arguments(traced, label)  # JAX's flatten does not survive a cycle
@@ -91,7 +91,7 @@ class StaticLeafForm(Form):
         for i, path in paths.items():
             check_static(leaves[i], f"The static leaf {quoted(path)}")
             leaves[i] = _Taken()
-        return jax.tree.unflatten(structure, leaves), Label(
+        return jax.tree.unflatten(structure, leaves), CallLabel(
             label.traced_paths,
             (*label.static_paths, *paths.values()),
             (*label.statics, *values),

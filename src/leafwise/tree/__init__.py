@@ -4,10 +4,12 @@ from leafwise.tree._access import get, paths, replace
 from leafwise.tree._arrays import (
     NUMPY_TYPES,
     PYTHON_NUMBERS,
+    aligned_bytes,
     as_arrays,
     check_not_narrowed,
     check_not_released,
     check_only_numbers,
+    host_numbers,
     is_array,
     is_concrete,
     is_numeric,
@@ -19,7 +21,7 @@ from leafwise.tree._arrays import (
 )
 from leafwise.tree._classes import ClassInfo, Parts, class_info, record_class, registered_classes
 from leafwise.tree._describe import Description, describe, device_name
-from leafwise.tree._diff import Difference, _compare_leaves, compare, diff, short_repr
+from leafwise.tree._diff import Difference, compare, compare_leaves, diff, short_repr
 from leafwise.tree._equinox import is_placeholder, layer_settings
 from leafwise.tree._labels import labels
 from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
@@ -70,7 +72,7 @@ __all__ = [
     "StoredClass",
     "Table",
     "Tolerance",
-    "_compare_leaves",
+    "aligned_bytes",
     "as_arrays",
     "astropy_unit",
     "attributes_of",
@@ -82,6 +84,7 @@ __all__ = [
     "check_static",
     "class_info",
     "compare",
+    "compare_leaves",
     "conversion_factor",
     "current_settings",
     "describe",
@@ -93,6 +96,7 @@ __all__ = [
     "flatten",
     "get",
     "has_wildcard",
+    "host_numbers",
     "in_unit",
     "is_array",
     "is_concrete",

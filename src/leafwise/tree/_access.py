@@ -36,9 +36,9 @@ def paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
 
 
 def get(tree: Any, path: str) -> Any:
-    """What `path` names: a leaf, some of its entries, a container or a static field.
+    """The value at `path`: a leaf, part of an array, a container or a static field.
 
-    As in Python, a quantity or an NNX variable comes back whole.
+    A quantity comes back with its unit, and a Flax NNX variable as the variable.
     """
     matches = select(walk(tree), path)
     if has_wildcard(path) or len(matches) > 1 or _slices_a_sequence(path, matches[0]):
@@ -61,7 +61,7 @@ def _slices_a_sequence(path: str, match: Match) -> bool:
 
 
 def replace(tree: T, changes: Mapping[str, Any]) -> T:
-    """A copy of `tree` in which whatever each selector names holds the new value.
+    """A copy of `tree` with some values changed, as in `replace(model, {"line.width": 2.0})`.
 
     A selector may name leaves, entries of leaves, containers, or static fields. Changes to one leaf
     apply in order. A bare number given for a quantity is in that quantity's unit, and an Astropy

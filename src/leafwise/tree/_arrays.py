@@ -16,6 +16,9 @@ T = TypeVar("T")
 NUMPY_TYPES = (np.ndarray, np.generic)
 PYTHON_NUMBERS = (bool, int, float, complex)
 
+_ALIGNMENT = 64
+"""XLA's CPU backend borrows a buffer that is aligned to this many bytes, and copies any other."""
+
 
 def is_array(value: Any) -> bool:
     """Whether this is a JAX array, a tracer, or a NumPy array or scalar of numbers."""
@@ -101,6 +104,18 @@ def plain_numpy(value: Any) -> np.ndarray[Any, Any]:
         value = value.astype(floating).filled(np.nan)
     array = np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def host_numbers(value: Any) -> np.ndarray[Any, Any]:
+    """The numbers of a leaf in NumPy, for comparing. Those of a random key are its bits."""
+    return plain_numpy(jax.random.key_data(value) if is_random_key(value) else value)
+
+
+def aligned_bytes(size: int) -> np.ndarray[Any, Any]:
+    """Empty memory that JAX's CPU backend adopts without a copy."""
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]
 
 
 def as_arrays(tree: T) -> T:

@@ -13,12 +13,11 @@ import numpy as np
 from leafwise.errors import LeafwiseError
 from leafwise.tree._arrays import (
     check_not_released,
+    host_numbers,
     is_array,
     is_concrete,
     is_numeric,
-    is_random_key,
     is_released,
-    plain_numpy,
 )
 from leafwise.tree._meaning import astropy_unit, meaning_of
 from leafwise.tree._select import entry_name
@@ -71,7 +70,7 @@ def _first_entry(path: str, left: Any, right: Any, tolerance: Tolerance) -> str:
     sides = left, right
     if not (all(map(_can_read, sides)) and any(map(is_array, sides))):
         return ""
-    a, b = map(_numbers, sides)
+    a, b = map(host_numbers, sides)
     if a.shape != b.shape or not (wrong := np.flatnonzero(~tolerance.agree(a, b))).size:
         return ""
     at = int(wrong[0])
@@ -106,9 +105,10 @@ def diff(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> list[Difference
     """Every difference between two trees; empty when they hold the same.
 
     Floating and complex entries are the same if `|a - b| <= atol + rtol * |b|`, in their leaf's
-    unit, and NaN equals NaN. All else compares exactly, static values included. A leaf reports its
-    shape, else its dtype, else its value. Where an array lives makes no difference. A unit is a
-    static value, and fit results are compared by what `save` keeps of them.
+    unit, and NaN equals NaN. All else compares exactly, static values included. Each leaf is
+    reported once: for its shape if that differs, or else its dtype, or else its value. An array's
+    device is ignored. A unit counts as a static value, and the results of fits are compared by what
+    `save` keeps of them.
     """
     leaves = functools.partial(_compare_contents, tolerance=Tolerance.checked(rtol, atol))
     return list(compare(walk(a), walk(b), leaves))
@@ -118,11 +118,11 @@ def _compare_contents(left: Node, right: Node, tolerance: Tolerance) -> Iterator
     """Two leaves, or the states of two objects that checkpoints look into although JAX does not."""
     stored = stored_class(left.kind) if left.kind is right.kind else None
     if stored is None or stored.is_setting or left.value is right.value:
-        return _compare_leaves(left, right, tolerance)
+        return compare_leaves(left, right, tolerance)
     try:
         a, b = (walk(dict(stored.state(side.value)), path=side.path) for side in (left, right))
     except LeafwiseError:
-        return _compare_leaves(left, right, tolerance)
+        return compare_leaves(left, right, tolerance)
     return compare(a, b, functools.partial(_compare_contents, tolerance=tolerance))
 
 
@@ -185,7 +185,7 @@ def _unit(value: Any) -> Any:
     return astropy_unit(value) if meaning_of(value) else None
 
 
-def _compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> Iterator[Difference]:
+def compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> Iterator[Difference]:
     a, b = left.value, right.value
     for value in (a, b):
         check_not_released(value, left.path)
@@ -207,8 +207,4 @@ def _compare_leaves(left: Node, right: Node, tolerance: Tolerance = EXACT) -> It
 def _same_values(a: Any, b: Any, tolerance: Tolerance) -> bool:
     if isinstance(a, jax.ShapeDtypeStruct) or isinstance(b, jax.ShapeDtypeStruct):
         return True
-    return bool(np.all(tolerance.agree(_numbers(a), _numbers(b))))
-
-
-def _numbers(value: Any) -> np.ndarray[Any, Any]:
-    return plain_numpy(jax.random.key_data(value) if is_random_key(value) else value)
+    return bool(np.all(tolerance.agree(host_numbers(a), host_numbers(b))))

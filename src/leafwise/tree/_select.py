@@ -94,9 +94,10 @@ def _no_match(root: Node, selector: str, reached: list[Match], token: Token) -> 
                 )
         elif has_it and not node.is_leaf and not isinstance(node.value, dict | list | tuple):
             return LeafwiseValueError(
-                f"{selector!r} matches nothing: {quoted(join(node.path, token.step))} is ignored "
-                f"or computed, and so no part of the tree.\nRead it as an attribute. To change it, "
-                f"change what it is computed from. {nearest(selector, _paths_in(node))}"
+                f"{selector!r} matches nothing: {quoted(join(node.path, token.step))} is a "
+                "property, a method or an ignored attribute, and only stored fields have paths.\n"
+                "Read it as an attribute. To change it, change what it is computed from. "
+                + nearest(selector, _paths_in(node))
             )
     return LeafwiseValueError(
         f"{selector!r} matches nothing.\n{nearest(selector, _paths_in(root))}"

@@ -89,13 +89,18 @@ class Node:
             return info.split(value).static
         if is_quantity(value):
             return {"unit": value.unit}
-        if dataclasses.is_dataclass(value):
-            names = {key_step(f.name): f.name for f in dataclasses.fields(value)}
-            # If the children go by position, nothing says which fields they are.
-            if self.children.keys() <= names.keys():
-                others = (name for step, name in names.items() if step not in self.children)
-                return {name: getattr(value, name) for name in others if hasattr(value, name)}
-        return {}
+        return self.static_fields() or {}
+
+    def static_fields(self) -> dict[str, Any] | None:
+        """The fields of a dataclass that are not its children; None if that cannot be told."""
+        value = self.value
+        if not dataclasses.is_dataclass(value):
+            return None
+        names = {key_step(f.name): f.name for f in dataclasses.fields(value)}
+        if not self.children.keys() <= names.keys():  # the children go by position
+            return None
+        others = (name for step, name in names.items() if step not in self.children)
+        return {name: getattr(value, name) for name in others if hasattr(value, name)}
 
     def rebuild(self, leaves: Any) -> Any:
         """A new tree like this one. `leaves` is indexed by position in the whole tree."""

@@ -4,7 +4,6 @@ Neither library is imported here: a tree holds their objects only if the user ha
 """
 
 import math
-import sys
 from typing import Any
 
 from leafwise.errors import LeafwiseValueError
@@ -19,11 +18,6 @@ def is_quantity(value: object) -> bool:
 def is_wrapper(value: object) -> bool:
     """Whether this node's only child shares its path."""
     return is_quantity(value) or is_instance(value, "flax.nnx", "Variable")
-
-
-def with_unit(value: Any, unit: Any) -> Any:
-    """`value` as a quantity, or unchanged if `unit` is None."""
-    return value if unit is None else sys.modules["unxt"].Quantity(value, unit)
 
 
 def conversion_factor(source: Any, target: Any, what: str) -> float:
