@@ -57,14 +57,18 @@ nav:
       - training.md
       - export.md
       - command-line.md
-      - checkpoint-format.md
-      - export-format.md
   - Coming from:
       - from-lmfit.md
       - from-jaxstro.md
       - from-stringjax.md
   - Look-up:
       - reference.md
+      - model-details.md
+      - curve-details.md
+      - fitting-details.md
+      - saving-details.md
+      - checkpoint-format.md
+      - export-format.md
       - limits.md
       - performance.md
       - architecture.md

@@ -7,9 +7,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.numpy import exp, pi
 
 FOLDER = Path(os.environ.get("LEAFWISE_NIST", Path(__file__).parents[2] / "shared" / "nist"))
+
+HOW_TO_GET = (
+    "download NIST's nonlinear regression files, such as Misra1a.dat, from "
+    "https://www.itl.nist.gov/div898/strd/nls/nls_main.shtml, and set LEAFWISE_NIST to their folder"
+)
 
 
 def rational(top):
@@ -81,6 +87,14 @@ class Certified(NamedTuple):
 
 def available():
     return [name for name in MODELS if (FOLDER / f"{name}.dat").exists()]
+
+
+def cases(*names):
+    """These problems, or all, as parameters of a test. A skip says how to get the file."""
+    return [
+        pytest.param(name, marks=pytest.mark.skipif(name not in available(), reason=HOW_TO_GET))
+        for name in names or MODELS
+    ]
 
 
 def read(name):

@@ -4,8 +4,7 @@ import pytest
 import leafwise as lw
 
 
-@pytest.mark.skipif(not nist.available(), reason="set LEAFWISE_NIST to a folder of StRD files")
-@pytest.mark.parametrize("name", nist.available())
+@pytest.mark.parametrize("name", nist.cases())
 def test_default_settings_reach_the_certified_digits(name):
     problem = nist.read(name)
     for start in problem.starts:
@@ -16,8 +15,7 @@ def test_default_settings_reach_the_certified_digits(name):
             assert nist.digits(result.errors[""], problem.errors) >= 4
 
 
-@pytest.mark.skipif(not nist.available(), reason="set LEAFWISE_NIST to a folder of StRD files")
-@pytest.mark.parametrize("name", sorted({"Hahn1", "Lanczos2", "MGH10"} & set(nist.available())))
+@pytest.mark.parametrize("name", nist.cases("Hahn1", "Lanczos2", "MGH10"))
 def test_a_batch_solves_ill_conditioned_problems(name):
     problem = nist.read(name)
     batch = lw.fit(problem.residuals, problem.starts, args=problem.args, in_axes=(0, None, None))

@@ -365,8 +365,7 @@ def test_squares_that_leave_the_range_change_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not nist.available(), reason="set LEAFWISE_NIST to a folder of StRD files")
-@pytest.mark.parametrize("name", sorted({"Hahn1", "MGH10", "Thurber"} & set(nist.available())))
+@pytest.mark.parametrize("name", nist.cases("Hahn1", "MGH10", "Thurber"))
 def test_hard_certified_problems_reach_their_digits(name):
     problem = nist.read(name)
     for start in problem.starts:
