@@ -97,6 +97,19 @@ def test_only_float32_arrays_keep_a_fit_in_float32(call, dtype):
     assert model == pytest.approx(3, rel=1e-4)
 
 
+@pytest.mark.parametrize("is_closed_over", [False, True])
+@pytest.mark.parametrize("hold", [pd.DataFrame, lambda x: pd.DataFrame(x).to_records()])
+def test_a_numpy_function_reads_a_table_in_float64(hold, is_closed_over):
+    table = hold({"t": T, "y": YS[0]})
+
+    def in_numpy(m, own=table):
+        return m["height"] * np.exp(-((own["t"] - m["center"]) ** 2) / 2) - own["y"]
+
+    start = {"height": np.float32(1), "center": EPOCH + 0.25}
+    result = lw.fit(in_numpy, start, args=() if is_closed_over else (table,))
+    assert result.values["center"] - EPOCH == pytest.approx(0, abs=0.02)
+
+
 def test_a_curve_begins_again_in_float64_with_all_its_arguments():
     curve = shapes.Function(lambda x, a, b: a * (T - EPOCH) + b + 0 * x, a=1.0, b=0.0)
     x = np.float32(T - EPOCH)

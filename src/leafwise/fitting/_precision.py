@@ -90,7 +90,7 @@ def confirm_float32(
         problem = screened(function, probe, selection, residuals=residuals)
     if problem is None or not problem.calls.is_all_jax:  # NumPy's arithmetic leaves no trace
         read = [x.value for x in reached if x.is_named]
-        is_float32 = not any(map(_is_wide, read))
+        is_float32 = not any(_is_wide(x) or _has_dtypes_inside(x) for x in read)
     else:
         starts = {id(x.value) for x in probe.model}
         read = [x.value for x in problem.data if id(x.value) not in starts]
@@ -144,6 +144,13 @@ def _is_number_list(value: Any) -> bool:
 
 def _is_column(value: Any) -> bool:
     return is_container(value) and not is_table(value)
+
+
+def _has_dtypes_inside(value: Any) -> bool:
+    """Whether this is a table, records or a nullable column, which may hold float64."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.names is not None
+    return is_container(value) and _dtype(value) is None
 
 
 def _dtype(value: Any) -> np.dtype[Any] | None:
