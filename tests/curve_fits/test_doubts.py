@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from curve_fits.spectra import said
+from scipy import stats
 
 import leafwise as lw
 from leafwise import shapes
+from leafwise.curves._scatter import _ranks
 
 LINE = shapes.Polynomial(1, [0.0, 1.0])
 
@@ -70,3 +72,10 @@ def test_a_loss_whose_scale_dwarfs_the_residuals_is_noticed():
     assert "Set loss_scale" in said(idle)
     assert "loss_scale" not in said(mended)
     assert mended.model == pytest.approx(2e-9, rel=0.05)
+
+
+def test_ranks_are_scipys_with_ties_and_gaps():
+    rows = np.where(normal(5, 30) > 1, np.nan, normal(30, 5).T.round())
+    counts = np.sum(~np.isnan(rows), axis=1, keepdims=True)
+    expected = stats.rankdata(rows, axis=1, nan_policy="omit") / (counts + 1)
+    np.testing.assert_allclose(_ranks(rows), expected)

@@ -175,6 +175,15 @@ def test_chunks_give_what_the_whole_cube_gives(tmp_path, noise):
     np.testing.assert_allclose(found.residuals, expected.residuals, atol=1e-4)
 
 
+def test_a_chunk_of_one_column_is_still_a_batch():
+    columns = np.c_[ROWS[:4].T, np.full(len(X), np.nan)]
+    curve = shapes.Gaussian(center=CENTRES[0])
+    found = lw.fit_curve(curve, X, da.from_array(columns, (-1, 2)), axis=0)
+    expected = lw.fit_curve(curve, X, columns, axis=0)
+    assert_same(found, expected, 1e-3)
+    np.testing.assert_allclose(found[1].residuals, expected[1].residuals, atol=1e-4)
+
+
 def test_only_the_chunks_that_are_asked_about_are_read_again():
     read = []
 

@@ -182,3 +182,9 @@ def test_a_curve_that_depends_on_its_grid_is_drawn_on_the_datas():
     np.testing.assert_allclose(result.predict(X)[0], fitted)
     with pytest.warns(lw.LeafwiseWarning, match="not the curve that was fitted"):
         result.predict(np.linspace(0.1, 5, 100))
+
+
+def test_a_nan_is_blamed_on_the_argument_that_holds_it():
+    y = np.where(X > 4, np.nan, NOISE)
+    with pytest.raises(lw.LeafwiseError, match=r"masked values in 'args\[1\]'"):
+        lw.fit(lambda rate, x, y: np.exp(-rate * x) - y, 1.0, args=(X, y))

@@ -168,7 +168,10 @@ def fit_curve(
     given |= {"sigma": sigma, "x_sigma": x_sigma, "covariance": covariance, "noise": noise}
     given |= {"constraints": constraints, "tied": tied, "priors": priors}
     given |= {"fixed": _listed(fixed), "shared": _listed(shared)}
-    result = fit_curve_in_chunks(_in_memory, given) if is_chunked(given) else _in_memory(**given)
+    if is_chunked(given):
+        result = fit_curve_in_chunks(_in_memory, given | {"is_chunk": True})
+    else:
+        result = _in_memory(**given)
     if found := list(result._faults()):
         _warn("\n".join(found))
     return result
@@ -195,14 +198,16 @@ def _in_memory(
     axis: Any,
     where: Any = None,
     checkpoint: Any = None,
+    is_chunk: bool = False,
     **options: Any,
 ) -> CurveResult[T]:
     """The work of `fit_curve`, which warns of nothing."""
     kind = noise_model(noise, sigma=sigma, covariance=covariance, x_sigma=x_sigma)
     x, widths = _middles(x, y, axis, data, by, x_sigma) if bins_in(x) else (x, [])
     given = {"x": x, "y": y, "sigma": sigma, "x_sigma": x_sigma, "covariance": covariance}
-    table = columns(curve, given, data, by, axis, counts=isinstance(kind, Poisson))
-    points, grid = _read(table, covariance, axis, where, counts=isinstance(kind, Poisson))
+    counts = isinstance(kind, Poisson)
+    table = columns(curve, given, data, by, axis, counts=counts)
+    points, grid = _read(table, covariance, axis, where, counts=counts, is_batch=is_chunk)
     points, labels = points.in_bins(widths), table.labels(grid.batch if points.batch else [])
     row_labels = labels or Labels.plain(points.batch)
     check_suits(kind, points.form)
@@ -261,7 +266,7 @@ def _in_memory(
 
 
 def _read(
-    table: Columns, covariance: Any, axis: Any, where: Any, *, counts: bool
+    table: Columns, covariance: Any, axis: Any, where: Any, *, counts: bool, is_batch: bool
 ) -> tuple[Points, Grid]:
     """The points of a call. The rows outside `where` have none."""
 
@@ -272,7 +277,9 @@ def _read(
         return flags_of(where, labels)
 
     axis = -1 if table.groups else axis
-    points, grid = _data.read(*table[:4], covariance, axis, counts=counts, wanted=wanted)
+    points, grid = _data.read(
+        *table[:4], covariance, axis, counts=counts, is_batch=is_batch, wanted=wanted
+    )
     return table.described(points), grid
 
 

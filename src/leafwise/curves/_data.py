@@ -197,11 +197,13 @@ def read(
     axis: Any,
     *,
     counts: bool,
+    is_batch: bool = False,
     wanted: Callable[[list[int]], Any] = lambda axes: True,
 ) -> tuple[Points, Grid]:
     """Check and convert the data of a call. The grid has the names and labels of their axes.
 
     `wanted` is given the axes of y that make the batch, and says which rows are to be fitted.
+    A y of shape (n, 1) is one column of points, unless it is known that it `is_batch`.
     """
     variables, y_unit = variables_of(x), unit_of(y)
     xs = {name: as_floats(each, name, unit_of(each)) for name, each in variables.items()}
@@ -210,6 +212,7 @@ def read(
     for values in (*xs.values(), as_parts(ys.ravel()) if is_complex else ys):
         _check_precision(values)
     is_column = ys.ndim == 2 and ys.shape[1] == 1 and {v.size for v in xs.values()} == {len(ys)}
+    is_column &= not is_batch
     grid = Grid(
         y, ys.shape, checked_axes(0 if is_column else axis, y, ys.shape), x, (sigma, x_sigma)
     )

@@ -32,11 +32,19 @@ class Influence(NamedTuple):
 
 
 def _ranks(rows: Floats) -> Floats:
-    """Within each row, from 0 to 1, with NaN left as it is."""
-    from scipy.stats import rankdata
+    """Within each row, from 0 to 1, with NaN left as it is. Equal values share their mean rank.
 
-    is_missing = np.isnan(rows)
-    ranks = rankdata(np.where(is_missing, np.inf, rows), axis=1)
+    Importing `scipy.stats` for its `rankdata` would take longer than a small fit does.
+    """
+    is_missing, ranks = np.isnan(rows), np.empty(rows.shape)
+    order = np.argsort(rows, axis=1)
+    ordered = np.take_along_axis(rows, order, 1)
+    is_new = np.ones(rows.shape, bool)
+    is_new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    firsts = np.flatnonzero(is_new)
+    lengths = np.diff(firsts, append=rows.size)
+    means = np.repeat(firsts % rows.shape[1] + (lengths + 1) / 2, lengths)
+    np.put_along_axis(ranks, order, means.reshape(rows.shape), 1)
     return np.where(is_missing, np.nan, ranks / (np.sum(~is_missing, axis=1, keepdims=True) + 1))
 
 
@@ -80,8 +88,6 @@ def trend(
     `influence` is asked only once there is a trend. `advice` is told whether the scatter grows
     with the curve.
     """
-    from scipy.optimize import isotonic_regression
-
     if not residuals.size:
         return
     heights, x = (np.where(np.isnan(residuals), np.nan, v) for v in (np.abs(fitted), x))
@@ -99,6 +105,8 @@ def trend(
     scores = _scores(studentized, trends[:, rows])
     if not flags.any() and _chances(_together(scores)) > ALARM:
         return  # the trend was that of the leverages
+    from scipy.optimize import isotonic_regression  # slow to import, and seldom needed
+
     total = _together(scores)[:, 0]
     best = np.argmax(np.abs(total))
     along, is_known = np.sign(total[best]) * trends[best, rows], ~np.isnan(studentized)

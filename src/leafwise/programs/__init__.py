@@ -20,7 +20,7 @@ from leafwise.programs._rewriting import absorbing_constant_zeros, absorbing_zer
 from leafwise.programs._roles import Faulty, Role, Unsupported
 from leafwise.programs._settings import same_settings, unchecked
 from leafwise.programs._sharding import automatic, on_automatic_mesh, to_host
-from leafwise.programs._stages import Part, Stages, largest_array, split
+from leafwise.programs._stages import Stage, Stages, largest_array, split
 from leafwise.programs._store import source_digest, stored_iteration
 from leafwise.programs._xla import Call, XlaProgram
 from leafwise.programs._xla_iteration import XlaIteration, XlaStep
@@ -39,10 +39,10 @@ __all__ = [
     "NativeIteration",
     "NativeProgram",
     "Overflow",
-    "Part",
     "Reached",
     "Rehearsal",
     "Role",
+    "Stage",
     "Stages",
     "StandIn",
     "Unsupported",

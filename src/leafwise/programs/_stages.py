@@ -24,7 +24,7 @@ class _Needed(NamedTuple):
     reads: list[Var]
 
 
-class Part(NamedTuple):
+class Stage(NamedTuple):
     """Some equations of a trace.
 
     Attributes:
@@ -52,10 +52,10 @@ class Stages(NamedTuple):
         rest: Gives its other outputs.
     """
 
-    shared: Part
-    own: Part
-    first: Part
-    rest: Part
+    shared: Stage
+    own: Stage
+    first: Stage
+    rest: Stage
 
 
 def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
@@ -96,11 +96,11 @@ def split(jaxpr: core.Jaxpr, mapped: Sequence[bool]) -> Stages:
         for stage, made in ((_Frequency.ONCE, made_shared), (_Frequency.EACH_ROW, made_own))
     ]
 
-    def part(found: _Needed, outputs: Sequence[Atom], *last: Var) -> Part:
+    def part(found: _Needed, outputs: Sequence[Atom], *last: Var) -> Stage:
         reads = set(found.reads)
         places = [[i for i, var in enumerate(group) if var in reads] for group in values]
         invars = [*(var for group in values for var in group if var in reads), *last]
-        return Part(excerpt(jaxpr, found.eqns, invars, outputs), *places)
+        return Stage(excerpt(jaxpr, found.eqns, invars, outputs), *places)
 
     return Stages(
         part(needed(made_shared, _Frequency.ONCE), made_shared),

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.sparse
+import scipy  # which imports each of its slow subpackages only on first use
 
 from leafwise.solvers._arrays import lanes_last, or_one
 from leafwise.solvers._namespace import NUMPY, Array
@@ -50,7 +49,7 @@ class Incidence(NamedTuple):
         half = np.bincount(places.ravel(), terms.ravel(), self.size**2).reshape(self.size, -1)
         return half + half.T
 
-    def stacked(self, blocks: Array) -> Array | scipy.sparse.csr_array:
+    def stacked(self, blocks: Array) -> "Array | scipy.sparse.csr_array":
         """One matrix with a column for each place, from blocks of shape (lanes, any, slots)."""
         count, slots = len(blocks) * blocks.shape[1], len(self.places)
         if self.is_dense:

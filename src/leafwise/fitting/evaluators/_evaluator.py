@@ -19,8 +19,8 @@ from leafwise.programs import (
     CheckedProgram,
     Faulty,
     InterpretedProgram,
-    Part,
     Role,
+    Stage,
     Unsupported,
     XlaProgram,
     interpreted,
@@ -143,11 +143,11 @@ class Evaluator:
         if remark not in self.description:
             self.description += f"; {remark}"
 
-    def part(self, formula: Formula) -> Part:
+    def part(self, formula: Formula) -> Stage:
         """The part of the trace that a formula reads."""
         return self.stages.rest if formula.reads is Reads.TIES else self.stages.first
 
-    def shared(self, part: Part, *, on_host: bool) -> list[Any]:
+    def shared(self, part: Stage, *, on_host: bool) -> list[Any]:
         """The shared values that a part reads, as native code or else as XLA takes them."""
         values = self._shared if on_host or self.problem.is_opaque else self._on_device
         return [values[i] for i in part.shared]
@@ -271,7 +271,7 @@ class Evaluator:
         code = self.cached(key, lambda: self._xla(trace(), part, is_long))
         return CompiledFormula(code, False, why_xla, is_fault)
 
-    def _xla(self, trace: Traced, part: Part, is_long: bool, lanes: int = 0) -> XlaProgram:
+    def _xla(self, trace: Traced, part: Stage, is_long: bool, lanes: int = 0) -> XlaProgram:
         long = _each_output(trace, is_long)
         width = (lanes or self.width) if self._is_batch else 1
         kind = InterpretedProgram if self.problem.is_opaque else XlaProgram

@@ -23,7 +23,9 @@ def refusal(
     """Why the first row is not finite at `x`. With `is_dense`, its Hessian may be the cause."""
     block, rows = function.block, np.zeros(1, int)
     problem = block.evaluator.problem
-    holders = [quoted(leaf.path) for leaf in problem.data if _has_gaps(leaf.value)]
+    # What NumPy computes from an argument enters the trace as a constant, with no path.
+    given = [] if problem.calls.is_all_jax else problem.inputs.args
+    holders = [quoted(leaf.path) for leaf in (*given, *problem.data) if _has_gaps(leaf.value)]
     found = f" There are NaN, infinite or masked values in {holders[0]}." if holders else ""
     if not function.used(rows):
         return LeafwiseValueError(

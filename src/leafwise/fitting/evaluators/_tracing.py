@@ -18,7 +18,7 @@ from leafwise.fitting.objectives import (
     Row,
 )
 from leafwise.fitting.tracing import Problem
-from leafwise.programs import Part, Role
+from leafwise.programs import Role, Stage
 from leafwise.solvers import from_jax
 
 MAX_UNROLLED = 32
@@ -36,7 +36,7 @@ def traced(
     formula: Formula,
     problem: Problem,
     objective: Cost,
-    part: Part,
+    part: Stage,
     inputs: Sequence[jax.ShapeDtypeStruct],
 ) -> Traced:
     """The formula without its reduction, differentiated in the first way that JAX allows."""

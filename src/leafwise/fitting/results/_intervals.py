@@ -209,10 +209,10 @@ def _checked(record: FitRecord, refitter: Refitter | None, name: str) -> Refitte
     """Refuse a result whose cost cannot be followed along an entry."""
     if refitter is None:
         raise LeafwiseValueError(
-            f"{quoted(name)} has no profile, because this result holds neither function nor data: "
-            "it was saved or pickled, is one row of a shared fit, or was merged.\nFit again, "
-            "starting from result.model. For a shared fit, call profile on the whole result. For "
-            "a merged one, call it on the result that the row came from."
+            f"{quoted(name)} has no profile, because this result no longer has the function that "
+            "was fitted: it was saved or pickled, is one row of a shared fit, or was merged.\n"
+            "Fit again, starting from result.model. For a shared fit, call profile on the whole "
+            "result. For a merged one, call it on the result that the row came from."
         )
     reason, found = None, record.estimates
     if record.count and not np.isfinite(found.cost).any():

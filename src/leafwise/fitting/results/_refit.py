@@ -27,9 +27,9 @@ def refit(
         )
     if refitter is None:
         raise LeafwiseValueError(
-            "A saved or pickled result holds neither function nor data, so it cannot be "
-            "refitted. The same goes for a merged result, unless one of the two had all its rows "
-            "and limits.\nFit again, starting from result.model."
+            "A saved or pickled result no longer has the function that was fitted, so it cannot "
+            "be refitted. The same goes for a merged result, unless one of the two had all its "
+            "rows and limits.\nFit again, starting from result.model."
         )
     layout, values = record.layout, record.estimates.values.copy()
     is_held = np.zeros(values.shape[1], bool)

@@ -88,8 +88,8 @@ def _checked(record: FitRecord, refitter: Refitter | None) -> Refitter:
         )
     if refitter is None:
         raise LeafwiseValueError(
-            "A saved or pickled result, or a row of a shared one, holds neither function nor "
-            "data, so it cannot be sampled.\nFit again, starting from result.model."
+            "A saved or pickled result, or a row of a shared one, no longer has the function "
+            "that was fitted, so it cannot be sampled.\nFit again, starting from result.model."
         )
     if refitter.problem.is_opaque:
         raise LeafwiseValueError(
