@@ -185,3 +185,9 @@ def test_mapped_starts_are_checked_too():
 def test_arrays_that_the_function_would_pair_wrongly_are_warned_of(doubt, args, in_axes):
     with pytest.warns(lw.LeafwiseWarning, match=doubt):
         lw.fit(residuals, 1.0, args=args, in_axes=in_axes)
+
+
+def test_dates_half_a_day_apart_are_other_coordinates():
+    y, sigma = CUBE.assign_coords(energy=E + 2459000), SIGMA.assign_coords(energy=E + 2459000.4)
+    with pytest.warns(lw.LeafwiseWarning, match="different coordinates along 'energy'"):
+        lw.fit_curve(SLOPE, y.energy - 2459000, y, sigma=sigma)

@@ -79,3 +79,10 @@ def test_ties_are_ordered_when_built_under_jit():
         return lw.Parameterization(model, "s", tied=tied).from_vector(model, [3.0])["a"]
 
     assert build(START, 2.0) == 6
+
+
+@pytest.mark.parametrize("tie", [lambda m: np.exp(m["s"]), lambda m: max(m["s"], 0.0)])
+def test_a_tie_that_a_fit_cannot_trace_is_named(tie):
+    params = lw.Parameterization(START, "s", tied={"a": tie})
+    with pytest.raises(lw.LeafwiseError, match=r"(?s)sets 'a' cannot be traced.*jax.numpy"):
+        lw.fit(lambda m: m["a"] - jnp.arange(3.0), START, params)

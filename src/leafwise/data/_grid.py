@@ -10,8 +10,19 @@ from leafwise.data._axes import Axis, are_misplaced, axes_of, axes_of_rows, is_n
 from leafwise.errors import LeafwiseValueError
 from leafwise.tree import is_instance
 
-SAME_LABEL = 1e-6
+_ROUNDING = 1e-6
 """Coordinates this close, relative to their size, differ only by having been kept in float32."""
+
+_SHARE_OF_STEP = 0.01
+"""They must also be this close beside their spacing, or Julian dates a day apart would be equal."""
+
+
+def are_same_coordinates(first: Any, second: Any) -> bool:
+    """Whether two rows of numbers are equal but for rounding."""
+    step = np.diff(np.unique(np.asarray(second, float))).min(initial=np.inf)
+    return np.allclose(first, second, _ROUNDING, 0) and np.allclose(
+        first, second, 0, min(_SHARE_OF_STEP * step, np.finfo(float).max)
+    )
 
 
 class Grid:
@@ -200,7 +211,7 @@ class Grid:
         if len(labels) not in (1, own.length):  # the caller refuses it
             return values
         is_real = labels.dtype.kind in "iuf" and own.labels.dtype.kind in "iuf"
-        if not (is_real and np.allclose(labels, own.labels, rtol=SAME_LABEL, atol=0)):
+        if not (is_real and are_same_coordinates(labels, own.labels)):
             self._doubt(
                 f"{name} and y have different coordinates along {own.name!r}, so they are paired "
                 f"by position. Align them, or pass {name} as .to_numpy() to pair by position."

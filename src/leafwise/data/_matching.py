@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from leafwise.data._axes import axes_of, is_named
 from leafwise.data._containers import as_array
-from leafwise.data._grid import SAME_LABEL
+from leafwise.data._grid import are_same_coordinates
 from leafwise.data._labels import (
     Coordinate,
     Labels,
@@ -184,5 +184,5 @@ def _paired_keys(
 
 def _are_same(first: NDArray[Any], second: NDArray[Any]) -> bool:
     if first.dtype.kind == second.dtype.kind == "f" and first.dtype != second.dtype:
-        return bool(np.allclose(first, second, rtol=SAME_LABEL, atol=0))
+        return are_same_coordinates(first, second)
     return first.dtype.kind == second.dtype.kind and np.array_equal(first, second)

@@ -215,7 +215,13 @@ def follow(link: Link, reference: Reference, leaves: list[Any]) -> jax.Array:
     assert link.function is not None
     slot = reference.slots[link.target.leaf]
     what = f"The function that sets {quoted(slot.path)}"
-    value = in_unit(link.function(reference.structure.unflatten(leaves)), slot.unit, what)
+    try:
+        value = in_unit(link.function(reference.structure.unflatten(leaves)), slot.unit, what)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise LeafwiseTypeError(
+            f"{what} cannot be traced.\nWrite it with jax.numpy in place of NumPy or math, and "
+            "with jnp.where in place of if."
+        ) from error
     value = jnp.asarray(value) if isinstance(value, list | tuple) else value
     if not is_numeric(value) or jnp.iscomplexobj(value):
         raise LeafwiseTypeError(f"{what} returned {value!r}.\nReturn a real number or array.")
