@@ -68,7 +68,8 @@ def _warn(
     if depth is None:
         frames = traceback.walk_stack(sys._getframe(1))
         modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-        depth = len(list(itertools.takewhile(lambda name: name.startswith("leafwise."), modules)))
+        ours = "leafwise.", "functools"  # the second runs our cached properties
+        depth = len(list(itertools.takewhile(lambda name: name.startswith(ours), modules)))
     warnings.warn(message, category, stacklevel=depth + 2)
 
 

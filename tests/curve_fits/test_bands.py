@@ -53,3 +53,12 @@ def test_a_written_noise_warns_of_few_points_and_has_no_band_for_new_ones():
     assert "may not cover" in " ".join(str(result).split())
     with pytest.raises(lw.LeafwiseError, match="what values new points can take"):
         result.band(X, new_points=True)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_replicates_give_a_new_point_their_mean_variance(step):
+    x, sigma = np.repeat([1.0, 2, 3, 4], 2)[::step], np.tile([0.1, 2.0], 4)[::step]
+    result = lw.fit_curve(shapes.Polynomial(1), x, x + sigma / 2, sigma=sigma)
+    value, error = result.predict(2.0)
+    expected = value + 1.959964 * np.sqrt(error**2 + (0.1**2 + 2**2) / 2)
+    assert result.band(2.0, new_points=True)[1] == pytest.approx(expected)

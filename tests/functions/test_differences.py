@@ -187,3 +187,61 @@ def test_a_likelihood_far_from_zero_has_the_right_error():
         lambda m: np.sum((float(m[0]) * (X + 2e4) + m[1] - Y[0]) ** 2) / 2, [0.0] * 2
     )
     assert result.errors["[0]"] == pytest.approx(1 / (5 * X.std()), rel=0.01)
+
+
+def by_math(t, amount=5.0, rate=0.5):
+    return np.array([amount * math.exp(-rate * each) for each in t])
+
+
+def by_numpy(t, amount=5.0, rate=0.5):
+    return amount * np.exp(-rate * t)
+
+
+TIMES = np.linspace(0.2, 6, 12)
+DECAYS = np.random.default_rng(0).normal(by_numpy(TIMES, 6, 0.4), 0.1, (3, 12))
+
+
+def assert_as_by_numpy(function, *args, **options):
+    found, expected = (lw.fit_curve(f, *args, **options) for f in (function, by_numpy))
+    np.testing.assert_array_equal(found.status, expected.status)
+    np.testing.assert_allclose(found.values["rate"], expected.values["rate"], rtol=1e-4)
+
+
+def test_a_batch_may_have_errors_in_x():
+    assert_as_by_numpy(by_math, TIMES, DECAYS, sigma=0.1, x_sigma=0.1)
+
+
+def test_an_empty_row_is_skipped_beside_one_with_a_gap():
+    y = DECAYS.copy()
+    y[0, 3], y[2] = np.nan, np.nan
+    assert_as_by_numpy(by_math, TIMES, y)
+
+
+def test_a_function_that_refuses_repeated_times_fits_groups_of_unequal_size():
+    def integrated(t, amount=5.0, rate=0.5):
+        solved = integrate.solve_ivp(lambda t, y: -rate * y, (0, 6), [amount], t_eval=t, rtol=1e-9)
+        return solved.y[0]
+
+    x, y = np.r_[TIMES, TIMES[:7]], np.r_[DECAYS[0], DECAYS[1, :7]]
+    assert_as_by_numpy(integrated, x, y, by=np.repeat([0, 1], [12, 7]))
+
+
+@pytest.mark.parametrize("exp", [np.exp, jnp.exp, np.vectorize(math.exp)])
+def test_a_variable_that_has_changed_since_the_fit_is_warned_of(exp):
+    def scaled(t, rate=0.5):
+        return dose * exp(-rate * t)
+
+    dose = 6.0
+    result = lw.fit_curve(scaled, TIMES, DECAYS[0])
+    assert result.predict(0.0)[0] == pytest.approx(6)
+    dose = 12.0
+    for ask in (lambda: result.predict(0.0), lambda: result.residuals):
+        with pytest.warns(lw.LeafwiseWarning, match="other values than it did") as caught:
+            ask()
+        assert caught[0].filename == __file__
+
+
+def test_starts_for_another_number_of_rows_are_named():
+    curve = shapes.Function(by_numpy, amount=np.ones(2), rate=0.5)
+    with pytest.raises(lw.LeafwiseError, match=r"'amount' has the shape \(2,\), but the batch"):
+        lw.fit_curve(curve, TIMES, DECAYS)

@@ -13,6 +13,7 @@ def between_points(points: Points, sizes: Floats, places: Sequence[Floats]) -> F
 
     Along one variable they are interpolated, and beyond the data those of the last point. Among
     several they are those of the nearest point, with each variable in units of its own range.
+    Replicates at one place count as their root mean square.
     """
     *variables, sizes = np.broadcast_arrays(*points.variables, sizes)
     # The real and the imaginary parts each make a row here.
@@ -26,9 +27,10 @@ def between_points(points: Points, sizes: Floats, places: Sequence[Floats]) -> F
 
 
 def _between(known: Floats, sizes: Floats, wanted: Floats) -> Floats:
+    known, place, count = np.unique(known, axis=0, return_inverse=True, return_counts=True)
+    sizes = np.sqrt(np.bincount(place.ravel(), sizes**2) / count)
     if known.shape[1] == 1:
-        order = np.argsort(known[:, 0])
-        return np.asarray(np.interp(wanted[:, 0], known[order, 0], sizes[order]))
+        return np.asarray(np.interp(wanted[:, 0], known[:, 0], sizes))
     from scipy.spatial import KDTree
 
     ranges = np.where(np.ptp(known, axis=0), np.ptp(known, axis=0), 1)

@@ -19,6 +19,7 @@ from leafwise.curves._points import Points, float_dtype
 from leafwise.curves._shapes import is_built_in
 from leafwise.curves._storing import Setting
 from leafwise.curves._terms import NOISE, evaluate, every_term, names_noise, without_noise
+from leafwise.curves._witness import Witness
 from leafwise.fitting import FitResult
 from leafwise.fitting.results import (
     FitRecord,
@@ -163,6 +164,16 @@ class EvaluatedCurve(FitResult[T]):
         )
         return self._curve(fits.model(fits.values))
 
+    def _witness(self) -> Witness | None:
+        if self._is_built_in or not (began := self._record.batch.began).any():
+            return None
+        row = int(began.argmax())
+        return Witness.of(self._curve_of_row(row), self._points.sites_of(row))
+
+    def _check_unchanged(self) -> None:
+        if self._setting.witness:
+            self._setting.witness.check()
+
     @property
     def _may_read_whole_x(self) -> bool:
         """Whether the curve is a user's own, and its points are a row."""
@@ -220,6 +231,7 @@ class EvaluatedCurve(FitResult[T]):
 
     @cached_property
     def _fitted(self) -> Floats:
+        self._check_unchanged()
         return self._each(
             lambda curve, _, data: evaluate(curve, data["x"]), *arguments(Noise(), self._points)
         )

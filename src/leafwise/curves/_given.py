@@ -139,6 +139,7 @@ def _rows_of_function(
         if values.shape[: len(batch)] == batch:
             by_row = values.reshape(math.prod(batch), *values.shape[len(batch) :])
             found[child.path] = by_row.astype(float_dtype())
+    _check_row_counts(function, sure | unsure, points)
     if not unsure or not _is_curve(function, sure | unsure, points):
         return sure
     if not _is_curve(function, sure, points):
@@ -150,6 +151,26 @@ def _rows_of_function(
             f"({batch[0]}, 1). For the points, let the function close over it."
         )
     return sure
+
+
+def _check_row_counts(function: Node, rows: dict[str, Any], points: Points) -> None:
+    """Refuse values that the function can take only one at a time, but are for another batch."""
+    others = {
+        child.path: child.value
+        for child in (function.children.values() if points.batch else ())
+        if child.path not in rows and isinstance(child.value, np.ndarray | jax.Array)
+        if child.value.ndim == len(points.batch) and child.value.size
+    }
+    singly = {path: value.ravel() for path, value in others.items()}
+    if not others or _is_curve(function, rows, points):
+        return
+    if _is_curve(function, rows | singly, points):
+        path, value = next(iter(others.items()))
+        raise LeafwiseValueError(
+            f"{quoted(path)} has the shape {value.shape}, but the batch has {points.batch}.\n"
+            "Give it one number, or one for each row. For the groups of a table, a Series "
+            "indexed by them is matched by label."
+        )
 
 
 def _is_curve(function: Node, rows: dict[str, Any], points: Points) -> bool:

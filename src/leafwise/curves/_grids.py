@@ -15,6 +15,18 @@ from leafwise.functions import SAME_CURVE, Calls, calling, knowing
 from leafwise.programs import interpreted
 
 
+def traced_values(curve: Any, calls: Calls, sites: Any) -> Floats:
+    """The curve at these points. Its trace is run in NumPy, so that nothing is compiled."""
+
+    def at(*arrays: Any) -> Any:
+        knowing(zip(arrays, jax.tree.leaves(sites), strict=True))
+        return evaluate(curve, jax.tree.unflatten(jax.tree.structure(sites), arrays))
+
+    with calling(calls):
+        closed = jax.make_jaxpr(at)(*jax.tree.leaves(sites))
+    return np.asarray(interpreted(closed, jax.tree.leaves(sites))[0])
+
+
 def changes_without(
     curve: Any,
     calls: Calls,
@@ -29,14 +41,7 @@ def changes_without(
 
     def values(kept: Any) -> Floats:
         sites = form.sites([variable[kept].astype(float_dtype()) for variable in variables])
-
-        def at(*arrays: Any) -> Any:
-            knowing(zip(arrays, jax.tree.leaves(sites), strict=True))
-            return evaluate(curve, jax.tree.unflatten(jax.tree.structure(sites), arrays))
-
-        with calling(calls):
-            closed = jax.make_jaxpr(at)(*jax.tree.leaves(sites))
-        return np.reshape(interpreted(closed, jax.tree.leaves(sites))[0], (1 + form.is_complex, -1))
+        return traced_values(curve, calls, sites).reshape(1 + form.is_complex, -1)
 
     if dropped.all() or not dropped.any():
         return False

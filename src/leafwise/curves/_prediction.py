@@ -157,6 +157,7 @@ class PredictedCurve(EvaluatedCurve[T]):
 
     def _predicted(self, places: Places) -> tuple[Floats, Any]:
         """The curve and its error at these places, as rows of real numbers."""
+        self._check_unchanged()
         sites = places.sites
         if self._record.has_errors:
             return self.propagate(lambda curve: evaluate(curve, as_known_arrays(sites)))

@@ -57,10 +57,11 @@ class CurveResult(PredictedCurve[T], CheckedCurve[T]):
         self._unrestricted = unrestricted
 
     def _described(self, labels: Labels | None, doubts: list[str]) -> "CurveResult[T]":
-        """The same fits, whose rows go by these labels, with more warnings of their data."""
+        """The finished fits, whose rows go by these labels, with more warnings of their data."""
         record = self._record.with_labels(labels)
         record = dataclasses.replace(record, doubts=(*doubts, *record.doubts))
-        return CurveResult(record, self._refitter, self._setting, self._unrestricted)
+        setting = dataclasses.replace(self._setting, witness=self._witness())
+        return CurveResult(record, self._refitter, setting, self._unrestricted)
 
     @property
     def params(self) -> Parameterization:

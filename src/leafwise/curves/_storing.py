@@ -10,6 +10,7 @@ from leafwise.curves._choosing import NOISES
 from leafwise.curves._features import Floats
 from leafwise.curves._form import PointForm
 from leafwise.curves._points import Points
+from leafwise.curves._witness import Witness
 from leafwise.errors import LeafwiseValueError
 from leafwise.fitting import Deferred
 from leafwise.fitting.results import FitRecord
@@ -34,6 +35,7 @@ class Setting:
         units: Of the entries, by name.
         surplus: For each row, how far the greatest log L lies above the restricted one that was
             maximised. None if the noise was not fitted in that way.
+        witness: Of a curve that has a user's function in it. A file does not keep it.
     """
 
     points: Points
@@ -42,6 +44,7 @@ class Setting:
     is_robust: bool
     units: dict[str, str]
     surplus: Floats | None = None
+    witness: Witness | None = None
 
     @property
     def is_deferred(self) -> bool:

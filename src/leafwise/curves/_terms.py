@@ -1,5 +1,6 @@
 """A curve as the sum of its terms, and the model that carries fitted noise beside it."""
 
+import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -107,7 +108,7 @@ def term_values(path: str, term: Any, x: Values | Sites) -> Values:
     first, shape, is_complex = sites.variables[0], sites.shape, sites.is_complex
 
     def at(term: Any, x: Any) -> Values:
-        values = term._at(path, x, is_complex) if isinstance(term, Composite) else term(x)
+        values = term._at(path, x, is_complex) if isinstance(term, Composite) else _called(term, x)
         values = _one_for_each(path, values, shape, is_complex)
         values = values if is_row else values.reshape(-1)
         return as_parts(values) if is_complex else values
@@ -119,6 +120,22 @@ def term_values(path: str, term: Any, x: Values | Sites) -> Values:
         returns=np.broadcast_to(np.zeros((), first.dtype), returned),
         holds=term._function if isinstance(term, Function) else term,
     )
+
+
+def _called(term: Any, x: Any) -> Any:
+    """`term(x)`. Gaps and padding repeat an x, so one that refuses repeats gets each x once.
+
+    SciPy's `solve_ivp` and its splines are such.
+    """
+    try:
+        return term(x)
+    except ValueError:
+        if isinstance(x, np.ndarray) and x.ndim == 1:
+            is_new = np.append(True, x[1:] != x[:-1])
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                if not is_new.all() and np.shape(values := term(x[is_new])) == (is_new.sum(),):
+                    return values[is_new.cumsum() - 1]
+        raise
 
 
 def term_over_bins(path: str, term: Any, sites: Sites, effort: int = 1) -> Values:

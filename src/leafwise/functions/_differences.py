@@ -203,7 +203,7 @@ class Differences:
         name: Callable[[int], str],
     ) -> None:
         self.function, self.size, self.limits = function, size, limits
-        self._parameters, self._name = parameters, name
+        self.parameters, self._name = parameters, name
         self.gaps = 0
         self.is_careful, self.goal = True, GOOD_ENOUGH
         self.measured: Precision | None = None
@@ -236,7 +236,7 @@ class Differences:
         """The function itself."""
         point = np.clip(point, *self.limits(point))  # rounding may have taken it just outside
         if (key := point.tobytes()) not in self.memo:
-            if not np.isfinite(point[self._parameters]).all():
+            if not np.isfinite(point[self.parameters]).all():
                 return np.full(self.size, np.nan)
             try:
                 self.memo[key] = self.function(point)

@@ -35,10 +35,12 @@ class HostFunction(Protocol):
 
     Attributes:
         gaps: How many NaNs there are in the data that it holds.
+        parameters: Which entries of its argument are not data. A NaN there makes it all NaN.
     """
 
     size: int
     gaps: int
+    parameters: NDArray[np.intp]
 
     def __call__(self, point: Vector, directions: Vector) -> Vector:
         """A derivative for each row of `directions`, which is `(count, order, len(point))`.

@@ -128,10 +128,9 @@ def _passed_on(apply: Rule, *operands: jax.Array) -> jax.Array:
 
 def _accounted_for(apply: Any, point: jax.Array, *directions: jax.Array) -> jax.Array:
     """Which inputs a Python function passes on is unknown, so their numbers are compared."""
-    result = apply(point, *directions)
-    is_inherited = (
-        jnp.isnan(result).sum() <= jnp.isnan(point).sum() + apply.keywords["function"].gaps
-    )
+    result, function = apply(point, *directions), apply.keywords["function"]
+    is_inherited = jnp.isnan(result).sum() <= jnp.isnan(point).sum() + function.gaps
+    is_inherited |= jnp.isnan(point[..., function.parameters]).any()
     return jnp.where(jnp.isnan(result) & ~is_inherited, 1, result)
 
 

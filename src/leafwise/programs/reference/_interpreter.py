@@ -125,8 +125,11 @@ class Interpreter:
     def _while(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         first, carried = eqn.params["cond_nconsts"], len(operands) - len(eqn.outvars)
         carry = operands[carried:]
-        while self.run(eqn.params["cond_jaxpr"], operands[:first] + carry)[0]:
-            carry = self.run(eqn.params["body_jaxpr"], operands[first:carried] + carry)
+        while np.any(going := self.run(eqn.params["cond_jaxpr"], operands[:first] + carry)[0]):
+            turned = self.run(eqn.params["body_jaxpr"], operands[first:carried] + carry)
+            if np.ndim(going):  # under vmap, with the mapped axes first; each stops on its own
+                turned = [np.where(going.T, a.T, b.T).T for a, b in zip(turned, carry, strict=True)]
+            carry = turned
         return carry
 
     def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
