@@ -165,3 +165,9 @@ def test_flatteners_can_be_registered_by_hand():
 
     jax.tree_util.register_pytree_node(ByHand, *lw.make_pytree_flatteners(ByHand, static_keys="n"))
     assert jax.grad(lambda obj: obj.x**obj.n)(ByHand(x=2.0, n=3)).x == 12
+
+
+def test_a_static_key_that_nearly_names_an_attribute_warns():
+    policy = lw.PytreePolicy(static_keys=("nominl", "set_later"))
+    with pytest.warns(lw.LeafwiseWarning, match="names 'nominl'.*its 'nominal'"):
+        policy.flatten(Bag(nominal=2.0, b=1.0))

@@ -166,3 +166,22 @@ def test_following_the_advice_succeeds(case):
         mistake()
     for fix in fixes:
         fix()
+
+
+def test_freeing_or_fixing_only_tied_entries_warns():
+    p = P(model(), tied={"b": "a", "w[0]": "a"})
+    assert p.free("w", "*") == p
+    for switch, selector in (p.free, "b"), (p.fix, "w[0]"):
+        with pytest.warns(lw.LeafwiseWarning, match="is tied, and stays tied"):
+            assert switch(selector) == p
+
+
+def test_a_chain_within_one_tie_is_not_called_a_circle():
+    with pytest.raises(ValueError, match="each entry a tie of its own"):
+        P(model(), tied={"w[1:]": "w[:-1]"})
+    assert P(model(), "w", tied={"w[1]": "w[0]", "w[2]": "w[1]"}).names == ("w[0]",)
+
+
+def test_none_is_not_a_choice_of_what_is_free():
+    with pytest.raises(TypeError, match="Leave free out"):
+        P(model(), None, tied={"b": "a"})

@@ -74,3 +74,10 @@ def test_sum_leaves_has_a_gradient_of_ones():
 def test_what_cannot_be_summed_is_named(leaf):
     with pytest.raises(TypeError, match=r"'a\[1\]' is a"):
         lw.sum_leaves({"a": [1.0, leaf]})
+
+
+def test_integers_beside_a_float_neither_wrap_round_nor_lose_digits():
+    with jax.enable_x64(False):
+        assert lw.sum_leaves([np.int32([2**30, 2**30]), 0.0]) == 2.0**31
+        assert lw.sum_leaves([2**30, 2**30, 0.0]) == 2.0**31
+        assert lw.sum_leaves([2**30 + 1, -(2**30), 0.5]) == 1.5

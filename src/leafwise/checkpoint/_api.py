@@ -15,6 +15,7 @@ from leafwise.checkpoint._migrations import arrays_to_migrate, migrate
 from leafwise.checkpoint._names import LeafwiseMissingError
 from leafwise.checkpoint._outline import Array, Entry, arrays_in, entries, is_setting, outline
 from leafwise.checkpoint._placing import Place, load_arrays, place_for
+from leafwise.checkpoint._positions import leaf_orders, reordered_vectors
 from leafwise.checkpoint._raw import build_raw
 from leafwise.checkpoint._reading import Checkpoint, listing, open_checkpoint
 from leafwise.checkpoint._renaming import checked_rules, rename_fields, renaming_advice
@@ -130,11 +131,16 @@ def load_with(
             load_arrays(checkpoint, {a: place_for(a, None, device) for a in arrays_in(stored)})
             return build_raw(stored)
         classes = Classes(checkpoint.manifest.tree, wanted)
+        orders = leaf_orders(checkpoint.manifest.tree)
         stored = _up_to_date(checkpoint, classes, wanted, device)
         if wanted is None:
-            return _load_alone(checkpoint, stored, classes, device)
-        wanted = with_stored_objects(stored, wanted, classes)
-        return _load_like(checkpoint, stored, wanted, partial, device)
+            loaded = _load_alone(checkpoint, stored, classes, device)
+        else:
+            wanted = with_stored_objects(stored, wanted, classes)
+            loaded = _load_like(checkpoint, stored, wanted, partial, device)
+    for doubt in reordered_vectors(orders, loaded):
+        _warn(f"In {named(path)}, {doubt}", depth=2)
+    return loaded
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
@@ -240,4 +246,6 @@ def _load_like(
             ", so what like has there is kept unchecked.\nSave it again to store it whole.",
             depth=3,
         )
+    for doubt in matching.doubts:
+        _warn(f"In {file}, {doubt}", depth=3)
     return matching.fill(like)

@@ -32,6 +32,7 @@ from leafwise.tree import (
     join,
     key_step,
     kind_name,
+    packed_names,
     quoted,
     stored_class,
     walk,
@@ -223,6 +224,8 @@ def _hidden(value: Any, fields: dict[str, Any]) -> Any:
             return {leaf.path: leaf.value for leaf in walk(dict(stored.state(value))).leaves()}
         except LeafwiseError as error:  # it holds code, which is known only by where it is
             return str(error).splitlines()[0]
+    if names := packed_names(value):
+        return names
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.getmaskarray(value)
     if hasattr(kind, "__array__"):

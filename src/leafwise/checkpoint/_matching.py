@@ -1,5 +1,6 @@
 """Fill `like` with what a checkpoint holds at the same paths."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from leafwise.checkpoint._outline import (
     entries,
     is_setting,
 )
+from leafwise.checkpoint._positions import compare_packed, is_packed
 from leafwise.checkpoint._units import convert, factor_between
 from leafwise.checkpoint._values import same_code, symbolic, was_code_of
 from leafwise.tree import PYTHON_NUMBERS, entry_name, join, key_step, printable, quoted
@@ -40,6 +42,7 @@ class Matching:
         sources: For each leaf of `like` that has one.
         differences: A line for each thing that does not match.
         unchecked: The paths of settings of which an earlier release stored nothing.
+        doubts: Warnings of what was matched by position alone.
     """
 
     def __init__(self, stored: Entry, like: Entry, *, partial: bool) -> None:
@@ -47,11 +50,15 @@ class Matching:
         self.sources: dict[Entry, StoredLeaf] = {}
         self.differences: list[str] = []
         self.unchecked: list[str] = []
+        self.doubts: list[str] = []
         self._unmatched: list[str] = []
         _expose_unstored(stored, like)
-        for pair in align(stored, like, any_class=partial, whole=is_setting):
+        self._add(align(stored, like, any_class=partial, whole=_is_matched_whole))
+
+    def _add(self, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
             if pair.kind == "whole":
-                self._match_setting(pair)
+                (self._match_packed if is_packed(pair.right) else self._match_setting)(pair)
             elif pair.kind != "leaves" or not self._match(pair):
                 self.differences.append(_describe(pair))
                 self._unmatched.append(pair.path)
@@ -63,6 +70,19 @@ class Matching:
         ours = (path for path, entry in found if isinstance(entry, Branch) and entry.info)
         prefixes = tuple(f"{path}." if path else "" for path in ours)
         return any(path.startswith(prefixes) for path in self._unmatched)
+
+    def _match_packed(self, pair: Pair) -> None:
+        path, _, stored, wanted = pair
+        assert isinstance(wanted, Branch)
+        if not (isinstance(stored, Branch) and is_packed(stored)):
+            self._add([pair._replace(kind="structure")])
+            return
+        difference, doubt = compare_packed(stored, wanted, path)
+        if difference:
+            self.differences.append(difference)
+            return
+        self.doubts += filter(None, [doubt])
+        self._add(inner for inner in align(stored, wanted, path) if inner.kind != "static")
 
     def _match_setting(self, pair: Pair) -> None:
         path, _, stored, wanted = pair
@@ -117,6 +137,10 @@ class Matching:
         else:
             parts = [entry.value]
         return parts[0] if entry.make is None else entry.make(parts)
+
+
+def _is_matched_whole(entry: Entry) -> bool:
+    return is_setting(entry) or is_packed(entry)
 
 
 def _expose_unstored(stored: Entry, like: Entry) -> None:

@@ -29,7 +29,7 @@ from leafwise.checkpoint._outline import (
 )
 from leafwise.checkpoint._raw import build_raw, decoded_or_text
 from leafwise.checkpoint._units import factor_between
-from leafwise.checkpoint._values import expect, same_code
+from leafwise.checkpoint._values import expect, same_code, was_code_of
 from leafwise.errors import LeafwiseTypeError
 from leafwise.tree import (
     PYTHON_NUMBERS,
@@ -38,6 +38,7 @@ from leafwise.tree import (
     is_array,
     join,
     key_step,
+    packed_names,
     plain_numpy,
     quoted,
     walk,
@@ -202,6 +203,8 @@ def _can_stand_for(given: Branch, ours: Branch) -> bool:
 
 def _same_value(ours: PythonValue, given: Entry, path: str) -> bool:
     """Whether they are equal once raw, when a function is its description."""
+    if isinstance(given, PythonValue) and packed_names(given.value):
+        return was_code_of(ours.code, given.code)  # early exports lack the names
     one, other = (encode(build_raw(entry, path=path), path) for entry in (ours, given))
     return same_code(one, other)
 

@@ -1,12 +1,13 @@
 """Apply a policy to the instances of one class."""
 
 import dataclasses
+import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from leafwise.errors import LeafwiseValueError
+from leafwise.errors import LeafwiseValueError, _warn
 from leafwise.nodes._codegen import (
     Flattened,
     Layout,
@@ -16,7 +17,10 @@ from leafwise.nodes._codegen import (
     make_unflatten,
 )
 from leafwise.nodes._notes import DERIVED, ROLES, read_roles, write_roles
-from leafwise.tree import slots_of
+from leafwise.tree import PYTHON_NUMBERS, slots_of
+
+_ALIKE = 0.85
+"""The similarity of two names that are about one slip of the finger apart."""
 
 
 class PolicyOptions(NamedTuple):
@@ -43,6 +47,7 @@ class Roles:
         self._flatteners: dict[tuple[Any, ...], Callable[[Any], Flattened]] = {}
         self._builders: dict[Layout, Callable[[Any, Any], Any]] = {}
         self._agreeing: set[tuple[Any, ...]] = set()
+        self._has_checked_spelling = False
 
     @property
     def fields(self) -> tuple[str, ...] | None:
@@ -125,7 +130,25 @@ class Roles:
         kept = [name for name in state if not self._is_ignored(name)]
         static = {name for name in kept if noted.get(name, self._rule.holds(name, state[name]))}
         layout = self.arrange(set(kept) - static, static)
+        if not self._has_checked_spelling:
+            self._has_checked_spelling = True
+            self._check_spelling(state, layout)
         return make_flatten(self._cls, layout, self._options.validate_static)
+
+    def _check_spelling(self, state: Mapping[str, Any], layout: Layout) -> None:
+        """A key may be for another class, or be set later, so only a near miss is suspect."""
+        settings = [
+            name
+            for name in layout.traced
+            if isinstance(state[name], (*PYTHON_NUMBERS, tuple)) or inspect.isroutine(state[name])
+        ]
+        for key in sorted(self._options.static_keys - state.keys() - set(dir(self._cls))):
+            for name in difflib.get_close_matches(key, settings, 1, _ALIKE):
+                _warn(
+                    f"static_keys names {key!r}, which this {self._cls.__name__} does not have, "
+                    f"and its {name!r} is traced.\nIf you meant {name!r}, correct the key. If not, "
+                    f"give the class a policy without {key!r}, or set it in __init__."
+                )
 
     def _note_roles(self, obj: Any, layout: Layout, key: tuple[Any, ...]) -> None:
         roles = dict.fromkeys(layout.traced, False) | dict.fromkeys(layout.static, True)

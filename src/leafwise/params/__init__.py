@@ -19,6 +19,7 @@ from leafwise.params._leaves import on_device, put
 from leafwise.params._parameterization import Free, Parameterization, selection_for
 from leafwise.params._records import is_data
 from leafwise.params._reference import Entries, Reference, floating_dtype
+from leafwise.params._rounding import coordinate_rounding
 from leafwise.params._selection import Selection
 from leafwise.params._sharing import divide, with_extra_leaf
 from leafwise.params._state import rules_from_state, rules_state
@@ -42,6 +43,7 @@ __all__ = [
     "Simplex",
     "Softplus",
     "Tie",
+    "coordinate_rounding",
     "divide",
     "float_info",
     "floating_dtype",

@@ -144,11 +144,21 @@ class Sigmoid(AbstractBijector):
         y = jnp.where(
             x < 0, lo + (hi - lo) * jax.nn.sigmoid(x), hi - (hi - lo) * jax.nn.sigmoid(-x)
         )
+        if (spans_zero := (lo < 0) & (hi > 0)).any():
+            # From a limit, a value near zero would be the difference of two large numbers.
+            from_middle = (lo / 2 + hi / 2) + (hi / 2 - lo / 2) * jnp.tanh(x / 2)
+            y = jnp.where(spans_zero & (jnp.abs(x) < 1), from_middle, y)
         return jnp.clip(y, *innermost(lo, hi))
 
     def inverse(self, y: ArrayLike) -> jax.Array:
         y = _floating(y)
-        return jnp.log(y - np.asarray(self.lo, y.dtype)) - jnp.log(np.asarray(self.hi, y.dtype) - y)
+        lo, hi = np.asarray(self.lo, y.dtype), np.asarray(self.hi, y.dtype)
+        x = jnp.log(y - lo) - jnp.log(hi - y)
+        if (spans_zero := (lo < 0) & (hi > 0)).any():
+            is_central = spans_zero & (jnp.abs(x) < 1)
+            share = jnp.where(is_central, (y - (lo / 2 + hi / 2)) / (hi / 2 - lo / 2), 0)
+            x = jnp.where(is_central, jnp.log1p(share) - jnp.log1p(-share), x)
+        return x
 
     def forward_log_det_jacobian(self, x: ArrayLike) -> jax.Array:
         x = _floating(x)

@@ -28,6 +28,10 @@ def _listed(selectors: object) -> Iterable[Any]:
 
 def by_selectors(reference: Reference, root: Node, free: object) -> dict[int, Rules]:
     """Rules from a selector, a list of them, or a mapping from selector to constraint."""
+    if free is None:
+        raise LeafwiseTypeError(
+            "free is None.\nLeave free out to free every floating value, or pass [] to free none."
+        )
     pairs = free.items() if isinstance(free, Mapping) else [(s, None) for s in _listed(free)]
     chosen = []
     for selector, constraint in pairs:

@@ -32,6 +32,12 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
     try:
         return tuple(links[i] for i in graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
+        if _is_chain([links[i] for i in error.args[1]]):
+            raise LeafwiseValueError(
+                f"The tie that sets {_name(reference, links[error.args[1][0]])} sets several "
+                "entries at once, but some of them must wait for others.\nGive each entry a tie of "
+                "its own, as in {'a[1]': 'a[0]', 'a[2]': 'a[1]'}, or tie them all to the first."
+            ) from None
         circle = " -> ".join(_name(reference, links[i]) for i in reversed(error.args[1]))
         fix = "Leave one of them free or fixed."
         if any(links[i].source is None for i in error.args[1]):
@@ -40,6 +46,21 @@ def in_order(links: Sequence[Link], reference: Reference, leaves: list[Any]) -> 
                 "needs only part of an array, index that part before computing with it."
             )
         raise LeafwiseValueError(f"Ties go in a circle: {circle}.\n{fix}") from None
+
+
+def _is_chain(circle: Sequence[Link]) -> bool:
+    """Whether links that read one another would have an order if each entry had its own."""
+    sorter: graphlib.TopologicalSorter[tuple[int, Any]] = graphlib.TopologicalSorter()
+    for target, _, source, *_ in circle:
+        if source is None:
+            return False
+        for sets, follows in zip(target.positions.flat, source.positions.flat, strict=True):
+            sorter.add((target.leaf, sets), (source.leaf, follows))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        return False
+    return True
 
 
 def _owners(links: Sequence[Link], reference: Reference) -> dict[int, NDArray[np.intp]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
+from leafwise.errors import LeafwiseTypeError, LeafwiseValueError, _warn
 from leafwise.nodes import LeafwiseFrozenError
 from leafwise.params import _choosing, _records, _shaped, _state
 from leafwise.params._calling import prepared_args, real_scalar
@@ -18,6 +18,7 @@ from leafwise.params._fields import Field, fields_of, set_from_vector
 from leafwise.params._ordering import in_order
 from leafwise.params._passed_over import passed_over
 from leafwise.params._reference import Reference
+from leafwise.params._rounding import warn_of_lost_digits
 from leafwise.params._rules import Constraint, Rules
 from leafwise.params._selection import Selection
 from leafwise.params._ties import Tie, links_from
@@ -145,11 +146,16 @@ class Parameterization:
         """A copy with these entries free, under any constraints they had. Ties stay ties."""
         return self._switched(selectors, free=True)
 
-    def _switched(self, selectors: Iterable[str], *, free: bool) -> Self:
+    def _switched(self, selectors: Sequence[str], *, free: bool) -> Self:
         old = self._selection
         rules: dict[int, Rules] = _choosing.switched(
             old.rules, old.reference, old.reference.skeleton(), selectors, free=free
         )
+        for selector in filter(old.is_tied, selectors):
+            _warn(
+                f"{selector!r} is tied, and stays tied, so {'freeing' if free else 'fixing'} it "
+                "does nothing.\nBuild a Parameterization without that tie."
+            )
         return self._of(Selection(old.reference, rules, old.links))
 
     def unconstrain(self, model: Any) -> Any:
@@ -172,11 +178,13 @@ class Parameterization:
         """The unconstrained coordinates of the free entries, in leaf order and then C order.
 
         A concrete value outside its domain is refused. One on an edge of its `Bounds` moves just
-        inside, so that a fit can start a sampler.
+        inside, so that a fit can start a sampler. It warns if limits leave a leaf few digits.
         """
-        entries = self._selection.gather(self._selection.leaves(model))
+        leaves = self._selection.leaves(model)
+        entries = self._selection.gather(leaves)
         if isinstance(entries, np.ndarray):
             self._selection.check_domain(entries)
+            warn_of_lost_digits(self._selection, leaves, entries.dtype)
         return jnp.asarray(self._selection.chart.inverse(jnp.asarray(entries)))
 
     def from_vector(self, model: T, vec: ArrayLike | Sequence[float]) -> T:
@@ -289,6 +297,7 @@ register_stored(
         is_setting=True,
         models=("model",),
         paths=("leaves", "ties", "ties.*.*.source"),
+        vector=lambda p: p._selection.coordinates_by_path,
     )
 )
 

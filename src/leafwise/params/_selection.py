@@ -14,7 +14,7 @@ from leafwise.params._bounds import float_info
 from leafwise.params._chart import Block, Chart, joined_by_family, with_innermost
 from leafwise.params._leaves import on_device, put, take
 from leafwise.params._reference import Entries, Reference, floating_dtype
-from leafwise.params._rules import BOX, Rules, partly_free, rounded_limits
+from leafwise.params._rules import BOX, INTERVAL, Rules, partly_free, rounded_limits
 from leafwise.params._ties import Link, follow, put_tied
 from leafwise.params._values import value_key
 from leafwise.tree import check_not_narrowed, entry_name, plain_numpy, quoted
@@ -69,6 +69,35 @@ class Selection:
     def size(self) -> int:
         """The number of coordinates."""
         return sum(self.rules[leaf].coordinates for leaf in self.free_leaves)
+
+    @property
+    def coordinates_by_path(self) -> dict[str, int]:
+        """The number of coordinates of each free leaf, in the order of the vector."""
+        slots = self.reference.slots
+        return {slots[leaf].path: self.rules[leaf].coordinates for leaf in self.free_leaves}
+
+    def is_tied(self, selector: str) -> bool:
+        """Whether a selector names some entries, and all of them are tied."""
+        reference = self.reference
+        named = reference.floating(reference.skeleton(), selector, "fixed") if self.links else []
+        for picked in named:
+            untied = picked.mask()
+            for link in self.links:
+                if link.target.leaf == picked.leaf:
+                    untied = untied & ~link.mask(reference.slots[picked.leaf])
+            if untied.any():
+                return False
+        return any(math.prod(picked.shape) for picked in named)
+
+    def under_sigmoid(self, entries: Entries) -> np.ndarray[Any, Any]:
+        """Which of these free entries have a `Sigmoid`."""
+        rules = self.rules[entries.leaf]
+        return np.array([f is INTERVAL for f in rules.families])[rules.which[entries.positions]]
+
+    @cached_property
+    def has_sigmoid(self) -> bool:
+        """Whether any entry has one."""
+        return any(g.family is INTERVAL for rules in self.rules.values() for g in rules.given)
 
     def __getstate__(self) -> dict[str, Any]:
         # The rest is worked out again: a cached key may name objects that a copy does not share.

@@ -14,6 +14,7 @@ from leafwise.params._bounds import float_info
 from leafwise.params._compact import first_marked
 from leafwise.params._leaves import on_device
 from leafwise.params._reference import Slot, floating_dtype
+from leafwise.params._rounding import warn_of_lost_digits
 from leafwise.params._rules import Rules
 from leafwise.params._selection import Selection
 from leafwise.params._transforms import Transform
@@ -42,6 +43,7 @@ def unconstrain(selection: Selection, model: Any) -> Any:
         values[leaf] = _unconstrained(
             selection.rules[leaf], on_device(leaves[leaf], slots[leaf].path)
         )
+    warn_of_lost_digits(selection, leaves)
     return _tree_of(selection, values)
 
 

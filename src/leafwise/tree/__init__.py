@@ -26,7 +26,7 @@ from leafwise.tree._equinox import is_placeholder, layer_settings
 from leafwise.tree._labels import labels
 from leafwise.tree._meaning import Meaning, astropy_unit, is_instance, meaning_of
 from leafwise.tree._objects import attributes_of, slots_of, why_a_leaf
-from leafwise.tree._pack import Packed, pack
+from leafwise.tree._pack import Packed, pack, packed_names
 from leafwise.tree._release import buffers_of, owned, release
 from leafwise.tree._select import (
     Indices,
@@ -118,6 +118,7 @@ __all__ = [
     "node_data",
     "owned",
     "pack",
+    "packed_names",
     "paths",
     "picked_positions",
     "picked_shape",

@@ -148,9 +148,10 @@ def sum_leaves(tree: Any, is_leaf: IsLeaf = None) -> jax.Array:
 
     Quantities must all have one unit, and the sum is a bare number in it. A container for
     which `is_leaf` is true counts as one array, so it must be a list or tuple of numbers, or a
-    quantity. Any other is refused by its path.
+    quantity. Any other is refused by its path. If every leaf holds integers, so does the sum, which
+    then wraps round on overflow as `jnp.sum` does.
     """
-    sums = []
+    arrays = []
     leaves = [inner for leaf in walk(tree, is_leaf).leaves() for inner in _summands(leaf)]
     for leaf in leaves:
         units = ["" if node.unit is None else node.unit for node in (leaves[0], leaf)]
@@ -167,8 +168,23 @@ def sum_leaves(tree: Any, is_leaf: IsLeaf = None) -> jax.Array:
             )
         check_not_released(leaf.value, leaf.path)
         on_device = isinstance(leaf.value, jax.Array)
-        sums.append(jnp.sum(leaf.value if on_device else _as_array(leaf.value, leaf.path)))
-    return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
+        arrays.append(leaf.value if on_device else _as_array(leaf.value, leaf.path))
+    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+    integers = [x for x in arrays if not jnp.issubdtype(x.dtype, jnp.inexact)]
+    if not floats:
+        return _total(integers) if integers else jnp.zeros(())
+    dtype = jnp.result_type(*{x.dtype for x in floats})
+    total = _total([x.astype(dtype) for x in floats])
+    if not integers:
+        return total
+    # The sum as integers is exact unless it has wrapped round, which the sum as floats shows.
+    exact, rounded = _total(integers), _total([x.astype(float) for x in integers])
+    has_wrapped = jnp.abs(rounded - exact) > 2.0 ** (8 * exact.dtype.itemsize - 1)
+    return total + jnp.where(has_wrapped, rounded, exact).astype(dtype)
+
+
+def _total(arrays: list[jax.Array]) -> jax.Array:
+    return sum(map(jnp.sum, arrays[1:]), jnp.sum(arrays[0]))
 
 
 def _summands(leaf: Node) -> list[Node]:

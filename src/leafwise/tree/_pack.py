@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from leafwise.errors import LeafwiseTypeError, LeafwiseValueError
 from leafwise.tree._arrays import _as_array, is_numeric, kind_name
@@ -44,6 +45,15 @@ def _packing_of(structure: Any, slots: Slots) -> _Packing:
     # Other libraries' structures call a static 2 and 2.0 equal; unpack must return the right one.
     kinds = map(fingerprint, node_data(structure))
     return _PACKINGS.setdefault((structure, slots, *kinds), _Packing(structure, slots))
+
+
+def packed_names(value: object) -> tuple[tuple[str, str], ...] | None:
+    """The path and unit of each leaf, if this is the static part of a `Packed`."""
+    if not isinstance(value, _Packing):
+        return None
+    blanks = [np.broadcast_to(np.float32(0), shape) for _, shape in value.slots]
+    leaves = walk(value.structure.unflatten(blanks)).leaves()
+    return tuple((leaf.path, "" if leaf.unit is None else str(leaf.unit)) for leaf in leaves)
 
 
 class Packed(Generic[T]):

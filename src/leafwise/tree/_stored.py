@@ -34,6 +34,8 @@ class StoredClass(Generic[T]):
             there, and takes a model in `like` as the template for the whole instance.
         paths: Where the state has that model's paths as text, which renaming must follow: as a
             string, or as the keys of a dict. Each is names joined by dots, with `*` for any.
+        vector: For a setting that lays the model out as a vector, which users may save beside it:
+            how many places each leaf takes, by path and in order. `load` warns of a new order.
     """
 
     cls: type[T]
@@ -44,6 +46,7 @@ class StoredClass(Generic[T]):
     is_setting: bool = False
     models: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
+    vector: Callable[[T], Mapping[str, int]] | None = None
 
 
 _STORED: dict[type, StoredClass[Any]] = {}

@@ -7,6 +7,7 @@ import numpy as np
 from leafwise.errors import _warn
 from leafwise.fitting.results._layout import EntryLayout
 from leafwise.fitting.results._record import FitRecord
+from leafwise.params import coordinate_rounding
 from leafwise.solvers import Array, Curvature, Status, anywhere
 from leafwise.tree import quoted
 
@@ -15,6 +16,12 @@ MAX_NAMED = 8
 
 ABOUT_AS_WELL = 4.0
 """A solution whose chi-square is higher by less than this is within two standard errors."""
+
+SIZEABLE_ROUNDING = 0.1
+"""Rounding by more than this share of an error shows in the digits that a report prints."""
+
+NEARLY_EXACT = 1e-4
+"""An exact fit has no error to compare with, and may lose this share of a value or its start."""
 
 ADVICE = {
     Status.MAX_STEPS: "It reached the step limit. Start closer, add bounds, or raise max_steps.",
@@ -153,6 +160,7 @@ def faults(record: FitRecord) -> Iterator[str]:
     if record.has_errors:
         yield from _undetermined(record)
         yield from _lacking_errors(record)
+        yield from _coarsely_rounded(record)
     if record.batch is not record:
         yield from _faults_of_rows(record.batch)
 
@@ -172,6 +180,7 @@ def _faults_of_rows(rows: FitRecord) -> Iterator[str]:
             yield f"{how} ({status.name}): {named}{rest}. {advice}"
     if rows.has_errors:
         yield from _undetermined(rows)
+        yield from _coarsely_rounded(rows)
 
 
 def _undetermined(record: FitRecord) -> Iterator[str]:
@@ -204,6 +213,31 @@ def _undetermined(record: FitRecord) -> Iterator[str]:
         yield (
             "In float32, very strongly correlated parameters look the same. Centre the data, or "
             "use float64."
+        )
+
+
+def _coarsely_rounded(record: FitRecord) -> Iterator[str]:
+    found, layout, selection = record.estimates, record.layout, record.selection
+    if selection is None or not selection.has_sigmoid or not layout.free:
+        return
+    values, errors = found.values[:, : layout.free_count], found.errors[:, : layout.free_count]
+    moved = coordinate_rounding(
+        values, layout.domain[0], layout.domain[1], values.dtype, for_solver=True
+    )
+    # Only where the value alone would be rounded far less, so that the limits are to blame.
+    is_coarse = moved > np.maximum(SIZEABLE_ROUNDING * errors, 10 * np.spacing(np.abs(values)))
+    is_coarse &= np.concatenate([selection.under_sigmoid(entries) for entries in layout.free])
+    is_coarse &= ~found.at_bound[:, : layout.free_count]
+    if is_coarse.any():  # rounding this coarse also makes a fit seem exact
+        starts = [float(np.max(np.abs(record.leaves[leaf]))) or 1 for leaf, _ in layout.free]
+        sizes = np.fmax(np.abs(values), np.repeat(starts, [at.size for _, at in layout.free]))
+        is_coarse &= ~found.is_exact[:, None] | (moved > NEARLY_EXACT * sizes)
+    if is_coarse.any():
+        yield (
+            f"The Sigmoid of {names(record, is_coarse)} has limits so wide that a fit in "
+            f"{values.dtype} finds the value only to about {moved[is_coarse].max():.1g}, which its "
+            "error does not allow for. Bring the limits closer, or use Bounds, which loses no "
+            "digits in a fit."
         )
 
 
