@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 NOT_SCRIPTS := $(addprefix benchmarks/,harness.py peaks.py everyday.py fluorescence.py calibration.py coverage_table.py)
 
-.PHONY: demo test test-slow lint docs bench package
+.PHONY: demo test test-slow test-all lint docs bench package
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/co2.py
@@ -15,6 +15,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
+
+test-all: $(VENV)/.test
+	$(PYTEST)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -31,7 +34,7 @@ bench: $(VENV)/.bench
 	set -e; for script in $(filter-out $(NOT_SCRIPTS),$(wildcard benchmarks/*.py)); do \
 		echo "== $$script"; $(BIN)/python $$script; done
 
-package: $(VENV)/.lint
+package: $(VENV)/.package
 	rm -rf dist
 	$(BIN)/python -m build
 	$(BIN)/python tests/installed.py dist/*.whl
@@ -42,4 +45,5 @@ $(BIN)/python:
 .PRECIOUS: $(VENV)/.%
 $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -44,6 +44,7 @@ def test_the_demo_reproduces_the_reference_fits(run, capsys):
     assert not lw.diff(lw.load("output/co2.safetensors").model, result.model)
 
 
+@pytest.mark.slow
 def test_the_cube_finds_its_sky_and_wind_and_recovers_its_velocities(run):
     names = run("emission_cube")
     components = names["components"]
@@ -61,6 +62,7 @@ def test_the_shared_rates_are_the_true_ones(run):
     assert names["gain"].min() > 0.8 * names["ROWS"] ** 0.5
 
 
+@pytest.mark.slow
 def test_the_potency_ratio_holds_the_true_one(run, capsys):
     run("potency")
     printed = capsys.readouterr().out
@@ -69,6 +71,7 @@ def test_the_potency_ratio_holds_the_true_one(run, capsys):
     assert re.search(r"ed50 lower.*\nagent *\nBentazone .*\nGlyphosate ", printed)
 
 
+@pytest.mark.slow
 def test_the_lifetime_map_is_within_its_errors(run):
     names = run("lifetimes")
     result, name = names["result"], "dye.curve.decay"

@@ -76,6 +76,7 @@ def test_a_plot_leaves_the_current_axes_current():
     plt.close(figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 1e-170])
 @pytest.mark.parametrize("rows", [(), (3,)])
 def test_numpy_may_be_told_to_raise(rows, scale, tmp_path):

@@ -14,6 +14,7 @@ import leafwise as lw
 each_layer = pytest.mark.parametrize("name", LAYERS)
 
 
+@pytest.mark.slow
 @each_layer
 def test_a_stack_computes_what_its_members_do(name):
     members, call = [built(name, seed) for seed in range(2)], LAYERS[name][1]
@@ -45,6 +46,7 @@ def test_a_wildcard_frees_what_equinox_trains(name, tmp_path):
     assert lw.diff(lw.load(tmp_path / "a", (p, p.unconstrain(decayed)))[1], u) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dropout", "shared", "attention"])
 def test_the_advice_of_a_compiled_call_works_and_audits_clean(name):
     model, call = built(name, 0), LAYERS[name][1]

@@ -173,6 +173,7 @@ print(check(), sorted(path.parent.rglob("*")) == before)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_running_out_of_space_keeps_the_old_checkpoint(tmp_path, sharded):
     assert run_python(WRITERS + FULL, tmp_path / "a", sharded) == "True True 1 True\n"

@@ -117,6 +117,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 @pytest.mark.parametrize("kind", FITS)
 def test_a_result_loads_with_its_model_as_it_was_or_has_become(file, kind):
@@ -136,6 +137,7 @@ def test_a_result_loads_with_its_model_as_it_was_or_has_become(file, kind):
     refusal(lambda: lw.load(file, like, partial=True), "rename=")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 def test_renamed_terms_of_a_curve_keep_their_values_in_their_new_order(file):
     terms = {"a": Old(1.0, 0.0), "b": Old(0.0, 5.0)}

@@ -26,6 +26,7 @@ class Run:
     params: object = lw.static(default=None)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(selections())
 def test_a_parameterization_behaves_the_same_after_a_save(tmp_path_factory, case):

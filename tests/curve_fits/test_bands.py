@@ -21,6 +21,7 @@ def test_bands_are_those_of_statsmodels(sigma):
         np.testing.assert_allclose(result.band(x, 0.9, new), theirs.conf_int(new, 0.1).T, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "options"),
     [

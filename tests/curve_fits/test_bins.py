@@ -74,6 +74,7 @@ def test_rows_share_a_width_and_keep_their_labels():
     np.testing.assert_allclose(result.to_xarray()["area"], [900, 1800, 2700], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_first_bins_of_an_image_run_along_its_last_axis():
     columns, rows = np.arange(8.0), np.arange(0, 12.0, 2)
     image = 500 * pixels(3.2, 5.4, 0.6, 1.3, columns, rows) + 2 * 2
@@ -87,6 +88,7 @@ def test_the_first_bins_of_an_image_run_along_its_last_axis():
         lw.fit_curve(curve, x, image.T)
 
 
+@pytest.mark.slow
 def test_round_spots_from_guesses_reach_their_errors():
     rng, edges = np.random.default_rng(0), np.arange(6.0)
     x, y = rng.uniform(2, 3, (2, 800, 1))
@@ -137,6 +139,7 @@ def test_a_function_that_uses_x_as_a_whole_is_refused(curve):
         lw.fit_curve(curve, lw.Bins(np.arange(1.0, 10)), np.arange(1.0, 9))
 
 
+@pytest.mark.slow
 def test_named_edges_pair_by_name_and_labels_in_another_order_are_refused():
     xr, pd = pytest.importorskip("xarray"), pytest.importorskip("pandas")
     edges, rng = np.arange(9.0), np.random.default_rng(0)

@@ -109,6 +109,7 @@ def test_what_cannot_be_compared_is_refused(other, message):
         lw.compare({"a": polynomial(1), "b": other()})
 
 
+@pytest.mark.slow
 def test_a_refit_that_holds_all_the_noise_is_the_fit_with_that_noise_known():
     held = {"noise.red": 3.0, "noise.length": 1.0, "noise.white": 4.0}
     matrix = 9 * np.exp(-np.abs(X[:, None] - X)) + 16 * np.eye(len(X))
@@ -125,6 +126,7 @@ def test_a_refit_that_holds_all_the_noise_is_the_fit_with_that_noise_known():
         np.testing.assert_allclose(found.band(2.0), expected.band(2.0), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [[], ["coefficients[1]", "noise.relative"]])
 def test_a_refit_finds_the_greatest_likelihood_anew(shared):
     held = polynomial(1, Y, noise="proportional", shared=shared).refit({"coefficients[1]": 5.0})

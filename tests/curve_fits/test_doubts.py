@@ -30,6 +30,7 @@ def test_sparse_counts_in_pairs_scatter_too_much():
     assert "too high: the data scatter 1.4" in said(lw.fit_curve(LINE, x, y, noise="poisson"))
 
 
+@pytest.mark.slow
 def test_scatter_that_follows_a_power_law_is_noticed_and_the_advice_mends_it():
     x = np.geomspace(1, 1e5, 30)
     y = x**-2 * (1 + 0.2 * normal(20, 30))

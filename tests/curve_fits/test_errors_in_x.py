@@ -68,6 +68,7 @@ def test_a_curve_that_mixes_its_points_is_refused():
     refusal(lambda: fit_line(curve=curve, sigma=1, x_sigma=1), "depends on the others")
 
 
+@pytest.mark.slow
 def test_each_point_takes_the_nearer_flank_of_a_peak_and_the_fit_converges():
     true, rngs = np.linspace(0, 10, 40), [np.random.default_rng(seed) for seed in range(10)]
     x = np.array([rng.normal(true, 0.3) for rng in rngs])

@@ -77,6 +77,7 @@ def test_a_constant_with_proportional_noise_has_students_interval():
     np.testing.assert_allclose(found.profile("coefficients[0]", 0.95), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_rows_are_the_single_fits_and_may_share_their_noise():
     y = simulated(0.05, 0, 3)
     y[1, 4], y[2] = np.nan, np.nan
@@ -168,6 +169,7 @@ def test_intervals_cover_with_few_points(noise, white, count):
         assert covers.mean() == pytest.approx(0.95, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_prior_on_the_noise_adds_to_its_degrees_of_freedom():
     x, y = np.arange(1.0, 6), np.array([3.1, 5.4, 6.6, 9.9, 10.2])
     for width, dof in [(1e-3, np.inf), (30.0, 3)]:

@@ -74,6 +74,7 @@ def test_dimensions_and_columns_say_where_the_points_lie():
     assert result["b"].plot().get_ylabel() == "y"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", ["poisson", "combined", lambda y, c: y * np.log(c) - c])
 def test_noise_on_an_image_is_that_of_its_pixels_in_a_row(noise):
     def of_number(i, height=50.0, x0=0.0, y0=0.0):
@@ -119,6 +120,7 @@ def test_shapes_are_guessed_on_images():
     assert ring.values["center"] == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_complex_data_fit_as_their_two_parts(tmp_path):
     def parts(omega, *values):
         return np.append(circuit(omega, *values).real, circuit(omega, *values).imag)
@@ -143,6 +145,7 @@ def test_complex_data_fit_as_their_two_parts(tmp_path):
     assert [text.get_text() for text in legend.get_texts()] == ["real", "imaginary"]
 
 
+@pytest.mark.slow
 def test_proportional_noise_follows_the_modulus():
     result = lw.fit_curve(circuit, OMEGA, Z, noise="proportional")
     misses = abs(Z / circuit(OMEGA, 10, 80, 0.01) - 1)

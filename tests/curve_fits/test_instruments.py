@@ -129,6 +129,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("true", "curve", "held"), CASES.values(), ids=CASES)
 def test_each_is_guessed_fitted_and_saved(true, curve, held, tmp_path):
     y = np.random.default_rng(0).normal(true(X), 0.02)
@@ -237,6 +238,7 @@ def test_a_part_that_uses_its_x_as_a_whole_is_refused(curve, response, path):
         lw.fit_curve(Convolved(curve, response), X, stats.norm.pdf(X, 10))
 
 
+@pytest.mark.slow
 def test_a_tied_spacing_leaves_the_response_held_in_place():
     y = 5 * special.voigt_profile(X - 9, 0.5, 0.2) + 2 * special.voigt_profile(X - 11, 0.5, 0.2)
     doublet = Convolved({"a": Lorentzian(), "b": Lorentzian()}, Gaussian(sigma=0.5))

@@ -47,6 +47,7 @@ def result():
     return fit_line(X, Y, noise="red")
 
 
+@pytest.mark.slow
 def test_the_fit_is_the_minimum_of_the_dense_restricted_likelihood(result):
     values, errors = (vector(found, NAMES + NOISE) for found in (result.values, result.errors))
     cost = restricted(values)

@@ -87,6 +87,7 @@ def test_an_exp_gaussian_is_accurate_in_its_tails(rate, call):
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHAPES)
 def test_derivatives_agree_with_finite_differences(name):
     shape, step = SHAPES[name][0], 1e-6
@@ -109,6 +110,7 @@ EXTREMES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", EXTREMES, ids=lambda shape: type(shape).__name__)
 def test_derivatives_are_finite_at_zero_in_the_tails_and_at_the_limits(shape):
     far = np.geomspace(1e-12, 1e12, 24)

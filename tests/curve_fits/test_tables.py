@@ -192,6 +192,7 @@ def test_a_ratio_across_rows_is_that_of_one_joint_fit(shared):
     assert (lower[1], upper[1]) == pytest.approx((196.394, 221.509), abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", ["poisson", "prior"])
 def test_a_profile_across_rows_keeps_to_the_statistics_of_the_fit(noise):
     conc, rate, is_treated = FRAME["conc"], FRAME["rate"], FRAME["state"] == "treated"

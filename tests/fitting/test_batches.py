@@ -39,6 +39,7 @@ def assert_same_fit(row, single):
     assert (row.status, row.dof, row.at_bound) == (single.status, single.dof, single.at_bound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"params": TIED}, {"loss": "cauchy", "loss_scale": 0.2}, {"nan_policy": "omit"}],

@@ -245,6 +245,7 @@ def by_xla_loops(monkeypatch):
     monkeypatch.setattr(_xla_iteration, "MOST_COLUMNS", 7)
 
 
+@pytest.mark.slow
 def test_xlas_loop_makes_no_more_calls_or_transfers_for_more_steps(by_xla_loops, monkeypatch):
     calls = []
 

@@ -82,6 +82,7 @@ def test_a_valley_that_rounding_makes_look_like_a_minimum_is_scanned():
     assert result.model[2] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_common_freedom_that_starts_at_zero_has_not_run_off():
     rng = np.random.default_rng(2)
     which, gains = rng.integers(3, size=(8, 5)), np.array([0.5, 1, 2])

@@ -68,6 +68,7 @@ def test_flat_data_leave_a_peak_undetermined_alone_as_in_a_batch(level):
         assert vector(result.undetermined).ravel().tolist() == [False, True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*undetermined")
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_data_that_are_all_zero_converge_from_any_start(dtype):

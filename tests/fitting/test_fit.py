@@ -40,6 +40,7 @@ def test_values_and_errors_are_physical_under_any_constraint(constraint):
     np.testing.assert_allclose(result.correlation, expected / np.outer(errors, errors), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_bounded_fits_agree_with_scipy(seed):
     rng = np.random.default_rng(seed)

@@ -42,6 +42,7 @@ NAN_DERIVATIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("curve", NAN_DERIVATIVES)
 @np.errstate(all="ignore")
 def test_a_finite_function_with_nan_derivatives_fits_as_written(curve):
@@ -219,6 +220,7 @@ def test_a_component_that_dies_is_named_with_the_advice_that_revives_it():
     assert lw.fit(residuals, start, free, starts=8).model["centre"] == pytest.approx(3, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_slice_of_everyday_models_has_no_false_success():
     models = everyday.FIRST_HALF[3::7] + everyday.SECOND_HALF[3::7]
     found = [result for _, result in robustness.survey(models, [0], ("leafwise", "curve_fit"))]

@@ -83,6 +83,7 @@ def test_integers_still_index_beside_data_that_are_cast(dtype):
     assert found == pytest.approx(np.mean(MILLISECONDS[index] ** 2.0 * [-2, -5, 2]))
 
 
+@pytest.mark.slow
 def test_keys_hashes_and_small_powers_are_left_alone():
     key, small = jax.random.PRNGKey(7), jnp.arange(5)
     for formula, data in [

@@ -155,6 +155,7 @@ def test_a_peak_on_no_background_has_the_errors_of_its_counts(domain):
     assert result.errors["peak.sigma"] == pytest.approx(expected, rel=0.15)
 
 
+@pytest.mark.slow
 def test_each_row_of_a_shared_fit_has_the_profile_of_its_own_entry():
     result = lw.fit_curve(ENZYME, CONC, RATES, shared="K")
     ends = np.array(result.profile("Vm", 0.95))
@@ -167,6 +168,7 @@ def test_each_row_of_a_shared_fit_has_the_profile_of_its_own_entry():
     np.testing.assert_allclose(held.profile("Vm", 0.95)[0], held.to_pandas(0.95)["Vm lower"], 1e-6)
 
 
+@pytest.mark.slow
 def test_many_rows_have_the_profiles_of_one_large_fit_even_if_one_dominates():
     rng, x = np.random.default_rng(0), np.linspace(0, 3, 8)
     heights = np.append(12.0, np.full(24, 3.0))

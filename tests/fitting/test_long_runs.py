@@ -58,6 +58,7 @@ def test_ctrl_c_keeps_the_rows_that_have_finished(tmp_path):
     assert_same(found, batch(y=y), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, "combined"])
 def test_a_finished_run_is_read_back_and_can_be_profiled(tmp_path, monkeypatch, noise):
     def fitted(**options):
@@ -154,6 +155,7 @@ def labelled(values):
     return xr.DataArray(values, {"dec": np.arange(6) / 2, "ra": np.arange(5.0), "x": X})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, "combined"])
 def test_chunks_give_what_the_whole_cube_gives(tmp_path, noise):
     cube = labelled(CUBE).transpose("dec", "x", "ra")

@@ -43,6 +43,7 @@ def normal(m, sample):
     return -jnp.sum(jax.scipy.stats.norm.logpdf(sample, m["mean"], m["sigma"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraint", "optimizer"),
     [
@@ -65,6 +66,7 @@ def test_a_normal_sample_has_its_textbook_errors(constraint, optimizer):
     )
 
 
+@pytest.mark.slow
 def test_a_covariance_matrix_has_its_wishart_errors():
     sample = np.random.default_rng(0).multivariate_normal([0, 0], [[2, 0.6], [0.6, 1]], 200)
     result = lw.minimize(
@@ -172,6 +174,7 @@ def test_a_large_problem_uses_gradients_within_bounds(errors):
         np.testing.assert_allclose(result.errors[""][:250], np.sqrt(counts[:250]), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_million_values_need_no_square_matrix():
     target = np.linspace(-1, 1, 10**6)
 
@@ -185,6 +188,7 @@ def test_a_million_values_need_no_square_matrix():
     np.testing.assert_allclose(result.model["field"], target, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["newton", "optax"])
 def test_rows_of_a_poisson_batch_equal_their_single_fits(optimizer):
     def spot(p, counts):

@@ -106,6 +106,7 @@ def test_a_fit_after_any_changes_equals_a_first_fit(how, changes):
     np.testing.assert_array_equal(warm, study.run(how))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_each_change_alone_changes_the_fit(name):
     study = Study()

@@ -163,6 +163,7 @@ def peak(log_density):
     return optimize.minimize(cost, [1.0, 1.6], method="Nelder-Mead", options=options).x
 
 
+@pytest.mark.slow
 def test_any_density_gives_the_peak_of_the_posterior():
     import numpyro.distributions as dist
 
@@ -182,6 +183,7 @@ def test_any_density_gives_the_peak_of_the_posterior():
     check(lw.fit(line, START, args=(Y[0],), priors=normal), expected(Y[0]))
 
 
+@pytest.mark.slow
 def test_a_joint_prior_keeps_its_correlation():
     import numpyro.distributions as dist
 

@@ -70,6 +70,7 @@ def test_each_row_keeps_to_its_own_limits_and_to_where(way):
     assert way != "fit" or result.evaluator == "native"
 
 
+@pytest.mark.slow
 def test_what_is_asked_afterwards_knows_each_rows_limits(tmp_path):
     result = batch(rate=lw.Bounds(LOWER, UPPER), where=WHERE)
     lower, upper = result.profile("rate", 0.999)
@@ -120,6 +121,7 @@ def test_limits_priors_and_where_are_matched_to_groups_by_label():
     np.testing.assert_allclose(result.values["rate"][::-1], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, "poisson", "proportional"])
 def test_rows_outside_where_may_hold_anything(noise):
     y = np.where(WHERE[:, None], np.round(100 * Y + 20), -np.inf)

@@ -25,6 +25,7 @@ def check(draws, peer):
     np.testing.assert_array_less(np.abs(shares - LEVELS), 4 * np.sqrt(LEVELS * (1 - LEVELS) / 2000))
 
 
+@pytest.mark.slow
 def test_estimated_noise_gives_students_t_in_a_row_with_gaps():
     y = Y.copy()
     y[1, :2] = np.nan
@@ -38,6 +39,7 @@ def test_estimated_noise_gives_students_t_in_a_row_with_gaps():
         batch.sample()
 
 
+@pytest.mark.slow
 def test_flat_priors_are_over_physical_values_within_their_limits():
     counts = np.array([0.0, 4.0, 9.0])
 

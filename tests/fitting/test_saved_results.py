@@ -54,6 +54,7 @@ def answers(result):
     return found | {"report": str(result)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RESULTS)
 def test_a_result_comes_back_whole(kind, tmp_path):
     result = RESULTS[kind]()
@@ -100,6 +101,7 @@ def test_params_that_hold_code_are_not_passed_off_as_none(tmp_path):
             _ = loaded.params
 
 
+@pytest.mark.slow
 def test_the_params_of_a_curve_are_on_its_model_without_the_noise(tmp_path):
     x = np.arange(1.0, 21.0)
     y = (2 + x) * (1 + 0.05 * np.sin(x**3))

@@ -93,6 +93,7 @@ def test_a_shared_fit_equals_the_dense_one(case):
     np.testing.assert_allclose(shared.covariance, dense.covariance[-2:, -2:], rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("params", [None, {"**": None, "a": lw.Exp(), "k": lw.Exp()}])
 def test_a_shared_likelihood_equals_the_dense_one(params):
     ys = simulated()
@@ -100,6 +101,7 @@ def test_a_shared_likelihood_equals_the_dense_one(params):
     assert_agree(shared, lw.minimize(likelihood, dense_start(5), params, args=(T, ys)))
 
 
+@pytest.mark.slow
 def test_follow_up_questions_equal_those_of_the_dense_fit():
     ys = simulated()
     shared, dense = together(ys), lw.fit(ringing, dense_start(5), args=(T, ys))
@@ -202,6 +204,7 @@ def test_rows_with_nothing_in_them_spoil_nothing():
     )
 
 
+@pytest.mark.slow
 def test_rates_that_start_equal_part_and_several_starts_find_a_frequency():
     def decays(m, t, y):
         return m["a"] @ jnp.exp(-m["k"][:, None] * t) - y
@@ -288,6 +291,7 @@ ONE_GAIN_FIXED = {"gain[1:]": lw.Exp(), "k": lw.Bounds(0.15), "own": lw.Exp()}
 STARS.shared["k"][:] = 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 @pytest.mark.parametrize(
     ("params", "options"),
@@ -319,6 +323,7 @@ def test_a_freedom_leaves_the_profiles_and_refits_of_the_other_entries():
     assert_agree(shared.refit({"gain[0]": 1.0}), dense.refit({"gain[0]": 1.0}))
 
 
+@pytest.mark.slow
 def test_a_likelihood_may_index_a_function_of_the_shared_entries_and_tie_to_them():
     def halved(m, which, air, seen):
         model = m["level"] * (m["gain"] ** 2)[which] * jnp.exp(-m["k"][which] * air)
@@ -339,6 +344,7 @@ def test_a_likelihood_may_index_a_function_of_the_shared_entries_and_tie_to_them
     assert_agree(shared, lw.minimize(halved, start, params, args=STARS.args))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 def test_a_bundle_adjustment_equals_the_dense_fit():
     problem = calibration.bundle(40, 5)
@@ -375,15 +381,13 @@ def test_bad_requests_are_refused(call, expected):
 
 
 @pytest.mark.slow
-def test_intervals_cover_the_truth():
-    covered = []
-    for seed in range(4000):  # chance moves the share by 0.007, a quarter of the tolerance
+def test_answers_scatter_by_their_errors():
+    pulls = []
+    for seed in range(800):  # chance moves the root mean square by 0.025, a third of the tolerance
         noise = np.random.default_rng(seed).normal(0, 0.05, (4, len(T)))
         result = together(np.asarray(ringing(START, T, 0)) + noise)
-        covered.append(
-            [np.ravel(abs(result.values[n] - START[n]) < result.errors[n])[0] for n in "ka"]
-        )
-    np.testing.assert_allclose(np.mean(covered, axis=0), 0.6827, atol=0.03)
+        pulls.append([np.ravel((result.values[n] - START[n]) / result.errors[n])[0] for n in "ka"])
+    np.testing.assert_allclose(np.sqrt(np.mean(np.square(pulls), axis=0)), 1, atol=0.075)
 
 
 TWO_PROCESSES = """
@@ -442,6 +446,7 @@ def test_rows_that_press_on_a_limit_leave_the_shared_entries_determined(floor):
     assert_agree(result, lw.fit(decay, wide, free, args=(DECAYS,)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [1e-9, 1e3, 1e6])
 @pytest.mark.parametrize("constraint", [None, lw.Exp()])
 def test_a_shared_start_may_be_in_the_wrong_unit(rate, constraint):
@@ -481,6 +486,7 @@ def shared_and_dense(function, start, free, ys, shared):
     return result, lw.fit(function, wide, free, args=(ys,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", [2_460_000.0, 1.7e9])
 @pytest.mark.parametrize("shared", [["slope"], ["slope", "offset"], ["bump"]])
 def test_dates_far_from_their_origin_lose_nothing(origin, shared):

@@ -82,6 +82,7 @@ def test_the_solution_is_scipys(case):
     assert found.model["tilt"] == 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jacobian", MODES)
 @pytest.mark.parametrize("case", DATA)
 def test_derivatives_by_data_fixed_leaves_and_closures_match_differences(case, jacobian):

@@ -27,6 +27,7 @@ def test_a_mended_call_is_fitted(bad, advice, good):
     assert follow(lambda call: lw.fit(*call), advice, bad, good).model == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_solve_takes_only_jax():
     bad, good = (lambda m: np.abs(m) - Y), (lambda m: jnp.abs(m) - Y)
     assert follow(lambda f: lw.solve(f, 1.0), "Use jax.numpy", bad, good).model == pytest.approx(2)

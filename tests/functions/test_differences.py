@@ -46,6 +46,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_differences_give_what_exact_derivatives_give(case):
     y, options = CASES[case]
@@ -62,6 +63,7 @@ def test_differences_give_what_exact_derivatives_give(case):
         assert "math.exp" in str(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
 def test_a_likelihood_from_scipy_has_the_errors_of_the_closed_form(optimizer):
     def cost(m):
@@ -125,6 +127,7 @@ def test_steps_grow_until_they_clear_the_noise():
     np.testing.assert_allclose(found.covariance, expected.covariance, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_errors_that_the_noise_spoils_are_flagged_by_name():
     with pytest.warns(lw.LeafwiseWarning, match="nois[ey].*'rate'"):
         fitted(rounded(1), Y[0])

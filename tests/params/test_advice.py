@@ -159,6 +159,7 @@ ADVICE = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ADVICE, ids=lambda case: case[0])
 def test_following_the_advice_succeeds(case):
     message, mistake, *fixes = case

@@ -72,6 +72,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("constraint", "value", "independent"), CASES)
 def test_round_trip_and_log_jacobian_agree_with_autodiff(constraint, value, independent):
     model = {"a": value, "b": 2.0, "c": value}

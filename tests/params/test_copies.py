@@ -46,6 +46,7 @@ own = st.builds(Scaled, st.floats(1, 2), st.sampled_from([None, float("nan"), {"
 functions = st.builds(functools.partial, st.just(times_height), st.floats(1, 2))
 
 
+@pytest.mark.slow
 @copiers
 @settings(max_examples=20)
 @given(selections(entrywise | own, ties | functions))
@@ -55,6 +56,7 @@ def test_a_parameterization(copier, case):
     assert_same_behaviour(copier(p), p, model)
 
 
+@pytest.mark.slow
 @copiers
 @settings(max_examples=20)
 @given(constraint=entrywise | on_vectors | own, tie=ties)

@@ -15,6 +15,7 @@ import leafwise as lw
 P = lw.Parameterization
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(selections())
 def test_the_tree_holds_the_coordinates_of_the_vector(case):
@@ -55,6 +56,7 @@ def test_gradients_pass_through_ties_and_never_reach_fixed_entries():
     assert lw.diff(gradient, {"w": np.array([0.0, 8, 1]), "t": None}, rtol=1e-12) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_each_leaf_keeps_its_dtype_and_stays_inside(dtype):
     model = {"p": jnp.array([0, 1], dtype), "c": jnp.eye(2, dtype=dtype), "x": 1.0}

@@ -95,6 +95,7 @@ def near_pairs(draw):
     return Frozen(first, None, mode), Frozen(second, None, draw(st.just(mode) | statics))
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(near_pairs())
 def test_two_inputs_share_a_plan_exactly_when_explain_is_empty(pair):

@@ -8,6 +8,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "training.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_the_network_learns_a_sine_with_one_plan(x64):
     with jax.enable_x64(x64):

@@ -27,6 +27,7 @@ def run(trace, first, *data):
     return jax.core.eval_jaxpr(trace.jaxpr, [], first, *trace.constants, *data)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("case", READS)
 def test_slots_carry_the_whole_jacobian(case, order):

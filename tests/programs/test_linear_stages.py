@@ -61,6 +61,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_first_and_second_derivatives_pass_through(name):
     model, counts = MODELS[name], RNG.poisson(3, 101).astype(float)
@@ -201,6 +202,7 @@ def test_a_short_axis_beside_a_long_one_is_still_native(function):
     np.testing.assert_allclose(native(function, x), jax.jit(function)(x), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["on", "off"])
 def test_a_batch_with_an_input_for_each_row_gives_scipys_answers(setting, monkeypatch):
     def residuals(p, given, y):

@@ -382,6 +382,7 @@ def test_arrays_that_do_not_fit_are_refused(dot, data, rows, lanes, error, messa
         dot.bind(data)(np.array(rows), *lanes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -175,6 +175,7 @@ def test_infinities_nan_and_subnormals_give_what_xla_gives(dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.int64, np.uint8])
 def test_exact_operations_equal_those_of_xla(dtype, cpu):

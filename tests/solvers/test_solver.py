@@ -107,6 +107,7 @@ def test_lanes_do_not_affect_each_other(solver):
         np.testing.assert_allclose(together.trial.x, in_lanes(*alone).trial.x, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS[:2], ids=["NormalEquations", "Orthogonal"])
 def test_a_traced_step_is_the_same_as_one_in_numpy(solver):
     _, *given, _ = scene([0, 0], upper=[-1.15, INF])
