@@ -147,6 +147,7 @@ def test_help_and_version(capsys, arguments, status, text):
     assert text in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_user_class_and_survives_a_closed_pipe(run):
     lw.save("b", [Line(float(i)) for i in range(3000)])
     command = [sys.executable, "-m", "leafwise.cli", "inspect", "--json", "b"]

@@ -58,6 +58,7 @@ def test_a_tree_keeps_its_structure_paths_and_values(copied, tree):
     assert lw.diff(other, tree) == []
 
 
+@pytest.mark.slow
 @few
 @given(tree=trees())
 def test_a_packed_tree_unpacks_alike_and_shares_a_plan(copied, tree):

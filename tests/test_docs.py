@@ -9,7 +9,7 @@ import leafwise as lw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FIRST_PAGES = {"README", "tutorial", "fitting"}  # the rest are slow: each starts JAX afresh
+FIRST_PAGES = {"README"}  # the rest are slow: each starts JAX afresh
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def run(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_the_demo_reproduces_the_reference_fits(run, capsys):
     names = run("co2")
     naive, result = names["naive"], names["result"]

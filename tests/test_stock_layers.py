@@ -25,6 +25,7 @@ def test_a_stack_computes_what_its_members_do(name):
     np.testing.assert_array_equal(call(lw.unstack(ensemble)[1]), expected[1])
 
 
+@pytest.mark.slow
 @each_layer
 def test_a_saved_model_computes_the_same(name, tmp_path):
     model, call = built(name, 0), LAYERS[name][1]
@@ -33,6 +34,7 @@ def test_a_saved_model_computes_the_same(name, tmp_path):
         np.testing.assert_array_equal(call(lw.load(tmp_path / "a", like)), call(model))
 
 
+@pytest.mark.slow
 @each_layer
 def test_a_wildcard_frees_what_equinox_trains(name, tmp_path):
     model, call = built(name, 0), LAYERS[name][1]

@@ -287,6 +287,7 @@ def test_a_class_that_has_changed():
     assert lw.load("a").width == 2
 
 
+@pytest.mark.slow
 def test_a_class_or_enum_that_is_not_imported(tmp_path, monkeypatch):
     source = """
 import enum, leafwise as lw

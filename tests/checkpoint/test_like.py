@@ -45,6 +45,7 @@ def abstract(tree):
     return jax.eval_shape(lambda: tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_an_equinox_model_takes_its_functions_from_like(tmp_path, sharded):
     for like in (mlp(1), eqx.filter_eval_shape(mlp, 1)):
@@ -57,6 +58,7 @@ def test_another_activation_is_refused(tmp_path):
         round_trip(tmp_path, mlp(0), mlp(0, activation=jnp.tanh))
 
 
+@pytest.mark.slow
 def test_an_nnx_model_loads_with_its_random_state(tmp_path):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 

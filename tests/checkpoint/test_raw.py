@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 import unxt
 from advice import refusal
 from checkpoint_tools import run_python
@@ -30,6 +31,7 @@ lw.save(sys.argv[1], {"lines": [Line(np.float32(2))], 'f': np.sum, "none": None}
 """
 
 
+@pytest.mark.slow
 def test_classes_that_this_process_never_saw_are_dicts(tmp_path):
     run_python(WRITER, tmp_path / "a")
     refusal(lambda: lw.load(tmp_path / "a"), "raw=True")

@@ -283,6 +283,7 @@ def test_with_x64_off_only_64_bit_jax_leaves_are_refused(tmp_path):
         assert lw.load(tmp_path / "jax", like)["t"].tolist() == [2459000.123456]
 
 
+@pytest.mark.slow
 def test_plain_checkpoints_import_no_optional_library(tmp_path):
     script = """
 import sys, leafwise as lw, jax.numpy as jnp
@@ -322,6 +323,7 @@ trees = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(trees)
 def test_random_trees_round_trip_exactly(tmp_path_factory, tree):
     folder = tmp_path_factory.getbasetemp()

@@ -27,6 +27,7 @@ def opaque_peak(x, area=800.0, center=6.0, sigma=1.5):
     return area * special.voigt_profile(np.array(x.tolist()) - center, sigma, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("curve", "options"),
     [
@@ -40,12 +41,14 @@ def test_wide_bins_leave_no_bias(curve, options):
     assert lw.fit_curve(curve, BINS, COUNTS, **options).values == pytest.approx(TRUE, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_fitted_noise_and_descending_edges():
     y = COUNTS * np.random.default_rng(0).normal(1, 1e-3, 8)
     result = lw.fit_curve(shapes.Gaussian(), lw.Bins(EDGES[::-1]), y[::-1], noise="proportional")
     assert result.model.sigma == pytest.approx(2, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_a_result_predicts_draws_and_is_saved_in_bins(tmp_path):
     curve = {"line": shapes.Gaussian(), "sky": shapes.Polynomial(0)}
     y = COUNTS + 3 * np.diff(EDGES)

@@ -29,6 +29,7 @@ def with_odrpack(function, x, y, start, x_sigma):
     return odrpack.odr_fit(lambda x, p: function(x, *p), x, y, start, **weights, **tight)
 
 
+@pytest.mark.slow
 def test_a_peak_agrees_with_odrpack():
     x_sigma = np.linspace(0.05, 0.2, X.size)
     x = np.random.default_rng(1).normal(X, x_sigma)
@@ -86,6 +87,7 @@ def test_each_point_takes_the_nearer_flank_of_a_peak_and_the_fit_converges():
     assert (result.cost < chi_square(10, 5, 1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "options", "ends"),
     [

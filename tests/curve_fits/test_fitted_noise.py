@@ -55,6 +55,7 @@ def test_proportional_noise_agrees_with_reweighting_in_statsmodels(result):
     assert "Warning" not in said(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "white"), [("proportional", 0), ("combined", 0.1)])
 def test_the_log_likelihood_is_the_greatest_and_k_counts_the_noise(noise, white):
     y = simulated(0.05, white)

@@ -172,6 +172,7 @@ def test_ties_decide_which_like_shape_takes_which_peak(tied):
     assert result.model["b"].center == pytest.approx(5, abs=0.2)
 
 
+@pytest.mark.slow
 def test_each_row_has_the_order_that_its_ties_need():
     x = np.linspace(0, 20, 200)
     areas = np.array([[9, 3, 5, 7, 2], [3, 9, 5, 7, 2]])

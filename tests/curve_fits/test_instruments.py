@@ -58,6 +58,7 @@ def test_a_convolution_means_the_same_on_any_grid():
     assert curve(UNEVEN[7]) == pytest.approx(curve(UNEVEN)[7], rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decay", [1e-3, 0.02, 2.0])
 def test_a_decay_through_a_table_has_its_slope_in_float32(decay):
     def curve(decay):
@@ -141,6 +142,7 @@ def test_each_is_guessed_fitted_and_saved(true, curve, held, tmp_path):
     np.testing.assert_array_equal(lw.load(tmp_path / "fit").model(X), result.model(X))
 
 
+@pytest.mark.slow
 def test_two_turned_spots_in_an_image_are_guessed():
     x = tuple(np.meshgrid(np.arange(30.0), np.arange(24.0)))
     true = [shapes.Gaussian2D(90, 8, 15, 2, 1.2, 0.4), shapes.Gaussian2D(-60, 21, 7, 1.5, 2.5, 0.2)]
@@ -151,6 +153,7 @@ def test_two_turned_spots_in_an_image_are_guessed():
     assert "[0].height" in str(result)
 
 
+@pytest.mark.slow
 def test_a_line_of_known_place_frees_the_shift_of_the_response():
     y = special.voigt_profile(X - 9.2, 0.3, 0.5)
     curve = Convolved(Lorentzian(center=9), table())

@@ -56,6 +56,7 @@ def test_the_fit_is_the_minimum_of_the_dense_restricted_likelihood(result):
     np.testing.assert_allclose(errors, np.sqrt(np.diag(covariance)), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_the_log_likelihood_is_the_greatest_and_aic_prefers_red_noise(result):
     best = optimize.minimize(
         dense, vector(result.values, NAMES + NOISE), method="SLSQP", bounds=[(0.01, None)] * 7

@@ -179,6 +179,7 @@ def test_labels_stay_text():
     assert ax.get_legend().get_texts()[1].get_text() == "_[red]\\x1b[2J"
 
 
+@pytest.mark.slow
 def test_a_ratio_across_rows_is_that_of_one_joint_fit(shared):
     def residuals(m, conc, rate, is_treated):
         return rate - enzyme(conc, m["vm"] * jnp.where(is_treated, m["ratio"], 1), m["k"])

@@ -35,6 +35,7 @@ def test_each_noise_model_opens_whole(noise):
     assert "line.fwhm" in str(result)
 
 
+@pytest.mark.slow
 def test_it_opens_in_a_process_that_has_fitted_nothing():
     script = (
         "import sys, jax, leafwise as lw; jax.config.update('jax_enable_x64', True);"

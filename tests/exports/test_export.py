@@ -144,6 +144,7 @@ print(float(f(model, np.array([[4.0, 0.0], [0.0, 9.0]]))[0]), "equinox" in sys.m
 """
 
 
+@pytest.mark.slow
 def test_a_module_runs_with_new_weights_in_a_process_without_its_library(tmp_path):
     def f(model, matrix):
         return model(jnp.diag(jnp.linalg.cholesky(matrix)))

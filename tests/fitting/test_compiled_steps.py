@@ -89,6 +89,7 @@ def test_the_native_step_is_numpys(is_wide):
     assert_steps_as_numpy_does(native(is_wide))
 
 
+@pytest.mark.slow
 def test_xlas_step_is_numpys():
     width = _compiled_steps.BATCH_LANES
     assert_steps_as_numpy_does(_packed_step.xla_step(SumOfSquares(), LAYOUT, width))

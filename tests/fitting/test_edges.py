@@ -49,6 +49,7 @@ def test_ordered_entries_may_meet(offset):
     assert lw.fit(distance, result.model, free, **options).success
 
 
+@pytest.mark.slow
 def test_a_matrix_that_turns_singular_stays_definite_and_has_a_profile():
     free, wanted = {"**": lw.PositiveDefinite()}, np.array([[1.0, 2], [2, 1]])
     result = lw.fit(distance, np.eye(2), free, args=(wanted,), scale_errors=False)

@@ -58,6 +58,7 @@ def test_what_native_code_cannot_do_is_named_and_done_by_xla():
 
 def test_another_length_compiles_nothing():
     y = noisy()
+    forget_programs()  # one that an earlier test left may have outlived its place among the kernels
     fit_peak(y)
     kernels = compile_kernel.cache_info().misses
     with compilations() as compiled:
@@ -103,6 +104,7 @@ def test_a_fault_in_the_code_for_ties_is_reported_too(rules):
     assert "disagreed" in result.evaluator
 
 
+@pytest.mark.slow
 def test_a_faulty_solver_is_reported_and_not_kept(rules, monkeypatch, tmp_path):
     monkeypatch.setattr(_packed_step, "_native", Cache(1))
     monkeypatch.setenv("LEAFWISE_CACHE", str(tmp_path / "cache"))

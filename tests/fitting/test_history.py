@@ -31,6 +31,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", FITS)
 def test_there_is_an_entry_for_each_step_and_the_last_is_the_result(how):
     result = FITS[how]()

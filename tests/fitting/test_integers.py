@@ -50,6 +50,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 def test_arithmetic_on_timestamps_is_that_of_floats(formula):
     expected = np.mean(formula(jnp.asarray(MILLISECONDS, float)))

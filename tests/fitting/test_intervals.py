@@ -125,6 +125,7 @@ def test_an_error_beside_a_bound_is_the_half_width_or_is_flagged(is_likelihood):
     np.testing.assert_allclose(batch.covariance[:, 1, 1], errors**2)
 
 
+@pytest.mark.slow
 def test_empty_bins_of_a_template_do_not_inflate_a_yield():
     counts = np.array([60.0, 52, 95, 41, 30])
     templates = np.array([[40.0, 36, 30, 25, 19], [0, 3, 50, 4, 0]])

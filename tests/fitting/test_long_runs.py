@@ -38,6 +38,7 @@ def assert_same(found, expected, rtol=0):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol), *pair)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_rows_that_have_finished(tmp_path):
     seen, limit = [], [36]
 

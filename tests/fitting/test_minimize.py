@@ -90,6 +90,7 @@ def test_the_scale_of_the_objective_does_not_matter(scale):
     np.testing.assert_allclose(result.model, [1, 1], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "options"),
     [

@@ -145,6 +145,7 @@ def test_solve_follows_the_switch():
         lw.solve(lambda p, t: p - t, 0.0, args=(T,))
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_switch_even_on_worker_threads():
     script = """
 import jax, numpy as np, leafwise as lw

@@ -60,6 +60,7 @@ def in_scipy(row):
     return optimize.least_squares(misses, [1, 1], bounds=limits, ftol=1e-14).x[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_each_row_keeps_to_its_own_limits_and_to_where(way):
     result = batch(rate=lw.Bounds(LOWER, UPPER), where=np.arange(6) > 0, **WAYS[way])
@@ -84,6 +85,7 @@ def test_what_is_asked_afterwards_knows_each_rows_limits(tmp_path):
     assert (result.refit({"size": 3.0}).status[~WHERE] == lw.Status.SKIPPED).all()
 
 
+@pytest.mark.slow
 def test_a_shared_fit_takes_limits_and_where():
     found = batch(rate=lw.Bounds(LOWER, UPPER), where=WHERE, shared="size")
     expected = lw.fit(

@@ -258,6 +258,7 @@ def test_the_report_has_both_kinds_of_entry_and_the_worst_rows():
     assert together(ys, mesh=mesh).values["k"] == pytest.approx(result.values["k"], rel=1e-9)
 
 
+@pytest.mark.slow
 def test_many_shared_entries():
     rng = np.random.default_rng(0)
     gains, fluxes = rng.uniform(0.8, 1.2, 120), rng.uniform(5, 10, (200, 1))
@@ -316,6 +317,7 @@ def test_rows_that_index_the_shared_entries_equal_the_dense_fit(params, options,
     np.testing.assert_allclose(found, wanted, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::leafwise.LeafwiseWarning")
 def test_a_freedom_leaves_the_profiles_and_refits_of_the_other_entries():
     shared, dense = STARS.by_leafwise(), all_at_once(STARS)

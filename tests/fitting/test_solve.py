@@ -92,6 +92,7 @@ def test_derivatives_by_data_fixed_leaves_and_closures_match_differences(case, j
     assert (found[0] == 0).all() == (case == "a bound active")
 
 
+@pytest.mark.slow
 def test_the_large_residuals_here_are_beyond_gauss_newton():
     y = DATA["large residuals"]
     _, height, rate, _ = fitted(y, 0.05, 0.0)

@@ -26,6 +26,7 @@ def test_the_signature_is_scipys():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -210,6 +210,7 @@ def assert_as_by_numpy(function, *args, **options):
     np.testing.assert_allclose(found.values["rate"], expected.values["rate"], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_may_have_errors_in_x():
     assert_as_by_numpy(by_math, TIMES, DECAYS, sigma=0.1, x_sigma=0.1)
 

@@ -133,6 +133,7 @@ def test_sigmoid_needs_finite_limits():
         lw.Sigmoid(0, np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("constraint", "value", "expected"),
     [
@@ -161,6 +162,7 @@ def test_a_whole_leaf_bijector_refuses_part_of_a_leaf():
         lw.Parameterization({"w": THREE}, {"w": lw.Simplex()}, fixed="w[0]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_an_edge_of_bounds_moves_just_inside(dtype):
     model = np.array([0, 0.7, 1e-20, 5e6], dtype)

@@ -243,6 +243,7 @@ def test_a_magnitude_is_not_converted_by_a_factor():
         lw.Parameterization(model, tied={"flux": "magnitude"})
 
 
+@pytest.mark.slow
 def test_optional_libraries_stay_unloaded():
     script = (
         "import sys, leafwise as lw\n"

@@ -121,6 +121,7 @@ class Tanh(lw.AbstractBijector):
         return -2 * jnp.log(jnp.cosh(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constraint", [lw.Exp(), lw.Bounds(0, 1), Tanh(), lw.Ordered()])
 def test_a_start_outside_its_domain_is_refused_as_by_to_vector(constraint):
     model = {"w": np.array([[0.25, 0.5], [0.5, -2.0]])}

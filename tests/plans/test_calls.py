@@ -72,6 +72,7 @@ def test_the_walk_through():
     assert first.compile_seconds > 0
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(trees())
 def test_a_compiled_result_equals_the_eager_one(tree):

@@ -41,6 +41,7 @@ def test_what_cancels_in_numpy_cancels_exactly(dtype):
     np.testing.assert_array_equal(zeros, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u4", "i8", "u8"])
 def test_integers_wrap_and_indices_are_clamped_as_in_xla(dtype):
     limits = np.iinfo(dtype)

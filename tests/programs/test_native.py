@@ -211,6 +211,7 @@ def test_work_on_parameters_alone_is_not_repeated_for_each_point(monkeypatch):
     assert "@llvm.sqrt.v" not in texts[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [jax.grad, jax.jacfwd])
 def test_a_likelihood_and_its_derivatives_agree_with_xla(inner):
     def function(z, eye, x, y, keep):
@@ -277,6 +278,7 @@ def evaluate(steps, *leaves):
     return values[: len(steps)]
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(EXPRESSIONS, st.sampled_from([np.float32, np.float64]), st.integers(1, 40))
 def test_random_expressions_agree_with_xla_at_special_values(steps, dtype, points):
@@ -287,6 +289,7 @@ def test_random_expressions_agree_with_xla_at_special_values(steps, dtype, point
     assert_agrees(lambda *x: evaluate(steps, *x), [SHARED, ROW, LANE], arrays, [True])
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(EXPRESSIONS, st.integers(4, 40))
 def test_gram_matrices_of_random_expressions_agree_with_xla(steps, points):
@@ -322,6 +325,7 @@ REARRANGEMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REARRANGEMENTS)
 def test_rearrangements_agree_with_xla_even_at_indices_out_of_range(name):
     arrays = [np.random.default_rng(0).normal(size=(3, 6, 9)), np.array([1, -2, 40, 4])]

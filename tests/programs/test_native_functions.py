@@ -157,6 +157,7 @@ def test_special_functions_agree_with_scipy(dtype):
     np.testing.assert_allclose(found["lgamma"], scipy.special.gammaln(x.astype(float)), rtol, rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_infinities_nan_and_subnormals_give_what_xla_gives(dtype):
     def apply(x, y):

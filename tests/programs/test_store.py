@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from leafwise.programs import _store, _xla, source_digest
 
@@ -18,7 +19,15 @@ from leafwise.programs import _store, _xla, source_digest
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LEAFWISE_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
+    jaxs_own = jax.config.values["jax_compilation_cache_dir"]
+    use_jaxs_cache(None)
+    yield tmp_path / "cache"
+    use_jaxs_cache(jaxs_own)
+
+
+def use_jaxs_cache(path):
+    compilation_cache.reset_cache()
+    jax.config.update("jax_compilation_cache_dir", path)
 
 
 def compiles(name="double"):
@@ -38,6 +47,12 @@ def test_a_program_is_kept_privately_for_its_name_and_settings(folder):
     with jax.default_matmul_precision("bfloat16"):
         assert compiles()
     assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
+
+
+def test_a_program_that_jaxs_own_cache_supplied_is_not_kept_broken(folder, tmp_path):
+    use_jaxs_cache(str(tmp_path / "jax"))
+    for name in ("first", "from that cache", "from that cache"):
+        compiles(name)
 
 
 def test_another_processor_compiles_its_own(folder, monkeypatch):

@@ -14,6 +14,7 @@ def state():
     return {"a": jnp.array([[1.0, 2.0], [3.0, 4.0]]), "n": jnp.arange(2), "z": Frozen(5.0, None)}
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(trees())
 def test_unpack_undoes_pack(tree):

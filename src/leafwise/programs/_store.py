@@ -56,7 +56,9 @@ def stored_xla(
     def dump(compiled: jax.stages.Compiled) -> bytes:
         return pickle.dumps(serialize_executable.serialize(compiled))
 
-    return _stored((name, device.id, settings_key()), compile_it, dump, load)
+    # XLA loses the kernels of a program that came from JAX's own cache, if it is serialised again.
+    keeps = jax.config.values["jax_compilation_cache_dir"] is None
+    return _stored((name, device.id, settings_key()), compile_it, dump if keeps else None, load)
 
 
 def stored_iteration(
@@ -91,7 +93,10 @@ def _modules(source: Traversable) -> Iterator[Traversable]:
 
 
 def _stored(
-    key: object, make: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T]
+    key: object,
+    make: Callable[[], T],
+    dump: Callable[[T], bytes] | None,
+    load: Callable[[bytes], T],
 ) -> T:
     folder = _folder()
     if folder is None:
@@ -105,9 +110,10 @@ def _stored(
             os.utime(path)
         return loaded
     made = make()
-    with contextlib.suppress(Exception):
-        _write(path, dump(made))
-        _trim(folder)
+    if dump:
+        with contextlib.suppress(Exception):
+            _write(path, dump(made))
+            _trim(folder)
     return made
 
 
