@@ -76,3 +76,10 @@ def test_the_manifest_that_is_written_today_is_still_that_of_format_1(tmp_path):
     for make in (everything, foreign):
         lw.save(tmp_path / "a", make(), metadata=METADATA)
         assert split(tmp_path / "a")[1] == split(FIXTURES / f"{make.__name__}.safetensors")[1]
+
+
+@pytest.mark.parametrize("name", ["packed-by-position", "packed"])
+def test_a_packed_tree_opens_whether_or_not_its_file_has_its_paths(name):
+    like = lw.pack({"a": np.float32(0), "b": np.zeros(2, "f4"), "n": np.int32(0)})
+    found = lw.load(FIXTURES / f"{name}.safetensors", like).unpack()
+    assert {key: value.tolist() for key, value in found.items()} == {"a": 1, "b": [2, 3], "n": 4}
