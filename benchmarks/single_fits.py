@@ -102,4 +102,5 @@ if __name__ == "__main__":
     ours, theirs = np.median(cold, axis=0)
     measured = f"{duration(ours)} against {duration(theirs)}"
     report("first CO2 fit, time over Optimistix's first", measured, ours / theirs, at_most=1.5)
-    derived_value()
+    with jax.enable_x64(True):  # or the bare eigh would be in float32, and the fit's in float64
+        derived_value()

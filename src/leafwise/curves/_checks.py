@@ -1,5 +1,6 @@
 """Whether the residuals look like the noise that was stated."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,13 +35,18 @@ def chi_square_tail(value: Floats, mean: Floats, variance: Floats) -> Floats:
     return np.where((mean > 0) & (variance > 0), chance, np.nan)
 
 
+def normal_tail(scores: Floats) -> Floats:
+    """The chance of a higher standard normal. Importing SciPy's takes longer than a small fit."""
+    return np.asarray(np.vectorize(math.erfc, [float])(scores / math.sqrt(2)) / 2)
+
+
 def alarming(chances: Floats) -> NDArray[np.bool_]:
     """Which fits fail a test; none, if neither their number nor the worst is beyond chance."""
+    if not (flags := chances < ALARM).any():
+        return flags
     from scipy.special import bdtrc
 
-    flags = chances < ALARM
-    count = np.count_nonzero(flags)
-    are_many = count and bdtrc(count - 1, flags.size, ALARM) < ALARM
+    are_many = bdtrc(np.count_nonzero(flags) - 1, flags.size, ALARM) < ALARM
     return flags & (are_many or np.any(chances * flags.size < ALARM))
 
 
@@ -53,8 +59,6 @@ def correlation(
     noise: Noise, residuals: Floats, *, can_be_red: bool, is_along_x: bool
 ) -> Iterator[str]:
     """A caution if neighbours in these rows are alike."""
-    from scipy.special import ndtr
-
     packed = np.take_along_axis(residuals, np.argsort(np.isnan(residuals), kind="stable"), 1)
     count = np.maximum(np.sum(~np.isnan(packed), axis=1), 1)
     with np.errstate(all="ignore"):
@@ -62,7 +66,7 @@ def correlation(
         products = scaled[:, 1:] * scaled[:, :-1]
         # The first variance holds for equal errors; the second also for unequal or skewed ones.
         variance = np.maximum(count, np.sum(products**2, axis=1))
-    if not (flags := alarming(ndtr(-products.sum(axis=1) / np.sqrt(variance)))).any():
+    if not (flags := alarming(normal_tail(products.sum(axis=1) / np.sqrt(variance)))).any():
         return
     correlations = autocorrelation(scaled[flags])
     factor = np.median(np.sqrt(1 + 2 * memory(correlations)))

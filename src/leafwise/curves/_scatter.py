@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leafwise.curves._checks import ALARM, MATTERS, alarming, where
+from leafwise.curves._checks import ALARM, MATTERS, alarming, normal_tail, where
 from leafwise.curves._features import Floats
 
 _MOST_POINTS = 200_000
@@ -67,9 +67,7 @@ def _scores(residuals: Floats, trends: Floats) -> Floats:
 
 def _chances(scores: Floats) -> Floats:
     """Of so strong a trend, in either direction, among those tried."""
-    from scipy.special import ndtr
-
-    return np.asarray(2 * len(scores) * ndtr(-np.abs(scores).max(axis=0)))
+    return np.asarray(2 * len(scores) * normal_tail(np.abs(scores).max(axis=0)))
 
 
 def _together(scores: Floats) -> Floats:
