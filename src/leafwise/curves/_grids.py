@@ -27,6 +27,12 @@ def traced_values(curve: Any, calls: Calls, sites: Any) -> Floats:
     return np.asarray(interpreted(closed, jax.tree.leaves(sites))[0])
 
 
+def is_same_curve(found: Floats, expected: Floats, compared: Any = slice(None)) -> bool:
+    """Whether values agree where they are `compared`, beside the largest of all those expected."""
+    allowed = SAME_CURVE * np.max(np.abs(expected), where=np.isfinite(expected), initial=0)
+    return np.allclose(found[..., compared], expected[..., compared], 0, allowed, equal_nan=True)
+
+
 def changes_without(
     curve: Any,
     calls: Calls,

@@ -7,11 +7,11 @@ import numpy as np
 
 from leafwise.curves._composites import Convolved
 from leafwise.curves._form import Sites
+from leafwise.curves._grids import is_same_curve
 from leafwise.curves._points import Points
 from leafwise.curves._shapes import is_built_in
 from leafwise.curves._terms import Composite, every_term, on_host, term_name, term_values
 from leafwise.errors import LeafwiseValueError
-from leafwise.functions import SAME_CURVE
 
 _LAGS = np.geomspace(1e-6, 1, 200)
 """As shares of the largest x: where a response is tried, on both sides of 0."""
@@ -73,8 +73,7 @@ def _reads_other_points(path: str, term: Any, sites: Sites) -> bool:
         return np.reshape(term_values(path, term, moved), (-1, size))
 
     whole = values(True)
-    allowed = SAME_CURVE * np.max(np.abs(whole), where=np.isfinite(whole), initial=0)
     return not all(
-        np.allclose(values(kept)[:, kept], whole[:, kept], 0, allowed, equal_nan=True)
+        is_same_curve(values(kept), whole, kept)
         for kept in (np.arange(size) <= size // 2, np.arange(size) >= size // 2)
     )

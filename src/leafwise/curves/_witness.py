@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from leafwise.curves._features import Floats
-from leafwise.curves._grids import traced_values
+from leafwise.curves._grids import is_same_curve, traced_values
 from leafwise.errors import _warn
-from leafwise.functions import SAME_CURVE, Calls, Trust
+from leafwise.functions import Calls, Trust
 
 
 class Witness(NamedTuple):
@@ -23,9 +21,7 @@ class Witness(NamedTuple):
 
     def check(self) -> None:
         """Warn if they have changed. That may be meant, as to predict for another dose."""
-        then, now = self.values, self.of(self.curve, self.sites).values
-        allowed = SAME_CURVE * np.max(np.abs(then), where=np.isfinite(then), initial=0)
-        if not np.allclose(now, then, 0, allowed, equal_nan=True):
+        if not is_same_curve(self.of(self.curve, self.sites).values, self.values):
             _warn(
                 "The curve's function gives other values than it did in this fit, so this is not "
                 "the fitted curve. A variable that it reads has changed, as a loop's does.\n"
